@@ -1,0 +1,191 @@
+//! The register tile, and the loop that covers a block with it.
+
+use isobit_ops::DOT_CHUNK;
+
+use super::Storage;
+use crate::simd::{Simd, WIDTH};
+
+/// The most rows in a tile.
+pub(crate) const TILE_ROWS: usize = 6;
+
+/// How far ahead of a thin tile its weights are fetched, in bytes.
+const PREFETCH: usize = 1024;
+
+/// `c = a · b` by rule 3, on a block. Strides count elements.
+pub(crate) struct Product<'a, W: Storage> {
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) depth: usize,
+    pub(crate) a: &'a [f32],
+    pub(crate) a_stride: usize,
+    /// Whole panels, even where `columns` ends inside one.
+    pub(crate) b: &'a [W::Bits],
+    /// From one row of a panel to the next, and from one panel to the next.
+    pub(crate) b_strides: [usize; 2],
+    /// Whether `c` holds the total of earlier chunks, which this block's then follow.
+    pub(crate) resume: bool,
+}
+
+/// A [`Product`] at one tile.
+#[derive(Clone, Copy)]
+struct Tile<B> {
+    depth: usize,
+    a: *const f32,
+    a_stride: usize,
+    b: *const B,
+    b_strides: [usize; 2],
+    c: *mut f32,
+    c_stride: usize,
+    resume: bool,
+}
+
+impl<W: Storage> Product<'_, W> {
+    /// Computes into a slice whose rows are `stride` apart.
+    pub(crate) fn store<S: Simd>(&self, simd: S, c: &mut [f32], stride: usize) {
+        assert!(self.rows == 0 || (self.rows - 1) * stride + self.columns <= c.len());
+        // SAFETY: the block lies inside `c`, which is borrowed mutably.
+        unsafe { self.store_raw(simd, c.as_mut_ptr(), stride) }
+    }
+
+    /// # Safety
+    /// The `rows` by `columns` elements at `c` are valid, and nothing else uses them meanwhile.
+    pub(crate) unsafe fn store_raw<S: Simd>(&self, simd: S, c: *mut f32, c_stride: usize) {
+        let &Self { rows, columns, depth, a_stride, b_strides, resume, .. } = self;
+        if rows > 0 && columns > 0 && depth > 0 {
+            assert!((rows - 1) * a_stride + depth <= self.a.len());
+            assert!(
+                (depth - 1) * b_strides[0] + (columns - 1) / WIDTH * b_strides[1] + WIDTH
+                    <= self.b.len()
+            );
+        }
+        let mut row = 0;
+        while row < rows {
+            // Two middling tiles are faster than a full one and a sliver.
+            let left = rows - row;
+            let height = if left < 2 * TILE_ROWS {
+                left.div_ceil(left.div_ceil(TILE_ROWS))
+            } else {
+                TILE_ROWS
+            };
+            let mut column = 0;
+            while column < columns {
+                let a = self.a.as_ptr().wrapping_add(row * a_stride);
+                let b = self.b.as_ptr().wrapping_add(column / WIDTH * b_strides[1]);
+                let c = c.wrapping_add(row * c_stride + column);
+                let tile = Tile { depth, a, a_stride, b, b_strides, c, c_stride, resume };
+                // SAFETY: the assertions cover `a` and `b`, and the caller covers `c`.
+                column += unsafe {
+                    match (columns - column) / WIDTH {
+                        0 => partial::<S, W>(simd, tile, height, columns - column),
+                        panels => whole::<S, W>(simd, tile, height, panels),
+                    }
+                };
+            }
+            row += height;
+        }
+    }
+}
+
+/// Runs a tile whose last columns do not exist in `c`, through a copy. Gives `columns`.
+///
+/// # Safety
+/// As for [`run`], with only `columns` of `c` valid.
+unsafe fn partial<S: Simd, W: Storage>(
+    simd: S,
+    tile: Tile<W::Bits>,
+    rows: usize,
+    columns: usize,
+) -> usize {
+    let mut copy = [[0.0; WIDTH]; TILE_ROWS];
+    // SAFETY: only `columns` of each row of `c` are touched, and `copy` holds a whole tile.
+    unsafe {
+        for (i, row) in copy.iter_mut().enumerate().take(if tile.resume { rows } else { 0 }) {
+            tile.c.add(i * tile.c_stride).copy_to_nonoverlapping(row.as_mut_ptr(), columns);
+        }
+        whole::<S, W>(simd, Tile { c: copy.as_mut_ptr().cast(), c_stride: WIDTH, ..tile }, rows, 1);
+        for (i, row) in copy.iter().enumerate().take(rows) {
+            tile.c.add(i * tile.c_stride).copy_from_nonoverlapping(row.as_ptr(), columns);
+        }
+    }
+    columns
+}
+
+/// Runs the widest tile of `rows` that fits the registers and `panels`. Gives its width.
+///
+/// # Safety
+/// As for [`run`], for `rows` and `panels`.
+#[inline(always)]
+unsafe fn whole<S: Simd, W: Storage>(
+    simd: S,
+    tile: Tile<W::Bits>,
+    rows: usize,
+    panels: usize,
+) -> usize {
+    macro_rules! widest {
+        ($rows:literal) => {
+            if const { S::PANELS[$rows - 1] >= 4 } && panels >= 4 {
+                run::<S, W, $rows, 4>(simd, tile)
+            } else if const { S::PANELS[$rows - 1] >= 2 } && panels >= 2 {
+                run::<S, W, $rows, 2>(simd, tile)
+            } else {
+                run::<S, W, $rows, 1>(simd, tile)
+            }
+        };
+    }
+    // SAFETY: the tile chosen is no larger than the caller vouched for.
+    unsafe {
+        match rows {
+            1 => widest!(1),
+            2 => widest!(2),
+            3 => widest!(3),
+            4 => widest!(4),
+            5 => widest!(5),
+            _ => widest!(6),
+        }
+    }
+}
+
+/// Rule 3 for `ROWS` by `PANELS` panels of outputs: `c` lives in registers and `t` in the output.
+///
+/// # Safety
+/// The tile's rows of `a` and panels of `b` are readable to `depth`, and its part of `c` is writable.
+unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    tile: Tile<W::Bits>,
+) -> usize {
+    let Tile { depth, a, a_stride, b, b_strides: [b_step, b_panel], c, c_stride, resume } = tile;
+    simd.vectorize(
+        #[inline(always)]
+        // SAFETY: every access is to a row below `ROWS`, a panel below `PANELS` and a `k` below `depth`.
+        || unsafe {
+            for start in (0..depth.max(1)).step_by(DOT_CHUNK) {
+                let mut chunk = [[simd.zero(); PANELS]; ROWS];
+                for k in start..depth.min(start + DOT_CHUNK) {
+                    let mut b_rows = [simd.zero(); PANELS];
+                    for (panel, b_row) in b_rows.iter_mut().enumerate() {
+                        let from = b.add(k * b_step + panel * b_panel);
+                        *b_row = W::load(simd, &*from.cast());
+                        if ROWS < TILE_ROWS {
+                            simd.prefetch(from.cast::<u8>().wrapping_add(PREFETCH));
+                        }
+                    }
+                    for (row, sums) in chunk.iter_mut().enumerate() {
+                        let a = simd.splat(*a.add(row * a_stride + k));
+                        for panel in 0..PANELS {
+                            sums[panel] = simd.fma(a, b_rows[panel], sums[panel]);
+                        }
+                    }
+                }
+                for (row, sums) in chunk.iter().enumerate() {
+                    for (panel, &sum) in sums.iter().enumerate() {
+                        let total = &mut *c.add(row * c_stride + panel * WIDTH).cast();
+                        let before =
+                            if resume || start > 0 { simd.load(total) } else { simd.zero() };
+                        simd.store(simd.add(before, sum), total);
+                    }
+                }
+            }
+        },
+    );
+    PANELS * WIDTH
+}

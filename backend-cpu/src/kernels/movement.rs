@@ -1,0 +1,86 @@
+//! Kernels that only move bytes.
+
+use isobit_core::{Call, Result, register_kernel};
+use isobit_ops::shape::{self, IndexMap, SliceRange};
+
+use super::broadcast::read_mapped;
+use super::split;
+use crate::Work;
+
+/// Output element `i` is element `start + map.offset(i)` of the input.
+fn strided(call: &Call, start: usize, map: IndexMap) -> Work {
+    let size = call.inputs()[0].dtype().size();
+    split(call.outputs()[0].len(), 1, size, move |task, range, out| {
+        read_mapped(&map, size, &task.input(0)[start * size..], range.start, out);
+    })
+}
+
+fn transpose(call: &Call) -> Result<Work> {
+    let shape = call.inputs()[0].shape();
+    let strides = shape::strides(shape);
+    Ok(strided(
+        call,
+        0,
+        IndexMap::new(
+            shape::permutation(call)?.into_iter().map(|axis| (shape[axis], strides[axis])),
+        ),
+    ))
+}
+
+fn slice(call: &Call) -> Result<Work> {
+    let range = SliceRange::of(call)?;
+    let (outer, size, inner) = shape::around(call.inputs()[0].shape(), range.axis);
+    let map = IndexMap::new([(outer, size * inner), (range.len, range.step * inner), (inner, 1)]);
+    Ok(strided(call, range.start * inner, map))
+}
+
+/// Each input's bytes from the call's axis inward, and the number of such blocks.
+fn blocks(call: &Call) -> Result<(Vec<usize>, usize)> {
+    let axis = shape::axis_of(call)?;
+    let bytes = |ty: &isobit_core::TensorType| {
+        ty.shape().iter().skip(axis).product::<usize>() * ty.dtype().size()
+    };
+    Ok((
+        call.inputs().iter().map(bytes).collect(),
+        shape::around(call.outputs()[0].shape(), axis).0,
+    ))
+}
+
+fn concat(call: &Call) -> Result<Work> {
+    let (parts, outer) = blocks(call)?;
+    let total = parts.iter().sum();
+    Ok(split(outer, total / 4, total, move |task, range, mut out: &mut [u8]| {
+        for block in range {
+            for (input, &len) in parts.iter().enumerate() {
+                let (part, rest) = out.split_at_mut(len);
+                part.copy_from_slice(&task.input(input)[block * len..][..len]);
+                out = rest;
+            }
+        }
+    }))
+}
+
+fn write(call: &Call) -> Result<Work> {
+    let (lens, outer) = blocks(call)?;
+    let (total, len) = (lens[0], lens[1]);
+    let step = total / call.inputs()[0].shape()[shape::axis_of(call)?];
+    Ok(split(outer, len / 4, total, move |task, range, out: &mut [u8]| {
+        let start = task.input::<i32>(2)[0] as usize * step;
+        for (block, out) in range.zip(out.chunks_exact_mut(total)) {
+            out[start..][..len].copy_from_slice(&task.input(1)[block * len..][..len]);
+        }
+    }))
+}
+
+fn broadcast_to(call: &Call) -> Work {
+    strided(call, 0, IndexMap::broadcast(call.inputs()[0].shape(), call.outputs()[0].shape()))
+}
+
+register_kernel! {
+    kernel!("transpose", |_simd, call| transpose(call)?),
+    kernel!("slice", |_simd, call| slice(call)?),
+    kernel!("concat", |_simd, call| concat(call)?),
+    kernel!("write", |_simd, call| write(call)?),
+    kernel!("broadcast_to", |_simd, call| broadcast_to(call)),
+    kernel!("copy", |_simd, call| broadcast_to(call)),
+}

@@ -1,0 +1,192 @@
+//! Threads for launches that last microseconds.
+//!
+//! Waking a sleeping thread takes longer than most launches, so workers spin between them, for a
+//! bounded time. A launch waits for its tasks and never for a thread, so a worker that the system has
+//! set aside holds nothing up unless it is in the middle of a task.
+
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use isobit_core::float::with_standard_mode;
+use isobit_core::{Error, ErrorKind, Result};
+
+/// Long enough to span the host's work between two decode steps.
+const SPIN: Duration = Duration::from_millis(1);
+
+/// Takes a task's number and the running thread's.
+type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
+
+pub(crate) struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+/// A cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
+#[derive(Default)]
+struct Shared {
+    unclaimed: Counter,
+    unfinished: Counter,
+    sleepers: Counter,
+    /// The job and its number of tasks. Written only while no task is unfinished, and read only by a
+    /// thread that holds a task.
+    job: UnsafeCell<Option<(&'static Job<'static>, usize)>>,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+// SAFETY: `job` is the only field that is not atomic, and its comment gives the rule.
+unsafe impl Sync for Shared {}
+
+impl Pool {
+    /// A pool in which the caller is one of `threads`.
+    pub(crate) fn new(threads: usize) -> Result<Self> {
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
+        for thread in 1..threads {
+            let shared = pool.shared.clone();
+            let worker = std::thread::Builder::new()
+                .name(format!("isobit-{thread}"))
+                .spawn(move || with_standard_mode(|| shared.serve(thread)))
+                .map_err(|error| {
+                    Error::new(ErrorKind::Device, format!("cannot start a thread: {error}"))
+                })?;
+            pool.workers.push(worker);
+        }
+        Ok(pool)
+    }
+
+    /// Runs each task once, and returns when all have finished.
+    pub(crate) fn run(&mut self, tasks: usize, job: &Job<'_>) -> Result<()> {
+        let shared = &*self.shared;
+        if tasks == 1 || self.workers.is_empty() {
+            (0..tasks).for_each(|task| shared.attempt(job, task, 0));
+        } else {
+            // SAFETY: no task is unfinished, so no thread reads the cell. None uses the job after the
+            // wait below, so its lifetime may be hidden.
+            unsafe {
+                *shared.job.get() =
+                    Some((std::mem::transmute::<&Job<'_>, &Job<'static>>(job), tasks))
+            };
+            shared.unfinished.0.store(tasks, Relaxed);
+            shared.unclaimed.0.store(tasks, SeqCst);
+            if shared.sleepers.0.load(SeqCst) > 0 {
+                self.workers.iter().for_each(|worker| worker.thread().unpark());
+            }
+            shared.work(0);
+            while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {}
+        }
+        if shared.panicked.load(Relaxed) {
+            shared.panicked.store(false, Relaxed);
+            return Err(Error::new(ErrorKind::Device, "the kernel panicked"));
+        }
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn serve(&self, thread: usize) {
+        let wanted = || self.unclaimed.0.load(SeqCst) > 0 || self.closing.load(SeqCst);
+        while !self.closing.load(SeqCst) {
+            if !spin_until(wanted) {
+                // Either the caller sees a sleeper and wakes it, or the sleeper sees the tasks.
+                self.sleepers.0.fetch_add(1, SeqCst);
+                if !wanted() {
+                    std::thread::park();
+                }
+                self.sleepers.0.fetch_sub(1, SeqCst);
+            }
+            self.work(thread);
+        }
+    }
+
+    fn work(&self, thread: usize) {
+        while let Ok(left) =
+            self.unclaimed.0.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1))
+        {
+            // SAFETY: this thread holds a task, so the job is in place and stays so.
+            if let Some((job, tasks)) = unsafe { *self.job.get() } {
+                self.attempt(job, tasks - left, thread);
+            }
+            self.unfinished.0.fetch_sub(1, Release);
+        }
+    }
+
+    fn attempt(&self, job: &Job<'_>, task: usize, thread: usize) {
+        if catch_unwind(AssertUnwindSafe(|| job(task, thread))).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+/// Whether `ready` came true within [`SPIN`]. It yields now and then, in case cores are short.
+fn spin_until(ready: impl Fn() -> bool) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..512 {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            return false;
+        }
+        std::thread::yield_now();
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // Workers catch their tasks' panics, so there is nothing to pass on.
+            let _ = worker.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_across_sleeps() {
+        let mut pool = Pool::new(4).unwrap();
+        let runs: Vec<AtomicUsize> = (0..9).map(|_| AtomicUsize::new(0)).collect();
+        for round in 0..2000 {
+            if round % 500 == 0 {
+                std::thread::sleep(3 * SPIN);
+            }
+            pool.run(round % 10, &|task, _| _ = runs[task].fetch_add(1, Relaxed)).unwrap();
+        }
+        let counts: Vec<usize> = runs.iter().map(|count| count.load(Relaxed)).collect();
+        assert_eq!(counts, [1800, 1600, 1400, 1200, 1000, 800, 600, 400, 200]);
+    }
+
+    #[test]
+    fn a_panicking_task_is_an_error_and_the_pool_goes_on() {
+        let mut pool = Pool::new(2).unwrap();
+        assert!(pool.run(8, &|task, _| assert_ne!(task, 5)).is_err());
+        assert!(pool.run(8, &|_, _| ()).is_ok());
+    }
+
+    #[test]
+    fn idle_workers_sleep() {
+        let mut pool = Pool::new(3).unwrap();
+        pool.run(8, &|_, _| ()).unwrap();
+        let asleep = (0..5000).any(|_| {
+            std::thread::sleep(SPIN);
+            pool.shared.sleepers.0.load(SeqCst) == 2
+        });
+        assert!(asleep);
+    }
+}

@@ -1,0 +1,86 @@
+//! AVX-512. A row is one of its 32 registers.
+
+use std::arch::x86_64::*;
+
+use isobit_ops::functions::Scalar;
+
+use super::avx2::Avx2;
+use super::{Simd, WIDTH, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(Avx2);
+
+impl Avx512 {
+    pub(super) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        Avx2::detect().filter(|_| present).map(Self)
+    }
+}
+
+impl Simd for Avx512 {
+    type Row = __m512;
+    type Splat = __m512;
+    type Machine = Scalar<true>;
+    const MACHINE: Self::Machine = Scalar;
+    const PANELS: [usize; 6] = [4; 6];
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
+        #[inline(never)]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the token proves that the features exist.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address);
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
+        self.0.transpose(rows)
+    }
+
+    intrinsics! {
+        fn zero() -> __m512 {
+            _mm512_setzero_ps()
+        }
+
+        fn splat(x: f32) -> __m512 {
+            _mm512_set1_ps(x)
+        }
+
+        fn fma(a: __m512, b: __m512, c: __m512) -> __m512 {
+            _mm512_fmadd_ps(a, b, c)
+        }
+
+        fn add(a: __m512, b: __m512) -> __m512 {
+            _mm512_add_ps(a, b)
+        }
+
+        fn load(from: &[f32; WIDTH]) -> __m512 {
+            _mm512_loadu_ps(from.as_ptr())
+        }
+
+        fn store(row: __m512, to: &mut [f32; WIDTH]) {
+            _mm512_storeu_ps(to.as_mut_ptr(), row);
+        }
+
+        fn load_f16(from: &[u16; WIDTH]) -> __m512 {
+            _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast()))
+        }
+
+        fn load_bf16(from: &[u16; WIDTH]) -> __m512 {
+            let pairs = _mm512_broadcast_i64x4(_mm256_loadu_si256(from.as_ptr().cast()));
+            let high = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
+            _mm512_castsi512_ps(_mm512_mask_slli_epi32::<16>(high, 0x00ff, pairs))
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! The reference device. It uses no raw pointers, so a fault here is a panic, not a wrong number.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use bytemuck::Pod;
+use isobit_core::{
+    Backend, Binding, Buffer, Call, DType, DeviceInfo, DeviceOptions, Driver, Error, Executable,
+    Kernel, Launch, Lowering, Result, RunContext, Site, float, register_backend,
+};
+
+const NAME: &str = "reference";
+
+/// The kernel of the primitive with this name.
+#[derive(Clone, Copy)]
+pub(crate) struct Primitive(
+    pub(crate) &'static str,
+    pub(crate) fn(&mut Operands<'_>) -> Result<()>,
+);
+
+impl Kernel for Primitive {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn backend(&self) -> &str {
+        NAME
+    }
+
+    fn op(&self) -> &str {
+        self.0
+    }
+
+    fn lower(&self, _: &Site<'_>) -> Result<Lowering> {
+        Ok(Lowering::new(*self))
+    }
+}
+
+/// A call and its memory.
+pub(crate) struct Operands<'a> {
+    pub(crate) call: &'a Call,
+    inputs: Vec<&'a [u8]>,
+    outputs: Vec<&'a mut [u8]>,
+}
+
+impl<'a> Operands<'a> {
+    pub(crate) fn input<T: Pod>(&self, index: usize) -> &'a [T] {
+        bytemuck::cast_slice(self.inputs[index])
+    }
+
+    pub(crate) fn output<T: Pod>(&mut self, index: usize) -> &mut [T] {
+        bytemuck::cast_slice_mut(self.outputs[index])
+    }
+
+    /// Sets each element of the first output from its index.
+    #[inline(always)]
+    pub(crate) fn fill<T: Pod>(&mut self, mut element: impl FnMut(usize) -> T) -> Result<()> {
+        self.output(0).iter_mut().enumerate().for_each(|(index, out)| *out = element(index));
+        Ok(())
+    }
+
+    pub(crate) fn dtype(&self, index: usize) -> DType {
+        self.call.inputs()[index].dtype()
+    }
+
+    /// Rule 2: reads the elements of a float input as f32.
+    pub(crate) fn widened(&self, index: usize) -> impl Fn(usize) -> f32 + use<'a> {
+        let dtype = self.dtype(index);
+        let (wide, narrow): (&[f32], &[u16]) =
+            if dtype.is_narrow() { (&[], self.input(index)) } else { (self.input(index), &[]) };
+        move |i| match dtype {
+            DType::F16 => float::widen_f16(narrow[i]),
+            DType::BF16 => float::widen_bf16(narrow[i]),
+            _ => wide[i],
+        }
+    }
+}
+
+struct Reference;
+
+register_backend!(Reference);
+
+impl Backend for Reference {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        options.expect_only(&[])?;
+        Ok(Arc::new(Reference))
+    }
+}
+
+impl Driver for Reference {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new("plain loops, 1 thread")
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
+        let words = bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(4));
+        Ok(Arc::new(Memory(RwLock::new(words.map_err(|()| Error::out_of_memory(bytes))?))))
+    }
+
+    fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Steps(launches)))
+    }
+}
+
+struct Memory(RwLock<Vec<u32>>);
+
+impl Memory {
+    fn shared(&self) -> std::sync::RwLockReadGuard<'_, Vec<u32>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn exclusive(&self) -> std::sync::RwLockWriteGuard<'_, Vec<u32>> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Buffer for Memory {
+    unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        bytemuck::cast_slice_mut(&mut self.exclusive())[offset..][..bytes.len()]
+            .copy_from_slice(bytes);
+        Ok(())
+    }
+
+    unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&bytemuck::cast_slice(&self.shared())[offset..][..bytes.len()]);
+        Ok(())
+    }
+}
+
+struct Steps(Vec<Launch>);
+
+impl Executable for Steps {
+    unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
+        self.0
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, launch)| context.time(index, || run(launch)))
+    }
+}
+
+fn run(launch: &Launch) -> Result<()> {
+    let memories = |bindings: &[Binding]| {
+        bindings.iter().map(Binding::buffer::<Memory>).collect::<Result<Vec<_>>>()
+    };
+    // An input that is changed in place is reached through the output, and is empty here.
+    let skipped = usize::from(launch.call.op().works_in_place());
+    let (inputs, outputs) = (memories(&launch.inputs[skipped..])?, memories(&launch.outputs)?);
+    let inputs: Vec<_> = inputs.iter().map(|memory| memory.shared()).collect();
+    let mut outputs: Vec<_> = outputs.iter().map(|memory| memory.exclusive()).collect();
+
+    let range = |binding: &Binding| binding.offset()..binding.offset() + binding.byte_len();
+    let inputs = inputs
+        .iter()
+        .zip(&launch.inputs[skipped..])
+        .map(|(words, at)| &bytemuck::cast_slice(words)[range(at)]);
+    let outputs = outputs
+        .iter_mut()
+        .zip(&launch.outputs)
+        .map(|(words, at)| &mut bytemuck::cast_slice_mut(words)[range(at)]);
+    let inputs = std::iter::repeat_n(&[][..], skipped).chain(inputs).collect();
+    launch.lowering.payload::<Primitive>()?.1(&mut Operands {
+        call: &launch.call,
+        inputs,
+        outputs: outputs.collect(),
+    })
+}

@@ -1,0 +1,63 @@
+use std::process::ExitCode;
+
+use isobit::extend::{Grade, Registry};
+use isobit::{Device, Result};
+use serde_json::json;
+
+use crate::output;
+
+/// List each device with its grade, or why it is unavailable
+#[derive(clap::Args)]
+pub(crate) struct Devices {
+    /// Print a JSON list
+    #[arg(long)]
+    json: bool,
+}
+
+impl Devices {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let (registry, mut rows) = (Registry::linked()?, Vec::new());
+        for backend in registry.backends() {
+            let name = backend.name();
+            // Where a backend has both grades, its bounded kernels run only when allowed.
+            let exact = registry
+                .kernels()
+                .iter()
+                .any(|kernel| kernel.backend() == name && kernel.grade() == Grade::Exact);
+            let grade = if exact { "exact" } else { "bounded" };
+            let default = Device::open(name).ok().map(|device| device.to_string());
+            for options in backend.devices() {
+                let device = Device::open_with(name, &options);
+                let is_default =
+                    device.as_ref().is_ok_and(|device| Some(device.to_string()) == default);
+                let detail = device.as_ref().map(|device| device.info().description().to_string());
+                if self.json {
+                    rows.push(json!({
+                        "backend": name,
+                        "options": options.iter().collect::<std::collections::BTreeMap<_, _>>(),
+                        "available": device.is_ok(),
+                        "default": is_default,
+                        "grade": grade,
+                        "description": detail.as_ref().ok(),
+                        "reason": detail.as_ref().err().map(ToString::to_string),
+                    }));
+                    continue;
+                }
+                let flags: String =
+                    options.iter().map(|(name, value)| format!(" --{name} {value}")).collect();
+                let status = match detail {
+                    Ok(description) => format!(
+                        "{grade:<12} {description}{}",
+                        if is_default { " (default)" } else { "" }
+                    ),
+                    Err(error) => format!("unavailable  {error}"),
+                };
+                output::print_line(format_args!("{:<20} {status}", format!("{name}{flags}")))?;
+            }
+        }
+        if self.json {
+            output::print_line(json!(rows))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,92 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use isobit::{Attrs, Error, Graph, Result};
+use serde_json::json;
+
+use crate::npy;
+use crate::options::DeviceArgs;
+use crate::output::{self, Draft};
+
+/// Run one op on NumPy files: ground truth for kernel authors
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  isobit op rms_norm x.npy weight.npy --set eps=1e-6 -o y.npy")]
+pub(crate) struct Op {
+    /// The op, such as matmul, softmax or rms_norm
+    name: String,
+    /// Its inputs
+    #[arg(value_name = "A.npy")]
+    inputs: Vec<PathBuf>,
+    /// An attribute, such as axis=0; repeat for more
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// The file to write; repeat for an op with several outputs
+    #[arg(short, long, value_name = "F.npy", required = true)]
+    output: Vec<PathBuf>,
+    /// Show the kernels that run, on stderr
+    #[arg(long)]
+    plan: bool,
+    /// Print each output's type and hash as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl Op {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let mut attrs = Attrs::new();
+        for setting in &self.set {
+            let (key, value) = setting
+                .split_once('=')
+                .ok_or_else(|| Error::invalid(format!("--set takes KEY=VALUE, not `{setting}`")))?;
+            attrs = attrs.with(key.trim(), value);
+        }
+        let mut graph = Graph::new();
+        let inputs = self
+            .inputs
+            .iter()
+            .map(|path| Ok(graph.constant(npy::read(path)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let outputs = graph.apply_named(&self.name, &inputs, &attrs)?;
+        if outputs.len() != self.output.len() {
+            let (name, has, given) = (&self.name, outputs.len(), self.output.len());
+            return Err(Error::invalid(format!(
+                "{name} needs one -o for each output: it has {has}, and {given} were given"
+            )));
+        }
+        outputs
+            .into_iter()
+            .enumerate()
+            .try_for_each(|(index, value)| graph.output(&index.to_string(), value))?;
+        let drafts = self.output.iter().map(|path| Draft::new(path)).collect::<Result<Vec<_>>>()?;
+
+        let program = self.device.open()?.compile_with(&graph, &self.device.compile())?;
+        if self.plan {
+            output::note(program.plan().to_string().trim_end());
+        }
+        let results = program.run(&[])?;
+        drafts
+            .into_iter()
+            .zip(&results)
+            .try_for_each(|(draft, tensor)| npy::write(draft, tensor))?;
+
+        if self.json {
+            let describe = |t: &isobit::Tensor| json!({ "dtype": t.dtype().name(), "shape": t.shape(), "hash": t.hash().to_string() });
+            let outputs: Vec<_> = results.iter().map(describe).collect();
+            output::print_line(
+                json!({ "outputs": outputs, "bounded_kernels": program.plan().bounded_kernels() }),
+            )?;
+        } else {
+            for (tensor, path) in results.iter().zip(&self.output) {
+                output::print_line(format_args!(
+                    "{}  {}  {}",
+                    tensor.hash(),
+                    tensor.ty(),
+                    path.display()
+                ))?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,52 @@
+//! The `isobit` command. Results go to stdout and progress to stderr.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `commands` | One file for each command |
+//! | `options` | The options that several commands share |
+//! | `npy`, `output` | NumPy files, and writing that is whole or not at all |
+
+mod commands;
+mod npy;
+mod options;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use commands::{bench, devices, generate, logits, op};
+
+/// A tensor runtime whose backends all compute the same bits.
+#[derive(Parser)]
+#[command(
+    name = "isobit",
+    version,
+    after_help = "Exit codes: 0 success; 1 a check failed; 2 bad usage, bad input or no such device."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Generate(generate::Generate),
+    Logits(logits::Logits),
+    Op(op::Op),
+    Bench(bench::Bench),
+    Devices(devices::Devices),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Generate(command) => command.run(),
+        Command::Logits(command) => command.run(),
+        Command::Op(command) => command.run(),
+        Command::Bench(command) => command.run(),
+        Command::Devices(command) => command.run(),
+    };
+    result.unwrap_or_else(|error| {
+        output::note(format_args!("error: {error}"));
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,152 @@
+//! The options that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use isobit::models::{Download, Model, ModelOptions};
+use isobit::{CompileOptions, Device, DeviceOptions, Error, Result};
+
+use crate::output;
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceArgs {
+    /// The backend; `isobit devices` lists them
+    #[arg(long, default_value = "cpu")]
+    pub(crate) backend: String,
+    #[command(flatten)]
+    pub(crate) tuning: Tuning,
+    /// Let kernels run that are only within an error bound of the reference
+    #[arg(long)]
+    allow_bounded: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Tuning {
+    /// Threads of the cpu backend [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Instruction set of the cpu backend [default: the best here]
+    #[arg(long, value_parser = ["scalar", "avx2", "avx512", "neon"])]
+    isa: Option<String>,
+}
+
+impl Tuning {
+    /// The settings that apply to `backend`. A script may then pass the same flags to every backend.
+    pub(crate) fn options(&self, backend: &str) -> DeviceOptions {
+        let given = [
+            ("threads", self.threads.map(|threads| threads.to_string())),
+            ("isa", self.isa.clone()),
+        ];
+        let given = given
+            .into_iter()
+            .filter(|_| backend == "cpu")
+            .filter_map(|(name, value)| Some((name, value?)));
+        given.fold(DeviceOptions::new(), |options, (name, value)| options.with(name, value))
+    }
+}
+
+impl DeviceArgs {
+    pub(crate) fn open(&self) -> Result<Device> {
+        self.open_other(&self.backend)
+    }
+
+    pub(crate) fn open_other(&self, backend: &str) -> Result<Device> {
+        Device::open_with(backend, &self.tuning.options(backend))
+    }
+
+    pub(crate) fn compile(&self) -> CompileOptions {
+        CompileOptions::new().allow_bounded(self.allow_bounded)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct ModelArgs {
+    /// A Hugging Face id, a folder, random:tiny or random:135m
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub(crate) model: PathBuf,
+    /// The most tokens in a sequence [default: the model's limit, up to 8192]
+    #[arg(long, value_name = "N")]
+    pub(crate) context: Option<usize>,
+    #[command(flatten)]
+    pub(crate) device: DeviceArgs,
+}
+
+impl ModelArgs {
+    pub(crate) fn load(&self) -> Result<Model> {
+        self.load_with_context(self.context)
+    }
+
+    pub(crate) fn load_with_context(&self, context: Option<usize>) -> Result<Model> {
+        let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+        let options = ModelOptions::new()
+            .compile(self.device.compile())
+            .on_download(move |download| show(&bar, download));
+        let options = context.into_iter().fold(options, ModelOptions::context);
+        let model = Model::load_with(&self.model, &self.device.open()?, &options)?;
+        let bounded = model.decode_program().plan().bounded_kernels();
+        if !bounded.is_empty() {
+            output::note(format_args!(
+                "note: results are not exact, since these bounded kernels run: {}",
+                bounded.join(", ")
+            ));
+        }
+        Ok(model)
+    }
+}
+
+/// A bar on stderr, which shows only on a terminal and is gone once dropped.
+pub(crate) fn progress_bar(template: &str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+fn show(bar: &ProgressBar, download: &Download<'_>) {
+    if bar.message() != download.file {
+        if bar.is_hidden() {
+            output::note(format_args!("downloading {}", download.file));
+        }
+        bar.reset();
+        bar.set_message(download.file.to_string());
+    }
+    bar.set_length(download.total.unwrap_or(download.done));
+    bar.set_position(download.done);
+}
+
+/// A prompt as plain text or as ids.
+#[derive(Args)]
+pub(crate) struct TokenArgs {
+    /// Plain text, tokenised without the chat template
+    #[arg(conflicts_with = "tokens")]
+    text: Option<String>,
+    /// Token ids, separated by commas
+    #[arg(long, value_name = "IDS", allow_hyphen_values = true)]
+    tokens: Option<String>,
+}
+
+impl TokenArgs {
+    pub(crate) fn is_given(&self) -> bool {
+        self.text.is_some() || self.tokens.is_some()
+    }
+
+    pub(crate) fn ids(&self, model: &Model) -> Result<Vec<u32>> {
+        let Some(list) = &self.tokens else {
+            return model.encode(non_empty(self.text.as_deref().unwrap_or_default())?);
+        };
+        let wrong = |id: &str| {
+            Error::invalid(format!("`{id}` is not a token id from 0 to {}", model.vocabulary() - 1))
+        };
+        let ids = list
+            .split(|c: char| ",[]".contains(c) || c.is_whitespace())
+            .filter(|id| !id.is_empty());
+        ids.map(|id| id.parse().map_err(|_| wrong(id))).collect()
+    }
+}
+
+/// An empty text may still encode to a start token, so it is refused before that.
+pub(crate) fn non_empty(prompt: &str) -> Result<&str> {
+    if prompt.is_empty() { Err(Error::invalid("the prompt is empty")) } else { Ok(prompt) }
+}

@@ -1,0 +1,244 @@
+//! Devices: opening them, their memory, and running a step.
+//!
+//! This is the unsafe layer. The runtime validates once, above it, and meets the duties that each
+//! `unsafe fn` lists.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Call, Error, Lowering, Result, ensure};
+
+/// A family of devices that share kernels.
+pub trait Backend: Send + Sync {
+    /// The name that `--backend` takes.
+    fn name(&self) -> &str;
+
+    /// The options that open each distinct device, including those that this machine lacks.
+    fn devices(&self) -> Vec<DeviceOptions> {
+        vec![DeviceOptions::new()]
+    }
+
+    /// Other ways to open `device` that must not change a bit, such as thread counts.
+    fn variations(&self, _device: &DeviceOptions) -> Vec<DeviceOptions> {
+        Vec::new()
+    }
+
+    /// Opens a device. One that this machine lacks is an [`ErrorKind::Unavailable`] error.
+    ///
+    /// [`ErrorKind::Unavailable`]: crate::ErrorKind::Unavailable
+    fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>>;
+}
+
+impl fmt::Debug for dyn Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Named settings for opening a device. A backend refuses those that it does not know.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceOptions(BTreeMap<String, String>);
+
+impl DeviceOptions {
+    /// The backend's defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds or replaces a setting. The `cpu` backend knows `threads` and `isa`.
+    #[must_use]
+    pub fn with(mut self, name: &str, value: impl ToString) -> Self {
+        self.0.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// One setting.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// Each name and value, sorted by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// An error if any setting is not among `known`.
+    pub fn expect_only(&self, known: &[&str]) -> Result<()> {
+        for name in self.0.keys() {
+            ensure!(known.contains(&name.as_str()), "there is no option `{name}`");
+        }
+        Ok(())
+    }
+}
+
+/// What an open device is.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    description: String,
+}
+
+impl DeviceInfo {
+    /// A device described in a few words, such as `avx2, 2 threads`.
+    pub fn new(description: impl Into<String>) -> Self {
+        Self { description: description.into() }
+    }
+
+    /// The description.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+}
+
+/// An open device.
+pub trait Driver: Any + Send + Sync {
+    /// What it is.
+    fn info(&self) -> DeviceInfo;
+
+    /// Allocates zeroed memory. `bytes` may be 0.
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>>;
+
+    /// Allocates memory for a constant. `fill` writes it, into zeroed bytes that are aligned to 4.
+    fn upload(
+        &self,
+        bytes: usize,
+        fill: &mut dyn FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<Arc<dyn Buffer>> {
+        let mut words: Vec<u32> = bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(4))
+            .map_err(|()| Error::out_of_memory(bytes))?;
+        let staged = &mut bytemuck::cast_slice_mut(&mut words)[..bytes];
+        fill(staged)?;
+        let buffer = self.allocate(bytes)?;
+        // SAFETY: the buffer is new, so nothing else uses it, and it is `bytes` long.
+        unsafe { buffer.write(0, staged)? };
+        Ok(buffer)
+    }
+
+    /// Prepares a whole step, so that running it is one submission with no allocation.
+    ///
+    /// A backend that compiles whole graphs does so here: each launch carries its [`Call`].
+    fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>>;
+}
+
+/// Memory on a device.
+pub trait Buffer: Any + Send + Sync {
+    /// Copies bytes to the device.
+    ///
+    /// # Safety
+    /// The range lies inside the buffer, and nothing else reads or writes it meanwhile.
+    unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies bytes from the device.
+    ///
+    /// # Safety
+    /// The range lies inside the buffer, and nothing writes it meanwhile.
+    unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// A range of a buffer that holds one operand. Its offset is a multiple of 256.
+#[derive(Clone)]
+pub struct Binding {
+    buffer: Arc<dyn Buffer>,
+    offset: usize,
+    byte_len: usize,
+}
+
+impl Binding {
+    #[doc(hidden)]
+    pub fn new(buffer: Arc<dyn Buffer>, offset: usize, byte_len: usize) -> Self {
+        Self { buffer, offset, byte_len }
+    }
+
+    /// The buffer, as the backend's own type.
+    pub fn buffer<B: Buffer>(&self) -> Result<Arc<B>> {
+        let buffer: Arc<dyn Any + Send + Sync> = self.buffer.clone();
+        buffer.downcast().map_err(|_| Error::invalid("the buffer belongs to another backend"))
+    }
+
+    /// Where the operand starts, in bytes.
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    /// The operand's size in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.byte_len
+    }
+}
+
+/// A lowered node with its operands bound to memory.
+///
+/// No output shares a buffer with another operand, unless the op [works in place].
+///
+/// [works in place]: crate::Op::works_in_place
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Launch {
+    /// What is computed.
+    pub call: Call,
+    /// How the kernel computes it.
+    pub lowering: Lowering,
+    /// Where the inputs are.
+    pub inputs: Vec<Binding>,
+    /// Where the outputs go.
+    pub outputs: Vec<Binding>,
+    /// The scratch memory, if the kernel asked for any.
+    pub scratch: Option<Binding>,
+}
+
+impl Launch {
+    #[doc(hidden)]
+    pub fn new(
+        call: Call,
+        lowering: Lowering,
+        inputs: Vec<Binding>,
+        outputs: Vec<Binding>,
+        scratch: Option<Binding>,
+    ) -> Self {
+        Self { call, lowering, inputs, outputs, scratch }
+    }
+}
+
+/// What the caller of a step wants besides its results.
+#[derive(Default)]
+pub struct RunContext<'a> {
+    times: Option<&'a mut [Duration]>,
+}
+
+impl<'a> RunContext<'a> {
+    #[doc(hidden)]
+    pub fn timed(times: &'a mut [Duration]) -> Self {
+        Self { times: Some(times) }
+    }
+
+    /// One slot for each launch's duration, if the caller wants them.
+    pub fn times(&mut self) -> Option<&mut [Duration]> {
+        self.times.as_deref_mut()
+    }
+
+    /// Runs launch number `index` on the host, timing it if the caller wants that.
+    pub fn time<T>(&mut self, index: usize, launch: impl FnOnce() -> T) -> T {
+        let Some(slot) = self.times().and_then(|times| times.get_mut(index)) else {
+            return launch();
+        };
+        let start = std::time::Instant::now();
+        let result = launch();
+        *slot = start.elapsed();
+        result
+    }
+}
+
+/// A linked step. It keeps its buffers alive.
+pub trait Executable: Send {
+    /// Runs every launch in order, and returns when all have finished.
+    ///
+    /// The calling thread is in the standard floating-point mode.
+    ///
+    /// # Safety
+    /// - Each binding lies inside its buffer and holds its operand's type, in the layout asked for.
+    /// - Index inputs are within their [`Op::index_ranges`](crate::Op::index_ranges).
+    /// - Meanwhile nothing else writes the bound buffers, or reads those that the step writes.
+    unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()>;
+}

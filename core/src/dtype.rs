@@ -1,0 +1,142 @@
+//! Element types, and the type of a whole tensor.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Error, Result, ensure};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE 754 binary32, the type of all float arithmetic.
+    F32,
+    /// IEEE 754 binary16, for storage.
+    F16,
+    /// bfloat16, for storage.
+    BF16,
+    /// A 32-bit integer that wraps.
+    I32,
+    /// One byte, 0 or 1.
+    Bool,
+}
+
+impl DType {
+    /// Every type.
+    pub const ALL: &[DType] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::Bool];
+
+    /// The name used in messages, attributes and hashes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+            Self::I32 => "i32",
+            Self::Bool => "bool",
+        }
+    }
+
+    /// Bytes per element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::BF16 => 2,
+            Self::Bool => 1,
+        }
+    }
+
+    /// Whether this is a storage type, which widens to f32 before any arithmetic.
+    pub fn is_narrow(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
+    /// The type that ops compute in: f32 for a storage type, otherwise this type.
+    pub fn widened(self) -> DType {
+        if self.is_narrow() { Self::F32 } else { self }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|dtype| dtype.name() == name).ok_or_else(|| {
+            Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
+        })
+    }
+}
+
+/// An element type and a row-major shape.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TensorType {
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+impl TensorType {
+    /// The most elements in a tensor. Every element has an i32 index.
+    pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+    /// Refuses a shape whose nonzero sizes multiply to more than [`Self::MAX_ELEMENTS`].
+    pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Self> {
+        let shape = shape.into();
+        let elements = shape.iter().fold(1usize, |n, &size| n.saturating_mul(size.max(1)));
+        ensure!(
+            elements <= Self::MAX_ELEMENTS && elements.checked_mul(dtype.size()).is_some(),
+            "shape {shape:?} is too large: a tensor holds at most {} elements",
+            Self::MAX_ELEMENTS
+        );
+        Ok(Self { dtype, shape })
+    }
+
+    pub(crate) fn scalar(dtype: DType) -> Self {
+        Self { dtype, shape: Vec::new() }
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether an axis has size 0.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The size of the last axis, or 1 for a scalar.
+    pub fn row_len(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// The number of bytes that the elements take.
+    pub fn byte_len(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}

@@ -1,0 +1,334 @@
+//! The graph builder.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::op::type_list;
+use crate::{
+    Attrs, Call, Constant, DType, Element, Error, Hash, Hasher, Op, Registry, Result, Tensor,
+    TensorType, ensure, float,
+};
+
+/// A tensor in a [`Graph`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Value {
+    index: usize,
+    /// Unique in the process, so that a value from another graph is noticed.
+    stamp: u64,
+}
+
+impl Value {
+    /// The value's number, in order of creation.
+    pub fn index(self) -> usize {
+        self.index
+    }
+}
+
+/// Where a value comes from, which is also its lifetime.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Source {
+    /// The caller sets it, by this name.
+    Input(String),
+    /// It is packed once and stays on the device.
+    Constant(Constant),
+    /// It stays on the device between steps, under this name.
+    State(String),
+    /// The node with this index computes it.
+    Node(usize),
+}
+
+/// One application of an op.
+#[derive(Clone, Debug)]
+pub struct Node {
+    call: Call,
+    inputs: Vec<Value>,
+    outputs: Vec<Value>,
+    label: Arc<str>,
+}
+
+impl Node {
+    /// The op, its attributes and its types.
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    /// The values that it reads.
+    pub fn inputs(&self) -> &[Value] {
+        &self.inputs
+    }
+
+    /// The values that it computes.
+    pub fn outputs(&self) -> &[Value] {
+        &self.outputs
+    }
+
+    /// The label that was current when it was added. See [`Graph::set_label`].
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Definition {
+    stamp: u64,
+    ty: TensorType,
+    source: Source,
+}
+
+/// A computation with static shapes. A call that fails leaves the graph as it was.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    values: Vec<Definition>,
+    nodes: Vec<Node>,
+    outputs: Vec<(String, Value)>,
+    assignments: Vec<(Value, Value)>,
+    names: HashSet<(&'static str, String)>,
+    label: Arc<str>,
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A tensor that the caller sets before a step.
+    pub fn input(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+    ) -> Result<Value> {
+        let ty = TensorType::new(dtype, shape)?;
+        self.claim("input", name)?;
+        Ok(self.define(ty, Source::Input(name.into())))
+    }
+
+    /// A tensor that never changes, such as a weight.
+    pub fn constant(&mut self, constant: impl Into<Constant>) -> Value {
+        let constant = constant.into();
+        self.define(constant.ty().clone(), Source::Constant(constant))
+    }
+
+    /// A constant with no axes.
+    pub fn scalar<T: Element>(&mut self, value: T) -> Value {
+        self.constant(Tensor::scalar(value))
+    }
+
+    /// A tensor that stays on the device between steps. It starts as zeros.
+    ///
+    /// The value returned is what it holds when a step begins. See [`Graph::assign`].
+    pub fn state(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+    ) -> Result<Value> {
+        let ty = TensorType::new(dtype, shape)?;
+        self.claim("state", name)?;
+        Ok(self.define(ty, Source::State(name.into())))
+    }
+
+    /// Makes `state` hold `next` when a step ends.
+    pub fn assign(&mut self, state: Value, next: Value) -> Result<()> {
+        let Source::State(name) = self.source(state)?.clone() else {
+            return Err(Error::invalid("assign: the target is not a state"));
+        };
+        let (held, given) = (self.ty(state)?, self.ty(next)?);
+        ensure!(held == given, "assign: state `{name}` is {held}, not {given}");
+        self.claim("assignment to state", &name)?;
+        self.assignments.push((state, next));
+        Ok(())
+    }
+
+    /// Makes a value readable after a step.
+    pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
+        self.ty(value)?;
+        self.claim("output", name)?;
+        self.outputs.push((name.into(), value));
+        Ok(())
+    }
+
+    /// Labels the nodes added from now on, for plans and traces. Labels are not hashed.
+    pub fn set_label(&mut self, label: &str) {
+        self.label = label.into();
+    }
+
+    /// Adds a node for a registered op, by name.
+    pub fn apply_named(&mut self, op: &str, inputs: &[Value], attrs: &Attrs) -> Result<Vec<Value>> {
+        self.apply(Registry::linked()?.op(op)?, inputs, attrs)
+    }
+
+    /// Adds a node, and gives its outputs.
+    pub fn apply(
+        &mut self,
+        op: &'static dyn Op,
+        inputs: &[Value],
+        attrs: &Attrs,
+    ) -> Result<Vec<Value>> {
+        let (values, nodes) = (self.values.len(), self.nodes.len());
+        float::with_standard_mode(|| self.try_apply(op, inputs, attrs)).map_err(|error| {
+            self.values.truncate(values);
+            self.nodes.truncate(nodes);
+            error.about(op.name())
+        })
+    }
+
+    fn try_apply(
+        &mut self,
+        op: &'static dyn Op,
+        inputs: &[Value],
+        attrs: &Attrs,
+    ) -> Result<Vec<Value>> {
+        let (least, most) = op.arity().into_inner();
+        ensure!(
+            op.arity().contains(&inputs.len()),
+            "takes {}, not {}",
+            count(least, most),
+            inputs.len()
+        );
+        let attrs = attrs.resolve(op.attributes())?;
+
+        let given = self.types(inputs)?;
+        let mut inputs = inputs.to_vec();
+        for (i, input) in inputs.iter_mut().enumerate() {
+            if given[i].dtype().is_narrow() && !op.reads_narrow(i) {
+                *input =
+                    self.apply_named("cast", &[*input], &Attrs::new().with("dtype", DType::F32))?
+                        [0];
+            }
+        }
+
+        let mut call = Call { op, attrs, inputs: self.types(&inputs)?, outputs: Vec::new() };
+        call.outputs = op.infer(&call).map_err(|error| {
+            Error::new(error.kind(), format!("{error}; the inputs are {}", type_list(&given)))
+        })?;
+        if let Some(outputs) = op.rewrite(self, &call, &inputs)? {
+            return self.expect_types(&call, outputs);
+        }
+
+        let source = Source::Node(self.nodes.len());
+        let outputs: Vec<_> =
+            call.outputs.iter().map(|ty| self.define(ty.clone(), source.clone())).collect();
+        self.nodes.push(Node { call, inputs, outputs: outputs.clone(), label: self.label.clone() });
+        Ok(outputs)
+    }
+
+    /// Appends the decomposition of `call`, and gives the values that stand for its outputs.
+    #[doc(hidden)]
+    pub fn decompose(&mut self, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
+        let outputs = call.op.decompose(self, call, inputs)?;
+        self.expect_types(call, outputs).map_err(|error| error.about(call.op.name()))
+    }
+
+    fn expect_types(&self, call: &Call, values: Vec<Value>) -> Result<Vec<Value>> {
+        let built = self.types(&values)?;
+        let (promised, got) = (&call.outputs, &built);
+        ensure!(
+            promised == got,
+            "its shape rule gives {} but it builds {}",
+            type_list(promised),
+            type_list(got)
+        );
+        Ok(values)
+    }
+
+    /// The element type and shape of a value.
+    pub fn ty(&self, value: Value) -> Result<&TensorType> {
+        Ok(&self.definition(value)?.ty)
+    }
+
+    /// Where a value comes from.
+    pub fn source(&self, value: Value) -> Result<&Source> {
+        Ok(&self.definition(value)?.source)
+    }
+
+    /// Every value, in order of creation.
+    pub fn values(&self) -> impl ExactSizeIterator<Item = Value> {
+        self.values.iter().enumerate().map(|(index, value)| Value { index, stamp: value.stamp })
+    }
+
+    /// Every node, in order of creation, which is also an order in which they can run.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// Each output's name and value.
+    pub fn outputs(&self) -> &[(String, Value)] {
+        &self.outputs
+    }
+
+    /// Each assigned state and its next value.
+    pub fn assignments(&self) -> &[(Value, Value)] {
+        &self.assignments
+    }
+
+    /// The hash of the graph as built, constants included. The compiler has no part in it.
+    pub fn hash(&self) -> Result<Hash> {
+        fn indices(values: &[Value]) -> impl ExactSizeIterator<Item = u64> {
+            values.iter().map(|value| value.index as u64)
+        }
+        let mut hasher = Hasher::default();
+        hasher.number(crate::CONTRACT_VERSION.into()).number(self.values.len() as u64);
+        for value in &self.values {
+            hasher.tensor_type(&value.ty);
+            match &value.source {
+                Source::Input(name) => hasher.text("input").text(name),
+                Source::State(name) => hasher.text("state").text(name),
+                Source::Constant(constant) => {
+                    hasher.text("constant").bytes(constant.hash()?.as_bytes())
+                }
+                Source::Node(_) => hasher.text("node"),
+            };
+        }
+        hasher.number(self.nodes.len() as u64);
+        for node in &self.nodes {
+            node.call.attrs.write_to(hasher.text(node.call.op.name()));
+            hasher.list(indices(&node.inputs)).list(indices(&node.outputs));
+        }
+        hasher.number(self.outputs.len() as u64);
+        for (name, value) in &self.outputs {
+            hasher.text(name).number(value.index as u64);
+        }
+        hasher.number(self.assignments.len() as u64);
+        for (state, next) in &self.assignments {
+            hasher.number(state.index as u64).number(next.index as u64);
+        }
+        Ok(hasher.finish())
+    }
+
+    fn types(&self, values: &[Value]) -> Result<Vec<TensorType>> {
+        values.iter().map(|&value| self.ty(value).cloned()).collect()
+    }
+
+    fn definition(&self, value: Value) -> Result<&Definition> {
+        let own = self.values.get(value.index).filter(|own| own.stamp == value.stamp);
+        own.ok_or_else(|| Error::invalid("the value belongs to another graph"))
+    }
+
+    fn define(&mut self, ty: TensorType, source: Source) -> Value {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let stamp = NEXT.fetch_add(1, Ordering::Relaxed);
+        self.values.push(Definition { stamp, ty, source });
+        Value { index: self.values.len() - 1, stamp }
+    }
+
+    fn claim(&mut self, role: &'static str, name: &str) -> Result<()> {
+        ensure!(
+            self.names.insert((role, name.into())),
+            "the graph already has the {role} `{name}`"
+        );
+        Ok(())
+    }
+}
+
+fn count(least: usize, most: usize) -> String {
+    match (least, most) {
+        (1, 1) => "1 input".into(),
+        (_, usize::MAX) => format!("{least} or more inputs"),
+        _ if least == most => format!("{least} inputs"),
+        _ => format!("{least} to {most} inputs"),
+    }
+}

@@ -1,0 +1,198 @@
+//! How one op is computed on one backend.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Call, Driver, Error, Result, Tensor, TensorType};
+
+/// An implementation of one op on one backend. It describes launches; it does not run them.
+pub trait Kernel: Send + Sync {
+    /// A name that is unique within the backend.
+    fn name(&self) -> &str;
+
+    /// The name of the backend that runs it.
+    fn backend(&self) -> &str;
+
+    /// The name of the op that it computes.
+    fn op(&self) -> &str;
+
+    /// Among kernels that accept a node, the highest priority wins, then the first name.
+    fn priority(&self) -> i32 {
+        0
+    }
+
+    /// What it promises about its results.
+    fn grade(&self) -> Grade {
+        Grade::Exact
+    }
+
+    /// Describes the launch for a concrete node.
+    ///
+    /// An [`Error::unsupported`] with the reason declines the node, and the runtime offers it to the
+    /// next kernel or decomposes it. Any other error stops the compilation.
+    fn lower(&self, site: &Site<'_>) -> Result<Lowering>;
+}
+
+impl dyn Kernel + '_ {
+    /// `backend/name`: what plans and reports show, and what pins a kernel.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.backend(), self.name())
+    }
+}
+
+impl fmt::Debug for dyn Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.id())
+    }
+}
+
+/// What a kernel promises about its results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Grade {
+    /// The reference's bits.
+    Exact,
+    /// Within the bound that the op derives from this precision. Runs only when the user allows it.
+    Bounded(Precision),
+}
+
+impl fmt::Display for Grade {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Exact { "exact" } else { "bounded" })
+    }
+}
+
+/// A binary floating-point format that a bounded kernel rounds to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FloatFormat {
+    /// 24 significant bits.
+    F32,
+    /// 11 significant bits, with the range of f32.
+    TF32,
+    /// 11 significant bits, up to 65504.
+    F16,
+    /// 8 significant bits, with the range of f32.
+    BF16,
+}
+
+/// The arithmetic that a bounded kernel declares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Precision {
+    /// What it rounds its inputs to.
+    pub input: FloatFormat,
+    /// What it rounds every intermediate result to.
+    pub accumulator: FloatFormat,
+    /// What it rounds its outputs to.
+    pub output: FloatFormat,
+    /// Whether it may replace subnormal numbers by zero.
+    pub flushes: bool,
+}
+
+impl Precision {
+    /// Arithmetic in these formats that keeps subnormals.
+    pub const fn new(input: FloatFormat, accumulator: FloatFormat, output: FloatFormat) -> Self {
+        Self { input, accumulator, output, flushes: false }
+    }
+
+    /// The same format throughout.
+    pub const fn uniform(format: FloatFormat) -> Self {
+        Self::new(format, format, format)
+    }
+
+    /// Declares that subnormals may become zero.
+    #[must_use]
+    pub const fn flushing(self) -> Self {
+        Self { flushes: true, ..self }
+    }
+}
+
+/// A node as it is offered to a kernel. At least one of its outputs has elements.
+pub struct Site<'a> {
+    call: &'a Call,
+    constants: &'a [bool],
+    driver: &'a dyn Driver,
+}
+
+impl<'a> Site<'a> {
+    #[doc(hidden)]
+    pub fn new(call: &'a Call, constants: &'a [bool], driver: &'a dyn Driver) -> Self {
+        Self { call, constants, driver }
+    }
+
+    /// The op, its attributes and its types.
+    pub fn call(&self) -> &'a Call {
+        self.call
+    }
+
+    /// Whether an input is a constant, which a kernel may ask to have packed.
+    pub fn is_constant(&self, input: usize) -> bool {
+        self.constants.get(input) == Some(&true)
+    }
+
+    /// The open device, as the backend's own type.
+    pub fn driver<D: Driver>(&self) -> Result<&'a D> {
+        let driver: &dyn Any = self.driver;
+        driver.downcast_ref().ok_or_else(|| Error::invalid("the kernel belongs to another backend"))
+    }
+}
+
+/// An arrangement of a constant's bytes that suits a kernel.
+pub trait Layout: Send + Sync {
+    /// Layouts with equal keys pack alike, so their kernels share one copy on the device.
+    fn key(&self) -> String;
+
+    /// The size of the packed form.
+    fn byte_len(&self, ty: &TensorType) -> usize;
+
+    /// Writes the packed form into zeroed bytes that are aligned to 4.
+    fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()>;
+}
+
+/// A kernel's description of the work for one node.
+#[derive(Clone)]
+pub struct Lowering {
+    payload: Arc<dyn Any + Send + Sync>,
+    scratch: usize,
+    layouts: Vec<(usize, Arc<dyn Layout>)>,
+}
+
+impl Lowering {
+    /// `payload` is whatever the backend's driver expects: a function, PTX, WGSL.
+    pub fn new(payload: impl Any + Send + Sync) -> Self {
+        Self { payload: Arc::new(payload), scratch: 0, layouts: Vec::new() }
+    }
+
+    /// Asks for device memory that lasts for the launch and starts with unknown contents.
+    #[must_use]
+    pub fn with_scratch(self, bytes: usize) -> Self {
+        Self { scratch: bytes, ..self }
+    }
+
+    /// Asks for a constant input to be bound in packed form.
+    #[must_use]
+    pub fn with_layout(mut self, input: usize, layout: impl Layout + 'static) -> Self {
+        self.layouts.push((input, Arc::new(layout)));
+        self
+    }
+
+    /// The payload, as the type that the driver expects.
+    pub fn payload<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
+        let wrong = |_| {
+            Error::invalid(format!("the kernel did not lower to {}", std::any::type_name::<T>()))
+        };
+        self.payload.clone().downcast().map_err(wrong)
+    }
+
+    /// The bytes of scratch memory asked for.
+    pub fn scratch(&self) -> usize {
+        self.scratch
+    }
+
+    /// The layout asked for an input.
+    pub fn layout(&self, input: usize) -> Option<&dyn Layout> {
+        self.layouts.iter().find(|(i, _)| *i == input).map(|(_, layout)| &**layout)
+    }
+}

@@ -1,0 +1,50 @@
+//! The vocabulary that every other isobit crate shares. No device code lives here.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `dtype`, `tensor`, `constant` | Element types, host tensors, and weights that load on demand |
+//! | `graph`, `attr` | The graph builder and the attributes of a node |
+//! | `op`, `bound` | What an op means ([`Op`]), and how far a bounded kernel may stray |
+//! | `kernel`, `backend` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
+//! | `registry` | Where ops, kernels and backends are found |
+//! | `hash`, `error` | BLAKE3 hashes and the error type |
+//! | [`float`] | Single values under rules 1 and 2 of the contract |
+
+mod attr;
+mod backend;
+mod bound;
+mod constant;
+mod dtype;
+mod error;
+pub mod float;
+mod graph;
+mod hash;
+mod kernel;
+mod op;
+mod registry;
+mod tensor;
+
+pub use attr::{Attr, AttrKind, AttrSpec, Attrs, FromAttr};
+pub use backend::{
+    Backend, Binding, Buffer, DeviceInfo, DeviceOptions, Driver, Executable, Launch, RunContext,
+};
+pub use bound::{Bound, Interval, Rounding};
+pub use constant::Constant;
+pub use dtype::{DType, TensorType};
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{Graph, Node, Source, Value};
+pub use hash::{Hash, Hasher};
+pub use kernel::{FloatFormat, Grade, Kernel, Layout, Lowering, Precision, Site};
+pub use op::{Call, IndexRange, Op, OpKind};
+pub use registry::Registry;
+pub use tensor::{Element, Tensor};
+
+/// The version of the numerical contract that this build computes.
+pub const CONTRACT_VERSION: u32 = 1;
+
+/// What the registration macros expand to.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::registry::Entry;
+    pub use inventory::submit;
+}

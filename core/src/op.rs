@@ -1,0 +1,190 @@
+//! What an op means, apart from any device.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use crate::{
+    AttrSpec, Attrs, Bound, Error, FromAttr, Graph, Interval, Result, Rounding, TensorType, Value,
+};
+
+/// How an op gets its meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OpKind {
+    /// Defined by the contract. A complete backend has a kernel for it.
+    Primitive,
+    /// Defined by [`Op::decompose`]. A kernel for it is an optimisation.
+    Composite,
+    /// Always replaced by [`Op::rewrite`], so no kernel ever sees it.
+    Alias,
+    /// Gives its input's bytes another shape, so it needs no kernel.
+    View,
+}
+
+/// The meaning of an operation. An op has no state: a node's settings are its attributes.
+pub trait Op: Any + Send + Sync {
+    /// The name that graphs, kernels and the command line use.
+    fn name(&self) -> &str;
+
+    /// How the op gets its meaning.
+    fn kind(&self) -> OpKind;
+
+    /// How many inputs it takes.
+    fn arity(&self) -> RangeInclusive<usize>;
+
+    /// The attributes that it accepts.
+    fn attributes(&self) -> &[AttrSpec] {
+        &[]
+    }
+
+    /// Whether an f16 or bf16 input stays narrow. Otherwise the builder casts it to f32 first.
+    fn reads_narrow(&self, _input: usize) -> bool {
+        false
+    }
+
+    /// Checks the inputs and attributes, and gives the output types.
+    ///
+    /// The builder adds the op's name and the input types to an error.
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>>;
+
+    /// Replaces a call by its canonical form while the graph is built, or gives `None` to keep it.
+    ///
+    /// This keeps kernels few: for example, they only ever see a reduction over the last axis.
+    fn rewrite(
+        &self,
+        _graph: &mut Graph,
+        _call: &Call,
+        _inputs: &[Value],
+    ) -> Result<Option<Vec<Value>>> {
+        Ok(None)
+    }
+
+    /// Builds a composite op from simpler ones. This is its definition, bit for bit.
+    fn decompose(&self, _graph: &mut Graph, _call: &Call, _inputs: &[Value]) -> Result<Vec<Value>> {
+        Err(Error::unsupported(format!("`{}` has no decomposition", self.name())))
+    }
+
+    /// What a bounded kernel may give, when its inputs lie in these intervals and it rounds so.
+    fn bound(&self, _call: &Call, _inputs: &[&[Interval]], _rounding: &Rounding) -> Result<Bound> {
+        Ok(match self.kind() {
+            OpKind::Composite => Bound::Decomposition,
+            OpKind::View => Bound::Movement,
+            _ => Bound::Exact,
+        })
+    }
+
+    /// Whether the first output is the first input changed in place.
+    ///
+    /// A kernel then finds both bound to the same memory. The runtime copies the input beforehand
+    /// if anything else still needs it.
+    fn works_in_place(&self) -> bool {
+        false
+    }
+
+    /// The i32 inputs that index memory. The runtime keeps values out of range from kernels.
+    fn index_ranges(&self, _call: &Call) -> Result<Vec<IndexRange>> {
+        Ok(Vec::new())
+    }
+}
+
+impl fmt::Debug for dyn Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The values that an index input may hold.
+#[derive(Clone, Debug)]
+pub struct IndexRange {
+    input: usize,
+    what: &'static str,
+    allowed: RangeInclusive<i32>,
+}
+
+impl IndexRange {
+    /// Input number `input`, called `what` in errors, holds only values in `allowed`.
+    pub fn new(input: usize, what: &'static str, allowed: RangeInclusive<i32>) -> Self {
+        Self { input, what, allowed }
+    }
+
+    /// Which input this is about.
+    pub fn input(&self) -> usize {
+        self.input
+    }
+
+    /// The allowed values.
+    pub fn allowed(&self) -> RangeInclusive<i32> {
+        self.allowed.clone()
+    }
+
+    /// An error if `value` is not allowed.
+    pub fn check(&self, value: i32) -> Result<()> {
+        let (what, low, high) = (self.what, self.allowed.start(), self.allowed.end());
+        crate::ensure!(
+            !self.allowed.is_empty(),
+            "{what} {value} is out of range: the axis is empty"
+        );
+        crate::ensure!(
+            self.allowed.contains(&value),
+            "{what} {value} is out of range {low} to {high}"
+        );
+        Ok(())
+    }
+}
+
+/// An op with concrete attributes and types: a node without its connections.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub(crate) op: &'static dyn Op,
+    pub(crate) attrs: Attrs,
+    pub(crate) inputs: Vec<TensorType>,
+    pub(crate) outputs: Vec<TensorType>,
+}
+
+impl Call {
+    /// The op.
+    pub fn op(&self) -> &'static dyn Op {
+        self.op
+    }
+
+    /// All attributes, with defaults filled in.
+    pub fn attrs(&self) -> &Attrs {
+        &self.attrs
+    }
+
+    /// One attribute.
+    pub fn attr<'a, T: FromAttr<'a>>(&'a self, name: &str) -> Result<T> {
+        self.attrs.get(name)
+    }
+
+    /// The input types. Their number is within the op's arity.
+    pub fn inputs(&self) -> &[TensorType] {
+        &self.inputs
+    }
+
+    /// The output types. Inside [`Op::infer`] there are none yet.
+    pub fn outputs(&self) -> &[TensorType] {
+        &self.outputs
+    }
+}
+
+pub(crate) fn type_list(types: &[TensorType]) -> String {
+    types.iter().map(TensorType::to_string).collect::<Vec<_>>().join(", ")
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}({}) -> {}",
+            self.op.name(),
+            type_list(&self.inputs),
+            type_list(&self.outputs)
+        )?;
+        if self.attrs != Attrs::new() {
+            write!(f, " {{{}}}", self.attrs)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! Where ops, kernels and backends are found.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use crate::{Backend, Error, ErrorKind, Kernel, Op, Result, ensure};
+
+/// What a registration macro submits.
+pub enum Entry {
+    #[allow(missing_docs)]
+    Op(&'static dyn Op),
+    #[allow(missing_docs)]
+    Kernel(&'static dyn Kernel),
+    #[allow(missing_docs)]
+    Backend(&'static dyn Backend),
+}
+
+inventory::collect!(Entry);
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! register_entry {
+    ($kind:ident, $value:expr) => {
+        $crate::internal::submit! { $crate::internal::Entry::$kind(&$value) }
+    };
+}
+
+/// Adds constant expressions of [`Op`] types to [`Registry::linked`].
+#[macro_export]
+macro_rules! register_op {
+    ($($op:expr),+ $(,)?) => { $($crate::register_entry!(Op, $op);)+ };
+}
+
+/// Adds constant expressions of [`Kernel`] types to [`Registry::linked`].
+#[macro_export]
+macro_rules! register_kernel {
+    ($($kernel:expr),+ $(,)?) => { $($crate::register_entry!(Kernel, $kernel);)+ };
+}
+
+/// Adds a constant expression of a [`Backend`] type to [`Registry::linked`].
+#[macro_export]
+macro_rules! register_backend {
+    ($backend:expr) => {
+        $crate::register_entry!(Backend, $backend);
+    };
+}
+
+/// A set of ops, kernels and backends. It is kept sorted, so link order never matters.
+#[derive(Clone, Debug, Default)]
+pub struct Registry {
+    ops: BTreeMap<&'static str, &'static dyn Op>,
+    backends: BTreeMap<&'static str, &'static dyn Backend>,
+    /// By backend, op, falling priority and name.
+    kernels: Vec<&'static dyn Kernel>,
+}
+
+impl Registry {
+    /// Everything that the crates in this program registered. Clone it to add more.
+    ///
+    /// Two registrations with one name are an error.
+    pub fn linked() -> Result<&'static Registry> {
+        static LINKED: OnceLock<Result<Registry>> = OnceLock::new();
+        let collect = || {
+            let mut registry = Registry::default();
+            for entry in inventory::iter::<Entry> {
+                match *entry {
+                    Entry::Op(op) => registry.add_op(op)?,
+                    Entry::Kernel(kernel) => registry.add_kernel(kernel)?,
+                    Entry::Backend(backend) => registry.add_backend(backend)?,
+                }
+            }
+            Ok(registry)
+        };
+        LINKED.get_or_init(collect).as_ref().map_err(Error::clone)
+    }
+
+    /// Adds an op with a new name.
+    pub fn add_op(&mut self, op: &'static dyn Op) -> Result<()> {
+        ensure!(!self.ops.contains_key(op.name()), "two ops are named `{}`", op.name());
+        self.ops.insert(op.name(), op);
+        Ok(())
+    }
+
+    /// Adds a backend with a new name.
+    pub fn add_backend(&mut self, backend: &'static dyn Backend) -> Result<()> {
+        let name = backend.name();
+        ensure!(!self.backends.contains_key(name), "two backends are named `{name}`");
+        self.backends.insert(name, backend);
+        Ok(())
+    }
+
+    /// Adds a kernel with a name that is new in its backend.
+    pub fn add_kernel(&mut self, kernel: &'static dyn Kernel) -> Result<()> {
+        let same = |other: &&dyn Kernel| {
+            (other.backend(), other.name()) == (kernel.backend(), kernel.name())
+        };
+        ensure!(!self.kernels.iter().any(same), "two kernels are named `{}`", kernel.id());
+        let key = |k: &'static dyn Kernel| {
+            (k.backend(), k.op(), std::cmp::Reverse(k.priority()), k.name())
+        };
+        let place = self.kernels.partition_point(|&other| key(other) < key(kernel));
+        self.kernels.insert(place, kernel);
+        Ok(())
+    }
+
+    /// The op with this name.
+    pub fn op(&self, name: &str) -> Result<&'static dyn Op> {
+        self.ops.get(name).copied().ok_or_else(|| {
+            Error::invalid(format!("there is no op `{name}`; the ops are {}", names(&self.ops)))
+        })
+    }
+
+    /// The backend with this name.
+    pub fn backend(&self, name: &str) -> Result<&'static dyn Backend> {
+        self.backends.get(name).copied().ok_or_else(|| {
+            let message =
+                format!("there is no backend `{name}`; this build has {}", names(&self.backends));
+            Error::new(ErrorKind::Unavailable, message)
+        })
+    }
+
+    /// Every op, by name.
+    pub fn ops(&self) -> impl Iterator<Item = &'static dyn Op> {
+        self.ops.values().copied()
+    }
+
+    /// Every backend, by name.
+    pub fn backends(&self) -> impl Iterator<Item = &'static dyn Backend> {
+        self.backends.values().copied()
+    }
+
+    /// Every kernel, by backend, op, falling priority and name.
+    pub fn kernels(&self) -> &[&'static dyn Kernel] {
+        &self.kernels
+    }
+
+    /// A backend's kernels for an op, in the order in which they are offered a node.
+    pub fn kernels_for(&self, backend: &str, op: &str) -> &[&'static dyn Kernel] {
+        let start = self.kernels.partition_point(|k| (k.backend(), k.op()) < (backend, op));
+        let end = self.kernels.partition_point(|k| (k.backend(), k.op()) <= (backend, op));
+        &self.kernels[start..end]
+    }
+}
+
+fn names<T>(map: &BTreeMap<&str, T>) -> String {
+    map.keys().copied().collect::<Vec<_>>().join(", ")
+}

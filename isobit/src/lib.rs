@@ -1,0 +1,63 @@
+//! A tensor runtime whose backends all compute the same bits.
+//!
+//! Build a [`Graph`] with the methods of [`Ops`], compile it for a [`Device`], and run it:
+//!
+//! ```
+//! use isobit::{DType, Device, Graph, Ops, Tensor};
+//!
+//! let mut g = Graph::new();
+//! let x = g.input("x", DType::F32, [2, 3])?;
+//! let y = g.softmax(x, -1)?;
+//! g.output("y", y)?;
+//!
+//! let x = Tensor::new([2, 3], &[1.0, 2.0, 3.0, -1.0, 0.0, 1.0])?;
+//! let run = |backend| Device::open(backend)?.compile(&g)?.run(&[("x", &x)]);
+//! assert_eq!(run("cpu")?, run("reference")?);
+//! # Ok::<(), isobit::Error>(())
+//! ```
+//!
+//! | Module | Cargo feature | For |
+//! |---|---|---|
+//! | the root | `cpu` adds that backend | Graphs, devices and traces |
+//! | [`models`] | `models`, and `hub` to download | Language models |
+//! | [`extend`] | | Writing an op, a kernel or a backend |
+
+// Linking a backend is what registers it.
+#[cfg(feature = "cpu")]
+use isobit_backend_cpu as _;
+use isobit_backend_reference as _;
+pub use isobit_core::{
+    Attr, Attrs, CONTRACT_VERSION, Constant, DType, DeviceInfo, DeviceOptions, Element, Error,
+    ErrorKind, Graph, Hash, Result, Tensor, TensorType, Value,
+};
+pub use isobit_ops::host::{Random, RopeTable, random_key};
+pub use isobit_ops::{Ops, Sampling};
+pub use isobit_runtime::{
+    CompileOptions, Device, Instance, NodeTrace, OpTime, Plan, Program, State, Trace,
+};
+
+/// Language models: load a [`Model`](models::Model), and stream from its conversations.
+#[cfg(feature = "models")]
+pub mod models {
+    pub use isobit_models::{
+        Cancel, Conversation, Download, GenerateOptions, Generation, Message, Model, ModelOptions,
+        Stop, Token,
+    };
+}
+
+/// The traits and the registry, for writing an op, a kernel or a backend.
+pub mod extend {
+    pub use isobit_core::{
+        AttrKind, AttrSpec, Backend, Binding, Bound, Buffer, Call, Driver, Executable, FloatFormat,
+        FromAttr, Grade, IndexRange, Interval, Kernel, Launch, Layout, Lowering, Node, Op, OpKind,
+        Precision, Registry, Rounding, RunContext, Site, Source, register_backend, register_kernel,
+        register_op,
+    };
+    pub use isobit_ops::shape;
+
+    /// What a kernel of the `cpu` backend lowers to.
+    #[cfg(feature = "cpu")]
+    pub mod cpu {
+        pub use isobit_backend_cpu::{Task, Work};
+    }
+}

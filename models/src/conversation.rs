@@ -1,0 +1,118 @@
+//! One sequence and its KV cache.
+
+use isobit_core::{DType, Result, Tensor, TensorType, ensure};
+use isobit_runtime::{Instance, State};
+
+use crate::recent::Recent;
+use crate::step::{self, Head};
+use crate::{GenerateOptions, Generation, Message, Model};
+
+/// Tokens in a step that needs logits for all of them. Its memory grows with the vocabulary.
+const SCORE_CHUNK: usize = 48;
+/// A full chunk of the prompt, its remainder, and one token.
+const CACHED_INSTANCES: usize = 3;
+
+/// A sequence of tokens with their KV cache.
+///
+/// Each call takes the whole prompt. The start that it shares with the cache is kept and the rest is
+/// dropped, so a later turn costs only its new tokens. No result depends on what was cached.
+pub struct Conversation {
+    pub(crate) model: Model,
+    state: State,
+    instances: Recent<(usize, Head), Instance>,
+    cached: Vec<u32>,
+}
+
+impl Conversation {
+    pub(crate) fn new(model: &Model) -> Self {
+        let (state, instances) = (State::new(model.device()), Recent::new(CACHED_INSTANCES));
+        Self { model: model.clone(), state, instances, cached: Vec::new() }
+    }
+
+    /// Streams the reply to a chat.
+    pub fn chat(
+        &mut self,
+        messages: &[Message],
+        options: &GenerateOptions,
+    ) -> Result<Generation<'_>> {
+        let prompt = self.model.encode_chat(messages)?;
+        self.complete(&prompt, options)
+    }
+
+    /// Streams what follows the ids in `prompt`. No work is done until the first token is asked for.
+    pub fn complete(
+        &mut self,
+        prompt: &[u32],
+        options: &GenerateOptions,
+    ) -> Result<Generation<'_>> {
+        self.model.check_prompt(prompt)?;
+        options.sampling.check()?;
+        // The last token runs again even if it is cached, since its logits were not kept.
+        let shared =
+            self.cached.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
+        self.truncate(shared);
+        Ok(Generation::new(self, prompt, options))
+    }
+
+    /// The tokens whose keys and values are cached. The last token generated is not yet among them.
+    pub fn cached(&self) -> &[u32] {
+        &self.cached
+    }
+
+    /// Forgets all but the first `tokens`.
+    pub fn truncate(&mut self, tokens: usize) {
+        self.cached.truncate(tokens);
+    }
+
+    pub(crate) fn score(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        // The last token is only a target, so a generation that filled the context can be scored.
+        let fed = &tokens[..tokens.len().min(tokens.len().max(2) - 1)];
+        self.model.check_prompt(fed)?;
+        self.model.check_ids(tokens)?;
+        let mut logprobs = vec![0.0; tokens.len() - 1];
+        let chunks = fed.chunks(SCORE_CHUNK).zip(tokens[1..].chunks(SCORE_CHUNK));
+        for ((fed, targets), logprobs) in chunks.zip(logprobs.chunks_mut(SCORE_CHUNK)) {
+            self.feed(fed, Head::Score, Some(("targets", step::ids(targets)?)))?
+                .get_values("logprobs", logprobs)?;
+        }
+        Ok(logprobs)
+    }
+
+    pub(crate) fn logits(&mut self, tokens: &[u32], chunk: usize) -> Result<Tensor> {
+        self.model.check_prompt(tokens)?;
+        ensure!(chunk > 0, "the chunk size must be 1 or more");
+        let ty = TensorType::new(DType::F32, [tokens.len(), self.model.vocabulary()])?;
+        let chunk_bytes = ty.byte_len() / tokens.len() * chunk.min(tokens.len());
+        Tensor::filled_by(ty, |bytes| {
+            tokens.chunks(chunk).zip(bytes.chunks_mut(chunk_bytes)).try_for_each(
+                |(tokens, bytes)| {
+                    self.feed(tokens, Head::Logits, None)?
+                        .get_values("logits", bytemuck::cast_slice_mut::<_, f32>(bytes))
+                },
+            )
+        })
+    }
+
+    /// Runs `tokens` after the cached ones. `extra` is the head's own input.
+    pub(crate) fn feed(
+        &mut self,
+        tokens: &[u32],
+        head: Head,
+        extra: Option<(&'static str, Tensor)>,
+    ) -> Result<&Instance> {
+        let bind = || self.model.program(tokens.len(), head)?.bind(&self.state);
+        let instance = self.instances.get_or((tokens.len(), head), bind)?;
+        for (name, tensor) in step::inputs(tokens, self.cached.len())?.into_iter().chain(extra) {
+            instance.set(name, &tensor)?;
+        }
+        instance.step()?;
+        self.cached.extend(tokens);
+        Ok(instance)
+    }
+}
+
+impl std::fmt::Debug for Conversation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Conversation({} tokens cached)", self.cached.len())
+    }
+}

@@ -1,0 +1,68 @@
+//! The files of a model folder, with errors that name the file and the remedy.
+
+use std::path::{Path, PathBuf};
+
+use isobit_core::{Error, Result};
+use serde::de::DeserializeOwned;
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) struct Folder(pub(crate) PathBuf);
+
+impl Folder {
+    pub(crate) fn path(&self, file: &str) -> PathBuf {
+        self.0.join(file)
+    }
+
+    /// A link whose target is gone counts, so that it is reported and not passed over.
+    pub(crate) fn has(&self, file: &str) -> bool {
+        self.path(file).symlink_metadata().is_ok()
+    }
+
+    /// A text file, without a byte-order mark.
+    pub(crate) fn text(&self, file: &str) -> Result<String> {
+        let path = self.path(file);
+        let bytes = std::fs::read(&path).map_err(|error| unreadable(&path, &error))?;
+        refuse_lfs_stub(&path, &bytes)?;
+        let text = std::str::from_utf8(&bytes)
+            .map_err(|_| invalid(&path, "is not UTF-8; save it as UTF-8"))?;
+        Ok(text.strip_prefix('\u{feff}').unwrap_or(text).into())
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
+        serde_json::from_str(&self.text(file)?).map_err(|error| {
+            let remedy = if error.is_eof() { "; it is cut off, so download it again" } else { "" };
+            invalid(&self.path(file), format!("{error}{remedy}"))
+        })
+    }
+
+    pub(crate) fn optional_json<T: DeserializeOwned + Default>(&self, file: &str) -> Result<T> {
+        if self.has(file) { self.json(file) } else { Ok(T::default()) }
+    }
+}
+
+pub(crate) fn invalid(path: &Path, problem: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("{}: {problem}", path.display()))
+}
+
+pub(crate) fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+    match error.kind() {
+        std::io::ErrorKind::NotFound => {
+            Error::io(path, "is missing; copy or download the whole model folder")
+        }
+        _ => Error::io(path, error),
+    }
+}
+
+pub(crate) fn refuse_lfs_stub(path: &Path, start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(invalid(path, "is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    }
+    Ok(())
+}

@@ -1,0 +1,146 @@
+//! Settings for loading and for generating.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use isobit_ops::Sampling;
+use isobit_runtime::CompileOptions;
+
+/// How to load a model.
+#[derive(Clone, Default)]
+pub struct ModelOptions {
+    pub(crate) context: Option<usize>,
+    pub(crate) compile: CompileOptions,
+    pub(crate) on_download: Option<Arc<OnDownload>>,
+}
+
+pub(crate) type OnDownload = dyn Fn(&Download<'_>) + Send + Sync;
+
+/// How far a download has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Download<'a> {
+    /// The file's name in the model's folder.
+    pub file: &'a str,
+    /// The bytes that are here.
+    pub done: u64,
+    /// The file's size, if the server gave it.
+    pub total: Option<u64>,
+}
+
+impl ModelOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most tokens in a conversation. The default is the model's own limit, up to 8192.
+    /// It never changes a result.
+    #[must_use]
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// How the model's graphs are compiled.
+    #[must_use]
+    pub fn compile(self, compile: CompileOptions) -> Self {
+        Self { compile, ..self }
+    }
+
+    /// Calls `report` as a download advances. The library itself prints nothing.
+    #[must_use]
+    pub fn on_download(self, report: impl Fn(&Download<'_>) + Send + Sync + 'static) -> Self {
+        Self { on_download: Some(Arc::new(report)), ..self }
+    }
+}
+
+impl std::fmt::Debug for ModelOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ModelOptions")
+            .field("context", &self.context)
+            .field("compile", &self.compile)
+            .finish_non_exhaustive()
+    }
+}
+
+/// How to generate. The default is greedy, until a stop token or the end of the context.
+#[derive(Clone, Debug, Default)]
+pub struct GenerateOptions {
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) sampling: Sampling,
+    pub(crate) seed: u64,
+    pub(crate) stream: u32,
+    pub(crate) hash: bool,
+    pub(crate) ignore_stops: bool,
+    pub(crate) cancel: Cancel,
+}
+
+impl GenerateOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Stops after this many tokens.
+    #[must_use]
+    pub fn max_tokens(self, tokens: usize) -> Self {
+        Self { max_tokens: Some(tokens), ..self }
+    }
+
+    /// How each token is drawn.
+    #[must_use]
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+
+    /// The seed of the draws.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Gives independent draws under one seed, such as one stream for each sample of a prompt.
+    #[must_use]
+    pub fn stream(self, stream: u32) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Hashes each step's logits.
+    #[must_use]
+    pub fn hash(self, hash: bool) -> Self {
+        Self { hash, ..self }
+    }
+
+    /// Goes on past the model's stop tokens.
+    #[must_use]
+    pub fn ignore_stops(self, ignore: bool) -> Self {
+        Self { ignore_stops: ignore, ..self }
+    }
+
+    /// Ends the generation when `cancel` is triggered.
+    #[must_use]
+    pub fn cancelled_by(self, cancel: &Cancel) -> Self {
+        Self { cancel: cancel.clone(), ..self }
+    }
+}
+
+/// Ends a generation from any thread, after the current token or chunk of the prompt.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    /// One that has not been triggered.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Triggers it and all its clones, for good.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it has been triggered.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,29 @@
+//! A cache of the few most recently used values.
+
+use isobit_core::Result;
+
+pub(crate) struct Recent<K, V> {
+    /// Oldest first.
+    entries: Vec<(K, V)>,
+    capacity: usize,
+}
+
+impl<K: PartialEq, V> Recent<K, V> {
+    pub(crate) fn new(capacity: usize) -> Self {
+        Self { entries: Vec::new(), capacity }
+    }
+
+    pub(crate) fn get_or(&mut self, key: K, make: impl FnOnce() -> Result<V>) -> Result<&mut V> {
+        if let Some(index) = self.entries.iter().position(|(known, _)| *known == key) {
+            self.entries[index..].rotate_left(1);
+        } else {
+            let value = make()?;
+            if self.entries.len() == self.capacity {
+                self.entries.remove(0);
+            }
+            self.entries.push((key, value));
+        }
+        let newest = self.entries.len() - 1;
+        Ok(&mut self.entries[newest].1)
+    }
+}

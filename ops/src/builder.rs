@@ -1,0 +1,191 @@
+//! A method on [`Graph`] for each op.
+
+use isobit_core::{Attrs, DType, Graph, Result, Value};
+
+use crate::Sampling;
+
+mod sealed {
+    pub trait Sealed {
+        fn graph(&mut self) -> &mut isobit_core::Graph;
+    }
+
+    impl Sealed for isobit_core::Graph {
+        fn graph(&mut self) -> &mut Self {
+            self
+        }
+    }
+}
+
+/// Methods named after their ops, whose arguments are the inputs and then the attributes.
+macro_rules! methods {
+    ($($(#[$doc:meta])* $name:ident($($input:ident),+ $(; $($attr:ident: $ty:ty),+)?);)*) => {$(
+        $(#[$doc])*
+        fn $name(&mut self, $($input: Value),+ $($(, $attr: $ty)+)?) -> Result<Value> {
+            let attrs = Attrs::new()$($(.with(stringify!($attr), $attr))+)?;
+            self.op(stringify!($name), &[$($input),+], &attrs)
+        }
+    )*};
+}
+
+/// The built-in ops, as methods of [`Graph`].
+///
+/// Elementwise ops broadcast as in NumPy, and a negative axis counts from the end. An f16 or bf16
+/// input widens to f32. [`Ops::op`] reaches the attributes that these methods leave at their defaults.
+pub trait Ops: sealed::Sealed {
+    /// Any registered op, by name. Gives its first output.
+    fn op(&mut self, name: &str, inputs: &[Value], attrs: &Attrs) -> Result<Value> {
+        let outputs = self.graph().apply_named(name, inputs, attrs)?;
+        outputs
+            .first()
+            .copied()
+            .ok_or_else(|| isobit_core::Error::invalid(format!("{name}: has no output")))
+    }
+
+    methods! {
+        /// `a + b`.
+        add(a, b);
+        /// `a - b`.
+        sub(a, b);
+        /// `a * b`.
+        mul(a, b);
+        /// `a / b`, for floats.
+        div(a, b);
+        /// `a * b + c`, rounded once.
+        fma(a, b, c);
+        /// The square root.
+        sqrt(x);
+        /// `-x`.
+        neg(x);
+        /// `|x|`.
+        abs(x);
+        /// The larger of each pair; NaN if either is.
+        maximum(a, b);
+        /// The smaller of each pair; NaN if either is.
+        minimum(a, b);
+        /// `a == b`.
+        equal(a, b);
+        /// `a != b`.
+        not_equal(a, b);
+        /// `a < b`.
+        less(a, b);
+        /// `a <= b`.
+        less_equal(a, b);
+        /// `a > b`.
+        greater(a, b);
+        /// `a >= b`.
+        greater_equal(a, b);
+        /// `a` where `condition` is true, otherwise `b`.
+        select(condition, a, b);
+        /// `a & b`, for i32 or bool.
+        bitwise_and(a, b);
+        /// `a | b`, for i32 or bool.
+        bitwise_or(a, b);
+        /// `a ^ b`, for i32 or bool.
+        bitwise_xor(a, b);
+        /// `x << count`, with the count taken modulo 32.
+        shift_left(x, count);
+        /// `x >> count`, filling with the sign, with the count taken modulo 32.
+        shift_right(x, count);
+        /// `x >> count`, filling with zeros, with the count taken modulo 32.
+        shift_right_logical(x, count);
+        /// The upper 32 bits of the unsigned product.
+        mul_high(a, b);
+        /// Converts values to another type.
+        cast(x; dtype: DType);
+        /// Reads f32 bits as i32, or i32 bits as f32.
+        bitcast(x);
+        /// `e^x`.
+        exp(x);
+        /// The natural logarithm.
+        log(x);
+        /// The hyperbolic tangent.
+        tanh(x);
+        /// The error function.
+        erf(x);
+        /// The sine.
+        sin(x);
+        /// The cosine.
+        cos(x);
+        /// `1 / (1 + e^-x)`.
+        sigmoid(x);
+        /// `x * sigmoid(x)`.
+        silu(x);
+        /// `maximum(x, 0)`.
+        relu(x);
+        /// GELU, by the error function.
+        gelu(x);
+        /// The sum along an axis, which is dropped.
+        sum(x; axis: i64);
+        /// The maximum along an axis, which is dropped.
+        max(x; axis: i64);
+        /// The minimum along an axis, which is dropped.
+        min(x; axis: i64);
+        /// The index of the first maximum along an axis.
+        argmax(x; axis: i64);
+        /// The running sum of i32 values along an axis.
+        cumsum(x; axis: i64);
+        /// Softmax along an axis.
+        softmax(x; axis: i64);
+        /// The logarithm of softmax along an axis.
+        log_softmax(x; axis: i64);
+        /// RMS norm over the last axis.
+        rms_norm(x, weight; eps: f32);
+        /// Layer norm over the last axis.
+        layer_norm(x, weight, bias; eps: f32);
+        /// The matrix product, batched and broadcast as in NumPy.
+        matmul(a, b);
+        /// The rows of `table` at i32 `ids`. A negative id counts from the end.
+        gather(table, ids);
+        /// The same elements in another shape.
+        reshape(x; shape: &[usize]);
+        /// Reorders axes: axis `i` of the result is axis `axes[i]` of `x`.
+        transpose(x; axes: &[usize]);
+        /// Repeats `x` to fill a shape.
+        broadcast_to(x; shape: &[usize]);
+        /// Elements `start..end` along an axis, with Python's rules.
+        slice(x; axis: i64, start: i64, end: i64);
+        /// `target` with `part` written at an i32 `position` along an axis. On state, this is done in place.
+        write(target, part, position; axis: i64);
+        /// Rotates each pair `(x[i], x[i + d/2])` of the last axis. See [`RopeTable`](crate::host::RopeTable).
+        rope(x, cos, sin);
+        /// Grouped-query attention over `[.., heads, positions, size]`.
+        ///
+        /// Each query sees as many leading keys as its entry in `visible`, an i32 `[.., queries]`.
+        attention(q, k, v, visible);
+        /// `count` Philox words for each key `[seed low, seed high, stream, position]`.
+        random_bits(key; count: usize);
+    }
+
+    /// GELU, by its tanh approximation.
+    fn gelu_tanh(&mut self, x: Value) -> Result<Value> {
+        self.op("gelu", &[x], &Attrs::new().with("approximate", "tanh"))
+    }
+
+    /// `x · weightᵀ`, for a weight stored as `[outputs, inputs]`.
+    fn linear(&mut self, x: Value, weight: Value) -> Result<Value> {
+        self.op("matmul", &[x, weight], &Attrs::new().with("transpose_b", true))
+    }
+
+    /// Attention in which the last query sees every key, the one before it one fewer, and so on.
+    fn causal_attention(&mut self, q: Value, k: Value, v: Value) -> Result<Value> {
+        self.op("attention", &[q, k, v], &Attrs::new().with("causal", true))
+    }
+
+    /// Joins tensors along an axis.
+    fn concat(&mut self, parts: &[Value], axis: i64) -> Result<Value> {
+        self.op("concat", parts, &Attrs::new().with("axis", axis))
+    }
+
+    /// The `k` largest values along the last axis, largest first, and their indices.
+    fn top_k(&mut self, x: Value, k: usize) -> Result<(Value, Value)> {
+        let outputs = self.graph().apply_named("top_k", &[x], &Attrs::new().with("k", k))?;
+        Ok((outputs[0], outputs[1]))
+    }
+
+    /// Draws one index for each row of logits, with that row's key. See [`Ops::random_bits`].
+    fn sample(&mut self, logits: Value, key: Value, sampling: Sampling) -> Result<Value> {
+        self.op("sample", &[logits, key], &sampling.attrs())
+    }
+}
+
+impl Ops for Graph {}

@@ -1,0 +1,58 @@
+//! f64 functions from plain IEEE operations, so that every platform computes the same tables.
+//!
+//! They are Taylor series, good to about 1e-15, for results that are then rounded to f32.
+
+use std::f64::consts::{FRAC_2_PI, LN_2, LOG2_E, SQRT_2};
+
+/// π/2 in two parts. The first has 29 bits, so its product with a count below 2^24 is exact.
+const HALF_PI: [f64; 2] =
+    [f64::from_bits(0x3ff9_21fb_5400_0000), f64::from_bits(0x3e11_0b46_11a6_2633)];
+
+/// The natural logarithm of a positive normal number.
+pub(super) fn ln(x: f64) -> f64 {
+    let exponent = (x.to_bits() >> 52) as f64 - 1023.0;
+    let mantissa = f64::from_bits(x.to_bits() & ((1 << 52) - 1) | 1.0f64.to_bits());
+    let (exponent, mantissa) =
+        if mantissa > SQRT_2 { (exponent + 1.0, mantissa / 2.0) } else { (exponent, mantissa) };
+    let z = (mantissa - 1.0) / (mantissa + 1.0);
+    let series = (0..12).rev().fold(0.0, |sum, k| sum * (z * z) + 1.0 / f64::from(2 * k + 1));
+    exponent * LN_2 + 2.0 * z * series
+}
+
+/// `e^x`, for `|x| < 700`.
+pub(super) fn exp(x: f64) -> f64 {
+    let n = (x * LOG2_E + 0.5).floor();
+    let r = x - n * LN_2;
+    let series = (1..=14).rev().fold(1.0, |sum, k| 1.0 + sum * r / f64::from(k));
+    series * f64::from_bits(((n + 1023.0) as u64) << 52)
+}
+
+/// The sine and the cosine of `x ≥ 0`.
+pub(super) fn sin_cos(x: f64) -> (f64, f64) {
+    let n = (x * FRAC_2_PI + 0.5).floor();
+    let r = (x - n * HALF_PI[0]) - n * HALF_PI[1];
+    let series = |odd: i32| {
+        (1..=8).rev().fold(1.0, |sum, k| {
+            1.0 - sum * (r * r) * (1.0 / f64::from((2 * k + odd - 1) * (2 * k + odd)))
+        })
+    };
+    let (sin, cos) = (r * series(1), series(0));
+    [(sin, cos), (cos, -sin), (-sin, -cos), (-cos, sin)][(n as u64 % 4) as usize]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_series_agree_with_an_independent_library() {
+        for i in 1..2000 {
+            let x = f64::from(i) * 0.0137;
+            assert!((exp(-x) / libm::exp(-x) - 1.0).abs() < 1e-14, "exp({x})");
+            assert!((ln(x * 1e3) - libm::log(x * 1e3)).abs() < 1e-14, "ln({x})");
+            let (sin, cos) = sin_cos(x * 4e4);
+            assert!((sin - libm::sin(x * 4e4)).abs() < 1e-15, "sin({x})");
+            assert!((cos - libm::cos(x * 4e4)).abs() < 1e-15, "cos({x})");
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! What each op means: its shape rule, its decomposition and its error bound.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `op` | One file for each op, or for a family of elementwise ones |
+//! | `builder` | [`Ops`], which gives [`Graph`](isobit_core::Graph) a method for each op |
+//! | [`functions`] | `exp`, `log` and the other programs of rule 6, written once for every backend |
+//! | [`host`] | Numbers that the host computes for a graph: RoPE tables and random bits |
+//! | [`shape`] | Axes, broadcasting, and the dimensions that kernels need |
+
+mod builder;
+pub mod functions;
+pub mod host;
+mod op;
+pub mod shape;
+
+pub use builder::Ops;
+pub use op::sample::Sampling;
+
+/// Rule 3: a dot product is cut into chunks of this many terms.
+pub const DOT_CHUNK: usize = 128;
+/// Rule 4: a sum runs in this many lanes.
+pub const SUM_LANES: usize = 32;
+/// Rule 4: a longer sum is cut into blocks of this many values.
+pub const SUM_BLOCK: usize = 1024;

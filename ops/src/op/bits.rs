@@ -1,0 +1,30 @@
+//! Operations on the bits of integers, and `bitcast`.
+
+use super::elementwise::Elementwise;
+use super::prelude::*;
+
+const fn bitwise(name: &'static str, accepts: &'static [DType]) -> Elementwise {
+    Elementwise { name, inputs: 2, accepts, gives: None, rule: None }
+}
+
+struct Bitcast;
+
+impl Op for Bitcast {
+    signature!("bitcast", Primitive, 1..=1);
+
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
+        let from = common_dtype(call.inputs(), &[F32, I32])?;
+        one(if from == F32 { I32 } else { F32 }, call.inputs()[0].shape())
+    }
+}
+
+register_op! {
+    const { bitwise("bitwise_and", &[I32, Bool]) },
+    const { bitwise("bitwise_or", &[I32, Bool]) },
+    const { bitwise("bitwise_xor", &[I32, Bool]) },
+    const { bitwise("shift_left", &[I32]) },
+    const { bitwise("shift_right", &[I32]) },
+    const { bitwise("shift_right_logical", &[I32]) },
+    const { bitwise("mul_high", &[I32]) },
+    Bitcast,
+}

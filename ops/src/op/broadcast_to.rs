@@ -1,0 +1,25 @@
+use super::prelude::*;
+
+struct BroadcastTo;
+
+impl Op for BroadcastTo {
+    signature!("broadcast_to", Primitive, 1..=1, "shape": Ints);
+    moves_elements!();
+
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
+        let sizes = call.attr::<&[i64]>("shape")?;
+        ensure!(sizes.iter().all(|&size| size >= 0), "{sizes:?} is not a shape");
+        let shape: Vec<_> = sizes.iter().map(|&size| size as usize).collect();
+        shape::expect_broadcast(call.inputs()[0].shape(), &shape)?;
+        one(call.inputs()[0].dtype(), shape)
+    }
+
+    fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
+        let repeats_nothing = call.inputs()[0].len() == call.outputs()[0].len();
+        repeats_nothing
+            .then(|| Ok(vec![g.reshape(inputs[0], call.outputs()[0].shape())?]))
+            .transpose()
+    }
+}
+
+register_op!(BroadcastTo);

@@ -1,0 +1,68 @@
+//! What the elementwise primitives share.
+
+use super::prelude::*;
+use crate::shape::IndexMap;
+
+/// The interval of one output element, from those of the input elements.
+pub(super) type Rule = fn(&Rounding, &[Interval]) -> Interval;
+
+/// A primitive whose inputs have one element type and broadcast together.
+pub(super) struct Elementwise {
+    pub(super) name: &'static str,
+    pub(super) inputs: usize,
+    pub(super) accepts: &'static [DType],
+    /// The output's type, where it is not the inputs'.
+    pub(super) gives: Option<DType>,
+    /// The bound on floats. Integers are exact.
+    pub(super) rule: Option<Rule>,
+}
+
+impl Op for Elementwise {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn kind(&self) -> OpKind {
+        OpKind::Primitive
+    }
+
+    fn arity(&self) -> std::ops::RangeInclusive<usize> {
+        self.inputs..=self.inputs
+    }
+
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
+        let dtype = common_dtype(call.inputs(), self.accepts)?;
+        one(self.gives.unwrap_or(dtype), output_shape(call)?)
+    }
+
+    fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
+        Ok(match self.rule {
+            Some(rule) if call.inputs()[0].dtype() == F32 => {
+                each(call, inputs, |x| rule(rounding, x))
+            }
+            _ => Bound::Exact,
+        })
+    }
+}
+
+pub(super) fn output_shape(call: &Call) -> Result<Vec<usize>> {
+    shape::broadcast(call.inputs().iter().map(TensorType::shape))
+}
+
+/// Applies a rule to each set of broadcast input elements.
+pub(super) fn each(
+    call: &Call,
+    inputs: &[&[Interval]],
+    rule: impl Fn(&[Interval]) -> Interval,
+) -> Bound {
+    let output = &call.outputs()[0];
+    let maps: Vec<_> =
+        call.inputs().iter().map(|ty| IndexMap::broadcast(ty.shape(), output.shape())).collect();
+    let mut operands = Vec::new();
+    let element = |index| {
+        operands.clear();
+        operands.extend(inputs.iter().zip(&maps).map(|(input, map)| input[map.offset(index)]));
+        rule(&operands)
+    };
+    Bound::Within((0..output.len()).map(element).collect())
+}

@@ -1,0 +1,44 @@
+use super::prelude::*;
+
+/// `x[start:end:step]` along one axis, with Python's rules and a positive step.
+struct Slice;
+
+/// The elements that a slice keeps: `len` of them along `axis`, from `start`, `step` apart.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct SliceRange {
+    pub axis: usize,
+    pub start: usize,
+    pub step: usize,
+    pub len: usize,
+}
+
+impl SliceRange {
+    /// The range of a call.
+    pub fn of(call: &Call) -> Result<Self> {
+        let (axis, step) = (shape::axis_of(call)?, call.attr::<i64>("step")?);
+        ensure!(step > 0, "`step` must be positive, not {step}");
+        let size = call.inputs()[0].shape()[axis] as i64;
+        let clamp = |end: i64| (if end < 0 { end + size } else { end }).clamp(0, size) as usize;
+        let end = if call.attrs().has("end") { call.attr("end")? } else { size };
+        let (start, step) = (clamp(call.attr("start")?), step.min(size.max(1)) as usize);
+        Ok(Self { axis, start, step, len: clamp(end).saturating_sub(start).div_ceil(step) })
+    }
+}
+
+impl Op for Slice {
+    signature!("slice", Primitive, 1..=1, "axis": Int = "0", "start": Int = "0", "end": Int, "step": Int = "1");
+    moves_elements!();
+
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
+        let (input, range) = (&call.inputs()[0], SliceRange::of(call)?);
+        one(input.dtype(), shape::resized(input.shape(), range.axis, range.len))
+    }
+
+    fn rewrite(&self, _: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
+        Ok((call.inputs() == call.outputs()).then(|| inputs.to_vec()))
+    }
+}
+
+register_op!(Slice);

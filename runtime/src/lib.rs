@@ -1,0 +1,36 @@
+//! From a graph to results: `Graph` → [`Device::compile`] → [`Program`] → [`Instance`] → step.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `device`, `options` | An open backend, its packed constants, and how to compile for it |
+//! | `lower` | Picks kernels, decomposes what none takes, and guards indices |
+//! | `place` | Decides what happens in place, and adds the copies that state needs |
+//! | `plan` | Shares memory among values, and prints the result |
+//! | `program`, `state`, `instance` | Binding a plan to memory, and running it |
+//! | `region`, `audit` | Device memory, and the checks that conformance makes on it |
+//! | `trace` | Hashes and times of a step |
+
+mod audit;
+mod device;
+mod instance;
+mod lower;
+mod options;
+mod place;
+mod plan;
+mod program;
+mod region;
+mod state;
+mod trace;
+
+pub use device::Device;
+pub use instance::Instance;
+pub use options::CompileOptions;
+pub use plan::Plan;
+pub use program::Program;
+pub use state::State;
+pub use trace::{NodeTrace, OpTime, Trace};
+
+/// Locks a mutex whose contents stay whole even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,50 @@
+//! Choices for the compiler. Only allowing bounded kernels can change a result.
+
+/// How to compile a graph.
+#[derive(Clone, Debug, Default)]
+pub struct CompileOptions {
+    pub(crate) allow_bounded: bool,
+    pub(crate) pinned: Vec<String>,
+    pub(crate) primitives_only: bool,
+    pub(crate) trace_nodes: bool,
+    pub(crate) audited: bool,
+}
+
+impl CompileOptions {
+    /// Exact kernels only, chosen by priority.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Lets bounded kernels run. The plan and every trace then name those that do.
+    #[must_use]
+    pub fn allow_bounded(self, allow: bool) -> Self {
+        Self { allow_bounded: allow, ..self }
+    }
+
+    /// Offers nodes to the kernel with this id, such as `cpu/matmul`, before any other.
+    #[must_use]
+    pub fn pin(mut self, kernel: &str) -> Self {
+        self.pinned.push(kernel.into());
+        self
+    }
+
+    /// Decomposes every composite op, even where a fused kernel would take it.
+    #[must_use]
+    pub fn primitives_only(self, only: bool) -> Self {
+        Self { primitives_only: only, ..self }
+    }
+
+    /// Keeps every node's result, so that a trace can hash it. No memory is shared among them.
+    #[must_use]
+    pub fn trace_nodes(self, trace: bool) -> Self {
+        Self { trace_nodes: trace, ..self }
+    }
+
+    /// Surrounds memory with guard bands, for `Instance::step_audited`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn audited(self) -> Self {
+        Self { audited: true, ..self }
+    }
+}
