@@ -14,7 +14,7 @@ mod output;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bench, devices, generate, logits, op};
+use commands::{bench, conform, devices, diff, generate, logits, op};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]
@@ -33,6 +33,8 @@ enum Command {
     Generate(generate::Generate),
     Logits(logits::Logits),
     Op(op::Op),
+    Conform(conform::Conform),
+    Diff(diff::Diff),
     Bench(bench::Bench),
     Devices(devices::Devices),
 }
@@ -42,6 +44,8 @@ fn main() -> ExitCode {
         Command::Generate(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Op(command) => command.run(),
+        Command::Conform(command) => command.run(),
+        Command::Diff(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Devices(command) => command.run(),
     };

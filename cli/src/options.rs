@@ -69,22 +69,18 @@ pub(crate) struct ModelArgs {
     pub(crate) model: PathBuf,
     /// The most tokens in a sequence [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N")]
-    pub(crate) context: Option<usize>,
+    context: Option<usize>,
     #[command(flatten)]
     pub(crate) device: DeviceArgs,
 }
 
 impl ModelArgs {
     pub(crate) fn load(&self) -> Result<Model> {
-        self.load_with_context(self.context)
-    }
-
-    pub(crate) fn load_with_context(&self, context: Option<usize>) -> Result<Model> {
         let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
         let options = ModelOptions::new()
             .compile(self.device.compile())
             .on_download(move |download| show(&bar, download));
-        let options = context.into_iter().fold(options, ModelOptions::context);
+        let options = self.context.into_iter().fold(options, ModelOptions::context);
         let model = Model::load_with(&self.model, &self.device.open()?, &options)?;
         let bounded = model.decode_program().plan().bounded_kernels();
         if !bounded.is_empty() {

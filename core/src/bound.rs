@@ -113,6 +113,21 @@ impl Interval {
     }
 }
 
+impl std::fmt::Display for Interval {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.is_nan() {
+            return f.write_str("only NaN");
+        }
+        write!(
+            f,
+            "{:?} to {:?}{}",
+            self.low as f32,
+            self.high as f32,
+            if self.nan { ", or NaN" } else { "" }
+        )
+    }
+}
+
 impl std::ops::Neg for Interval {
     type Output = Self;
 
@@ -265,8 +280,12 @@ impl Rounding {
                 unbounded = unbounded + term.map(|end| if end.is_finite() { 0.0 } else { end });
                 integers = false;
             }
-            for (parts, end) in [(&mut low, term.low), (&mut high, term.high)] {
-                parts[usize::from(end < 0.0)] += if end.is_finite() { end.abs() } else { 0.0 };
+            for (parts, ends) in
+                [(&mut low, [term.low, term.high]), (&mut high, [term.high, term.low])]
+            {
+                // An infinite end is in `unbounded`, and the other stands in for it here.
+                let end = ends.into_iter().find(|end| end.is_finite()).unwrap_or(0.0);
+                parts[usize::from(end < 0.0)] += end.abs();
             }
             count += f64::from(term.magnitude() > 0.0);
             integers &= term.low == term.high && term.low == term.low as i64 as f64;
@@ -315,6 +334,11 @@ mod tests {
         assert!(sum(&[2048.0, 1.0, -2048.0]).contains(0.0));
         assert!(sum(&[6e4, 6e4, -6e4, -6e4]).may_be_nan());
         assert_eq!(sum(&[1.0, f64::INFINITY]), Interval::point(f64::INFINITY));
+        assert!(
+            half()
+                .sum([half().round(Interval::point(1e5)), Interval::point(1.0)])
+                .contains(f64::INFINITY)
+        );
         assert!(sum(&[f64::NEG_INFINITY, f64::INFINITY]).is_nan());
     }
 

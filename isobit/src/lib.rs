@@ -20,6 +20,7 @@
 //! |---|---|---|
 //! | the root | `cpu` adds that backend | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
+//! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
 
 // Linking a backend is what registers it.
@@ -42,6 +43,15 @@ pub mod models {
     pub use isobit_models::{
         Cancel, Conversation, Download, GenerateOptions, Generation, Message, Model, ModelOptions,
         Stop, Token,
+    };
+}
+
+/// Checks kernels against the reference: run a [`Suite`](conformance::Suite).
+#[cfg(feature = "conformance")]
+pub mod conformance {
+    pub use isobit_conformance::{
+        Cases, Divergence, Draw, Errors, Example, FUNCTIONS, Failure, Outcome, Progress, Report,
+        Status, Suite, Sweep, first_divergence, support_table, sweep,
     };
 }
 

@@ -34,8 +34,10 @@ struct Linear {
     bias: Option<Constant>,
 }
 
-/// Where a run of tokens sits in its sequence. All are i32.
+/// Where a run of tokens sits in its sequence. The values are i32.
 pub(crate) struct Span {
+    /// The tokens that the cache holds.
+    pub(crate) capacity: usize,
     /// The first token's position.
     pub(crate) start: Value,
     /// Each token's position.
@@ -150,7 +152,7 @@ impl Llama {
             let cache = g.state(
                 &format!("layer.{index}.{name}"),
                 DType::F32,
-                [kv_heads, self.context, head_size],
+                [kv_heads, span.capacity, head_size],
             )?;
             let all = g.write(cache, new, span.start, 1)?;
             g.assign(cache, all).map(|()| all)

@@ -52,7 +52,8 @@ impl Model {
     ) -> Result<Self> {
         let model = model.as_ref();
         let (llama, tokenizer, template) = with_standard_mode(|| read(model, options))?;
-        let decode = device.compile_with(&step::graph(&llama, 1, GREEDY)?, &options.compile)?;
+        let decode = device
+            .compile_with(&step::graph(&llama, llama.context, 1, GREEDY)?, &options.compile)?;
         let (device, compile, programs) =
             (device.clone(), options.compile.clone(), Mutex::new(Recent::new(CACHED_PROGRAMS)));
         Ok(Self(Arc::new(Loaded { llama, tokenizer, template, device, compile, decode, programs })))
@@ -131,7 +132,7 @@ impl Model {
     pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(&'static str, Tensor)>)> {
         self.check_prompt(tokens)?;
         Ok((
-            step::graph(&self.0.llama, tokens.len(), Head::Logits)?,
+            step::graph(&self.0.llama, tokens.len(), tokens.len(), Head::Logits)?,
             step::inputs(tokens, 0)?.into(),
         ))
     }
@@ -150,7 +151,10 @@ impl Model {
             return Ok(self.0.decode.clone());
         }
         let compile = || {
-            self.0.device.compile_with(&step::graph(&self.0.llama, tokens, head)?, &self.0.compile)
+            self.0.device.compile_with(
+                &step::graph(&self.0.llama, self.context(), tokens, head)?,
+                &self.0.compile,
+            )
         };
         self.0
             .programs

@@ -18,12 +18,12 @@ pub(crate) enum Head {
     Next(Sampling),
 }
 
-pub(crate) fn graph(llama: &Llama, tokens: usize, head: Head) -> Result<Graph> {
+pub(crate) fn graph(llama: &Llama, capacity: usize, tokens: usize, head: Head) -> Result<Graph> {
     let mut g = Graph::new();
     let mut per_token = |name| g.input(name, DType::I32, [tokens]);
     let (ids, positions, visible) =
         (per_token("tokens")?, per_token("positions")?, per_token("visible")?);
-    let span = Span { start: g.input("start", DType::I32, [])?, positions, visible };
+    let span = Span { capacity, start: g.input("start", DType::I32, [])?, positions, visible };
     let hidden = llama.hidden(&mut g, ids, &span)?;
     match head {
         Head::None => {}

@@ -4,7 +4,7 @@
 //! offered in turn.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use isobit_core::{
@@ -60,6 +60,7 @@ pub(crate) struct Lowerer<'a> {
     pub(crate) steps: Vec<Step>,
     pub(crate) input_checks: Vec<IndexCheck>,
     pub(crate) computed_checks: Vec<IndexCheck>,
+    pub(crate) declined: BTreeSet<String>,
 }
 
 impl<'a> Lowerer<'a> {
@@ -88,6 +89,7 @@ impl<'a> Lowerer<'a> {
             steps: Vec::new(),
             input_checks: Vec::new(),
             computed_checks: Vec::new(),
+            declined: BTreeSet::new(),
         };
         for node in live_nodes(graph, wanted) {
             lowerer.origin = Some(node);
@@ -149,6 +151,7 @@ impl<'a> Lowerer<'a> {
                 self.device
             )));
         }
+        self.declined.extend(declined);
         Ok(())
     }
 

@@ -21,6 +21,7 @@ pub struct Plan {
     pub(crate) input_checks: Vec<IndexCheck>,
     pub(crate) computed_checks: Vec<IndexCheck>,
     pub(crate) arena: Arena,
+    declined: BTreeSet<String>,
 }
 
 /// Buffers that values with disjoint lifetimes take turns in.
@@ -66,10 +67,19 @@ impl Plan {
 
         let mut lowerer = Lowerer::new(device, graph, options, &wanted)?;
         let homes = place(&mut lowerer, &mut results)?;
-        let Lowerer { graph, steps, input_checks, computed_checks, .. } = lowerer;
+        let Lowerer { graph, steps, input_checks, computed_checks, declined, .. } = lowerer;
         let (device, arena) = (device.to_string(), Arena::default());
-        let mut plan =
-            Self { device, graph, steps, homes, results, input_checks, computed_checks, arena };
+        let mut plan = Self {
+            device,
+            graph,
+            steps,
+            homes,
+            results,
+            input_checks,
+            computed_checks,
+            arena,
+            declined,
+        };
         plan.arena = plan.share_memory()?;
         Ok(plan)
     }
@@ -116,6 +126,11 @@ impl Plan {
     /// The id of each launch's kernel, in order.
     pub fn kernels(&self) -> impl ExactSizeIterator<Item = String> {
         self.steps.iter().map(|step| step.kernel.id())
+    }
+
+    /// Why kernels passed over nodes that they were offered. Each reason starts with the kernel's id.
+    pub fn declined(&self) -> impl Iterator<Item = &str> {
+        self.declined.iter().map(String::as_str)
     }
 
     /// The ids of the bounded kernels in the plan. With none, the results are the reference's.

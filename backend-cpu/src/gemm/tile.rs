@@ -8,6 +8,8 @@ use crate::simd::{Simd, WIDTH};
 /// The most rows in a tile.
 pub(crate) const TILE_ROWS: usize = 6;
 
+/// Steps along the inner axis for each pass of the loop.
+const UNROLL: usize = 2;
 /// How far ahead of a thin tile its weights are fetched, in bytes.
 const PREFETCH: usize = 1024;
 
@@ -154,27 +156,31 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
     tile: Tile<W::Bits>,
 ) -> usize {
     let Tile { depth, a, a_stride, b, b_strides: [b_step, b_panel], c, c_stride, resume } = tile;
+    // Left to itself, the compiler rebuilds each row's address from the one before, at every step.
+    let a: [*const f32; ROWS] =
+        std::hint::black_box(std::array::from_fn(|row| a.wrapping_add(row * a_stride)));
     simd.vectorize(
         #[inline(always)]
         // SAFETY: every access is to a row below `ROWS`, a panel below `PANELS` and a `k` below `depth`.
-        || unsafe {
+        move || unsafe {
             for start in (0..depth.max(1)).step_by(DOT_CHUNK) {
                 let mut chunk = [[simd.zero(); PANELS]; ROWS];
-                for k in start..depth.min(start + DOT_CHUNK) {
-                    let mut b_rows = [simd.zero(); PANELS];
-                    for (panel, b_row) in b_rows.iter_mut().enumerate() {
-                        let from = b.add(k * b_step + panel * b_panel);
-                        *b_row = W::load(simd, &*from.cast());
-                        if ROWS < TILE_ROWS {
-                            simd.prefetch(from.cast::<u8>().wrapping_add(PREFETCH));
-                        }
+                let (mut k, end) = (start, depth.min(start + DOT_CHUNK));
+                while k + UNROLL <= end {
+                    for k in k..k + UNROLL {
+                        step::<S, W, ROWS, PANELS>(
+                            simd,
+                            &a,
+                            k,
+                            b.add(k * b_step),
+                            b_panel,
+                            &mut chunk,
+                        );
                     }
-                    for (row, sums) in chunk.iter_mut().enumerate() {
-                        let a = simd.splat(*a.add(row * a_stride + k));
-                        for panel in 0..PANELS {
-                            sums[panel] = simd.fma(a, b_rows[panel], sums[panel]);
-                        }
-                    }
+                    k += UNROLL;
+                }
+                for k in k..end {
+                    step::<S, W, ROWS, PANELS>(simd, &a, k, b.add(k * b_step), b_panel, &mut chunk);
                 }
                 for (row, sums) in chunk.iter().enumerate() {
                     for (panel, &sum) in sums.iter().enumerate() {
@@ -188,4 +194,35 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
         },
     );
     PANELS * WIDTH
+}
+
+/// `c = fma(a[k], b[k], c)` for every output of a tile.
+///
+/// # Safety
+/// Element `k` of each row of `a` is readable, and so is a row of each panel from `b` on.
+#[inline(always)]
+unsafe fn step<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    a: &[*const f32; ROWS],
+    k: usize,
+    b: *const W::Bits,
+    b_panel: usize,
+    chunk: &mut [[S::Row; PANELS]; ROWS],
+) {
+    let mut b_rows = [simd.zero(); PANELS];
+    for (panel, b_row) in b_rows.iter_mut().enumerate() {
+        let from = b.wrapping_add(panel * b_panel);
+        // SAFETY: the caller's duty.
+        *b_row = W::load(simd, unsafe { &*from.cast() });
+        if ROWS < TILE_ROWS {
+            simd.prefetch(from.cast::<u8>().wrapping_add(PREFETCH));
+        }
+    }
+    for (row, sums) in a.iter().zip(chunk) {
+        // SAFETY: the caller's duty.
+        let a = simd.splat(unsafe { *row.add(k) });
+        for panel in 0..PANELS {
+            sums[panel] = simd.fma(a, b_rows[panel], sums[panel]);
+        }
+    }
 }

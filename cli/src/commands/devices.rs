@@ -12,11 +12,18 @@ pub(crate) struct Devices {
     /// Print a JSON list
     #[arg(long)]
     json: bool,
+    /// Print a Markdown table of the ops, and how each backend computes them
+    #[arg(long, conflicts_with = "json")]
+    ops: bool,
 }
 
 impl Devices {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let (registry, mut rows) = (Registry::linked()?, Vec::new());
+        if self.ops {
+            return output::print(isobit::conformance::support_table(registry))
+                .map(|_| ExitCode::SUCCESS);
+        }
         for backend in registry.backends() {
             let name = backend.name();
             // Where a backend has both grades, its bounded kernels run only when allowed.

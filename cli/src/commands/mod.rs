@@ -1,7 +1,9 @@
 //! One file for each command. Each `run` gives the exit code, or an error for exit code 2.
 
 pub(crate) mod bench;
+pub(crate) mod conform;
 pub(crate) mod devices;
+pub(crate) mod diff;
 pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod op;

@@ -1,0 +1,163 @@
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use isobit::conformance::{FUNCTIONS, Report, Suite, sweep};
+use isobit::extend::Registry;
+use isobit::{Device, Error, Result};
+use serde_json::json;
+
+use crate::npy;
+use crate::options::{Tuning, progress_bar};
+use crate::output::{self, Draft};
+
+/// Check every kernel against the reference
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  isobit conform --backend cpu --op matmul --seed 7 --html report.html"
+)]
+pub(crate) struct Conform {
+    /// Only this backend, which must be available; may be repeated [default: all]
+    #[arg(long)]
+    backend: Vec<String>,
+    /// Only this op; may be repeated
+    #[arg(long, value_name = "NAME")]
+    op: Vec<String>,
+    /// Only this kernel, such as cpu/matmul-packed; may be repeated
+    #[arg(long, value_name = "ID")]
+    kernel: Vec<String>,
+    /// Only this case, as a failure names it, or this check of a whole device; may be repeated
+    #[arg(long, value_name = "NAME")]
+    case: Vec<String>,
+    /// Seeds the data and some of the sizes
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// Every kind of data at every size and thread count, and the largest shapes
+    #[arg(long)]
+    thorough: bool,
+    /// Instead, check exp, log, tanh, erf, sin and cos on all 2^32 inputs [default backend: cpu]
+    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "junit", "html", "save"])]
+    sweep: bool,
+    /// Print JSON instead of the table
+    #[arg(long)]
+    json: bool,
+    /// Also write a JUnit XML report
+    #[arg(long, value_name = "F")]
+    junit: Option<PathBuf>,
+    /// Also write a web page
+    #[arg(long, value_name = "F")]
+    html: Option<PathBuf>,
+    /// Save each failure's inputs and expected outputs in this folder, as .npy
+    #[arg(long, value_name = "DIR")]
+    save: Option<PathBuf>,
+    #[command(flatten)]
+    tuning: Tuning,
+}
+
+fn exit_code(passed: bool) -> ExitCode {
+    ExitCode::from(u8::from(!passed))
+}
+
+impl Conform {
+    fn suite(&self) -> Result<Suite> {
+        let mut backends: Vec<&str> = self.backend.iter().map(String::as_str).collect();
+        if backends.is_empty() && self.tuning.options("cpu").iter().next().is_some() {
+            backends.extend(Registry::linked()?.backends().map(|backend| backend.name()));
+        }
+        let suite = Suite::new().seed(self.seed).thorough(self.thorough);
+        let suite = backends
+            .into_iter()
+            .fold(suite, |suite, backend| suite.device(backend, self.tuning.options(backend)));
+        let suite = self.op.iter().fold(suite, |suite, op| suite.op(op));
+        let suite = self.kernel.iter().fold(suite, |suite, kernel| suite.kernel(kernel));
+        Ok(self.case.iter().fold(suite, |suite, case| suite.case(case)))
+    }
+
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        if self.sweep {
+            return self.run_sweep();
+        }
+        let [junit, html] =
+            [&self.junit, &self.html].map(|path| path.as_deref().map(Draft::new).transpose());
+        let (junit, html) = (junit?, html?);
+        let bar = progress_bar("{wide_bar} {pos}/{len} {msg:20}");
+        let report = self.suite()?.run_with_progress(|progress| {
+            bar.set_length(progress.total as u64);
+            bar.set_position(progress.done as u64);
+            bar.set_message(progress.name.to_string());
+        })?;
+        drop(bar);
+
+        output::print_line(if self.json { report.to_json() } else { report.to_string() })?;
+        for (draft, render) in
+            [(junit, Report::to_junit as fn(&Report) -> Result<String>), (html, Report::to_html)]
+        {
+            if let Some(draft) = draft {
+                let text = render(&report)?;
+                draft.finish(|file| file.write_all(text.as_bytes()))?;
+            }
+        }
+        self.save.as_deref().map(|folder| save(&report, folder)).transpose()?;
+        Ok(exit_code(report.is_pass()))
+    }
+
+    fn run_sweep(&self) -> Result<ExitCode> {
+        let backend = match &self.backend[..] {
+            [] => "cpu",
+            [backend] => backend,
+            _ => return Err(Error::invalid("--sweep takes one backend")),
+        };
+        let device = Device::open_with(backend, &self.tuning.options(backend))?;
+        let names = if self.op.is_empty() {
+            FUNCTIONS.into()
+        } else {
+            self.op.iter().map(String::as_str).collect::<Vec<_>>()
+        };
+        let (mut results, mut failed) = (Vec::new(), 0);
+        for name in names {
+            output::note(format_args!("sweeping {name} on {device}"));
+            let found = sweep(&device, name, 0, 1)?;
+            let (ulps, input, status) = (
+                found.worst_ulps,
+                found.worst_input,
+                if found.passed() { "passed" } else { "failed" },
+            );
+            failed += usize::from(!found.passed());
+            results.push(json!({ "name": name, "status": status, "inputs": found.inputs, "worst_ulps": ulps, "worst_input_bits": input.to_bits() }));
+            if !self.json {
+                output::print_line(format_args!(
+                    "{name:<5} {status}: at most {ulps:.3} ULP, at {input:e}, over {} inputs",
+                    found.inputs
+                ))?;
+            }
+        }
+        if self.json {
+            output::print_line(
+                json!({ "passed": results.len() - failed, "failed": failed, "skipped": 0, "results": results }),
+            )?;
+        }
+        Ok(exit_code(failed == 0))
+    }
+}
+
+fn save(report: &Report, folder: &Path) -> Result<()> {
+    for (number, outcome) in
+        report.outcomes().iter().filter(|outcome| outcome.failure().is_some()).enumerate()
+    {
+        let Some(failure) = outcome.failure().filter(|failure| !failure.inputs.is_empty()) else {
+            continue;
+        };
+        // Names come from plug-ins, so they cannot be trusted as paths.
+        let name = format!("{number}-{}-{}", outcome.device, outcome.name)
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let folder = folder.join(name);
+        std::fs::create_dir_all(&folder).map_err(|error| Error::io(&folder, error))?;
+        for (role, tensors) in [("input", &failure.inputs), ("expected", &failure.expected)] {
+            for (index, tensor) in tensors.iter().enumerate() {
+                npy::write(Draft::new(&folder.join(format!("{role}{index}.npy")))?, tensor)?;
+            }
+        }
+        Draft::new(&folder.join("failure.txt"))?.finish(|file| writeln!(file, "{failure}"))?;
+        output::note(format_args!("saved {}", folder.display()));
+    }
+    Ok(())
+}

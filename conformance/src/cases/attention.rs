@@ -1,0 +1,107 @@
+//! Sizes are batches, KV heads, query heads for each, queries, keys, head size and value size.
+
+use isobit_core::{Result, Tensor};
+
+use super::around;
+use crate::{Cases, Draw, Example};
+
+type Sizes = [usize; 7];
+
+/// SmolLM2-135M decoding at depth, and reading a chunk of a prompt.
+const MODEL: [Sizes; 2] = [[1, 3, 3, 1, 300, 64, 64], [1, 3, 3, 20, 150, 64, 64]];
+
+pub(super) fn cases() -> Vec<Cases> {
+    let spread = Cases::new("attention", "spread", spread).model_shapes(MODEL);
+    let causal = Cases::new("attention", "causal", |sizes, draw| {
+        example(qkv(sizes, draw)?, &causal(sizes), sizes)
+    })
+    .sizes([[2, 2, 2, 9, 37, 8, 19]])
+    .edges([
+        [1, 1, 1, 3, 0, 4, 4],
+        [1, 1, 2, 0, 5, 4, 4],
+        [1, 1, 1, 5, 2, 4, 4],
+        [1, 1, 1, 2, 3, 0, 4],
+    ])
+    .edges(
+        (1..=130)
+            .chain(around(&[256, 1024]))
+            .map(|keys| [1, 1, 1 + keys % 3, 1 + keys % 4, keys, 4, 16]),
+    )
+    .edges((1..=34).chain(around(&[64, 128, 256])).map(|size| [1, 1, 2, 2, 21, size, size]))
+    .edges(
+        around(&[8, 16, 32, 48, 64])
+            .map(|queries| [1, 1, 1 + queries % 3, queries, queries + 2, 4, 4]),
+    )
+    .model_shapes(MODEL)
+    .limits([[1, 1, 1, 1, 65_537, 2, 2], [65_536, 1, 1, 1, 1, 1, 1]])
+    .thorough([[1, 3, 3, 512, 512, 64, 64], [1, 8, 4, 3, 4097, 128, 128]])
+    .up_to([2, 3, 4, 20, 200, 40, 40]);
+    let ragged = Cases::new("attention", "ragged", ragged)
+        .sizes([[3, 2, 3, 8, 140, 8, 24]])
+        .model_shapes([[4, 3, 3, 1, 200, 64, 64]])
+        .up_to([3, 2, 4, 20, 300, 20, 40]);
+    let rewritten = Cases::new("attention", "rewritten", |sizes, draw| {
+        let example = Example::new(qkv(sizes, draw)?);
+        Ok(if sizes[0] == 1 { example } else { example.with("causal", true) })
+    });
+    vec![
+        spread,
+        causal,
+        ragged,
+        rewritten.sizes([[1, 2, 2, 5, 7, 6, 3], [2, 1, 2, 5, 7, 6, 3], [2, 1, 1, 7, 5, 6, 3]]),
+    ]
+}
+
+fn qkv(
+    [batch, kv_heads, group, queries, keys, size, value_size]: Sizes,
+    draw: &mut Draw,
+) -> Result<[Tensor; 3]> {
+    Ok([
+        draw.floats(&[batch, kv_heads * group, queries, size])?,
+        draw.floats(&[batch, kv_heads, keys, size])?,
+        draw.floats(&[batch, kv_heads, keys, value_size])?,
+    ])
+}
+
+/// The queries are the last of the keys, as when the others come from a cache.
+fn causal([batch, _, _, queries, keys, ..]: Sizes) -> Vec<i32> {
+    (0..batch * queries)
+        .map(|row| (keys + row % queries + 1).saturating_sub(queries) as i32)
+        .collect()
+}
+
+fn example(
+    [q, k, v]: [Tensor; 3],
+    visible: &[i32],
+    [batch, _, _, queries, _, size, _]: Sizes,
+) -> Result<Example> {
+    let example = Example::new([q, k, v, Tensor::new([batch, queries], visible)?]);
+    Ok(example.with("scale", 1.0 / (size.max(1) as f32).sqrt()).batched(&[(0, 2), (3, 1)], 2))
+}
+
+/// Each query sees any number of keys, or none. The last quarter is unused cache that holds NaN and ∞.
+fn ragged(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
+    let ([batch, _, _, queries, keys, ..], [q, k, v]) = (sizes, qkv(sizes, draw)?);
+    let used = keys - keys / 4;
+    let stale = |tensor: Tensor| {
+        let (width, values) = (tensor.ty().row_len(), tensor.values::<f32>()?);
+        let value = |(i, &x): (usize, &f32)| {
+            if i / width % keys < used { x } else { [f32::NAN, f32::INFINITY][i % 2] }
+        };
+        Tensor::new(tensor.shape(), &values.iter().enumerate().map(value).collect::<Vec<_>>())
+    };
+    example(
+        [q, stale(k)?, stale(v)?],
+        draw.indices(&[batch * queries], 0..=used as i32)?.values()?,
+        sizes,
+    )
+}
+
+/// Equal scores, and one nonzero value in each column, spread over the keys. Nothing cancels, so even
+/// the bound of a narrow format notices a key that is left out.
+fn spread(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
+    let ([.., keys, _, width], [q, k, v]) = (sizes, qkv(sizes, draw)?);
+    let value = |i: usize| if i / width % keys == i % width * keys / width { 4.0 } else { 0.0 };
+    let v = Tensor::new(v.shape(), &(0..v.ty().len()).map(value).collect::<Vec<f32>>())?;
+    example([Tensor::filled_by(q.ty().clone(), |_| Ok(()))?, k, v], &causal(sizes), sizes)
+}

@@ -1,0 +1,97 @@
+use isobit_core::DType::{self, BF16, Bool, F16, F32, I32};
+
+use super::{PAST_THE_GRID, around};
+use crate::{Cases, Example};
+
+/// Ops, and the input types that each is tried with.
+const SIGNATURES: &[(&[&str], &[&[DType]])] = &[
+    (
+        &["add", "sub", "mul", "maximum", "minimum", "equal", "less", "less_equal"],
+        &[&[F32, F32], &[I32, I32]],
+    ),
+    (&["not_equal", "greater", "greater_equal"], &[&[F32, F32], &[I32, I32]]),
+    (&["div"], &[&[F32, F32]]),
+    (&["fma"], &[&[F32, F32, F32]]),
+    (&["neg", "abs", "bitcast"], &[&[F32], &[I32]]),
+    (
+        &["sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "silu", "relu", "gelu"],
+        &[&[F32]],
+    ),
+    (&["select"], &[&[Bool, F32, F32], &[Bool, I32, I32], &[Bool, Bool, Bool]]),
+    (&["bitwise_and", "bitwise_or", "bitwise_xor"], &[&[I32, I32], &[Bool, Bool]]),
+    (&["shift_left", "shift_right", "shift_right_logical", "mul_high"], &[&[I32, I32]]),
+    (&["copy"], &[&[F32], &[F16], &[Bool]]),
+];
+
+pub(super) fn cases() -> Vec<Cases> {
+    let mut all = Vec::new();
+    for &(ops, signatures) in SIGNATURES {
+        for (&op, &types) in
+            ops.iter().flat_map(|op| signatures.iter().map(move |types| (op, types)))
+        {
+            let name = types[types.len() - 1].name();
+            let flat = flat(op, name, types, |example| example);
+            // The grid is the same for every op, so a quick run passes its end with just one.
+            all.push(if (op, name) == ("add", "f32") {
+                flat.limits([[PAST_THE_GRID]])
+            } else {
+                flat.thorough([[PAST_THE_GRID]])
+            });
+            all.extend(
+                (0..types.len())
+                    .filter(|_| types.len() > 1)
+                    .map(|narrow| broadcast(op, name, types, narrow)),
+            );
+        }
+    }
+    all.push(flat("gelu", "tanh", &[F32], |example| example.with("approximate", "tanh")));
+    all.push(flat("add", "narrow", &[F16, BF16], |example| example));
+    for (from, &to) in
+        DType::ALL.iter().flat_map(|from| DType::ALL.iter().map(move |to| (from, to)))
+    {
+        all.push(flat(
+            "cast",
+            &format!("{from}-to-{to}"),
+            std::slice::from_ref(from),
+            move |example| example.with("dtype", to),
+        ));
+    }
+    all
+}
+
+fn flat(
+    op: &str,
+    variant: &str,
+    types: &'static [DType],
+    finish: impl Fn(Example) -> Example + Send + Sync + 'static,
+) -> Cases {
+    let batch: Vec<_> = (0..types.len()).map(|input| (input, 0)).collect();
+    Cases::new(op, variant, move |[n], draw| {
+        let inputs =
+            types.iter().map(|&dtype| draw.tensor(dtype, &[n])).collect::<Result<Vec<_>, _>>()?;
+        Ok(finish(Example::new(inputs).batched(&batch, 0)))
+    })
+    .sizes([[1031]])
+    .edges((0..=130).chain(around(&[256, 1024, 4096])).map(|n| [n]))
+    .limits([[65_537]])
+}
+
+/// Input number `narrow` lacks the axes that the bits of `missing` name.
+fn broadcast(op: &str, name: &str, types: &'static [DType], narrow: usize) -> Cases {
+    Cases::new(op, &format!("{name}-broadcast-{narrow}"), move |[a, b, c, missing], draw| {
+        let size = |axis: usize, size| if missing >> axis & 1 == 1 { 1 } else { size };
+        let (whole, part) = ([a, b, c], [size(0, a), size(1, b), size(2, c)]);
+        let shape = |input| {
+            if input == narrow {
+                &part[missing.trailing_ones().min(3) as usize..]
+            } else {
+                &whole[..]
+            }
+        };
+        let inputs =
+            types.iter().enumerate().map(|(input, &dtype)| draw.tensor(dtype, shape(input)));
+        Ok(Example::new(inputs.collect::<Result<Vec<_>, _>>()?))
+    })
+    .edges([[2, 0, 3, 2], [2, 3, 1100, 5]])
+    .model_shapes((1..8).map(|missing| [3, 5, 19, missing]).chain([[1, 31, 576, 3]]))
+}

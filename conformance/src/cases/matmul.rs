@@ -1,0 +1,85 @@
+use isobit_core::DType::{self, BF16, F16, F32};
+
+use super::around;
+use crate::{Cases, Example};
+
+pub(super) fn cases() -> Vec<Cases> {
+    let mut all = vec![batched(), vectors()];
+    for dtype in [F32, F16, BF16] {
+        for flags in 0..8 {
+            all.push(plain(dtype, [flags & 1 == 1, flags & 2 == 2], flags & 4 == 4));
+        }
+    }
+    all
+}
+
+/// Sizes are `m`, `k`, `n`.
+fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) -> Cases {
+    let flag = |set, name| if set { name } else { "" };
+    let variant = [
+        dtype.name(),
+        flag(transpose_a, "-ta"),
+        flag(transpose_b, "-tb"),
+        flag(constant, "-constant"),
+    ]
+    .concat();
+    let cases = Cases::new("matmul", &variant, move |[m, k, n], draw| {
+        let a = draw.floats(&if transpose_a { [k, m] } else { [m, k] })?;
+        let b = draw.tensor(dtype, &if transpose_b { [n, k] } else { [k, n] })?;
+        let example =
+            Example::new([a, b]).with("transpose_a", transpose_a).with("transpose_b", transpose_b);
+        Ok(if constant { example.constant(1) } else { example }
+            .batched(&[(0, transpose_a.into())], 0))
+    })
+    .sizes([[1, 131, 83], [14, 259, 19]])
+    .edges([[2, 0, 3], [0, 4, 3], [3, 4, 0], [20, 0, 40], [33, 4, 1], [1, 1, 1]])
+    .edges((1..=19).map(|m| [m, 9, 117]))
+    .up_to([40, 600, 90]);
+
+    // The forms in which models multiply get every tail and the large shapes.
+    let weights = constant && transpose_b && !transpose_a;
+    let activations = dtype == F32 && !constant && !transpose_a;
+    if !weights && !activations {
+        return cases.thorough([[200, 576, 192]]);
+    }
+    let cases = cases
+        .model_shapes([[1, 576, 192], [1, 1536, 576]])
+        .edges(
+            (1..=130)
+                .chain(around(&[256, 384, 512]))
+                .flat_map(|size| [[1 + size % 14, size, 17], [1 + size % 15, 5, size]]),
+        )
+        .edges(around(&[32, 64, 128, 192, 256]).map(|m| [m, 7, 33]))
+        .limits([[65_536, 2, 1], [1, 2, 151_936], [1, 65_537, 2]])
+        .thorough([[512, 576, 1536], [1, 576, 49_152], [8, 4096, 1024], [257, 1025, 257]]);
+    if weights && dtype != BF16 { cases } else { cases.model_shapes([[19, 576, 576]]) }
+}
+
+/// Each operand in turn lacks batch axes, as the bits of `missing` say.
+fn batched() -> Cases {
+    Cases::new("matmul", "batched", |[m, k, n, missing], draw| {
+        let size = |bit: usize, size| if missing >> bit & 1 == 1 { 1 } else { size };
+        let a = draw.floats(&[size(0, 2), size(1, 3), m, k])?;
+        let b = draw.floats(&[size(2, 2), size(3, 3), k, n][missing >> 2 & 1..])?;
+        Ok(Example::new([a, b]).batched(&[(0, 2)], 2))
+    })
+    .model_shapes((0..16).map(|missing| [7, 130, 18, missing]))
+    .up_to([20, 300, 40, 15])
+}
+
+/// The forms that the builder rewrites: vectors, and batches that share one matrix.
+fn vectors() -> Cases {
+    Cases::new("matmul", "rewritten", |[k, form], draw| {
+        let (a, b): (&[usize], &[usize]) = match form % 5 {
+            0 => (&[k], &[k]),
+            1 => (&[k], &[2, k, 5]),
+            2 => (&[2, 3, k], &[k]),
+            3 => (&[2, 3, k], &[k, 5]),
+            _ => {
+                return Ok(Example::new([draw.tensor(F16, &[3, k])?, draw.tensor(BF16, &[k, 2])?]));
+            }
+        };
+        Ok(Example::new([draw.floats(a)?, draw.floats(b)?]))
+    })
+    .model_shapes((0..5).flat_map(|form| [[140, form], [0, form]]))
+}

@@ -1,0 +1,138 @@
+//! Ops along an axis: reductions, softmax, norms, RoPE and sampling.
+
+use isobit_core::DType::{self, F32, I32};
+use isobit_core::Result;
+
+use super::around;
+use crate::{Cases, Draw, Example};
+
+pub(super) fn cases() -> Vec<Cases> {
+    let mut all = Vec::new();
+    let along: [(&[&str], &[DType]); 3] = [
+        (&["sum", "max", "min", "argmax"], &[F32, I32]),
+        (&["softmax", "log_softmax"], &[F32]),
+        (&["cumsum"], &[I32]),
+    ];
+    for (ops, dtypes) in along {
+        for &op in ops {
+            for &dtype in dtypes {
+                let cases = rows(op, dtype.name(), move |[rows, n], draw| {
+                    Ok(Example::new([draw.tensor(dtype, &[rows, n])?]))
+                });
+                all.push(if op == "sum" {
+                    cases.edges([[3, 0]]).limits([[1, (1 << 20) + 1025]])
+                } else {
+                    cases
+                });
+            }
+            all.push(other_axis(op, dtypes[0], |example| example));
+        }
+    }
+    for op in ["sum", "max", "argmax"] {
+        let several = move |[a, b, c]: [usize; 3], draw: &mut Draw| {
+            Ok(Example::new([draw.floats(&[a, b, c])?])
+                .with("axis", &[2i64, 0][..])
+                .with("keepdims", true))
+        };
+        all.push(Cases::new(op, "several-axes", several).sizes([[5, 3, 231]]));
+    }
+    for (op, parameters) in [("rms_norm", 1), ("layer_norm", 2)] {
+        all.push(rows(op, "f32", move |[rows, n], draw| {
+            let inputs = [draw.floats(&[rows, n])?, draw.floats(&[n])?, draw.floats(&[n])?];
+            Ok(Example::new(&inputs[..=parameters])
+                .with("eps", [1e-5, 1e-6, 0.0, 0.25][draw.below(4)])
+                .constant(1))
+        }));
+    }
+    all.push(rows("top_k", "f32", |[rows, n], draw| {
+        let k = [n, n.min(1), n.min(40), draw.below(n + 1)][draw.below(4)];
+        Ok(Example::new([draw.floats(&[rows, n])?]).with("k", k))
+    }));
+    all.push(other_axis("top_k", F32, |example| example.with("k", 1)));
+    all.extend([rope(), random_bits()]);
+    for (variant, temperature, top_k, top_p) in [
+        ("greedy", 0.0, 0, 1.0),
+        ("all", 0.8, 0, 1.0),
+        ("top-k", 1.5, 5, 1.0),
+        ("top-p", 1.0, 0, 0.9),
+        ("both", 0.7, 40, 0.5),
+    ] {
+        let sample = Cases::new("sample", variant, move |[rows, n], draw| {
+            let example = Example::new([
+                draw.floats(&[rows, n])?,
+                draw.indices(&[rows, 4], i32::MIN..=i32::MAX)?,
+            ]);
+            Ok(example
+                .with("temperature", temperature)
+                .with("top_k", top_k)
+                .with("top_p", top_p)
+                .batched(&[(0, 0), (1, 0)], 0))
+        });
+        all.push(
+            sample
+                .sizes([[9, 70]])
+                .edges([[0, 3], [3, 1], [2, 1025]])
+                .limits([[1, 49_152]])
+                .up_to([9, 300]),
+        );
+    }
+    all
+}
+
+fn rows(
+    op: &str,
+    variant: &str,
+    build: impl Fn([usize; 2], &mut Draw) -> Result<Example> + Send + Sync + 'static,
+) -> Cases {
+    Cases::new(op, variant, move |sizes, draw| Ok(build(sizes, draw)?.batched(&[(0, 0)], 0)))
+        .sizes([[33, 4], [9, 67], [3, 1025]])
+        .edges((1..=130).chain(around(&[256, 1024, 2048])).map(|n| [2, n]).chain([[0, 5]]))
+        .model_shapes([[17, 576], [1, 49_152]])
+        .limits([[65_536, 2], [1, 151_936]])
+        .thorough([[512, 1536], [65_537, 33], [2, (1 << 21) + 1]])
+        .up_to([40, 700])
+}
+
+fn other_axis(op: &str, dtype: DType, finish: fn(Example) -> Example) -> Cases {
+    Cases::new(op, "other-axis", move |[a, b, c], draw| {
+        Ok(finish(
+            Example::new([draw.tensor(dtype, &[a, b, c])?])
+                .with("axis", [0, 1, -2, -3][draw.below(4)]),
+        ))
+    })
+    .sizes([[4, 35, 3]])
+    .up_to([40, 40, 9])
+}
+
+fn rope() -> Cases {
+    Cases::new("rope", "f32", |[batch, heads, positions, half], draw| {
+        // The angles are shared by all sequences, or differ between them.
+        let (table, axis) = if draw.below(2) == 0 {
+            (vec![positions, half], 0)
+        } else {
+            (vec![batch, 1, positions, half], 2)
+        };
+        let inputs = [
+            draw.floats(&[batch, heads, positions, 2 * half])?,
+            draw.floats(&table)?,
+            draw.floats(&table)?,
+        ];
+        Ok(Example::new(inputs).batched(&[(0, 2), (1, axis), (2, axis)], 2))
+    })
+    .sizes([[2, 3, 9, 20]])
+    .edges((0..=66).map(|half| [2, 2, 3, half]))
+    .model_shapes([[1, 9, 1, 32], [1, 9, 70, 32]])
+    .limits([[1, 1, 65_536, 1]])
+    .up_to([3, 5, 20, 70])
+}
+
+fn random_bits() -> Cases {
+    Cases::new("random_bits", "i32", |[keys, count], draw| {
+        Ok(Example::new([draw.indices(&[keys, 4], i32::MIN..=i32::MAX)?])
+            .with("count", count)
+            .batched(&[(0, 0)], 0))
+    })
+    .edges((0..=18).map(|count| [9, count]))
+    .limits([[65_536, 1], [3, 65_537]])
+    .up_to([9, 3000])
+}

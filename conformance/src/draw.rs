@@ -1,0 +1,164 @@
+//! Seeded data for cases.
+
+use std::ops::RangeInclusive;
+
+use isobit_core::{DType, Element, Result, Tensor, TensorType};
+use isobit_ops::host::Random;
+
+/// A kind of data. Each aims at one kind of fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Data {
+    /// Bell-shaped around 0, with every bit of the significand in use.
+    Ordinary,
+    /// Mostly zeros and a few small integers, which any honest kernel sums exactly.
+    Sparse,
+    /// Up to ±128, where `exp` overflows and underflows.
+    Wide,
+    /// Large values of both signs among small ones.
+    Cancelling,
+    /// Small differences on a large mean.
+    Offset,
+    /// Subnormals, and values whose products are.
+    Tiny,
+    /// Ordinary values with a few of ±0, ±∞, NaN and the extremes.
+    Special,
+    /// Only such values.
+    Edges,
+    /// A few distinct values, none above zero.
+    Ties,
+    /// Any bit pattern.
+    Bits,
+}
+
+impl Data {
+    pub(crate) const ALL: [Data; 10] = {
+        use Data::*;
+        [Ordinary, Sparse, Wide, Cancelling, Offset, Tiny, Special, Edges, Ties, Bits]
+    };
+
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+const EDGES: [f32; 16] = [
+    0.0,
+    -0.0,
+    f32::INFINITY,
+    f32::NEG_INFINITY,
+    f32::NAN,
+    f32::MAX,
+    f32::MIN,
+    f32::MIN_POSITIVE,
+    f32::from_bits(1),
+    1.0,
+    -1.0,
+    2_147_483_648.0,
+    // Halfway cases for narrowing: to infinity in f16, and to even in f16 and in bf16.
+    65_520.0,
+    1.0 + 1.0 / 2048.0,
+    1.0 + 3.0 / 256.0,
+    -0.5,
+];
+
+/// The source of a case's tensors. The suite chooses the kind of data, and the case its shapes.
+#[derive(Debug)]
+pub struct Draw {
+    random: Random,
+    data: Data,
+}
+
+impl Draw {
+    pub(crate) fn new(seed: u64, stream: u32, data: Data) -> Self {
+        Self { random: Random::new(seed, stream), data }
+    }
+
+    /// A number below `limit`.
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.random.below(limit)
+    }
+
+    /// A tensor of any type, with the kind of data being tried.
+    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        // Rare enough that not every short row holds one, and so not every sum is NaN.
+        let rarity = 4 * shape.last().map_or(1, |&row| row.clamp(1, 64));
+        match dtype {
+            DType::I32 => self.fill(shape, Self::int),
+            DType::Bool => self.fill(shape, |draw| draw.below(2) == 1),
+            _ if self.data == Data::Bits => {
+                Tensor::filled_by(TensorType::new(dtype, shape)?, |bytes| {
+                    bytes.chunks_mut(4).for_each(|part| {
+                        part.copy_from_slice(&self.random.word().to_le_bytes()[..part.len()])
+                    });
+                    Ok(())
+                })
+            }
+            // The subnormals of f16 are not those of f32.
+            DType::F16 if self.data == Data::Tiny => {
+                self.fill(shape, |draw| draw.random.uniform() / 8192.0)?.to_dtype(dtype)
+            }
+            _ => self.fill(shape, |draw| draw.float(rarity))?.to_dtype(dtype),
+        }
+    }
+
+    /// An f32 tensor.
+    pub fn floats(&mut self, shape: &[usize]) -> Result<Tensor> {
+        self.tensor(DType::F32, shape)
+    }
+
+    /// An i32 tensor within a range, which often holds the range's ends.
+    pub fn indices(&mut self, shape: &[usize], range: RangeInclusive<i32>) -> Result<Tensor> {
+        let (low, high) = range.into_inner();
+        self.fill(shape, |draw| match draw.below(8) {
+            0 => low,
+            1 => high,
+            _ => low.wrapping_add(draw.below(high.abs_diff(low) as usize + 1) as i32),
+        })
+    }
+
+    fn fill<T: Element>(
+        &mut self,
+        shape: &[usize],
+        mut element: impl FnMut(&mut Self) -> T,
+    ) -> Result<Tensor> {
+        let len = TensorType::new(T::DTYPE, shape)?.len();
+        Tensor::new(shape, &(0..len).map(|_| element(self)).collect::<Vec<_>>())
+    }
+
+    fn pick<T: Copy>(&mut self, values: &[T]) -> T {
+        values[self.below(values.len())]
+    }
+
+    fn ordinary(&mut self) -> f32 {
+        let word = self.random.word();
+        (f32::from(word as i16) + f32::from((word >> 16) as i16)) / 26_753.3
+    }
+
+    fn float(&mut self, rarity: usize) -> f32 {
+        let data = self.data;
+        match data {
+            Data::Sparse if self.below(8) == 0 => self.pick(&[-2.0, -1.0, 1.0, 2.0]),
+            Data::Sparse => 0.0,
+            Data::Wide => self.random.uniform() * 128.0,
+            Data::Cancelling if self.below(2) == 0 => self.pick(&[-1e8, 1e8, -4096.0, 4096.0]),
+            Data::Offset => 10_000.0 + self.ordinary(),
+            Data::Tiny => self.ordinary() * self.pick(&[1e-44, 1e-40, 1e-38, 1e-38, 1e-20, 1e-20]),
+            Data::Special if self.below(rarity) == 0 => self.pick(&EDGES[..7]),
+            Data::Edges => self.pick(&EDGES),
+            Data::Ties => self
+                .pick(&[-3.0, -3.0, -2.0, -2.0, -2.0, -1.5, -0.0, 0.0][..6 + 2 * (rarity / 4 % 2)]),
+            _ => self.ordinary(),
+        }
+    }
+
+    fn int(&mut self) -> i32 {
+        match self.data {
+            Data::Edges | Data::Special => {
+                self.pick(&[0, 1, -1, 31, 32, 33, i32::MIN, i32::MAX, (1 << 24) + 1])
+            }
+            Data::Sparse | Data::Ties => self.below(4) as i32 - 3,
+            Data::Ordinary => self.below(81) as i32 - 40,
+            _ => self.random.word() as i32,
+        }
+    }
+}

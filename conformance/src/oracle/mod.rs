@@ -1,0 +1,100 @@
+//! What the right answer is, and how a wrong one is described.
+
+mod bounds;
+mod truth;
+
+use std::fmt;
+
+pub(crate) use bounds::{Enclosure, enclose};
+use isobit_core::{DType, FloatFormat, Rounding, Tensor, float};
+pub(crate) use truth::{function, truth};
+
+/// A tensor's elements, which f64 holds exactly whatever their type.
+pub(crate) fn numbers(tensor: &Tensor) -> Vec<f64> {
+    (0..tensor.ty().len()).map(|index| number(tensor, index)).collect()
+}
+
+fn bits(tensor: &Tensor, index: usize) -> u32 {
+    match tensor.dtype().size() {
+        1 => tensor.bytes()[index].into(),
+        2 => u16::from_le_bytes(tensor.bytes().as_chunks().0[index]).into(),
+        _ => u32::from_le_bytes(tensor.bytes().as_chunks().0[index]),
+    }
+}
+
+fn number(tensor: &Tensor, index: usize) -> f64 {
+    let bits = bits(tensor, index);
+    match tensor.dtype() {
+        DType::F32 => f32::from_bits(bits).into(),
+        DType::F16 => float::widen_f16(bits as u16).into(),
+        DType::BF16 => float::widen_bf16(bits as u16).into(),
+        _ => (bits as i32).into(),
+    }
+}
+
+/// The format of a float type.
+pub(crate) fn format_of(dtype: DType) -> Option<FloatFormat> {
+    match dtype {
+        DType::F32 => Some(FloatFormat::F32),
+        DType::F16 => Some(FloatFormat::F16),
+        DType::BF16 => Some(FloatFormat::BF16),
+        _ => None,
+    }
+}
+
+/// The distance from `expected` in units of its last place, if both are finite.
+pub(crate) fn ulps(format: FloatFormat, got: f64, expected: f64) -> Option<f64> {
+    (got.is_finite() && expected.is_finite())
+        .then(|| (got - expected).abs() / Rounding::new(format, false).ulp(expected))
+}
+
+/// An element that is not what it should be. It prints its index, both values, both bit patterns and
+/// the distance.
+pub(crate) struct Mismatch<'a> {
+    pub(crate) output: usize,
+    pub(crate) index: usize,
+    pub(crate) got: &'a Tensor,
+    pub(crate) expected: &'a Tensor,
+}
+
+impl<'a> Mismatch<'a> {
+    /// The first element whose bits differ. The tensors' types are equal.
+    pub(crate) fn first(got: &'a [Tensor], expected: &'a [Tensor]) -> Option<Self> {
+        let (output, (got, expected)) =
+            got.iter().zip(expected).enumerate().find(|(_, (got, expected))| got != expected)?;
+        let byte = got.bytes().iter().zip(expected.bytes()).position(|(a, b)| a != b)?;
+        Some(Self { output, index: byte / got.dtype().size(), got, expected })
+    }
+}
+
+impl fmt::Display for Mismatch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shape, dtype) = (self.got.shape(), self.got.dtype());
+        let place: Vec<_> = isobit_ops::shape::strides(shape)
+            .iter()
+            .zip(shape)
+            .map(|(stride, size)| self.index / stride % size)
+            .collect();
+        let (got, expected) = (number(self.got, self.index), number(self.expected, self.index));
+        let show = |tensor, value: f64| {
+            let value = if format_of(dtype).is_some() {
+                format!("{:?}", value as f32)
+            } else {
+                value.to_string()
+            };
+            format!("{value} (0x{:01$x})", bits(tensor, self.index), 2 * dtype.size())
+        };
+        write!(
+            f,
+            "output {} at {place:?} is {}, not {}",
+            self.output,
+            show(self.got, got),
+            show(self.expected, expected)
+        )?;
+        match format_of(dtype).and_then(|format| ulps(format, got, expected)) {
+            Some(ulps) if ulps < 1e6 => write!(f, ", {ulps} ULP apart"),
+            Some(ulps) => write!(f, ", {ulps:.1e} ULP apart"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,362 @@
+//! Each op in f64, from its textbook definition, to check the reference.
+//!
+//! Nothing here is shared with the ops or the reference: not a shape rule, an index map or a
+//! decomposition. It works on a call as the user wrote it, so it also checks the builder's rewrites.
+
+#![allow(
+    clippy::disallowed_methods,
+    reason = "the platform's functions are the independent source"
+)]
+
+mod draws;
+
+use isobit_core::{Attrs, DType, Tensor};
+
+use super::numbers;
+
+struct Array {
+    shape: Vec<usize>,
+    values: Vec<f64>,
+}
+
+impl Array {
+    /// The element at an index that is aligned at the last axis, broadcasting.
+    fn at(&self, index: &[usize]) -> f64 {
+        let index = &index[index.len() - self.shape.len()..];
+        self.values[index
+            .iter()
+            .zip(&self.shape)
+            .fold(0, |flat, (&i, &size)| flat * size + if size == 1 { 0 } else { i })]
+    }
+
+    /// The elements along one axis, through `index`.
+    fn line(&self, index: &[usize], axis: usize) -> Vec<f64> {
+        let mut index = index.to_vec();
+        let element = |i| {
+            index[axis] = i;
+            self.at(&index)
+        };
+        (0..self.shape[axis]).map(element).collect()
+    }
+}
+
+fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+    (0..shape.iter().product()).map(move |mut flat: usize| {
+        let mut index = vec![0; shape.len()];
+        for (i, size) in index.iter_mut().zip(shape).rev() {
+            (*i, flat) = (flat % size, flat / size);
+        }
+        index
+    })
+}
+
+/// The true value of a function of rule 6 or an activation.
+pub(crate) fn function(name: &str) -> Option<fn(f64) -> f64> {
+    Some(match name {
+        "exp" => f64::exp,
+        "log" => f64::ln,
+        "tanh" => f64::tanh,
+        "erf" => libm::erf,
+        "sin" => f64::sin,
+        "cos" => f64::cos,
+        "sqrt" => f64::sqrt,
+        "sigmoid" => |x| 1.0 / (1.0 + (-x).exp()),
+        "silu" => |x| x / (1.0 + (-x).exp()),
+        "relu" => |x| if x < 0.0 { 0.0 } else { x },
+        _ => return None,
+    })
+}
+
+/// The true outputs, which have the types of `outputs`. `None` if f64 does not decide them.
+pub(crate) fn truth(
+    op: &str,
+    inputs: &[Tensor],
+    attrs: &Attrs,
+    outputs: &[Tensor],
+) -> Option<Vec<Vec<f64>>> {
+    let x: Vec<_> = inputs
+        .iter()
+        .map(|tensor| Array { shape: tensor.shape().to_vec(), values: numbers(tensor) })
+        .collect();
+    let one = |(which, output): (usize, &Tensor)| {
+        let shape = output.shape();
+        if op == "reshape" {
+            return Some(x[0].values.clone());
+        }
+        elementwise(op, &x, attrs, inputs[0].dtype(), output)
+            .or_else(|| reduction(op, &x[0], attrs, inputs[0].dtype()))
+            .or_else(|| along_axis(op, &x, attrs, shape, which))
+            .or_else(|| indices(shape).map(|index| element(op, &x, attrs, &index)).collect())
+    };
+    outputs.iter().enumerate().map(one).collect()
+}
+
+fn axis(attrs: &Attrs, default: i64, rank: usize) -> usize {
+    attrs.get("axis").unwrap_or(default).rem_euclid(rank as i64) as usize
+}
+
+/// Ranks NaN highest and -0 below +0.
+fn descending(line: &[f64]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..line.len()).collect();
+    let key = |i: usize| if line[i].is_nan() { f64::NAN.abs() } else { line[i] };
+    order.sort_by(|&i, &j| key(j).total_cmp(&key(i)));
+    order
+}
+
+fn max(line: &[f64]) -> f64 {
+    line.iter().fold(f64::NEG_INFINITY, |max, &x| if x > max || x.is_nan() { x } else { max })
+}
+
+fn elementwise(
+    op: &str,
+    x: &[Array],
+    attrs: &Attrs,
+    from: DType,
+    output: &Tensor,
+) -> Option<Vec<f64>> {
+    let (to, integer) = (output.dtype(), from == DType::I32);
+    let unary = function(op);
+    let element = |index: Vec<usize>| {
+        let [a, b, c] = [0, 1, 2].map(|input| x.get(input).map_or(0.0, |x| x.at(&index)));
+        let (i, j, count) = (a as i64, b as i64, (b as i64).rem_euclid(32));
+        let (wrap, unsigned) =
+            (|n: i64| f64::from(n as i32), |n: i64| n.rem_euclid(1 << 32) as u64);
+        Some(match op {
+            "add" if integer => wrap(i + j),
+            "sub" if integer => wrap(i - j),
+            "mul" if integer => wrap(i * j),
+            "neg" if integer => wrap(-i),
+            "abs" if integer => wrap(i.abs()),
+            "add" => a + b,
+            "sub" => a - b,
+            "mul" => a * b,
+            "div" => a / b,
+            "fma" => a * b + c,
+            "neg" => -a,
+            "abs" => a.abs(),
+            "maximum" => max(&[a, b]),
+            "minimum" => -max(&[-a, -b]),
+            "equal" => (a == b).into(),
+            "not_equal" => (a != b).into(),
+            "less" => (a < b).into(),
+            "less_equal" => (a <= b).into(),
+            "greater" => (a > b).into(),
+            "greater_equal" => (a >= b).into(),
+            "select" => [c, b][a as usize],
+            "bitwise_and" => wrap(i & j),
+            "bitwise_or" => wrap(i | j),
+            "bitwise_xor" => wrap(i ^ j),
+            "shift_left" => wrap(i << count),
+            "shift_right" => wrap(i >> count),
+            "shift_right_logical" => wrap((unsigned(i) >> count) as i64),
+            "mul_high" => wrap(((unsigned(i) * unsigned(j)) >> 32) as i64),
+            "bitcast" if integer => f32::from_bits(i as u32).into(),
+            "bitcast" => wrap(if a.is_nan() { 0x7fc0_0000 } else { (a as f32).to_bits().into() }),
+            "cast" if to == DType::Bool => (a != 0.0).into(),
+            "cast" if to == DType::I32 => {
+                if a.is_nan() {
+                    0.0
+                } else {
+                    a.trunc().clamp(i32::MIN.into(), i32::MAX.into())
+                }
+            }
+            "cast" | "copy" | "broadcast_to" => a,
+            "gelu" if attrs.has("approximate") => {
+                0.5 * a
+                    * (1.0
+                        + ((2.0 / std::f64::consts::PI).sqrt() * (a + 0.044715 * a.powi(3))).tanh())
+            }
+            "gelu" => 0.5 * a * libm::erfc(-a / std::f64::consts::SQRT_2),
+            _ => unary?(a),
+        })
+    };
+    let fits = x.iter().all(|x| {
+        x.shape.iter().rev().zip(output.shape().iter().rev()).all(|(&a, &b)| a == b || a == 1)
+            && x.shape.len() <= output.shape().len()
+    });
+    if fits { indices(output.shape()).map(element).collect() } else { None }
+}
+
+fn reduction(op: &str, x: &Array, attrs: &Attrs, dtype: DType) -> Option<Vec<f64>> {
+    let reduce: fn(&[f64]) -> f64 = match op {
+        "sum" if dtype == DType::I32 => {
+            |line| f64::from(line.iter().map(|&x| x as i64).sum::<i64>() as i32)
+        }
+        "sum" => |line| line.iter().sum(),
+        "max" => max,
+        "min" => |line| -max(&line.iter().map(|x| -x).collect::<Vec<_>>()),
+        "argmax" => |line| descending(line)[0] as f64,
+        _ => return None,
+    };
+    let rank = x.shape.len();
+    let axes: Vec<i64> = attrs
+        .get::<&[i64]>("axis")
+        .map_or_else(|_| vec![axis(attrs, -1, rank) as i64], <[_]>::to_vec);
+    let kept: Vec<usize> = (0..rank)
+        .filter(|&axis| !axes.iter().any(|a| a.rem_euclid(rank as i64) == axis as i64))
+        .collect();
+    let mut lines = vec![Vec::new(); kept.iter().map(|&axis| x.shape[axis]).product()];
+    for (index, &value) in indices(&x.shape).zip(&x.values) {
+        lines[kept.iter().fold(0, |flat, &axis| flat * x.shape[axis] + index[axis])].push(value);
+    }
+    Some(lines.iter().map(|line| reduce(line)).collect())
+}
+
+/// Ops that turn each line along an axis into another.
+fn along_axis(
+    op: &str,
+    x: &[Array],
+    attrs: &Attrs,
+    shape: &[usize],
+    which: usize,
+) -> Option<Vec<f64>> {
+    let transform = |line: Vec<f64>| -> Option<Vec<f64>> {
+        let (n, top) = (line.len() as f64, max(&line));
+        let total = || line.iter().map(|x| (x - top).exp()).sum::<f64>();
+        Some(match op {
+            "softmax" => line
+                .iter()
+                .zip(std::iter::repeat(total()))
+                .map(|(x, total)| (x - top).exp() / total)
+                .collect(),
+            "log_softmax" => line
+                .iter()
+                .zip(std::iter::repeat(total().ln()))
+                .map(|(x, log)| x - top - log)
+                .collect(),
+            "top_k" => descending(&line).into_iter().map(|i| [line[i], i as f64][which]).collect(),
+            "cumsum" => line
+                .iter()
+                .scan(0i64, |sum, &x| {
+                    Some(f64::from((std::mem::replace(sum, *sum + x as i64) + x as i64) as i32))
+                })
+                .collect(),
+            "rms_norm" | "layer_norm" => {
+                let mean = if op == "layer_norm" { line.iter().sum::<f64>() / n } else { 0.0 };
+                let eps = f64::from(attrs.get("eps").unwrap_or(1e-5f32));
+                let deviation =
+                    (line.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / n + eps).sqrt();
+                let bias = |i: usize| x.get(2).map_or(0.0, |bias| bias.values[i]);
+                line.iter()
+                    .enumerate()
+                    .map(|(i, value)| (value - mean) / deviation * x[1].values[i] + bias(i))
+                    .collect()
+            }
+            _ => return None,
+        })
+    };
+    transform(Vec::new())?;
+    let axis = axis(attrs, -1, shape.len());
+    let (inner, mut starts) = (shape[axis + 1..].iter().product::<usize>(), shape.to_vec());
+    starts[axis] = 1;
+    let mut output = vec![0.0; shape.iter().product()];
+    for (number, start) in indices(&starts).enumerate() {
+        for (i, value) in
+            transform(x[0].line(&start, axis))?.into_iter().take(shape[axis]).enumerate()
+        {
+            output[(number / inner * shape[axis] + i) * inner + number % inner] = value;
+        }
+    }
+    Some(output)
+}
+
+/// Ops defined one output element at a time.
+fn element(op: &str, x: &[Array], attrs: &Attrs, index: &[usize]) -> Option<f64> {
+    let moved = |axis: usize, to: usize| [&index[..axis], &[to], &index[axis + 1..]].concat();
+    Some(match op {
+        "matmul" => matmul(&x[0], &x[1], attrs, index),
+        "attention" => attention(x, attrs, index),
+        "random_bits" => {
+            f64::from(draws::word(&x[0].line(index, index.len() - 1), index[index.len() - 1]) as i32)
+        }
+        "sample" => {
+            draws::sample(&x[0].line(&[index[0], 0], 1), &x[1].line(&[index[0], 0], 1), attrs)?
+                as f64
+        }
+        "rope" => {
+            let (last, half) = (index.len() - 1, x[0].shape[index.len() - 1] / 2);
+            let pair = index[last] % half;
+            let (a, b) = (x[0].at(&moved(last, pair)), x[0].at(&moved(last, pair + half)));
+            let (cos, sin) = (x[1].at(&moved(last, pair)), x[2].at(&moved(last, pair)));
+            if index[last] < half { a * cos - b * sin } else { a * sin + b * cos }
+        }
+        "gather" => {
+            let (ids, rest) = index.split_at(x[1].shape.len());
+            x[0].at(&[&[x[1].at(ids).rem_euclid(x[0].shape[0] as f64) as usize], rest].concat())
+        }
+        "transpose" => {
+            let axes: &[i64] = attrs.get("axes").ok()?;
+            x[0].at(&(0..index.len())
+                .map(|from| Some(index[axes.iter().position(|&axis| axis == from as i64)?]))
+                .collect::<Option<Vec<_>>>()?)
+        }
+        "slice" => {
+            let (axis, start) = (axis(attrs, 0, index.len()), attrs.get::<i64>("start").ok()?);
+            let start = if start < 0 { (start + x[0].shape[axis] as i64).max(0) } else { start };
+            x[0].at(&moved(axis, start as usize + index[axis] * attrs.get::<usize>("step").ok()?))
+        }
+        "concat" => {
+            let axis = axis(attrs, 0, index.len());
+            let (part, i) = x
+                .iter()
+                .flat_map(|part| (0..part.shape[axis]).map(move |i| (part, i)))
+                .nth(index[axis])?;
+            part.at(&moved(axis, i))
+        }
+        "write" => {
+            let axis = axis(attrs, 0, index.len());
+            let inside =
+                index[axis].checked_sub(x[2].values[0] as usize).filter(|&i| i < x[1].shape[axis]);
+            inside.map_or_else(|| x[0].at(index), |i| x[1].at(&moved(axis, i)))
+        }
+        _ => return None,
+    })
+}
+
+fn matmul(a: &Array, b: &Array, attrs: &Attrs, index: &[usize]) -> f64 {
+    let (mut batch, flag) = (index.to_vec(), |name| attrs.get(name).unwrap_or(false));
+    let column = (b.shape.len() > 1).then(|| batch.pop()).flatten();
+    let row = (a.shape.len() > 1).then(|| batch.pop()).flatten();
+    let line = |x: &Array, fixed: Option<usize>, inner_first: bool| match fixed {
+        None => x.values.clone(),
+        Some(fixed) => {
+            let rank = x.shape.len();
+            x.line(
+                &[&batch[batch.len() + 2 - rank..], &[fixed, fixed]].concat(),
+                rank - 1 - usize::from(inner_first),
+            )
+        }
+    };
+    line(a, row, flag("transpose_a"))
+        .iter()
+        .zip(line(b, column, !flag("transpose_b")))
+        .map(|(a, b)| a * b)
+        .sum()
+}
+
+fn attention(x: &[Array], attrs: &Attrs, index: &[usize]) -> f64 {
+    let (q, k, v) = (&x[0], &x[1], &x[2]);
+    let [batch, head, query, column] = [0, 1, 2, 3].map(|axis| index[axis]);
+    let (kv_head, keys) = (head * k.shape[1] / q.shape[1], k.shape[2]);
+    let visible = match x.get(3) {
+        Some(counts) => counts.at(&[batch, query]) as usize,
+        None if attrs.has("causal") => {
+            (0..keys).filter(|key| key + q.shape[2] <= query + keys).count()
+        }
+        None => keys,
+    };
+    let scale = f64::from(attrs.get("scale").unwrap_or((q.shape[3] as f64).sqrt().recip() as f32));
+    let query = q.line(index, 3);
+    let score = |key| {
+        query.iter().zip(k.line(&[batch, kv_head, key, 0], 3)).map(|(q, k)| q * k).sum::<f64>()
+            * scale
+    };
+    let scores: Vec<f64> = (0..visible).map(score).collect();
+    let top = max(&scores);
+    let total: f64 = scores.iter().map(|score| (score - top).exp()).sum();
+    scores
+        .iter()
+        .enumerate()
+        .map(|(key, score)| (score - top).exp() / total * v.at(&[batch, kv_head, key, column]))
+        .sum()
+}

@@ -1,0 +1,217 @@
+//! What a run found.
+
+mod errors;
+mod markup;
+mod table;
+
+pub use errors::Errors;
+use isobit_core::{Grade, Tensor};
+use serde_json::{Value, json};
+
+/// The outcomes of a run. It prints as a table, followed by each skip and each failure.
+#[derive(Clone, Debug)]
+pub struct Report {
+    seed: u64,
+    outcomes: Vec<Outcome>,
+}
+
+/// One kernel or check on one device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The backend, and which of its devices.
+    pub device: String,
+    /// The kernel's name, or the check's.
+    pub name: String,
+    /// The op, unless the check is of the whole device.
+    pub op: Option<String>,
+    /// The oracle that judged it.
+    pub grade: Grade,
+    /// The verdict.
+    pub status: Status,
+    /// How many cases it passed.
+    pub cases: usize,
+    /// On ordinary data: a bounded kernel's distance from the reference, or the reference's from f64.
+    pub errors: Option<Errors>,
+}
+
+/// A verdict.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Status {
+    /// Every case that it took was right.
+    Passed,
+    /// It did not run, for this reason. A skip is not a pass.
+    Skipped(String),
+    /// A case was wrong.
+    Failed(Box<Failure>),
+}
+
+/// The smallest failing case that was found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The case's name, for [`Suite::case`](crate::Suite::case). Empty if no case is to blame.
+    pub case: String,
+    /// The op with its types and attributes.
+    pub call: Option<String>,
+    /// Which check failed, such as `bits`, `bound`, `repeat`, `threads`, `batch` or `chunking`.
+    pub check: String,
+    /// What it saw.
+    pub detail: String,
+    /// The command that runs the case again.
+    pub replay: String,
+    /// The case's inputs.
+    pub inputs: Vec<Tensor>,
+    /// The reference's outputs.
+    pub expected: Vec<Tensor>,
+}
+
+impl Failure {
+    pub(crate) fn new(case: &str, check: &str, detail: String, replay: String) -> Self {
+        Self {
+            case: case.into(),
+            call: None,
+            check: check.into(),
+            detail,
+            replay,
+            inputs: Vec::new(),
+            expected: Vec::new(),
+        }
+    }
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {}", self.check, self.detail.trim_end())?;
+        let lines = [
+            ("case", self.case.as_str()),
+            ("call", self.call.as_deref().unwrap_or_default()),
+            ("replay", &self.replay),
+        ];
+        lines
+            .iter()
+            .filter(|(_, text)| !text.is_empty())
+            .try_for_each(|(label, text)| write!(f, "\n{label}: {text}"))
+    }
+}
+
+impl Outcome {
+    pub(crate) fn new(device: &str, name: &str, status: Status) -> Self {
+        Self {
+            device: device.into(),
+            name: name.into(),
+            op: None,
+            grade: Grade::Exact,
+            status,
+            cases: 0,
+            errors: None,
+        }
+    }
+
+    /// The failure, if it failed.
+    pub fn failure(&self) -> Option<&Failure> {
+        if let Status::Failed(failure) = &self.status { Some(failure) } else { None }
+    }
+
+    fn skip(&self) -> Option<&str> {
+        if let Status::Skipped(reason) = &self.status { Some(reason) } else { None }
+    }
+
+    fn json(&self) -> Value {
+        let failure = |failure: &Failure| {
+            let Failure { case, call, check, detail, replay, .. } = failure;
+            json!({ "case": case, "call": call, "check": check, "detail": detail, "replay": replay, "text": failure.to_string() })
+        };
+        json!({
+            "device": self.device,
+            "name": self.name,
+            "op": self.op,
+            "grade": self.grade.to_string(),
+            "status": if self.failure().is_some() { "failed" } else if self.skip().is_some() { "skipped" } else { "passed" },
+            "cases": self.cases,
+            "reason": self.skip(),
+            "failure": self.failure().map(failure),
+            "worst_ulps": self.errors.as_ref().map(Errors::worst_ulps),
+            "ulp_histogram": self.errors.as_ref().map(Errors::histogram),
+        })
+    }
+}
+
+/// A name and, for each device, the index of its outcome.
+type Row<'a> = (&'a str, Vec<Option<usize>>);
+
+impl Report {
+    pub(crate) fn new(seed: u64, outcomes: Vec<Outcome>) -> Self {
+        Self { seed, outcomes }
+    }
+
+    /// Every outcome.
+    pub fn outcomes(&self) -> &[Outcome] {
+        &self.outcomes
+    }
+
+    /// How many passed.
+    pub fn passed(&self) -> usize {
+        self.outcomes.len() - self.failed() - self.skipped()
+    }
+
+    /// How many failed.
+    pub fn failed(&self) -> usize {
+        self.outcomes.iter().filter_map(Outcome::failure).count()
+    }
+
+    /// How many were skipped.
+    pub fn skipped(&self) -> usize {
+        self.outcomes.iter().filter_map(Outcome::skip).count()
+    }
+
+    /// Whether nothing failed and something passed. Skips alone are not a pass.
+    pub fn is_pass(&self) -> bool {
+        self.failed() == 0 && self.passed() > 0
+    }
+
+    /// The counts and every result, as JSON.
+    pub fn to_json(&self) -> String {
+        self.json().to_string()
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "contract": isobit_core::CONTRACT_VERSION,
+            "seed": self.seed,
+            "passed": self.passed(),
+            "failed": self.failed(),
+            "skipped": self.skipped(),
+            "results": self.outcomes.iter().map(Outcome::json).collect::<Vec<_>>(),
+        })
+    }
+
+    /// The devices that ran anything, and a row for each kernel or check.
+    fn matrix(&self) -> (Vec<&str>, Vec<Row<'_>>) {
+        let shown = || {
+            self.outcomes
+                .iter()
+                .enumerate()
+                .filter(|(_, outcome)| outcome.name != "device" || outcome.op.is_some())
+        };
+        let mut devices: Vec<&str> = Vec::new();
+        for (_, outcome) in shown() {
+            devices
+                .extend(Some(outcome.device.as_str()).filter(|device| !devices.contains(device)));
+        }
+        let mut rows = std::collections::BTreeMap::new();
+        for (index, outcome) in shown() {
+            let key = (outcome.op.is_none(), outcome.op.as_deref(), outcome.name.as_str());
+            let column = devices.iter().take_while(|&&device| device != outcome.device).count();
+            rows.entry(key).or_insert_with(|| vec![None; devices.len()])[column] = Some(index);
+        }
+        (devices, rows.into_iter().map(|((.., name), cells)| (name, cells)).collect())
+    }
+}
+
+/// Names come from plug-ins. Control characters would steer a terminal, and XML cannot hold them.
+fn printable(text: &str) -> String {
+    let is_unsafe = |c: char| c.is_control() && c != '\n' || matches!(c, '\u{fffe}' | '\u{ffff}');
+    text.replace(is_unsafe, "\u{fffd}")
+}
