@@ -409,6 +409,9 @@ def make_input(dtype: str, sizes: str, fill: str, stream: int) -> Array:
     words = random_bits(np.array([1, 0, stream, 0]), math.prod(shape))
     if fill.startswith("2^"):
         x = cast((words >> 8).astype(F32) / 2**23 * F32(2.0 ** int(fill[2:])), dtype)
+    elif fill.startswith("("):
+        listed = np.array([float(value) for value in fill.strip("()").split(",")])
+        x = np.resize(listed, words.shape).astype(I32 if dtype == "i32" else F32)
     elif fill != "bits":
         low, high = map(int, fill.split(".."))
         x = cast(low + mul_high(words, np.array(high - low + 1)), dtype)

@@ -55,13 +55,19 @@ fn input(word: &str, stream: u32) -> Option<Tensor> {
             .flat_map(|_| (random.word() & mask).to_le_bytes().into_iter().take(size))
             .collect();
         Tensor::from_bytes(ty, &bytes).ok()
+    } else if let Some(list) = fill.strip_prefix('(') {
+        let listed: Vec<f64> = list
+            .strip_suffix(')')?
+            .split(',')
+            .map(|value| value.parse().ok())
+            .collect::<Option<_>>()?;
+        numbers(&ty, elements.map(|i| listed[i % listed.len()]))
     } else if let Some((low, high)) = fill.split_once("..") {
         let (low, high): (i32, i32) = (low.parse().ok()?, high.parse().ok()?);
-        let values: Vec<i32> =
-            elements.map(|_| low + random.below((high - low + 1) as usize) as i32).collect();
-        let floats =
-            || Tensor::new(ty.shape(), &values.iter().map(|&x| x as f32).collect::<Vec<_>>());
-        if ty.dtype() == DType::I32 { Tensor::new(ty.shape(), &values) } else { floats() }.ok()
+        numbers(
+            &ty,
+            elements.map(|_| f64::from(low) + random.below((high - low + 1) as usize) as f64),
+        )
     } else {
         let scale =
             f32::from_bits(((127 + fill.strip_prefix("2^")?.parse::<i32>().ok()?) as u32) << 23);
@@ -69,6 +75,16 @@ fn input(word: &str, stream: u32) -> Option<Tensor> {
             .ok()?
             .to_dtype(ty.dtype())
             .ok()
+    }
+}
+
+fn numbers(ty: &TensorType, values: impl Iterator<Item = f64>) -> Option<Tensor> {
+    match ty.dtype() {
+        DType::I32 => Tensor::new(ty.shape(), &values.map(|x| x as i32).collect::<Vec<_>>()).ok(),
+        dtype => Tensor::new(ty.shape(), &values.map(|x| x as f32).collect::<Vec<_>>())
+            .ok()?
+            .to_dtype(dtype)
+            .ok(),
     }
 }
 

@@ -149,12 +149,11 @@ impl Run<'_> {
             Err(Miss::Declined(reason)) => drop(tally.declined.get_or_insert(reason)),
             Err(Miss::Failed(check, detail)) => {
                 let fails = |case: &Case<'_>| {
-                    let trial = self
-                        .trial(op, case)
-                        .ok()
-                        .filter(|trial| tally.applies(trial) && trial.expected().is_ok())?;
+                    let trial = self.trial(op, case).ok().filter(|trial| tally.applies(trial))?;
                     match tally.check(&tally.target.variations, &trial) {
-                        Err(Miss::Failed(check, detail)) => Some((check, detail)),
+                        Err(Miss::Failed(check, detail)) if trial.expected().is_ok() => {
+                            Some((check, detail))
+                        }
                         _ => None,
                     }
                 };
