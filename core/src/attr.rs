@@ -53,6 +53,11 @@ impl AttrSpec {
         Self { default: Some(default), ..self }
     }
 
+    /// The attribute's name.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
     fn coerce(&self, value: &Attr) -> Result<Attr> {
         let coerced = match (self.kind, value) {
             (AttrKind::Bool, Attr::Bool(_))

@@ -71,3 +71,10 @@ pub mod extend {
         pub use isobit_backend_cpu::{Task, Work};
     }
 }
+
+/// The code in the manual is compiled and run as tests.
+#[cfg(all(doctest, feature = "cpu", feature = "models", feature = "conformance"))]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/models.md")]
+#[doc = include_str!("../../docs/conformance.md")]
+struct Manual;

@@ -1,0 +1,125 @@
+//! An op, a kernel and its cases, written against the public API alone.
+
+use isobit::conformance::{Cases, Example, Suite, first_divergence};
+use isobit::extend::cpu::Work;
+use isobit::extend::{
+    Call, FloatFormat, Grade, Kernel, Lowering, Op, OpKind, Precision, Registry, Site,
+};
+use isobit::models::{Model, ModelOptions};
+use isobit::{CompileOptions, Device, DeviceOptions, Graph, Ops, Result, TensorType, Value};
+
+struct Cube;
+
+impl Op for Cube {
+    fn name(&self) -> &str {
+        "cube"
+    }
+
+    fn kind(&self) -> OpKind {
+        OpKind::Composite
+    }
+
+    fn arity(&self) -> std::ops::RangeInclusive<usize> {
+        1..=1
+    }
+
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
+        Ok(call.inputs().to_vec())
+    }
+
+    fn decompose(&self, g: &mut Graph, _: &Call, x: &[Value]) -> Result<Vec<Value>> {
+        let square = g.mul(x[0], x[0])?;
+        Ok(vec![g.mul(square, x[0])?])
+    }
+}
+
+/// A kernel of one task that maps each element.
+struct Map(&'static str, Grade, fn(f32) -> f32);
+
+impl Kernel for Map {
+    fn name(&self) -> &str {
+        "mine"
+    }
+
+    fn backend(&self) -> &str {
+        "cpu"
+    }
+
+    fn op(&self) -> &str {
+        self.0
+    }
+
+    fn priority(&self) -> i32 {
+        10
+    }
+
+    fn grade(&self) -> Grade {
+        self.1
+    }
+
+    fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
+        let map = self.2;
+        let work = Work::new(1, move |task| {
+            let x = task.input::<f32>(0);
+            // SAFETY: there is only one task.
+            let y = unsafe { task.output::<f32>(0, 0..x.len()) };
+            y.iter_mut().zip(x).for_each(|(y, &x)| *y = map(x));
+        });
+        work.lower(site)
+    }
+}
+
+fn registry_with(kernel: Map) -> Result<Registry> {
+    let mut registry = Registry::linked()?.clone();
+    registry.add_op(&Cube)?;
+    registry.add_kernel(Box::leak(Box::new(kernel)))?;
+    Ok(registry)
+}
+
+const BOUNDED: Grade = Grade::Bounded(Precision::uniform(FloatFormat::F32).flushing());
+
+#[test]
+fn a_new_op_is_checked_by_its_decomposition_once_it_has_cases() -> Result<()> {
+    let cases = Cases::new("cube", "f32", |[n], draw| Ok(Example::new([draw.floats(&[n])?])))
+        .sizes([[100]]);
+    let suite =
+        |kernel| Ok(Suite::new().registry(registry_with(kernel)?).backend("cpu").op("cube"));
+    let passes = |kernel| {
+        suite(kernel)
+            .and_then(|suite| suite.with_cases(cases.clone()).run())
+            .map(|report| report.is_pass())
+    };
+    let in_f64 = |x| (f64::from(x) * f64::from(x) * f64::from(x)) as f32;
+    assert!(passes(Map("cube", Grade::Exact, |x| x * x * x))?);
+    assert!(!passes(Map("cube", Grade::Exact, in_f64))?);
+    assert!(passes(Map("cube", BOUNDED, in_f64))?);
+    assert!(!passes(Map("cube", BOUNDED, |x| x * x * x * 1.000001))?);
+
+    let report = suite(Map("cube", Grade::Exact, |x| x * x * x))?.run()?;
+    assert!(
+        !report.is_pass() && report.to_string().contains("no case reaches it: `cube` has no cases"),
+        "{report}"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_bounded_kernel_runs_only_when_allowed_and_diff_finds_its_first_node() -> Result<()> {
+    let registry = registry_with(Map("silu", BOUNDED, |x| x * (0.5 + x / (2.0 + 2.0 * x.abs()))))?;
+    let (device, reference) =
+        (Device::open_in(&registry, "cpu", &DeviceOptions::new())?, Device::open("reference")?);
+    let (graph, inputs) = Model::load("random:tiny", &device)?.logits_graph(&[1, 2, 3])?;
+    assert!(
+        first_divergence(&graph, &inputs, &device, &CompileOptions::new(), &reference)?.is_none()
+    );
+
+    let allowed = CompileOptions::new().allow_bounded(true);
+    let found = first_divergence(&graph, &inputs, &device, &allowed, &reference)?.unwrap();
+    assert_eq!(
+        (&*found.label, &*found.call),
+        ("layer 0 feed-forward", "silu(f32[3, 224]) -> f32[3, 224]")
+    );
+    let model = Model::load_with("random:tiny", &device, &ModelOptions::new().compile(allowed))?;
+    assert_eq!(model.decode_program().plan().bounded_kernels(), ["cpu/mine"]);
+    Ok(())
+}
