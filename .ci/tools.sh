@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# Installs what the checks need, on Debian 12 as root. Sourced by .ci/run and .ci/full.
+
+tools=${ISOBIT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/isobit-ci}
+mkdir -p "$tools"
+
+step() { printf '\n== %s (at %d s)\n' "$*" "$SECONDS"; }
+
+debian() {
+    local package missing=()
+    for package in "$@"; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    ((${#missing[@]} == 0)) && return
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# once NAME COMMAND...: runs a command that fills $tools/NAME, unless the same command already has.
+once() {
+    local folder=$tools/$1
+    shift
+    [[ $(cat "$folder/.made-by" 2>/dev/null) == "$*" ]] && return
+    rm -rf "$folder"
+    "$@"
+    echo "$*" >"$folder/.made-by"
+}
+
+# conda NAME PACKAGE...
+conda() {
+    command -v micromamba >/dev/null || {
+        echo "these checks need micromamba on the PATH" >&2
+        exit 2
+    }
+    once "$1" micromamba create -y -q -p "$tools/$1" -c conda-forge "${@:2}"
+}
+
+make_venv() { python3 -m venv "$1" && "$1/bin/pip" install -q "${@:2}"; }
+
+# venv NAME PACKAGE...
+venv() { once "$1" make_venv "$tools/$1" "${@:2}"; }
