@@ -29,7 +29,7 @@ fn parse(file: &[u8], path: &Path) -> Result<Tensor> {
         (TypeChar::Bool, _) => DType::Bool,
         _ => {
             return Err(Error::unsupported(format!(
-                "type {stored} is not supported; use floats, integers or bool"
+                "type {stored} is not supported; use float16, float32, float64, integers or bool"
             )));
         }
     };
@@ -88,7 +88,7 @@ fn header(data: &mut &[u8]) -> Result<NpyHeader> {
     let text =
         data[start..].get(..len).ok_or_else(|| Error::invalid("is cut off inside its header"))?;
     if text.iter().filter(|byte| b"([{".contains(byte)).count() > 2 {
-        return Err(Error::unsupported("structured arrays are not supported"));
+        return Err(Error::unsupported("structured and date arrays are not supported"));
     }
     let text = String::from_utf8_lossy(text);
     let sizes =
@@ -119,7 +119,11 @@ fn integers<T: TryInto<i32> + Copy + std::fmt::Display>(
     values: Vec<T>,
 ) -> Result<Tensor> {
     let narrow = |&x: &T| {
-        x.try_into().map_err(|_| Error::invalid(format!("the integer {x} does not fit in i32")))
+        x.try_into().map_err(|_| {
+            Error::invalid(format!(
+                "the integer {x} does not fit in i32; for raw words, save a view as int32"
+            ))
+        })
     };
     Tensor::new(ty.shape(), &values.iter().map(narrow).collect::<Result<Vec<i32>>>()?)
 }

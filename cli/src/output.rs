@@ -25,6 +25,11 @@ pub(crate) fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
+/// Whether a path is a device or a pipe, such as `/dev/null`.
+pub(crate) fn is_stream(path: &Path) -> bool {
+    path.exists() && !path.is_file()
+}
+
 /// A file that appears whole or not at all. Naming it early finds a bad path before the work is done.
 pub(crate) struct Draft<'a>(&'a Path);
 
@@ -35,13 +40,16 @@ impl<'a> Draft<'a> {
         }
         // The trial file is removed at once, so that an interrupted run leaves nothing behind.
         let draft = Self(path);
-        draft.temporary().map_err(|error| Error::io(path, error.kind()))?;
+        draft.temporary().map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => Error::io(path, "its folder does not exist"),
+            kind => Error::io(path, kind),
+        })?;
         Ok(draft)
     }
 
     /// A new file beside the path. A device or a pipe cannot be replaced, so it gets none.
     fn temporary(&self) -> std::io::Result<Option<tempfile::NamedTempFile>> {
-        if self.0.exists() && !self.0.is_file() {
+        if is_stream(self.0) {
             return Ok(None);
         }
         let target = self.target();

@@ -135,7 +135,8 @@ fn bad_input_is_a_clear_error_with_exit_code_2_and_writes_nothing() {
         ("op sum x.npy --set axis=last -o out.npy", "`axis` takes integers"),
         ("op top_k x.npy --set k=1 -o out.npy", "one -o for each output"),
         ("op expm1 x.npy -o out.npy", "there is no op `expm1`"),
-        ("op exp x.npy -o nowhere/out.npy", "nowhere/out.npy: "),
+        ("op exp x.npy -o nowhere/out.npy", "nowhere/out.npy: its folder does not exist"),
+        ("op top_k x.npy --set k=1 -o out.npy -o out.npy", "is given for two outputs"),
         (
             "logits --model random:tiny --tokens 1,256 -o out.npy",
             "token id 256 is out of range 0 to 255",

@@ -67,7 +67,7 @@ impl Conversation {
     pub(crate) fn score(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         // The last token is only a target, so a generation that filled the context can be scored.
         let fed = &tokens[..tokens.len().min(tokens.len().max(2) - 1)];
-        self.model.check_prompt(fed)?;
+        self.model.check_prompt(if fed.len() > self.model.context() { tokens } else { fed })?;
         self.model.check_ids(tokens)?;
         let mut logprobs = vec![0.0; tokens.len() - 1];
         let chunks = fed.chunks(SCORE_CHUNK).zip(tokens[1..].chunks(SCORE_CHUNK));

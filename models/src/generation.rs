@@ -1,6 +1,6 @@
 //! The stream of generated tokens.
 
-use isobit_core::{Hash, Result, Tensor};
+use isobit_core::{Hash, Result, Tensor, ensure};
 use isobit_ops::host::random_key;
 
 use crate::step::{Head, single};
@@ -110,7 +110,14 @@ impl<'a> Generation<'a> {
         let key =
             Tensor::new([1, 4], &random_key(options.seed, options.stream, sequence.len() as u32))?;
         let step = conversation.feed(pending, Head::Next(options.sampling), Some(("key", key)))?;
-        let (id, logprob) = (single::<i32>(step, "token")? as u32, single(step, "logprobs")?);
+        let (id, logprob) =
+            (single::<i32>(step, "token")? as u32, single::<f32>(step, "logprobs")?);
+        // Such a step would give the same token and the same hash whatever the prompt.
+        ensure!(
+            !logprob.is_nan(),
+            "the logits after {} tokens are not finite; the weights may be damaged",
+            sequence.len()
+        );
         let logits_hash =
             options.hash.then(|| step.get("logits").map(|logits| logits.hash())).transpose()?;
         sequence.push(id);

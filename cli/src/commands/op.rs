@@ -55,6 +55,11 @@ impl Op {
                 "{name} needs one -o for each output: it has {has}, and {given} were given"
             )));
         }
+        if let Some(twice) = self.output.iter().enumerate().find_map(|(i, path)| {
+            self.output[..i].contains(path).then_some(path).filter(|path| !output::is_stream(path))
+        }) {
+            return Err(Error::io(twice, "is given for two outputs"));
+        }
         outputs
             .into_iter()
             .enumerate()

@@ -194,6 +194,18 @@ fn a_broken_file_is_named_with_the_remedy() {
 }
 
 #[test]
+fn logits_that_are_not_finite_end_a_generation_with_an_error() -> Result<()> {
+    let mut folder = Folder::new();
+    folder.tensors.insert("model.norm.weight".into(), Tensor::new([12], &[f32::NAN; 12])?);
+    folder.write("model.safetensors", safetensors(folder.tensors.iter(), 0));
+    let mut conversation = folder.load(json!({}))?.conversation();
+    let mut generation = conversation.complete(&[1, 2], &GenerateOptions::new())?;
+    assert_error(generation.text(), "the logits after 2 tokens are not finite");
+    assert_eq!((generation.next(), generation.stop()), (None, Some(Stop::Failed)));
+    Ok(())
+}
+
+#[test]
 fn a_generation_stops_at_any_stop_id_from_either_file() -> Result<()> {
     let folder = Folder::new();
     let run = |settings| -> Result<_> {

@@ -123,16 +123,19 @@ impl Client {
     }
 
     /// Makes `blob` hold the whole file. What an earlier attempt left is resumed.
+    /// Other processes wait on the file `lock`.
     pub(super) fn download(
         &self,
         remote: &Remote<'_>,
         blob: &Path,
+        lock: &Path,
         on_download: Option<&OnDownload>,
     ) -> Result<()> {
         let partial = blob.with_extension("incomplete");
         let on_disk = |error| Error::io(&partial, error);
         super::create_parent(blob).map_err(on_disk)?;
-        let lock = File::create(blob.with_extension("lock")).map_err(on_disk)?;
+        super::create_parent(lock).map_err(on_disk)?;
+        let lock = File::create(lock).map_err(on_disk)?;
         lock.lock().map_err(on_disk)?;
         if blob.exists() {
             return Ok(());

@@ -51,7 +51,8 @@ impl Hub {
     }
 
     fn fetch(&self, id: &str, on_download: Option<&OnDownload>) -> Result<Folder> {
-        let repository = self.cache.join(format!("models--{}", id.replace('/', "--")));
+        let name = format!("models--{}", id.replace('/', "--"));
+        let (repository, locks) = (self.cache.join(&name), self.cache.join(".locks").join(&name));
         let (snapshots, reference) = (repository.join("snapshots"), repository.join("refs/main"));
         if let Ok(commit) = std::fs::read_to_string(&reference) {
             let cached = Folder(snapshots.join(commit.trim()));
@@ -81,7 +82,12 @@ impl Hub {
             }
             let Some(remote) = client.find(&commit, file)? else { return Ok(false) };
             let blob = repository.join("blobs").join(&remote.etag);
-            client.download(&remote, &blob, on_download)?;
+            client.download(
+                &remote,
+                &blob,
+                &locks.join(&remote.etag).with_extension("lock"),
+                on_download,
+            )?;
             link(&blob, &snapshot.path(file))
                 .map_err(|error| Error::io(&snapshot.path(file), error))?;
             Ok(true)
