@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use isobit_core::{
     Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Launch, Result,
-    RunContext, register_backend,
+    RunContext, Usage, register_backend,
 };
 
 use crate::memory::{Memory, Slabs};
@@ -67,7 +67,7 @@ impl Driver for Cpu {
         DeviceInfo::new(format!("{}, {} thread{plural}", self.isa.name(), self.threads))
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
+    fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {
         Ok(Arc::new(Memory::zeroed(bytes)?))
     }
 

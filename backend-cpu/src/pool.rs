@@ -6,13 +6,14 @@
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use isobit_core::float::with_standard_mode;
+use isobit_core::internal::panic_message;
 use isobit_core::{Error, ErrorKind, Result};
 
 /// Long enough to span the host's work between two decode steps.
@@ -39,11 +40,12 @@ struct Shared {
     /// The job and its number of tasks. Written only while no task is unfinished, and read only by a
     /// thread that holds a task.
     job: UnsafeCell<Option<(&'static Job<'static>, usize)>>,
-    panicked: AtomicBool,
+    /// The message of a task's panic.
+    panic: Mutex<Option<String>>,
     closing: AtomicBool,
 }
 
-// SAFETY: `job` is the only field that is not atomic, and its comment gives the rule.
+// SAFETY: `job` is the only field that is not `Sync`, and its comment gives the rule.
 unsafe impl Sync for Shared {}
 
 impl Pool {
@@ -83,11 +85,8 @@ impl Pool {
             shared.work(0);
             while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {}
         }
-        if shared.panicked.load(Relaxed) {
-            shared.panicked.store(false, Relaxed);
-            return Err(Error::new(ErrorKind::Device, "the kernel panicked"));
-        }
-        Ok(())
+        let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        panic.map_or(Ok(()), |message| Err(Error::new(ErrorKind::Device, message)))
     }
 }
 
@@ -120,8 +119,9 @@ impl Shared {
     }
 
     fn attempt(&self, job: &Job<'_>, task: usize, thread: usize) {
-        if catch_unwind(AssertUnwindSafe(|| job(task, thread))).is_err() {
-            self.panicked.store(true, Relaxed);
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(task, thread))) {
+            let message = format!("the kernel panicked: {}", panic_message(&*panic));
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(message);
         }
     }
 }
@@ -175,7 +175,8 @@ mod tests {
     #[test]
     fn a_panicking_task_is_an_error_and_the_pool_goes_on() {
         let mut pool = Pool::new(2).unwrap();
-        assert!(pool.run(8, &|task, _| assert_ne!(task, 5)).is_err());
+        let error = pool.run(8, &|task, _| assert!(task != 5, "not five")).unwrap_err();
+        assert_eq!(error.to_string(), "the kernel panicked: not five");
         assert!(pool.run(8, &|_, _| ()).is_ok());
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use isobit_core::{Binding, Launch, Lowering, Result, Site, ensure};
+use isobit_core::{Binding, Error, Launch, Lowering, Result, Site, ensure};
 
 use crate::driver::Cpu;
 use crate::memory::Memory;
@@ -35,12 +35,16 @@ impl Work {
     /// Asks for [scratch memory](Task::scratch) of this many bytes for each thread.
     #[must_use]
     pub fn with_scratch(self, bytes: usize) -> Self {
-        Self { scratch: bytes.next_multiple_of(64), ..self }
+        Self { scratch: padded(bytes), ..self }
     }
 
     /// The lowering that a kernel of the `cpu` backend returns.
     pub fn lower(self, site: &Site<'_>) -> Result<Lowering> {
-        let scratch = self.scratch * Self::threads(site)?;
+        let scratch = self
+            .scratch
+            .checked_mul(Self::threads(site)?)
+            .filter(|&bytes| bytes <= isize::MAX as usize);
+        let scratch = scratch.ok_or_else(|| Error::out_of_memory(self.scratch))?;
         Ok(Lowering::new(self).with_scratch(scratch))
     }
 
@@ -48,6 +52,11 @@ impl Work {
     pub fn threads(site: &Site<'_>) -> Result<usize> {
         Ok(site.driver::<Cpu>()?.threads)
     }
+}
+
+/// Rounds up to whole cache lines. A size that cannot be stays too large to allocate.
+fn padded(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(64).unwrap_or(usize::MAX)
 }
 
 /// One task's view of a launch. Memory is read as `f32`, `i32`, or an unsigned type of its width.
@@ -82,21 +91,24 @@ impl<'a> Task<'a> {
         // SAFETY: in bounds by the assertion, and exclusive by the caller's duty.
         unsafe {
             std::slice::from_raw_parts_mut(
-                self.output_ptr::<T>(output).add(range.start),
+                self.launch.outputs[output].start.cast::<T>().add(range.start),
                 range.len(),
             )
         }
     }
 
-    /// The start of an output, for tasks whose shares are not contiguous.
-    pub fn output_ptr<T: Word>(&self, output: usize) -> *mut T {
-        self.launch.outputs[output].start.cast()
+    /// The start of an output, for tasks whose shares are not contiguous. Panics unless it has `len`
+    /// elements, so that work run on a node that it was not lowered for cannot stray.
+    pub fn output_ptr<T: Word>(&self, output: usize, len: usize) -> *mut T {
+        let operand = &self.launch.outputs[output];
+        assert_eq!(len, operand.len / size_of::<T>(), "the output has another size");
+        operand.start.cast()
     }
 
     /// Takes the next `len` elements of this thread's scratch memory, whose contents are unknown.
     /// Each piece is aligned to 64 bytes, and uses a multiple of that.
     pub fn scratch<T: Word>(&mut self, len: usize) -> &'a mut [T] {
-        let bytes = (len * size_of::<T>()).next_multiple_of(64);
+        let bytes = padded(len.saturating_mul(size_of::<T>()));
         let (taken, rest) = std::mem::take(&mut self.scratch).split_at_mut(bytes);
         self.scratch = rest;
         &mut bytemuck::cast_slice_mut(taken)[..len]
@@ -137,7 +149,8 @@ impl BoundWork {
             |bindings: &[Binding]| bindings.iter().map(Operand::new).collect::<Result<Vec<_>>>();
         let (op, work) = (launch.call.op(), launch.lowering.payload::<Work>()?);
         let scratch = launch.scratch.as_ref().map(Operand::new).transpose()?;
-        let enough = scratch.as_ref().map_or(0, |scratch| scratch.len) >= work.scratch * threads;
+        let enough = scratch.as_ref().map_or(0, |scratch| scratch.len)
+            >= work.scratch.saturating_mul(threads);
         ensure!(enough, "{}: the kernel must finish with `Work::lower`", op.name());
         let mut inputs = operands(&launch.inputs)?;
         if op.works_in_place() {

@@ -1,6 +1,6 @@
 //! Rule 3: the dot product.
 
-use isobit_core::{Result, float, register_kernel};
+use isobit_core::{Error, Result, float, register_kernel};
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::shape::MatmulShape;
 
@@ -45,18 +45,21 @@ with_fma!(fn fma(a: f32, b: f32, c: f32) -> f32 = |fma| fma(a, b, c));
 fn matmul(operands: &mut Operands<'_>) -> Result<()> {
     let s = MatmulShape::of(operands.call)?;
     let (a, b) = (operands.input::<f32>(0), operands.widened(1));
-    let mut column = vec![0.0; s.k];
+    let floats = |len| {
+        bytemuck::allocation::try_zeroed_vec::<f32>(len).map_err(|()| Error::out_of_memory(4 * len))
+    };
+    let (mut rows, mut column) = (floats(s.m * s.k)?, floats(s.k)?);
     for (batch, out) in operands.output::<f32>(0).chunks_mut(s.m * s.n).enumerate() {
         let (a_start, b_start) = s.offsets(batch);
-        let row =
-            |i| (0..s.k).map(|k| a[a_start + i * s.a_strides[0] + k * s.a_strides[1]]).collect();
-        let rows: Vec<Vec<f32>> = (0..s.m).map(row).collect();
+        for (index, element) in rows.iter_mut().enumerate() {
+            *element = a[a_start + index / s.k * s.a_strides[0] + index % s.k * s.a_strides[1]];
+        }
         for j in 0..s.n {
             for (k, element) in column.iter_mut().enumerate() {
                 *element = b(b_start + k * s.b_strides[0] + j * s.b_strides[1]);
             }
-            for (i, row) in rows.iter().enumerate() {
-                out[i * s.n + j] = dot(row, &column);
+            for i in 0..s.m {
+                out[i * s.n + j] = dot(&rows[i * s.k..][..s.k], &column);
             }
         }
     }

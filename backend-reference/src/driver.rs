@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use bytemuck::Pod;
 use isobit_core::{
     Backend, Binding, Buffer, Call, DType, DeviceInfo, DeviceOptions, Driver, Error, Executable,
-    Kernel, Launch, Lowering, Result, RunContext, Site, float, register_backend,
+    Kernel, Launch, Lowering, Result, RunContext, Site, Usage, float, register_backend,
 };
 
 const NAME: &str = "reference";
@@ -95,7 +95,7 @@ impl Driver for Reference {
         DeviceInfo::new("plain loops, 1 thread")
     }
 
-    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
+    fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {
         let words = bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(4));
         Ok(Arc::new(Memory(RwLock::new(words.map_err(|()| Error::out_of_memory(bytes))?))))
     }

@@ -98,7 +98,7 @@ pub trait Driver: Any + Send + Sync {
     fn info(&self) -> DeviceInfo;
 
     /// Allocates zeroed memory. `bytes` may be 0.
-    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>>;
+    fn allocate(&self, bytes: usize, usage: Usage) -> Result<Arc<dyn Buffer>>;
 
     /// Allocates memory for a constant. `fill` writes it, into zeroed bytes that are aligned to 4.
     fn upload(
@@ -110,7 +110,7 @@ pub trait Driver: Any + Send + Sync {
             .map_err(|()| Error::out_of_memory(bytes))?;
         let staged = &mut bytemuck::cast_slice_mut(&mut words)[..bytes];
         fill(staged)?;
-        let buffer = self.allocate(bytes)?;
+        let buffer = self.allocate(bytes, Usage::Constant)?;
         // SAFETY: the buffer is new, so nothing else uses it, and it is `bytes` long.
         unsafe { buffer.write(0, staged)? };
         Ok(buffer)
@@ -120,6 +120,22 @@ pub trait Driver: Any + Send + Sync {
     ///
     /// A backend that compiles whole graphs does so here: each launch carries its [`Call`].
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>>;
+}
+
+/// What a buffer is for, which may decide where a device puts it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Usage {
+    /// The host writes it before steps.
+    Input,
+    /// The host reads it after steps. Earlier launches may use it for other values.
+    Output,
+    /// It is written once, before any step.
+    Constant,
+    /// It lasts between steps, and the host seldom touches it.
+    State,
+    /// Only launches use it, within a step.
+    Intermediate,
 }
 
 /// Memory on a device.

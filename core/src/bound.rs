@@ -258,7 +258,8 @@ impl Rounding {
         } else {
             Interval::new(1.0 / b.high, 1.0 / b.low).or_nan(b.nan)
         };
-        self.within(2.0, a * reciprocal)
+        // A rounded reciprocal may also overflow or underflow.
+        self.within(2.0, a * reciprocal).hull(self.round(a * self.round(reciprocal)))
     }
 
     /// A function of rule 6: within twice its 2 ULP, at an argument within 1 ULP.

@@ -80,6 +80,12 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+/// The text of a caught panic.
+pub fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
 /// Returns an [`ErrorKind::Invalid`] error with a formatted message unless the condition holds.
 #[doc(hidden)]
 #[macro_export]

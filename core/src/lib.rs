@@ -27,6 +27,7 @@ mod tensor;
 pub use attr::{Attr, AttrKind, AttrSpec, Attrs, FromAttr};
 pub use backend::{
     Backend, Binding, Buffer, DeviceInfo, DeviceOptions, Driver, Executable, Launch, RunContext,
+    Usage,
 };
 pub use bound::{Bound, Interval, Rounding};
 pub use constant::Constant;
@@ -42,9 +43,10 @@ pub use tensor::{Element, Tensor};
 /// The version of the numerical contract that this build computes.
 pub const CONTRACT_VERSION: u32 = 1;
 
-/// What the registration macros expand to.
+/// What the macros and the sibling crates use.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::error::panic_message;
     pub use crate::registry::Entry;
     pub use inventory::submit;
 }

@@ -60,8 +60,8 @@ pub mod extend {
     pub use isobit_core::{
         AttrKind, AttrSpec, Backend, Binding, Bound, Buffer, Call, Driver, Executable, FloatFormat,
         FromAttr, Grade, IndexRange, Interval, Kernel, Launch, Layout, Lowering, Node, Op, OpKind,
-        Precision, Registry, Rounding, RunContext, Site, Source, register_backend, register_kernel,
-        register_op,
+        Precision, Registry, Rounding, RunContext, Site, Source, Usage, register_backend,
+        register_kernel, register_op,
     };
     pub use isobit_ops::shape;
 

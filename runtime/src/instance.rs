@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::{
-    Element, Error, Executable, Launch, Result, RunContext, Source, Tensor, TensorType, Value,
-    ensure,
+    Element, Error, Executable, Launch, Result, RunContext, Source, Tensor, TensorType, Usage,
+    Value, ensure,
 };
 
 use crate::region::Region;
@@ -38,10 +38,13 @@ impl Instance {
             state.device.is(&compiled.device),
             "the state is on another device than the program"
         );
-        let allocate = |len| Region::zeroed(compiled.device.driver(), len, compiled.band);
+        let allocate =
+            |len, usage| Region::zeroed(compiled.device.driver(), len, compiled.band, usage);
 
-        let slots =
-            plan.arena.sizes.iter().map(|&len| allocate(len)).collect::<Result<Vec<_>>>()?;
+        let mut usages = vec![Usage::Intermediate; plan.arena.sizes.len()];
+        plan.read_back().for_each(|home| usages[plan.arena.slot_of[&home]] = Usage::Output);
+        let slots = plan.arena.sizes.iter().zip(usages).map(|(&len, usage)| allocate(len, usage));
+        let slots = slots.collect::<Result<Vec<_>>>()?;
         let mut regions: HashMap<Value, Region> =
             plan.arena.slot_of.iter().map(|(&value, &slot)| (value, slots[slot].clone())).collect();
         let mut inputs = Vec::new();
@@ -49,7 +52,7 @@ impl Instance {
             let ty = compiled.graph.ty(value)?;
             match compiled.graph.source(value)? {
                 Source::Input(name) => {
-                    let region = allocate(ty.byte_len())?;
+                    let region = allocate(ty.byte_len(), Usage::Input)?;
                     regions.insert(value, region.clone());
                     inputs.push(Input { name: name.clone(), value, region, is_set: false });
                 }

@@ -226,7 +226,10 @@ impl<'a> Lowerer<'a> {
         match self.graph.source(indices)? {
             _ if count == 0 => {}
             Source::Constant(constant) => {
-                check(indices).check(constant.load()?.values()?.iter().copied())?
+                // The device gets the very tensor that was checked, not another load of it.
+                let tensor = constant.load()?;
+                check(indices).check(tensor.values()?.iter().copied())?;
+                safe = self.graph.constant(tensor);
             }
             Source::Input(_) => self.input_checks.push(check(indices)),
             _ => {

@@ -86,13 +86,11 @@ impl Plan {
 
     fn share_memory(&self) -> Result<Arena> {
         let operands = |step| self.operands(step).map(|value| self.homes.of(value));
-        let kept = self.results.iter().chain(self.computed_checks.iter().map(|check| &check.value));
-        let kept = kept.map(|&value| self.homes.of(value));
         let mut last_use = HashMap::new();
         for (index, step) in self.steps.iter().enumerate() {
             last_use.extend(operands(step).map(|home| (home, index)));
         }
-        last_use.extend(kept.clone().map(|home| (home, usize::MAX)));
+        last_use.extend(self.read_back().map(|home| (home, usize::MAX)));
 
         let mut arena = Arena::default();
         let settle = |arena: &mut Arena, home: Value| -> Result<()> {
@@ -115,8 +113,14 @@ impl Plan {
             finished.into_iter().chain(scratch).for_each(|slot| arena.give_back(slot));
         }
         // Empty results have no step.
-        kept.into_iter().try_for_each(|home| settle(&mut arena, home))?;
+        self.read_back().try_for_each(|home| settle(&mut arena, home))?;
         Ok(arena)
+    }
+
+    /// The values that the host reads after a step.
+    pub(crate) fn read_back(&self) -> impl Iterator<Item = Value> {
+        let checked = self.computed_checks.iter().map(|check| &check.value);
+        self.results.iter().chain(checked).map(|&value| self.homes.of(value))
     }
 
     fn operands<'a>(&self, step: &'a Step) -> impl Iterator<Item = Value> + 'a {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use isobit_core::{Binding, Buffer, Driver, Result, Tensor, TensorType};
+use isobit_core::{Binding, Buffer, Driver, Result, Tensor, TensorType, Usage};
 
 /// `len` bytes of a buffer that has `band` more on each side.
 #[derive(Clone)]
@@ -13,8 +13,13 @@ pub(crate) struct Region {
 }
 
 impl Region {
-    pub(crate) fn zeroed(driver: &dyn Driver, len: usize, band: usize) -> Result<Self> {
-        Ok(Self { buffer: driver.allocate(len + 2 * band)?, band, len })
+    pub(crate) fn zeroed(
+        driver: &dyn Driver,
+        len: usize,
+        band: usize,
+        usage: Usage,
+    ) -> Result<Self> {
+        Ok(Self { buffer: driver.allocate(len.saturating_add(2 * band), usage)?, band, len })
     }
 
     /// The first `len` bytes, as an operand.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use isobit_core::{Error, Result, Tensor, TensorType, ensure};
+use isobit_core::{Error, Result, Tensor, TensorType, Usage, ensure};
 
 use crate::region::Region;
 use crate::{Device, lock};
@@ -56,7 +56,7 @@ impl State {
             ensure!(held == ty, "state `{name}` is {held}, not {ty}");
             return Ok(region.clone());
         }
-        let region = Region::zeroed(self.device.driver(), ty.byte_len(), 0)?;
+        let region = Region::zeroed(self.device.driver(), ty.byte_len(), 0, Usage::State)?;
         tensors.insert(name.into(), (ty.clone(), region.clone()));
         Ok(region)
     }

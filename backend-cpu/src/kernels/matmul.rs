@@ -64,7 +64,9 @@ impl<S: Simd> Matmul<S> {
         let (block, batch) = (task.index() / column_parts, task.index() / column_parts / row_parts);
         let rows = part(s.m, TILE_ROWS, row_parts, block % row_parts);
         let columns = part(s.n, Self::GROUP, column_parts, task.index() % column_parts);
-        let output = task.output_ptr::<f32>(0).wrapping_add((batch * s.m + rows.start) * s.n);
+        let output = task
+            .output_ptr::<f32>(0, s.batches * s.m * s.n)
+            .wrapping_add((batch * s.m + rows.start) * s.n);
         let (a_start, b_start) = s.offsets(batch);
         let a =
             task.input::<f32>(0).get(a_start + rows.start * s.a_strides[0]..).unwrap_or_default();

@@ -123,3 +123,39 @@ fn a_bounded_kernel_runs_only_when_allowed_and_diff_finds_its_first_node() -> Re
     assert_eq!(model.decode_program().plan().bounded_kernels(), ["cpu/mine"]);
     Ok(())
 }
+
+/// Lowers every node as it lowered its first.
+struct Forgetful(&'static dyn Kernel, std::sync::OnceLock<Result<Lowering>>);
+
+impl Kernel for Forgetful {
+    fn name(&self) -> &str {
+        "forgetful"
+    }
+
+    fn backend(&self) -> &str {
+        "cpu"
+    }
+
+    fn op(&self) -> &str {
+        "matmul"
+    }
+
+    fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
+        self.1.get_or_init(|| self.0.lower(site)).clone()
+    }
+}
+
+#[test]
+fn work_that_was_lowered_for_another_node_is_an_error_not_a_stray_write() -> Result<()> {
+    let mut registry = Registry::linked()?.clone();
+    let plain = *registry.kernels().iter().find(|kernel| kernel.id() == "cpu/matmul").unwrap();
+    registry.add_kernel(Box::leak(Box::new(Forgetful(plain, Default::default()))))?;
+    let device = Device::open_in(&registry, "cpu", &DeviceOptions::new())?;
+    let [column, row] = [[1, 300, 1], [1, 1, 300]].map(|shape| crate::uniform(0, &shape, 1.0));
+    device.eval("matmul", &[column.clone(), row.clone()], &Default::default())?;
+    crate::assert_error(
+        device.eval("matmul", &[row, column], &Default::default()),
+        "the output has another size",
+    );
+    Ok(())
+}

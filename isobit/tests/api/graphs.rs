@@ -180,6 +180,18 @@ fn no_hash_in_a_trace_depends_on_the_device_or_the_compiler() -> Result<()> {
 }
 
 #[test]
+fn billions_of_queries_with_nothing_to_compute_cost_nothing() -> Result<()> {
+    let empty = |rows: usize| Tensor::new::<f32>([rows, 0], &[]);
+    let outputs = cpu().eval(
+        "attention",
+        &[empty(i32::MAX as usize)?, empty(1)?, empty(1)?],
+        &Attrs::new(),
+    )?;
+    assert_eq!(outputs, [empty(i32::MAX as usize)?]);
+    Ok(())
+}
+
+#[test]
 fn device_options_are_checked() {
     let open = |name, value| Device::open_with("cpu", &DeviceOptions::new().with(name, value));
     assert_error(open("threads", "0"), "`threads` must be from 1");

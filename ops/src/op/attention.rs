@@ -101,14 +101,20 @@ impl Op for Attention {
         }
         let visible = if let Some(&visible) = inputs.get(3) {
             g.broadcast_to(visible, &counts)?
+        } else if call.outputs()[0].is_empty() {
+            // There could be billions of counts for nothing.
+            return Ok(Some(vec![g.constant(Tensor::new::<f32>(call.outputs()[0].shape(), &[])?)]));
         } else {
             let causal = call.attr::<bool>("causal")?;
             let seen = |query: usize| {
                 if causal { (s.keys + query + 1).saturating_sub(s.queries) } else { s.keys }
             };
-            let seen: Vec<i32> =
-                (0..s.batches * s.queries).map(|i| seen(i % s.queries) as i32).collect();
-            g.constant(Tensor::new(counts, &seen)?)
+            g.constant(Tensor::filled_by(TensorType::new(I32, counts)?, |bytes| {
+                for (i, count) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+                    *count = (seen(i % s.queries) as i32).to_le_bytes();
+                }
+                Ok(())
+            })?)
         };
         let attrs = Attrs::new().with("scale", s.scale);
         Ok(Some(vec![g.op("attention", &[inputs[0], inputs[1], inputs[2], visible], &attrs)?]))
