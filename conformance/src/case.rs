@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use isobit_core::{Attrs, Call, Error, Graph, Hasher, Op, Result, Tensor};
+use isobit_core::{Attrs, Call, DType, Error, Graph, Hasher, Op, Result, Tensor};
 
 use crate::draw::{Data, Draw};
 
@@ -13,6 +13,8 @@ pub struct Example {
     pub(crate) inputs: Vec<Tensor>,
     pub(crate) attrs: Attrs,
     constants: Vec<usize>,
+    /// Inputs that are an earlier input again, and which.
+    aliases: Vec<(usize, usize)>,
     pub(crate) batch: Option<Batch>,
 }
 
@@ -27,7 +29,13 @@ pub(crate) struct Batch {
 impl Example {
     /// A call with these inputs, set at run time.
     pub fn new(inputs: impl Into<Vec<Tensor>>) -> Self {
-        Self { inputs: inputs.into(), attrs: Attrs::new(), constants: Vec::new(), batch: None }
+        Self {
+            inputs: inputs.into(),
+            attrs: Attrs::new(),
+            constants: Vec::new(),
+            aliases: Vec::new(),
+            batch: None,
+        }
     }
 
     /// Sets an attribute.
@@ -50,16 +58,41 @@ impl Example {
         Self { batch: Some(Batch { inputs: inputs.to_vec(), output }), ..self }
     }
 
+    fn with_some_constants(mut self, draw: &mut Draw) -> Self {
+        let certain = draw.below(self.inputs.len());
+        self.constants
+            .extend((0..self.inputs.len()).filter(|&input| input == certain || draw.below(2) == 0));
+        self
+    }
+
+    fn with_aliases(mut self) -> Self {
+        for input in 0..self.inputs.len() {
+            let ty = self.inputs[input].ty();
+            let is_twin = |&earlier: &usize| {
+                self.inputs[earlier].ty() == ty && ty.dtype().widened() == DType::F32
+            };
+            if let Some(earlier) = (0..input).find(is_twin) {
+                self.inputs[input] = self.inputs[earlier].clone();
+                self.aliases.push((input, earlier));
+                self.batch = None;
+            }
+        }
+        self
+    }
+
+    fn alias_of(&self, input: usize) -> Option<usize> {
+        self.aliases.iter().find(|&&(alias, _)| alias == input).map(|&(_, earlier)| earlier)
+    }
+
     /// The graph of the call. Inputs and outputs are named by number.
     pub(crate) fn graph(&self, op: &'static dyn Op) -> Result<Graph> {
         let mut g = Graph::new();
         let mut inputs = Vec::new();
         for (i, tensor) in self.inputs.iter().enumerate() {
-            let constant = self.constants.contains(&i);
-            inputs.push(if constant {
-                g.constant(tensor.clone())
-            } else {
-                g.input(&i.to_string(), tensor.dtype(), tensor.shape())?
+            inputs.push(match self.alias_of(i) {
+                Some(earlier) => inputs[earlier],
+                None if self.constants.contains(&i) => g.constant(tensor.clone()),
+                None => g.input(&i.to_string(), tensor.dtype(), tensor.shape())?,
             });
         }
         for (i, output) in g.apply(op, &inputs, &self.attrs)?.into_iter().enumerate() {
@@ -73,7 +106,7 @@ impl Example {
         self.inputs
             .iter()
             .enumerate()
-            .filter(|(i, _)| !self.constants.contains(i))
+            .filter(|(i, _)| !self.constants.contains(i) && self.alias_of(*i).is_none())
             .map(|(i, tensor)| (i.to_string(), tensor))
     }
 }
@@ -249,7 +282,13 @@ pub(crate) struct Case<'a> {
 
 impl Case<'_> {
     pub(crate) fn example(&self, seed: u64) -> Result<Example> {
-        (self.family.build)(&self.sizes, &mut Draw::new(seed, stream(&self.to_string()), self.data))
+        let mut draw = Draw::new(seed, stream(&self.to_string()), self.data);
+        let example = (self.family.build)(&self.sizes, &mut draw)?;
+        Ok(match self.data {
+            Data::Constant => example.with_some_constants(&mut draw),
+            Data::Aliased => example.with_aliases(),
+            _ => example,
+        })
     }
 }
 

@@ -28,12 +28,19 @@ pub(crate) enum Data {
     Ties,
     /// Any bit pattern.
     Bits,
+    /// Ordinary values, with some inputs made constants.
+    Constant,
+    /// Ordinary values, with float inputs of one type all being the same tensor.
+    Aliased,
 }
 
 impl Data {
-    pub(crate) const ALL: [Data; 10] = {
+    pub(crate) const ALL: [Data; 12] = {
         use Data::*;
-        [Ordinary, Sparse, Wide, Cancelling, Offset, Tiny, Special, Edges, Ties, Bits]
+        [
+            Ordinary, Sparse, Wide, Cancelling, Offset, Tiny, Special, Edges, Ties, Bits, Constant,
+            Aliased,
+        ]
     };
 
     pub(crate) fn name(self) -> String {
@@ -80,8 +87,7 @@ impl Draw {
 
     /// A tensor of any type, with the kind of data being tried.
     pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        // Rare enough that not every short row holds one, and so not every sum is NaN.
-        let rarity = 4 * shape.last().map_or(1, |&row| row.clamp(1, 64));
+        let row = shape.last().copied().unwrap_or(1);
         match dtype {
             DType::I32 => self.fill(shape, Self::int),
             DType::Bool => self.fill(shape, |draw| draw.below(2) == 1),
@@ -97,7 +103,7 @@ impl Draw {
             DType::F16 if self.data == Data::Tiny => {
                 self.fill(shape, |draw| draw.random.uniform() / 8192.0)?.to_dtype(dtype)
             }
-            _ => self.fill(shape, |draw| draw.float(rarity))?.to_dtype(dtype),
+            _ => self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype),
         }
     }
 
@@ -134,19 +140,25 @@ impl Draw {
         (f32::from(word as i16) + f32::from((word >> 16) as i16)) / 26_753.3
     }
 
-    fn float(&mut self, rarity: usize) -> f32 {
+    /// An element of a row of this length.
+    fn float(&mut self, row: usize) -> f32 {
         let data = self.data;
         match data {
-            Data::Sparse if self.below(8) == 0 => self.pick(&[-2.0, -1.0, 1.0, 2.0]),
+            // Few enough in any row that even bf16 holds the sum of their magnitudes.
+            Data::Sparse if self.below((row / 96).max(8)) == 0 => {
+                self.pick(&[-2.0, -1.0, 1.0, 2.0])
+            }
             Data::Sparse => 0.0,
             Data::Wide => self.random.uniform() * 128.0,
             Data::Cancelling if self.below(2) == 0 => self.pick(&[-1e8, 1e8, -4096.0, 4096.0]),
             Data::Offset => 10_000.0 + self.ordinary(),
             Data::Tiny => self.ordinary() * self.pick(&[1e-44, 1e-40, 1e-38, 1e-38, 1e-20, 1e-20]),
-            Data::Special if self.below(rarity) == 0 => self.pick(&EDGES[..7]),
+            // Rare enough that not every sum is NaN.
+            Data::Special if self.below(4 * row.clamp(1, 64)) == 0 => self.pick(&EDGES[..7]),
             Data::Edges => self.pick(&EDGES),
-            Data::Ties => self
-                .pick(&[-3.0, -3.0, -2.0, -2.0, -2.0, -1.5, -0.0, 0.0][..6 + 2 * (rarity / 4 % 2)]),
+            Data::Ties => {
+                self.pick(&[-3.0, -3.0, -2.0, -2.0, -2.0, -1.5, -0.0, 0.0][..6 + 2 * (row % 2)])
+            }
             _ => self.ordinary(),
         }
     }

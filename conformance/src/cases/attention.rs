@@ -2,7 +2,7 @@
 
 use isobit_core::{Result, Tensor};
 
-use super::around;
+use super::{any_shape, around, ranks};
 use crate::{Cases, Draw, Example};
 
 type Sizes = [usize; 7];
@@ -48,8 +48,29 @@ pub(super) fn cases() -> Vec<Cases> {
         spread,
         causal,
         ragged,
+        ranked(),
         rewritten.sizes([[1, 2, 2, 5, 7, 6, 3], [2, 1, 2, 5, 7, 6, 3], [2, 1, 1, 7, 5, 6, 3]]),
     ]
+}
+
+/// No head axis, or any number of batch axes. Keys and values have one shape, so they can be one tensor.
+fn ranked() -> Cases {
+    Cases::new("attention", "ranks", |[rank, _], draw| {
+        let batch = any_shape(rank.saturating_sub(3), draw)?;
+        let shape = |heads, positions| {
+            [&batch[..], &[heads, positions, 4][usize::from(rank < 3)..]].concat()
+        };
+        let visible = draw.indices(&[&batch[..], &[3]].concat(), 0..=5)?;
+        let inputs = [
+            draw.floats(&shape(4, 3))?,
+            draw.floats(&shape(2, 5))?,
+            draw.floats(&shape(2, 5))?,
+            visible,
+        ];
+        Ok(Example::new(inputs).with("scale", 0.3))
+    })
+    .sizes([[3, 0]])
+    .model_shapes(ranks(2))
 }
 
 fn qkv(
@@ -79,7 +100,8 @@ fn example(
     Ok(example.with("scale", 1.0 / (size.max(1) as f32).sqrt()).batched(&[(0, 2), (3, 1)], 2))
 }
 
-/// Each query sees any number of keys, or none. The last quarter is unused cache that holds NaN and ∞.
+/// Each query sees any number of keys, or none, at an unusual scale.
+/// The last quarter is unused cache that holds NaN and ∞.
 fn ragged(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
     let ([batch, _, _, queries, keys, ..], [q, k, v]) = (sizes, qkv(sizes, draw)?);
     let used = keys - keys / 4;
@@ -90,11 +112,9 @@ fn ragged(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
         };
         Tensor::new(tensor.shape(), &values.iter().enumerate().map(value).collect::<Vec<_>>())
     };
-    example(
-        [q, stale(k)?, stale(v)?],
-        draw.indices(&[batch * queries], 0..=used as i32)?.values()?,
-        sizes,
-    )
+    let visible = draw.indices(&[batch * queries], 0..=used as i32)?;
+    let example = example([q, stale(k)?, stale(v)?], visible.values()?, sizes)?;
+    Ok(example.with("scale", [1.0, 0.05, -0.4][draw.below(3)]))
 }
 
 /// Equal scores, and one nonzero value in each column, spread over the keys. Nothing cancels, so even

@@ -1,6 +1,6 @@
 use isobit_core::DType::{self, BF16, Bool, F16, F32, I32};
 
-use super::{PAST_THE_GRID, around};
+use super::{PAST_THE_GRID, any_shape, around, part_of, ranks};
 use crate::{Cases, Example};
 
 /// Ops, and the input types that each is tried with.
@@ -42,9 +42,12 @@ pub(super) fn cases() -> Vec<Cases> {
                     .filter(|_| types.len() > 1)
                     .map(|narrow| broadcast(op, name, types, narrow)),
             );
+            all.push(ranked(op, name, types, |example| example));
+            all.extend((types.len() > 1).then(|| outer(op, name, types)));
         }
     }
     all.push(flat("gelu", "tanh", &[F32], |example| example.with("approximate", "tanh")));
+    all.push(ranked("cast", "f32", &[F32], |example| example.with("dtype", F16)));
     all.push(flat("add", "narrow", &[F16, BF16], |example| example));
     for (from, &to) in
         DType::ALL.iter().flat_map(|from| DType::ALL.iter().map(move |to| (from, to)))
@@ -94,4 +97,29 @@ fn broadcast(op: &str, name: &str, types: &'static [DType], narrow: usize) -> Ca
     })
     .edges([[2, 0, 3, 2], [2, 3, 1100, 5]])
     .model_shapes((1..8).map(|missing| [3, 5, 19, missing]).chain([[1, 31, 576, 3]]))
+}
+
+/// Up to six axes, along which any of the inputs may broadcast.
+fn ranked(op: &str, name: &str, types: &'static [DType], finish: fn(Example) -> Example) -> Cases {
+    Cases::new(op, &format!("{name}-ranks"), move |[rank, form], draw| {
+        let shape = any_shape(rank, draw)?;
+        let input = |(input, &dtype)| {
+            let own = if input == form { shape.clone() } else { part_of(&shape, draw) };
+            draw.tensor(dtype, &own)
+        };
+        Ok(finish(Example::new(
+            types.iter().enumerate().map(input).collect::<Result<Vec<_>, _>>()?,
+        )))
+    })
+    .model_shapes(ranks(0))
+}
+
+/// Columns against rows, so that every input broadcasts.
+fn outer(op: &str, name: &str, types: &'static [DType]) -> Cases {
+    Cases::new(op, &format!("{name}-outer"), move |[rows, columns], draw| {
+        let input =
+            |(input, &dtype): (usize, _)| draw.tensor(dtype, &[[rows, 1], [1, columns]][input % 2]);
+        Ok(Example::new(types.iter().enumerate().map(input).collect::<Result<Vec<_>, _>>()?))
+    })
+    .model_shapes([[5, 19], [40, 70]])
 }

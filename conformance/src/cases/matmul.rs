@@ -1,15 +1,17 @@
 use isobit_core::DType::{self, BF16, F16, F32};
 
-use super::around;
+use super::{any_shape, around, part_of, ranks};
 use crate::{Cases, Example};
 
 pub(super) fn cases() -> Vec<Cases> {
-    let mut all = vec![batched(), vectors()];
+    let mut all = Vec::new();
     for dtype in [F32, F16, BF16] {
         for flags in 0..8 {
             all.push(plain(dtype, [flags & 1 == 1, flags & 2 == 2], flags & 4 == 4));
         }
     }
+    all.extend([F32, F16, BF16].map(batched_forms));
+    all.extend([batched(), ranked(), vectors()]);
     all
 }
 
@@ -65,6 +67,34 @@ fn batched() -> Cases {
     })
     .model_shapes((0..16).map(|missing| [7, 130, 18, missing]))
     .up_to([20, 300, 40, 15])
+}
+
+/// Batches in each of the four orientations, as `q · kᵀ` and gradients have them.
+fn batched_forms(dtype: DType) -> Cases {
+    Cases::new("matmul", &format!("batched-{dtype}"), move |[m, k, n, form], draw| {
+        let (transpose_a, transpose_b) = (form & 1 == 1, form & 2 == 2);
+        let a = draw.floats(&if transpose_a { [3, k, m] } else { [3, m, k] })?;
+        let b = draw.tensor(dtype, &if transpose_b { [3, n, k] } else { [3, k, n] })?;
+        let example =
+            Example::new([a, b]).with("transpose_a", transpose_a).with("transpose_b", transpose_b);
+        Ok(example.batched(&[(0, 0), (1, 0)], 0))
+    })
+    .sizes([[3, 20, 5, 2]])
+    .model_shapes((0..4).flat_map(|form| [[1, 64, 35, form], [15, 140, 18, form]]))
+}
+
+/// Up to four batch axes. The matrices are square, so that the operands can also be one tensor.
+fn ranked() -> Cases {
+    Cases::new("matmul", "ranks", |[rank, form], draw| {
+        let batch = any_shape(rank.saturating_sub(2), draw)?;
+        let [a, b] = [1, 2].map(|narrow| {
+            [if form == narrow { part_of(&batch, draw) } else { batch.clone() }, vec![5, 5]]
+                .concat()
+        });
+        Ok(Example::new([draw.floats(&a)?, draw.floats(&b)?]).with("transpose_b", rank % 2 == 0))
+    })
+    .sizes([[2, 0], [3, 0]])
+    .model_shapes(ranks(2))
 }
 
 /// The forms that the builder rewrites: vectors, and batches that share one matrix.

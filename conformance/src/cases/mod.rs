@@ -1,4 +1,4 @@
-//! The built-in cases, one file for each family of ops.
+//! The built-in cases, one file for each family of ops. The families that shrink best come first.
 
 mod attention;
 mod elementwise;
@@ -6,7 +6,7 @@ mod matmul;
 mod movement;
 mod rows;
 
-use crate::Cases;
+use crate::{Cases, Draw};
 
 /// One more than a grid of 65,535 groups of 256 covers.
 const PAST_THE_GRID: usize = 16_776_961;
@@ -19,4 +19,21 @@ pub(crate) fn built_in() -> Vec<Cases> {
 /// Each size, one less and one more.
 fn around(sizes: &'static [usize]) -> impl Iterator<Item = usize> + Clone {
     sizes.iter().flat_map(|&size| size - 1..=size + 1)
+}
+
+/// The ranks that every op is tried at, several times each, since the shapes are drawn.
+fn ranks(least: usize) -> impl Iterator<Item = [usize; 2]> {
+    (least..=6).flat_map(|rank| (0..3).map(move |form| [rank, form]))
+}
+
+/// A small shape of this rank.
+fn any_shape(rank: usize, draw: &mut Draw) -> isobit_core::Result<Vec<usize>> {
+    isobit_core::ensure!(rank <= 8, "a case has at most 8 axes");
+    Ok((0..rank).map(|_| [1, 2, 2, 3, 3, 4][draw.below(6)]).collect())
+}
+
+/// A shape that broadcasts to `shape`: some sizes are 1, and some leading axes are gone.
+fn part_of(shape: &[usize], draw: &mut Draw) -> Vec<usize> {
+    let dropped = draw.below(2) * draw.below(shape.len() + 1);
+    shape[dropped..].iter().map(|&size| if draw.below(3) == 0 { 1 } else { size }).collect()
 }

@@ -1,7 +1,7 @@
 use isobit_core::DType::{self, Bool, F32, I32};
 use isobit_core::Result;
 
-use super::around;
+use super::{any_shape, around, part_of, ranks};
 use crate::{Cases, Draw, Example};
 
 pub(super) fn cases() -> Vec<Cases> {
@@ -68,7 +68,33 @@ pub(super) fn cases() -> Vec<Cases> {
             }),
         ]);
     }
+    all.extend(["transpose", "broadcast_to", "slice", "concat", "write"].map(ranked));
     all
+}
+
+/// Up to six axes, in any order or along any of them.
+fn ranked(op: &'static str) -> Cases {
+    Cases::new(op, "ranks", move |[rank, _], draw| {
+        let shape = any_shape(rank.max(1), draw)?;
+        let (axis, x) = (draw.below(shape.len()), draw.floats(&shape)?);
+        let thin = draw.floats(&[&shape[..axis], &[1], &shape[axis + 1..]].concat())?;
+        Ok(match op {
+            "transpose" => {
+                let mut axes: Vec<usize> = (0..shape.len()).collect();
+                (1..axes.len()).for_each(|i| axes.swap(i, draw.below(i + 1)));
+                Example::new([x]).with("axes", &axes[..])
+            }
+            "broadcast_to" => {
+                let from = part_of(&shape, draw);
+                Example::new([draw.floats(&from)?]).with("shape", &shape[..])
+            }
+            "slice" => Example::new([x]).with("axis", axis).with("start", 1).with("step", 1),
+            "concat" => Example::new([thin, x]).with("axis", axis),
+            _ => Example::new([x, thin, draw.indices(&[], 0..=shape[axis] as i32 - 1)?])
+                .with("axis", axis),
+        })
+    })
+    .model_shapes(ranks(1))
 }
 
 fn resized(mut shape: [usize; 3], form: usize, size: usize) -> [usize; 3] {

@@ -1,9 +1,9 @@
 //! Ops along an axis: reductions, softmax, norms, RoPE and sampling.
 
 use isobit_core::DType::{self, F32, I32};
-use isobit_core::Result;
+use isobit_core::{Result, Tensor, TensorType};
 
-use super::around;
+use super::{any_shape, around, part_of, ranks};
 use crate::{Cases, Draw, Example};
 
 pub(super) fn cases() -> Vec<Cases> {
@@ -25,9 +25,17 @@ pub(super) fn cases() -> Vec<Cases> {
                     cases
                 });
             }
+            all.push(ranked(op, move |shape, draw| {
+                Ok(Example::new([draw.tensor(dtypes[0], shape)?]))
+            }));
             all.push(other_axis(op, dtypes[0], |example| example));
         }
     }
+    all.extend([
+        spread("sum", 0.0),
+        spread("softmax", f32::NEG_INFINITY),
+        spread("log_softmax", f32::NEG_INFINITY),
+    ]);
     for op in ["sum", "max", "argmax"] {
         let several = move |[a, b, c]: [usize; 3], draw: &mut Draw| {
             Ok(Example::new([draw.floats(&[a, b, c])?])
@@ -37,11 +45,16 @@ pub(super) fn cases() -> Vec<Cases> {
         all.push(Cases::new(op, "several-axes", several).sizes([[5, 3, 231]]));
     }
     for (op, parameters) in [("rms_norm", 1), ("layer_norm", 2)] {
+        all.push(ranked(op, move |shape, draw| {
+            let row = &shape[shape.len() - 1..];
+            Ok(Example::new(
+                &[draw.floats(shape)?, draw.floats(row)?, draw.floats(row)?][..=parameters],
+            ))
+        }));
         all.push(rows(op, "f32", move |[rows, n], draw| {
             let inputs = [draw.floats(&[rows, n])?, draw.floats(&[n])?, draw.floats(&[n])?];
             Ok(Example::new(&inputs[..=parameters])
-                .with("eps", [1e-5, 1e-6, 0.0, 0.25][draw.below(4)])
-                .constant(1))
+                .with("eps", [1e-5, 1e-6, 0.0, 0.25][draw.below(4)]))
         }));
     }
     all.push(rows("top_k", "f32", |[rows, n], draw| {
@@ -49,6 +62,21 @@ pub(super) fn cases() -> Vec<Cases> {
         Ok(Example::new([draw.floats(&[rows, n])?]).with("k", k))
     }));
     all.push(other_axis("top_k", F32, |example| example.with("k", 1)));
+    all.push(ranked("top_k", |shape, draw| Ok(Example::new([draw.floats(shape)?]).with("k", 2))));
+    all.push(ranked("rope", |shape, draw| {
+        let (row, leading) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
+        let table = [part_of(leading, draw), vec![row / 2]].concat();
+        Ok(Example::new([draw.floats(shape)?, draw.floats(&table)?, draw.floats(&table)?]))
+    }));
+    all.push(ranked("random_bits", |shape, draw| {
+        Ok(Example::new([keys(shape, draw)?]).with("count", 5))
+    }));
+    all.push(ranked("sample", |shape, draw| {
+        Ok(Example::new([draw.floats(shape)?, keys(shape, draw)?])
+            .with("temperature", 1.0)
+            .with("top_k", 4)
+            .with("top_p", 1.0))
+    }));
     all.extend([rope(), random_bits()]);
     for (variant, temperature, top_k, top_p) in [
         ("greedy", 0.0, 0, 1.0),
@@ -91,6 +119,36 @@ fn rows(
         .limits([[65_536, 2], [1, 151_936]])
         .thorough([[512, 1536], [65_537, 33], [2, (1 << 21) + 1]])
         .up_to([40, 700])
+}
+
+/// Each run of 128 columns has a 1 in just one row, among values that count for nothing. Sums are then
+/// short enough for a narrow format's bound to notice any run that is left out.
+fn spread(op: &str, nothing: f32) -> Cases {
+    Cases::new(op, "spread", move |[rows, n], draw| {
+        let (len, place) = (TensorType::new(F32, [rows, n])?.len(), draw.below(64));
+        let value = |i: usize| {
+            if i % n % 128 == place && i % n / 128 % rows == i / n { 1.0 } else { nothing }
+        };
+        Ok(Example::new([Tensor::new([rows, n], &(0..len).map(value).collect::<Vec<_>>())?]))
+    })
+    .limits([[2, 576], [2, 49_152]])
+}
+
+/// Up to six axes, of which the last has an even size.
+fn ranked(
+    op: &str,
+    build: impl Fn(&[usize], &mut Draw) -> Result<Example> + Send + Sync + 'static,
+) -> Cases {
+    Cases::new(op, "ranks", move |[rank, form], draw| {
+        let shape = [any_shape(rank.max(1) - 1, draw)?, vec![6 + 14 * (form % 3)]].concat();
+        build(&shape, draw)
+    })
+    .model_shapes(ranks(1))
+}
+
+/// A key for each row of `shape`.
+fn keys(shape: &[usize], draw: &mut Draw) -> Result<Tensor> {
+    draw.indices(&[&shape[..shape.len() - 1], &[4]].concat(), i32::MIN..=i32::MAX)
 }
 
 fn other_axis(op: &str, dtype: DType, finish: fn(Example) -> Example) -> Cases {

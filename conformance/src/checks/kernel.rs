@@ -21,6 +21,9 @@ pub(crate) fn check(
     trial: &Trial<'_>,
 ) -> Verdict<Errors> {
     let mut instance = prepare(kernel, device, trial)?;
+    if trial.size() <= LARGE {
+        run_decoy(&mut instance, trial)?;
+    }
     let (first, expected) = (audited(&mut instance, POISONS[0])?, trial.expected()?);
     let enclosures = match kernel.grade() {
         Grade::Bounded(precision) => Some((precision, trial.enclosures(precision)?)),
@@ -67,6 +70,17 @@ fn prepare(kernel: &dyn Kernel, device: &Device, trial: &Trial<'_>) -> Verdict<I
         ));
     }
     Ok(trial.instance(&program)?)
+}
+
+/// Steps once on zeros, which are valid indices too. A kernel that keeps anything from its first
+/// inputs is then wrong on the real ones.
+fn run_decoy(instance: &mut Instance, trial: &Trial<'_>) -> Verdict {
+    for (name, tensor) in trial.example.feeds() {
+        // An input that refuses zeros keeps its real value.
+        instance.set(&name, &Tensor::filled_by(tensor.ty().clone(), |_| Ok(()))?).ok();
+    }
+    audited(instance, POISONS[0])?;
+    Ok(trial.example.feeds().try_for_each(|(name, tensor)| instance.set(&name, tensor))?)
 }
 
 fn audited(instance: &mut Instance, poison: u8) -> Verdict<Vec<Tensor>> {

@@ -92,6 +92,10 @@ impl fmt::Display for Mismatch<'_> {
             show(self.expected, expected)
         )?;
         match format_of(dtype).and_then(|format| ulps(format, got, expected)) {
+            Some(0.0) if got == 0.0 && self.got != self.expected => f.write_str(", the other zero"),
+            None if got.is_nan() && !expected.is_nan() => {
+                f.write_str(" (memory that was never written also reads as NaN)")
+            }
             Some(ulps) if ulps < 1e6 => write!(f, ", {ulps} ULP apart"),
             Some(ulps) => write!(f, ", {ulps:.1e} ULP apart"),
             None => Ok(()),

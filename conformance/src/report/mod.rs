@@ -31,8 +31,12 @@ pub struct Outcome {
     pub status: Status,
     /// How many cases it passed.
     pub cases: usize,
+    /// How many more it was offered and did not take.
+    pub declined: usize,
     /// On ordinary data: a bounded kernel's distance from the reference, or the reference's from f64.
     pub errors: Option<Errors>,
+    /// Whether skipping it leaves the device complete. A primitive that lacks a kernel has its own row.
+    pub(crate) optional: bool,
 }
 
 /// A verdict.
@@ -105,13 +109,19 @@ impl Outcome {
             grade: Grade::Exact,
             status,
             cases: 0,
+            declined: 0,
             errors: None,
+            optional: false,
         }
     }
 
     /// The failure, if it failed.
     pub fn failure(&self) -> Option<&Failure> {
         if let Status::Failed(failure) = &self.status { Some(failure) } else { None }
+    }
+
+    fn is_about_device(&self) -> bool {
+        self.name == "device" && self.op.is_none()
     }
 
     fn skip(&self) -> Option<&str> {
@@ -130,6 +140,7 @@ impl Outcome {
             "grade": self.grade.to_string(),
             "status": if self.failure().is_some() { "failed" } else if self.skip().is_some() { "skipped" } else { "passed" },
             "cases": self.cases,
+            "declined": self.declined,
             "reason": self.skip(),
             "failure": self.failure().map(failure),
             "worst_ulps": self.errors.as_ref().map(Errors::worst_ulps),
@@ -171,6 +182,16 @@ impl Report {
         self.failed() == 0 && self.passed() > 0
     }
 
+    /// Whether it is a pass in which nothing was skipped, apart from devices that this machine lacks
+    /// and kernels that are meant for other devices.
+    /// For a run of every op, this means that the backends are complete.
+    pub fn is_complete_pass(&self) -> bool {
+        let is_gap = |outcome: &Outcome| {
+            outcome.skip().is_some() && !outcome.is_about_device() && !outcome.optional
+        };
+        self.is_pass() && !self.outcomes.iter().any(is_gap)
+    }
+
     /// The counts and every result, as JSON.
     pub fn to_json(&self) -> String {
         self.json().to_string()
@@ -189,12 +210,8 @@ impl Report {
 
     /// The devices that ran anything, and a row for each kernel or check.
     fn matrix(&self) -> (Vec<&str>, Vec<Row<'_>>) {
-        let shown = || {
-            self.outcomes
-                .iter()
-                .enumerate()
-                .filter(|(_, outcome)| outcome.name != "device" || outcome.op.is_some())
-        };
+        let shown =
+            || self.outcomes.iter().enumerate().filter(|(_, outcome)| !outcome.is_about_device());
         let mut devices: Vec<&str> = Vec::new();
         for (_, outcome) in shown() {
             devices

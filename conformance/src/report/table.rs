@@ -15,7 +15,12 @@ pub(super) fn cell(outcome: &Outcome) -> String {
             let error = errors
                 .as_ref()
                 .map_or(String::new(), |errors| format!(", {} ULP", short(errors.worst_ulps())));
-            format!("{grade} {}{error}", outcome.cases)
+            let offered = if outcome.declined > 0 {
+                format!(" of {}", outcome.cases + outcome.declined)
+            } else {
+                String::new()
+            };
+            format!("{grade} {}{offered}{error}", outcome.cases)
         }
     }
 }
@@ -44,7 +49,7 @@ impl fmt::Display for Report {
         }
         writeln!(
             text,
-            "\nEach cell counts cases. ULP is the worst error on ordinary data; the reference's is against f64."
+            "\nCells count the cases passed, out of those offered if any were declined.\nULP is the worst error on ordinary data; the reference's is against f64."
         )?;
         for outcome in &self.outcomes {
             outcome

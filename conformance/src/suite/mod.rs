@@ -19,7 +19,7 @@ use crate::{Cases, Outcome, REFERENCE, Report, Status, cases};
 /// ```
 /// # use isobit_conformance::Suite;
 /// let report = Suite::new().backend("reference").op("sum").run()?;
-/// assert!(report.is_pass(), "{report}");
+/// assert!(report.is_complete_pass(), "{report}");
 /// # Ok::<(), isobit_core::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -325,13 +325,7 @@ fn run_all(
 /// Runs a check, turning a backend's panic into its failure.
 fn guarded<T>(check: impl FnOnce() -> crate::checks::Verdict<T>) -> crate::checks::Verdict<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or_else(|panic| {
-        let message = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Err(crate::checks::Miss::Failed(
-            "running",
-            format!("it panicked: {}", message.unwrap_or("no message")),
-        ))
+        let message = isobit_core::internal::panic_message(&*panic);
+        Err(crate::checks::Miss::Failed("running", format!("it panicked: {message}")))
     })
 }

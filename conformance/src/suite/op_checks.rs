@@ -24,7 +24,9 @@ struct Tally<'a> {
     target: &'a Target,
     subject: Subject,
     cases: usize,
-    declined: Option<String>,
+    declined: usize,
+    /// Why it declined the first case that it did.
+    reason: Option<String>,
     errors: Errors,
     failure: Option<Failure>,
 }
@@ -67,7 +69,7 @@ impl Run<'_> {
         for (target, gap) in self.targets.iter().zip(gaps) {
             let own = || tallies.iter().filter(|tally| std::ptr::eq(tally.target, target));
             let has_failed = own().any(|tally| tally.failure.is_some());
-            outcomes.extend(own().filter_map(|tally| self.outcome(tally, op)));
+            outcomes.extend(own().filter_map(|tally| self.outcome(tally, op, &tallies)));
             if let Some(gap) = gap.filter(|_| {
                 !has_failed && self.suite.kernels.is_empty() && target.device.backend() != REFERENCE
             }) {
@@ -109,7 +111,8 @@ impl Run<'_> {
             target,
             subject,
             cases: 0,
-            declined: None,
+            declined: 0,
+            reason: None,
             errors: Errors::default(),
             failure: None,
         };
@@ -146,7 +149,10 @@ impl Run<'_> {
                     tally.errors.merge(&errors);
                 }
             }
-            Err(Miss::Declined(reason)) => drop(tally.declined.get_or_insert(reason)),
+            Err(Miss::Declined(reason)) => {
+                tally.declined += 1;
+                tally.reason.get_or_insert(reason);
+            }
             Err(Miss::Failed(check, detail)) => {
                 let fails = |case: &Case<'_>| {
                     let trial = self.trial(op, case).ok().filter(|trial| tally.applies(trial))?;
@@ -175,13 +181,18 @@ impl Run<'_> {
         }
     }
 
-    fn outcome(&self, tally: &Tally<'_>, op: &dyn Op) -> Option<Outcome> {
-        let status = match (&tally.failure, tally.subject, tally.declined.clone()) {
+    fn outcome(&self, tally: &Tally<'_>, op: &dyn Op, all: &[Tally<'_>]) -> Option<Outcome> {
+        // A kernel may be meant for only some of its backend's devices.
+        let id = |tally: &Tally<'_>| tally.kernel().map(|kernel| kernel.id());
+        let reached = all
+            .iter()
+            .any(|other| id(other) == id(tally) && (other.cases > 0 || other.failure.is_some()));
+        let status = match (&tally.failure, tally.subject, tally.reason.clone()) {
             (Some(failure), ..) => Status::Failed(Box::new(failure.clone())),
             (None, Subject::Decomposed, Some(reason)) => Status::Skipped(reason),
             _ if tally.cases > 0 => Status::Passed,
             (None, Subject::Decomposed, None) => return None,
-            (None, Subject::Kernel(_), reason) if self.suite.cases.is_empty() => {
+            (None, Subject::Kernel(_), reason) if self.suite.cases.is_empty() && !reached => {
                 let reason = reason.unwrap_or_else(|| {
                     format!("`{}` has no cases; add them with `Suite::with_cases`", op.name())
                 });
@@ -205,6 +216,8 @@ impl Run<'_> {
             op,
             grade,
             cases: tally.cases,
+            declined: tally.declined,
+            optional: tally.kernel().is_some(),
             errors,
             ..Outcome::new(&tally.target.name, &name, status)
         })

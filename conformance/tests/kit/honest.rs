@@ -8,6 +8,8 @@
 use isobit_core::{FloatFormat, Grade, Precision};
 use isobit_ops::shape::{AttentionShape, MatmulShape};
 
+use isobit_runtime::Device;
+
 use crate::shadow::{BOUNDED, Compute, Launch, Shadow, flush, outcome, suite, to_f16};
 
 fn outside_matmul(l: &mut Launch<'_>) -> Vec<f32> {
@@ -79,8 +81,16 @@ fn online_attention(l: &mut Launch<'_>) -> Vec<f32> {
 fn other_formulas_and_narrower_formats_pass_when_declared() {
     let flushing = Grade::Bounded(Precision::uniform(FloatFormat::F32).flushing());
     let half = Grade::Bounded(Precision::uniform(FloatFormat::F16));
-    let kernels: [(&str, Grade, Compute); 11] = [
+    let kernels: [(&str, Grade, Compute); 12] = [
         ("exp", BOUNDED, |l| l.map(|x| (x * std::f32::consts::LOG2_E).exp2())),
+        ("div", BOUNDED, |l| {
+            l.change::<f32>(1, |i, b| 1.0 / b[i]);
+            Device::open("reference").unwrap().eval("mul", &l.inputs, &Default::default()).unwrap()
+                [0]
+            .values()
+            .unwrap()
+            .to_vec()
+        }),
         ("sin", BOUNDED, |l| l.map(f32::sin)),
         ("log", half, |l| l.map(|x| to_f16(to_f16(x).ln()))),
         ("sigmoid", flushing, |l| l.map(|x| 1.0 / (1.0 + (-x).exp()))),

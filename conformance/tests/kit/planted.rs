@@ -5,6 +5,7 @@
     reason = "the faults use the platform's functions, as real ones do"
 )]
 
+use isobit_conformance::Suite;
 use isobit_core::float::soft_fma;
 use isobit_core::{Call, FloatFormat, Grade, Precision};
 use isobit_ops::shape::{AttentionShape, MatmulShape};
@@ -32,12 +33,12 @@ const WRONG: &[(&str, &str, Compute)] = &[
     ("unwritten output", "matmul", |l| if l.floats(0).is_empty() { Vec::new() } else { l.right() }),
     ("write past the end", "neg", |l| {
         // SAFETY: only the suite runs this kernel, and it puts a guard band there.
-        unsafe { l.task.output_ptr::<f32>(0).add(l.floats(0).len()).write(0.0) };
+        unsafe { l.task.output_ptr::<f32>(0, l.floats(0).len()).add(l.floats(0).len()).write(0.0) };
         l.right()
     }),
     ("write before the start", "neg", |l| {
         // SAFETY: as above.
-        unsafe { l.task.output_ptr::<f32>(0).sub(1).write(0.0) };
+        unsafe { l.task.output_ptr::<f32>(0, l.floats(0).len()).sub(1).write(0.0) };
         l.right()
     }),
     ("changed input", "abs", |l| {
@@ -99,6 +100,10 @@ const WRONG: &[(&str, &str, Compute)] = &[
         let queries = AttentionShape::of(l.call).unwrap().queries;
         l.change::<i32>(3, |i, visible| visible[i].min((i % queries + 1) as i32)).right()
     }),
+    ("ignores the scale", "attention", |l| {
+        let s = AttentionShape::of(l.call).unwrap();
+        l.change::<f32>(0, |i, q| q[i] * (1.0 / (s.size as f32).sqrt() / s.scale)).right()
+    }),
     ("rotated KV heads", "attention", |l| {
         let s = AttentionShape::of(l.call).unwrap();
         let next = |width: usize| {
@@ -138,6 +143,18 @@ const WRONG: &[(&str, &str, Compute)] = &[
         l.rows().map(|row| f32::from_bits(last(row) as u32)).collect()
     }),
     ("flushed subnormals", "mul", |l| l.right().into_iter().map(flush).collect()),
+    ("wrong past three axes", "neg", |l| {
+        if l.inputs[0].shape().len() > 3 { l.map(|x| x) } else { l.right() }
+    }),
+    ("wrong when both operands are one", "div", |l| {
+        let aliased = std::ptr::eq(l.task.input::<f32>(0), l.task.input::<f32>(1));
+        if aliased { l.map(|x| x) } else { l.right() }
+    }),
+    ("wrong on a constant", "abs", |l| if l.first_is_constant { l.map(|x| x) } else { l.right() }),
+    ("keeps its first input", "neg", |l| {
+        l.inputs = l.memory.get_or_init(|| l.inputs.clone()).clone();
+        l.right()
+    }),
     ("all NaN", "silu", |l| l.map(|_| f32::NAN)),
     ("panic", "relu", |l| {
         if l.floats(0).len() == 77 { std::panic::resume_unwind(Box::new(())) } else { l.right() }
@@ -210,10 +227,7 @@ fn is_model_shape(call: &Call) -> bool {
             .is_ok_and(|s| (s.k, s.n) == (576, 192) || (s.k, s.n) == (1536, 576)),
         "attention" => AttentionShape::of(call)
             .is_ok_and(|s| (s.heads, s.size, s.keys, s.value_size) == (9, 64, 300, 64)),
-        _ => {
-            call.inputs()[0].dtype() == isobit_core::DType::F32
-                && call.inputs()[0].shape() == [17, 576]
-        }
+        _ => call.inputs()[0].shape() == [2, 49_152],
     }
 }
 
@@ -222,9 +236,11 @@ fn drop_a_chunk(l: &mut Launch<'_>) -> Vec<f32> {
     let (input, step, len) = match l.call.op().name() {
         "attention" => (2, 64, 300),
         "matmul" => MatmulShape::of(l.call).map(|s| (0, s.a_strides[1], s.k)).unwrap(),
-        _ => (0, 1, 576),
+        _ => (0, 1, 49_152),
     };
-    l.change::<f32>(input, |i, old| if i / step % len / 128 == 1 { 0.0 } else { old[i] }).right()
+    let nothing = if l.call.op().name() == "softmax" { f32::NEG_INFINITY } else { 0.0 };
+    l.change::<f32>(input, |i, old| if i / step % len / 128 == 1 { nothing } else { old[i] })
+        .right()
 }
 
 #[test]
@@ -240,7 +256,7 @@ fn gross_faults_fail_at_model_shapes_in_every_declared_precision() {
         let precision =
             Precision::new(formats[choice & 3], formats[choice >> 2 & 3], formats[choice >> 4 & 3]);
         let grade = Grade::Bounded(if choice < 64 { precision } else { precision.flushing() });
-        for (op, (fault, compute)) in ["matmul", "sum", "attention"]
+        for (op, (fault, compute)) in ["matmul", "sum", "softmax", "attention"]
             .into_iter()
             .flat_map(|op| faults.map(|fault| (op, fault)))
         {
@@ -250,5 +266,20 @@ fn gross_faults_fail_at_model_shapes_in_every_declared_precision() {
             });
         }
     }
-    assert_each_fails_by_name(&kernels);
+    // One case of each op, which a quick run includes.
+    let cases = [
+        "matmul/bf16-tb-constant/1x576x192/sparse",
+        "sum/spread/2x49152/ordinary",
+        "softmax/spread/2x49152/ordinary",
+        "attention/spread/1x3x3x1x300x64x64/ordinary",
+    ];
+    let report = cases.into_iter().fold(suite(&kernels), Suite::case).run().unwrap();
+    for kernel in &kernels {
+        assert_eq!(
+            outcome(&report, &kernel.name).failure().map(|failure| &*failure.check),
+            Some("bound"),
+            "{}",
+            kernel.name
+        );
+    }
 }

@@ -1,5 +1,7 @@
 //! Test kernels that start from the right answer, so that each differs from it in one way only.
 
+use std::sync::OnceLock;
+
 use isobit_backend_cpu::{Task, Work};
 use isobit_conformance::{Outcome, Report, Suite};
 use isobit_core::{
@@ -17,6 +19,9 @@ pub(crate) struct Launch<'a> {
     pub(crate) task: &'a Task<'a>,
     pub(crate) threads: usize,
     pub(crate) inputs: Vec<Tensor>,
+    pub(crate) first_is_constant: bool,
+    /// Lasts from one step of a program to the next.
+    pub(crate) memory: &'a OnceLock<Vec<Tensor>>,
 }
 
 impl Launch<'_> {
@@ -125,13 +130,21 @@ impl Kernel for Shadow {
             return Err(Error::unsupported("not this call"));
         }
         let (call, threads, compute) = (site.call().clone(), Work::threads(site)?, self.compute);
+        let (first_is_constant, memory) = (site.is_constant(0), OnceLock::new());
         let work = Work::new(1, move |task| {
             let input = |(i, ty): (usize, &isobit_core::TensorType)| {
                 Tensor::from_bytes(ty.clone(), task.input(i))?.to_dtype(ty.dtype().widened())
             };
             let inputs =
                 call.inputs().iter().enumerate().map(input).collect::<Result<_>>().unwrap();
-            let values = compute(&mut Launch { call: &call, task, threads, inputs });
+            let values = compute(&mut Launch {
+                call: &call,
+                task,
+                threads,
+                inputs,
+                first_is_constant,
+                memory: &memory,
+            });
             // SAFETY: there is only one task.
             unsafe { task.output(0, 0..values.len()) }.copy_from_slice(&values);
         });

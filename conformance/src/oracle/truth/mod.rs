@@ -270,8 +270,8 @@ fn element(op: &str, x: &[Array], attrs: &Attrs, index: &[usize]) -> Option<f64>
             f64::from(draws::word(&x[0].line(index, index.len() - 1), index[index.len() - 1]) as i32)
         }
         "sample" => {
-            draws::sample(&x[0].line(&[index[0], 0], 1), &x[1].line(&[index[0], 0], 1), attrs)?
-                as f64
+            let row = |x: &Array| x.line(&[index, &[0]].concat(), index.len());
+            draws::sample(&row(&x[0]), &row(&x[1]), attrs)? as f64
         }
         "rope" => {
             let (last, half) = (index.len() - 1, x[0].shape[index.len() - 1] / 2);
@@ -335,21 +335,23 @@ fn matmul(a: &Array, b: &Array, attrs: &Attrs, index: &[usize]) -> f64 {
 }
 
 fn attention(x: &[Array], attrs: &Attrs, index: &[usize]) -> f64 {
-    let (q, k, v) = (&x[0], &x[1], &x[2]);
-    let [batch, head, query, column] = [0, 1, 2, 3].map(|axis| index[axis]);
-    let (kv_head, keys) = (head * k.shape[1] / q.shape[1], k.shape[2]);
+    let (q, k, v, rank) = (&x[0], &x[1], &x[2], index.len());
+    let (batch, query, keys) =
+        (&index[..rank.saturating_sub(3)], index[rank - 2], k.shape[rank - 2]);
+    let kv_head = rank.checked_sub(3).map(|axis| index[axis] * k.shape[axis] / q.shape[axis]);
+    let place = |key| [batch, kv_head.as_slice(), &[key, index[rank - 1]]].concat();
     let visible = match x.get(3) {
-        Some(counts) => counts.at(&[batch, query]) as usize,
+        Some(counts) => counts.at(&[batch, &[query]].concat()) as usize,
         None if attrs.has("causal") => {
-            (0..keys).filter(|key| key + q.shape[2] <= query + keys).count()
+            (0..keys).filter(|key| key + q.shape[rank - 2] <= query + keys).count()
         }
         None => keys,
     };
-    let scale = f64::from(attrs.get("scale").unwrap_or((q.shape[3] as f64).sqrt().recip() as f32));
-    let query = q.line(index, 3);
+    let scale =
+        f64::from(attrs.get("scale").unwrap_or((q.shape[rank - 1] as f64).sqrt().recip() as f32));
+    let query = q.line(index, rank - 1);
     let score = |key| {
-        query.iter().zip(k.line(&[batch, kv_head, key, 0], 3)).map(|(q, k)| q * k).sum::<f64>()
-            * scale
+        query.iter().zip(k.line(&place(key), rank - 1)).map(|(q, k)| q * k).sum::<f64>() * scale
     };
     let scores: Vec<f64> = (0..visible).map(score).collect();
     let top = max(&scores);
@@ -357,6 +359,6 @@ fn attention(x: &[Array], attrs: &Attrs, index: &[usize]) -> f64 {
     scores
         .iter()
         .enumerate()
-        .map(|(key, score)| (score - top).exp() / total * v.at(&[batch, kv_head, key, column]))
+        .map(|(key, score)| (score - top).exp() / total * v.at(&place(key)))
         .sum()
 }
