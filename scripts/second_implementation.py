@@ -323,6 +323,13 @@ def write(target: Array, part: Array, position: Array, axis: int = 0) -> Array:
     return out
 
 
+def chain(*inputs: Array, program: str) -> Array:
+    values = list(inputs)
+    for op, operands in re.findall(r"(\w+)\(([\d,]+)\)", program):
+        values.append(OPS[op](*(values[int(i)] for i in operands.split(","))))
+    return values[-1]
+
+
 OPS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -385,6 +392,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "concat": lambda *parts, axis=0: np.concatenate(parts, axis),
     "write": write,
     "copy": np.copy,
+    "chain": chain,
 }
 
 # Hashes and the pinned lines
@@ -427,10 +435,10 @@ def make_input(dtype: str, sizes: str, fill: str, stream: int) -> Array:
 
 
 def attribute(text: str) -> object:
-    if "," in text:
-        return tuple(map(int, text.split(",")))
     if text[0].isalpha():
         return {"true": True, "false": False}.get(text, text)
+    if "," in text:
+        return tuple(map(int, text.split(",")))
     return int(text) if text.lstrip("-").isdigit() else float(text)
 
 

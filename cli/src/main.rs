@@ -14,7 +14,7 @@ mod output;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bench, conform, devices, diff, generate, logits, op};
+use commands::{bench, conform, devices, diff, export, generate, logits, op};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]
@@ -36,6 +36,7 @@ enum Command {
     Conform(conform::Conform),
     Diff(diff::Diff),
     Bench(bench::Bench),
+    Export(export::Export),
     Devices(devices::Devices),
 }
 
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
         Command::Conform(command) => command.run(),
         Command::Diff(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Export(command) => command.run(),
         Command::Devices(command) => command.run(),
     };
     result.unwrap_or_else(|error| {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use isobit::models::{Download, Model, ModelOptions};
-use isobit::{CompileOptions, Device, DeviceOptions, Error, Result};
+use isobit::{Attrs, CompileOptions, Device, DeviceOptions, Error, Result};
 
 use crate::output;
 
@@ -30,19 +30,25 @@ pub(crate) struct Tuning {
     /// Instruction set of the cpu backend [default: the best here]
     #[arg(long, value_parser = ["scalar", "avx2", "avx512", "neon"])]
     isa: Option<String>,
+    /// Adapter of the wgpu backend, by index or by part of its name [default: the first]
+    #[arg(long, value_name = "NAME")]
+    adapter: Option<String>,
+    /// Exact arithmetic of the wgpu backend [default: auto, the fastest that is exact there]
+    #[arg(long, value_parser = ["auto", "guarded", "integer"])]
+    arithmetic: Option<String>,
 }
 
 impl Tuning {
     /// The settings that apply to `backend`. A script may then pass the same flags to every backend.
     pub(crate) fn options(&self, backend: &str) -> DeviceOptions {
         let given = [
-            ("threads", self.threads.map(|threads| threads.to_string())),
-            ("isa", self.isa.clone()),
+            ("cpu", "threads", self.threads.map(|threads| threads.to_string())),
+            ("cpu", "isa", self.isa.clone()),
+            ("wgpu", "adapter", self.adapter.clone()),
+            ("wgpu", "arithmetic", self.arithmetic.clone()),
         ];
-        let given = given
-            .into_iter()
-            .filter(|_| backend == "cpu")
-            .filter_map(|(name, value)| Some((name, value?)));
+        let given = given.into_iter().filter(|(owner, ..)| *owner == backend);
+        let given = given.filter_map(|(_, name, value)| Some((name, value?)));
         given.fold(DeviceOptions::new(), |options, (name, value)| options.with(name, value))
     }
 }
@@ -63,25 +69,36 @@ impl DeviceArgs {
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub(crate) struct ModelArgs {
+pub(crate) struct ModelSource {
     /// A Hugging Face id, a folder, random:tiny or random:135m
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
     /// The most tokens in a sequence [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
+}
+
+impl ModelSource {
+    pub(crate) fn load(&self, device: &Device, compile: CompileOptions) -> Result<Model> {
+        let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+        let options =
+            ModelOptions::new().compile(compile).on_download(move |download| show(&bar, download));
+        let options = self.context.into_iter().fold(options, ModelOptions::context);
+        Model::load_with(&self.model, device, &options)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct ModelArgs {
+    #[command(flatten)]
+    pub(crate) source: ModelSource,
     #[command(flatten)]
     pub(crate) device: DeviceArgs,
 }
 
 impl ModelArgs {
     pub(crate) fn load(&self) -> Result<Model> {
-        let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-        let options = ModelOptions::new()
-            .compile(self.device.compile())
-            .on_download(move |download| show(&bar, download));
-        let options = self.context.into_iter().fold(options, ModelOptions::context);
-        let model = Model::load_with(&self.model, &self.device.open()?, &options)?;
+        let model = self.source.load(&self.device.open()?, self.device.compile())?;
         let bounded = model.decode_program().plan().bounded_kernels();
         if !bounded.is_empty() {
             output::note(format_args!(
@@ -90,6 +107,26 @@ impl ModelArgs {
             ));
         }
         Ok(model)
+    }
+}
+
+/// An op's attributes.
+#[derive(Args)]
+pub(crate) struct Settings {
+    /// An attribute of the op, such as axis=0; repeat for more
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Settings {
+    pub(crate) fn attrs(&self) -> Result<Attrs> {
+        self.set.iter().try_fold(Attrs::new(), |attrs, setting| {
+            let wrong = || Error::invalid(format!("--set takes KEY=VALUE, not `{setting}`"));
+            setting
+                .split_once('=')
+                .map(|(key, value)| attrs.with(key.trim(), value))
+                .ok_or_else(wrong)
+        })
     }
 }
 

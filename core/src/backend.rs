@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Call, Error, Lowering, Result, ensure};
+use crate::{Call, Error, Kernel, Lowering, Result, ensure};
 
 /// A family of devices that share kernels.
 pub trait Backend: Send + Sync {
@@ -30,6 +30,16 @@ pub trait Backend: Send + Sync {
     ///
     /// [`ErrorKind::Unavailable`]: crate::ErrorKind::Unavailable
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>>;
+
+    /// Opens a driver that needs no hardware, whose steps can be [exported](Executable::export) but not run.
+    fn open_for_export(&self, _options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        Err(Error::unsupported("it generates no code to export"))
+    }
+
+    /// Kernels that are registered with the backend. This suits those that are made at run time.
+    fn kernels(&self) -> Vec<&'static dyn Kernel> {
+        Vec::new()
+    }
 }
 
 impl fmt::Debug for dyn Backend {
@@ -48,7 +58,7 @@ impl DeviceOptions {
         Self::default()
     }
 
-    /// Adds or replaces a setting. The `cpu` backend knows `threads` and `isa`.
+    /// Adds or replaces a setting. `cpu` knows `threads` and `isa`, and `wgpu` `adapter` and `arithmetic`.
     #[must_use]
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.0.insert(name.into(), value.to_string());
@@ -78,12 +88,25 @@ impl DeviceOptions {
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     description: String,
+    details: Vec<String>,
 }
 
 impl DeviceInfo {
     /// A device described in a few words, such as `avx2, 2 threads`.
     pub fn new(description: impl Into<String>) -> Self {
-        Self { description: description.into() }
+        Self { description: description.into(), details: Vec::new() }
+    }
+
+    /// Adds a line about the device, such as how it computes and why.
+    #[must_use]
+    pub fn with_detail(mut self, line: impl Into<String>) -> Self {
+        self.details.push(line.into());
+        self
+    }
+
+    /// Those lines.
+    pub fn details(&self) -> &[String] {
+        &self.details
     }
 
     /// The description.
@@ -257,4 +280,26 @@ pub trait Executable: Send {
     /// - Index inputs are within their [`Op::index_ranges`](crate::Op::index_ranges).
     /// - Meanwhile nothing else writes the bound buffers, or reads those that the step writes.
     unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()>;
+
+    /// The code of the step, from a driver that was [opened for export](Backend::open_for_export).
+    fn export(&self) -> Result<Vec<Artifact>> {
+        Err(Error::unsupported("the device was not opened for export"))
+    }
+}
+
+/// A file of what a backend would run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Artifact {
+    /// A relative path, with `/` between its parts.
+    pub name: String,
+    /// The contents.
+    pub bytes: Vec<u8>,
+}
+
+impl Artifact {
+    /// A file with this name and these contents.
+    pub fn new(name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { name: name.into(), bytes: bytes.into() }
+    }
 }

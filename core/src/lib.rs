@@ -26,8 +26,8 @@ mod tensor;
 
 pub use attr::{Attr, AttrKind, AttrSpec, Attrs, FromAttr};
 pub use backend::{
-    Backend, Binding, Buffer, DeviceInfo, DeviceOptions, Driver, Executable, Launch, RunContext,
-    Usage,
+    Artifact, Backend, Binding, Buffer, DeviceInfo, DeviceOptions, Driver, Executable, Launch,
+    RunContext, Usage,
 };
 pub use bound::{Bound, Interval, Rounding};
 pub use constant::Constant;

@@ -81,12 +81,12 @@ impl Registry {
         Ok(())
     }
 
-    /// Adds a backend with a new name.
+    /// Adds a backend with a new name, and its own kernels.
     pub fn add_backend(&mut self, backend: &'static dyn Backend) -> Result<()> {
         let name = backend.name();
         ensure!(!self.backends.contains_key(name), "two backends are named `{name}`");
         self.backends.insert(name, backend);
-        Ok(())
+        backend.kernels().into_iter().try_for_each(|kernel| self.add_kernel(kernel))
     }
 
     /// Adds a kernel with a name that is new in its backend.

@@ -114,6 +114,11 @@ impl Tensor {
         Self { ty, words: Arc::new(words) }
     }
 
+    /// A tensor of zeros.
+    pub fn zeros(ty: TensorType) -> Result<Self> {
+        Self::filled_by(ty, |_| Ok(()))
+    }
+
     /// The element type and shape.
     pub fn ty(&self) -> &TensorType {
         &self.ty

@@ -18,7 +18,7 @@
 //!
 //! | Module | Cargo feature | For |
 //! |---|---|---|
-//! | the root | `cpu` adds that backend | Graphs, devices and traces |
+//! | the root | `cpu` and `wgpu` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
@@ -27,9 +27,11 @@
 #[cfg(feature = "cpu")]
 use isobit_backend_cpu as _;
 use isobit_backend_reference as _;
+#[cfg(feature = "wgpu")]
+use isobit_backend_wgpu as _;
 pub use isobit_core::{
-    Attr, Attrs, CONTRACT_VERSION, Constant, DType, DeviceInfo, DeviceOptions, Element, Error,
-    ErrorKind, Graph, Hash, Result, Tensor, TensorType, Value,
+    Artifact, Attr, Attrs, CONTRACT_VERSION, Constant, DType, DeviceInfo, DeviceOptions, Element,
+    Error, ErrorKind, Graph, Hash, Result, Tensor, TensorType, Value,
 };
 pub use isobit_ops::host::{Random, RopeTable, random_key};
 pub use isobit_ops::{Ops, Sampling};

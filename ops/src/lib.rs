@@ -5,6 +5,7 @@
 //! | `op` | One file for each op, or for a family of elementwise ones |
 //! | `builder` | [`Ops`], which gives [`Graph`](isobit_core::Graph) a method for each op |
 //! | [`functions`] | `exp`, `log` and the other programs of rule 6, written once for every backend |
+//! | [`chain`] | The op that joins elementwise ones, for kernels that generate code |
 //! | [`host`] | Numbers that the host computes for a graph: RoPE tables and random bits |
 //! | [`shape`] | Axes, broadcasting, and the dimensions that kernels need |
 
@@ -15,6 +16,7 @@ mod op;
 pub mod shape;
 
 pub use builder::Ops;
+pub use op::chain;
 pub use op::sample::Sampling;
 
 /// Rule 3: a dot product is cut into chunks of this many terms.

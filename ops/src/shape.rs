@@ -94,6 +94,11 @@ impl IndexMap {
         offset + index * outermost
     }
 
+    /// Each axis's size and stride, outermost first. Axes that can be walked as one are merged.
+    pub fn axes(&self) -> &[(usize, usize)] {
+        &self.axes
+    }
+
     /// The length and the stride of the innermost evenly spaced run.
     pub fn run(&self) -> (usize, usize) {
         self.axes.last().copied().unwrap_or((1, 1))

@@ -49,8 +49,23 @@ impl Device {
 
     /// Opens a device that takes its backend and kernels from `registry`.
     pub fn open_in(registry: &Registry, backend: &str, options: &DeviceOptions) -> Result<Self> {
-        let driver =
-            registry.backend(backend)?.open(options).map_err(|error| error.about(backend))?;
+        let found = registry.backend(backend)?;
+        Self::new(registry, backend, options, with_standard_mode(|| found.open(options)))
+    }
+
+    /// Opens a stand-in that needs no hardware. Its programs can be [exported](Program::export), not run.
+    pub fn open_for_export(backend: &str, options: &DeviceOptions) -> Result<Self> {
+        let registry = Registry::linked()?;
+        Self::new(registry, backend, options, registry.backend(backend)?.open_for_export(options))
+    }
+
+    fn new(
+        registry: &Registry,
+        backend: &str,
+        options: &DeviceOptions,
+        driver: Result<Arc<dyn Driver>>,
+    ) -> Result<Self> {
+        let driver = driver.map_err(|error| error.about(backend))?;
         Ok(Self(Arc::new(Inner {
             backend: backend.into(),
             options: options.clone(),

@@ -18,7 +18,7 @@ use crate::{Program, State};
 pub struct Instance {
     pub(crate) program: Program,
     state: State,
-    executable: Box<dyn Executable>,
+    pub(crate) executable: Box<dyn Executable>,
     pub(crate) inputs: Vec<Input>,
     pub(crate) slots: Vec<Region>,
     has_results: bool,

@@ -12,6 +12,7 @@
 
 mod audit;
 mod device;
+mod fuse;
 mod instance;
 mod lower;
 mod options;

@@ -155,8 +155,16 @@ impl<'a> Lowerer<'a> {
         Ok(())
     }
 
+    pub(crate) fn has_kernel_for(&self, op: &str) -> bool {
+        !self.device.registry().kernels_for(self.device.backend(), op).is_empty()
+    }
+
+    pub(crate) fn is_pinned(&self, kernel: &dyn Kernel) -> bool {
+        self.options.pinned.iter().any(|pin| *pin == kernel.id())
+    }
+
     /// The first kernel that takes the call. The others' reasons go to `declined`.
-    fn offer(
+    pub(crate) fn offer(
         &self,
         call: &Call,
         inputs: &[Value],
@@ -175,7 +183,7 @@ impl<'a> Lowerer<'a> {
             op.name()
         );
         if !self.options.pinned.is_empty() {
-            kernels.sort_by_key(|kernel| !self.options.pinned.contains(&kernel.id()));
+            kernels.sort_by_key(|&kernel| !self.is_pinned(kernel));
         }
 
         let is_constant =

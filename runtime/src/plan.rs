@@ -5,6 +5,7 @@ use std::fmt;
 
 use isobit_core::{Grade, Graph, Result, Source, Value};
 
+use crate::fuse::fuse;
 use crate::lower::{IndexCheck, Lowerer, Step};
 use crate::place::{Homes, place};
 use crate::{CompileOptions, Device};
@@ -66,6 +67,7 @@ impl Plan {
         let wanted: Vec<Value> = results.iter().copied().chain(nexts).collect();
 
         let mut lowerer = Lowerer::new(device, graph, options, &wanted)?;
+        fuse(&mut lowerer, &wanted)?;
         let homes = place(&mut lowerer, &mut results)?;
         let Lowerer { graph, steps, input_checks, computed_checks, declined, .. } = lowerer;
         let (device, arena) = (device.to_string(), Arena::default());

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use isobit_core::{Graph, Hash, Result, Source, Tensor};
+use isobit_core::{Artifact, Graph, Hash, Result, Source, Tensor};
 
 use crate::audit::GUARD_BAND;
 use crate::region::Region;
@@ -83,6 +83,11 @@ impl Program {
     /// An instance that shares `state`, by name, with every other instance bound to it.
     pub fn bind(&self, state: &State) -> Result<Instance> {
         Instance::new(self, state)
+    }
+
+    /// The code that a step would run, for a device from [`Device::open_for_export`].
+    pub fn export(&self) -> Result<Vec<Artifact>> {
+        self.instance()?.executable.export()
     }
 
     /// Runs one step on a new instance, and gives the outputs in the order that they were declared.

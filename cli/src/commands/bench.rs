@@ -45,7 +45,7 @@ impl Bench {
 
         if self.json {
             output::print_line(json!({
-                "model": self.model.model.display().to_string(),
+                "model": self.model.source.model.display().to_string(),
                 "device": model.device().to_string(),
                 "prefill": self.prefill,
                 "decode": self.decode,
@@ -55,7 +55,7 @@ impl Bench {
         } else {
             output::print_line(format_args!(
                 "{} on {}",
-                self.model.model.display(),
+                self.model.source.model.display(),
                 model.device()
             ))?;
             for (name, tokens, speed) in

@@ -59,14 +59,10 @@ fn exit_code(passed: bool) -> ExitCode {
 
 impl Conform {
     fn suite(&self) -> Result<Suite> {
-        let mut backends: Vec<&str> = self.backend.iter().map(String::as_str).collect();
-        if backends.is_empty() && self.tuning.options("cpu").iter().next().is_some() {
-            backends.extend(Registry::linked()?.backends().map(|backend| backend.name()));
-        }
+        let names = Registry::linked()?.backends().map(|backend| backend.name());
         let suite = Suite::new().seed(self.seed).thorough(self.thorough);
-        let suite = backends
-            .into_iter()
-            .fold(suite, |suite, backend| suite.device(backend, self.tuning.options(backend)));
+        let suite = names.fold(suite, |suite, name| suite.options(name, self.tuning.options(name)));
+        let suite = self.backend.iter().fold(suite, |suite, backend| suite.backend(backend));
         let suite = self.op.iter().fold(suite, |suite, op| suite.op(op));
         let suite = self.kernel.iter().fold(suite, |suite, kernel| suite.kernel(kernel));
         Ok(self.case.iter().fold(suite, |suite, case| suite.case(case)))

@@ -32,11 +32,24 @@ impl Devices {
                 .iter()
                 .any(|kernel| kernel.backend() == name && kernel.grade() == Grade::Exact);
             let grade = if exact { "exact" } else { "bounded" };
-            let default = Device::open(name).ok().map(|device| device.to_string());
-            for options in backend.devices() {
-                let device = Device::open_with(name, &options);
-                let is_default =
-                    device.as_ref().is_ok_and(|device| Some(device.to_string()) == default);
+            // Opening a GPU runs its probe and self-test, so an only device is not opened twice.
+            let default = Device::open(name);
+            let devices = backend.devices();
+            for options in &devices {
+                let device = if devices.len() == 1 {
+                    default.clone()
+                } else {
+                    Device::open_with(name, options)
+                };
+                let is_default = device
+                    .as_ref()
+                    .ok()
+                    .zip(default.as_ref().ok())
+                    .is_some_and(|(a, b)| a.to_string() == b.to_string());
+                let details = device
+                    .as_ref()
+                    .map(|device| device.info().details().to_vec())
+                    .unwrap_or_default();
                 let detail = device.as_ref().map(|device| device.info().description().to_string());
                 if self.json {
                     rows.push(json!({
@@ -46,6 +59,7 @@ impl Devices {
                         "default": is_default,
                         "grade": grade,
                         "description": detail.as_ref().ok(),
+                    "details": details,
                         "reason": detail.as_ref().err().map(ToString::to_string),
                     }));
                     continue;
@@ -60,6 +74,9 @@ impl Devices {
                     Err(error) => format!("unavailable  {error}"),
                 };
                 output::print_line(format_args!("{:<20} {status}", format!("{name}{flags}")))?;
+                details
+                    .iter()
+                    .try_for_each(|line| output::print_line(format_args!("{:<33} {line}", "")))?;
             }
         }
         if self.json {

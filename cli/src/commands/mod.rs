@@ -4,6 +4,7 @@ pub(crate) mod bench;
 pub(crate) mod conform;
 pub(crate) mod devices;
 pub(crate) mod diff;
+pub(crate) mod export;
 pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod op;

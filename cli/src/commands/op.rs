@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use isobit::{Attrs, Error, Graph, Result};
+use isobit::{Error, Graph, Result};
 use serde_json::json;
 
 use crate::npy;
-use crate::options::DeviceArgs;
+use crate::options::{DeviceArgs, Settings};
 use crate::output::{self, Draft};
 
 /// Run one op on NumPy files: ground truth for kernel authors
@@ -17,9 +17,8 @@ pub(crate) struct Op {
     /// Its inputs
     #[arg(value_name = "A.npy")]
     inputs: Vec<PathBuf>,
-    /// An attribute, such as axis=0; repeat for more
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    #[command(flatten)]
+    settings: Settings,
     /// The file to write; repeat for an op with several outputs
     #[arg(short, long, value_name = "F.npy", required = true)]
     output: Vec<PathBuf>,
@@ -35,13 +34,7 @@ pub(crate) struct Op {
 
 impl Op {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let mut attrs = Attrs::new();
-        for setting in &self.set {
-            let (key, value) = setting
-                .split_once('=')
-                .ok_or_else(|| Error::invalid(format!("--set takes KEY=VALUE, not `{setting}`")))?;
-            attrs = attrs.with(key.trim(), value);
-        }
+        let attrs = self.settings.attrs()?;
         let mut graph = Graph::new();
         let inputs = self
             .inputs

@@ -123,5 +123,5 @@ fn spread(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
     let ([.., keys, _, width], [q, k, v]) = (sizes, qkv(sizes, draw)?);
     let value = |i: usize| if i / width % keys == i % width * keys / width { 4.0 } else { 0.0 };
     let v = Tensor::new(v.shape(), &(0..v.ty().len()).map(value).collect::<Vec<f32>>())?;
-    example([Tensor::filled_by(q.ty().clone(), |_| Ok(()))?, k, v], &causal(sizes), sizes)
+    example([Tensor::zeros(q.ty().clone())?, k, v], &causal(sizes), sizes)
 }

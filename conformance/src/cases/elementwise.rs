@@ -23,6 +23,16 @@ const SIGNATURES: &[(&[&str], &[&[DType]])] = &[
     (&["copy"], &[&[F32], &[F16], &[Bool]]),
 ];
 
+/// A name, the input types and the program. Compilers contract the second and factor the third.
+const CHAINS: &[(&str, &[DType], &str)] = &[
+    ("gate", &[F32, F32], "silu(0);mul(2,1)"),
+    ("multiply-add", &[F32, BF16, F32], "mul(0,1);add(3,2)"),
+    ("common-factor", &[F32, F32, F32], "mul(0,1);mul(0,2);add(3,4)"),
+    ("cancelled", &[F32, F32], "add(0,1);sub(2,1)"),
+    ("narrowed", &[F32, F32, Bool], "mul(0,1);select(2,3,0);cast(4,dtype=f16)"),
+    ("integers", &[I32, I32], "mul_high(0,1);bitwise_xor(2,0);less(3,1)"),
+];
+
 pub(super) fn cases() -> Vec<Cases> {
     let mut all = Vec::new();
     for &(ops, signatures) in SIGNATURES {
@@ -46,6 +56,10 @@ pub(super) fn cases() -> Vec<Cases> {
             all.extend((types.len() > 1).then(|| outer(op, name, types)));
         }
     }
+    for &(name, types, program) in CHAINS {
+        all.push(flat("chain", name, types, move |example| example.with("program", program)));
+    }
+    all.push(ranked("chain", "gate", CHAINS[0].1, |example| example.with("program", CHAINS[0].2)));
     all.push(flat("gelu", "tanh", &[F32], |example| example.with("approximate", "tanh")));
     all.push(ranked("cast", "f32", &[F32], |example| example.with("dtype", F16)));
     all.push(flat("add", "narrow", &[F16, BF16], |example| example));

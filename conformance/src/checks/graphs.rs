@@ -48,9 +48,7 @@ fn check_graph(device: &Device, reference: &Device, draw: &mut Draw, ops: usize)
                     instance.set(name, &tensor).map(|()| tensor)?
                 }
                 Source::Constant(constant) => constant.load()?,
-                Source::State(_) if !values.contains_key(&value) => {
-                    Tensor::filled_by(ty.clone(), |_| Ok(()))?
-                }
+                Source::State(_) if !values.contains_key(&value) => Tensor::zeros(ty.clone())?,
                 _ => continue,
             };
             values.insert(value, tensor);

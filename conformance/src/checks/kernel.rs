@@ -41,8 +41,10 @@ pub(crate) fn check(
             Miss::Failed(check, detail) => Miss::Failed(check, format!("on {variation}: {detail}")),
             declined => declined,
         };
-        let got = prepare(kernel, variation, trial)
-            .and_then(|mut instance| audited(&mut instance, POISONS[0]));
+        let got = match prepare(kernel, variation, trial) {
+            Err(Miss::Declined(_)) => continue,
+            instance => instance.and_then(|mut instance| audited(&mut instance, POISONS[0])),
+        };
         got.and_then(|got| judge("threads", &got)).map_err(on_variation)?;
     }
 
@@ -64,7 +66,11 @@ fn prepare(kernel: &dyn Kernel, device: &Device, trial: &Trial<'_>) -> Verdict<I
             program
                 .plan()
                 .declined()
-                .find(|reason| reason.starts_with(&kernel.id()))
+                .find(|reason| {
+                    reason
+                        .strip_prefix(&kernel.id())
+                        .is_some_and(|rest| rest.starts_with([':', ' ']))
+                })
                 .unwrap_or("the output is empty")
                 .into(),
         ));
@@ -77,7 +83,7 @@ fn prepare(kernel: &dyn Kernel, device: &Device, trial: &Trial<'_>) -> Verdict<I
 fn run_decoy(instance: &mut Instance, trial: &Trial<'_>) -> Verdict {
     for (name, tensor) in trial.example.feeds() {
         // An input that refuses zeros keeps its real value.
-        instance.set(&name, &Tensor::filled_by(tensor.ty().clone(), |_| Ok(()))?).ok();
+        instance.set(&name, &Tensor::zeros(tensor.ty().clone())?).ok();
     }
     audited(instance, POISONS[0])?;
     Ok(trial.example.feeds().try_for_each(|(name, tensor)| instance.set(&name, tensor))?)

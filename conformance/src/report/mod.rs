@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 #[derive(Clone, Debug)]
 pub struct Report {
     seed: u64,
+    /// The name and the description of each device that opened.
+    devices: Vec<(String, String)>,
     outcomes: Vec<Outcome>,
 }
 
@@ -153,8 +155,8 @@ impl Outcome {
 type Row<'a> = (&'a str, Vec<Option<usize>>);
 
 impl Report {
-    pub(crate) fn new(seed: u64, outcomes: Vec<Outcome>) -> Self {
-        Self { seed, outcomes }
+    pub(crate) fn new(seed: u64, devices: Vec<(String, String)>, outcomes: Vec<Outcome>) -> Self {
+        Self { seed, devices, outcomes }
     }
 
     /// Every outcome.
@@ -201,6 +203,7 @@ impl Report {
         json!({
             "contract": isobit_core::CONTRACT_VERSION,
             "seed": self.seed,
+        "devices": self.devices.iter().cloned().collect::<std::collections::BTreeMap<_, _>>(),
             "passed": self.passed(),
             "failed": self.failed(),
             "skipped": self.skipped(),

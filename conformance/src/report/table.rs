@@ -51,6 +51,9 @@ impl fmt::Display for Report {
             text,
             "\nCells count the cases passed, out of those offered if any were declined.\nULP is the worst error on ordinary data; the reference's is against f64."
         )?;
+        self.devices
+            .iter()
+            .try_for_each(|(name, description)| writeln!(text, "{name}: {description}"))?;
         for outcome in &self.outcomes {
             outcome
                 .skip()

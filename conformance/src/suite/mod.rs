@@ -3,6 +3,7 @@
 mod device_checks;
 mod op_checks;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use isobit_core::float::with_standard_mode;
@@ -25,7 +26,8 @@ use crate::{Cases, Outcome, REFERENCE, Report, Status, cases};
 #[derive(Clone, Debug, Default)]
 pub struct Suite {
     registry: Option<Registry>,
-    backends: Vec<(String, DeviceOptions)>,
+    backends: Vec<String>,
+    options: BTreeMap<String, DeviceOptions>,
     ops: Vec<String>,
     kernels: Vec<String>,
     cases: Vec<String>,
@@ -77,14 +79,15 @@ impl Suite {
 
     /// Checks only the backends named so. It is an error if one has no device here.
     #[must_use]
-    pub fn backend(self, name: &str) -> Self {
-        self.device(name, DeviceOptions::new())
+    pub fn backend(mut self, name: &str) -> Self {
+        self.backends.push(name.into());
+        self
     }
 
-    /// As [`Self::backend`], on only the devices that agree with `options`.
+    /// Opens a backend's devices with these options, and leaves out those that disagree with them.
     #[must_use]
-    pub fn device(mut self, backend: &str, options: DeviceOptions) -> Self {
-        self.backends.push((backend.into(), options));
+    pub fn options(mut self, backend: &str, options: DeviceOptions) -> Self {
+        self.options.insert(backend.into(), options);
         self
     }
 
@@ -166,7 +169,9 @@ impl Suite {
         if whole_devices && self.cases.is_empty() {
             outcomes.extend(run.check_registry());
         }
-        Ok(Report::new(self.seed, outcomes))
+        let describe =
+            |target: &Target| (target.name.clone(), target.device.info().description().into());
+        Ok(Report::new(self.seed, run.targets.iter().map(describe).collect(), outcomes))
     }
 
     fn wants_case(&self, name: &str) -> bool {
@@ -175,16 +180,11 @@ impl Suite {
 
     /// The devices that open, and an outcome for each that does not.
     fn open(&self, registry: &Registry) -> Result<(Vec<Target>, Vec<Outcome>)> {
-        let every = || {
-            registry
-                .backends()
-                .map(|backend| (backend.name().to_string(), DeviceOptions::new()))
-                .collect()
-        };
+        let every = || registry.backends().map(|backend| backend.name().to_string()).collect();
         let (mut targets, mut absent) = (Vec::new(), Vec::new());
-        for (name, wanted) in if self.backends.is_empty() { every() } else { self.backends.clone() }
-        {
+        for name in if self.backends.is_empty() { every() } else { self.backends.clone() } {
             let backend = registry.backend(&name)?;
+            let wanted = self.options.get(&name).cloned().unwrap_or_default();
             let agrees = |device: &DeviceOptions| {
                 wanted.iter().all(|(key, value)| device.get(key).is_none_or(|own| own == value))
             };
@@ -217,9 +217,8 @@ impl Suite {
                     Err(error) => return Err(error),
                 }
             }
-            if let Some(error) =
-                lacking.filter(|_| targets.len() == before && !self.backends.is_empty())
-            {
+            let was_asked_for = !self.backends.is_empty() || wanted != DeviceOptions::new();
+            if let Some(error) = lacking.filter(|_| targets.len() == before && was_asked_for) {
                 return Err(error);
             }
         }

@@ -160,7 +160,8 @@ pub(crate) fn suite(kernels: &[Shadow]) -> Suite {
         .for_each(|kernel| registry.add_kernel(Box::leak(Box::new(kernel.clone()))).unwrap());
     let suite = Suite::new()
         .registry(registry)
-        .device("cpu", DeviceOptions::new().with("isa", "scalar").with("threads", 2));
+        .backend("cpu")
+        .options("cpu", DeviceOptions::new().with("isa", "scalar").with("threads", 2));
     kernels.iter().fold(suite, |suite, kernel| suite.kernel(&format!("cpu/{}", kernel.name)))
 }
 

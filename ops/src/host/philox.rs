@@ -1,5 +1,10 @@
 //! Philox4x32-10, the counter-based generator of rule 7.
 
+/// What each round multiplies words 0 and 2 of the counter by.
+pub const PHILOX_FACTORS: [u32; 2] = [0xd251_1f53, 0xcd9e_8d57];
+/// What each round adds to the key.
+pub const PHILOX_KEY_STEPS: [u32; 2] = [0x9e37_79b9, 0xbb67_ae85];
+
 /// Block number `block` of the random words for the key `[seed low, seed high, stream, position]`.
 #[inline]
 pub fn philox(key: [i32; 4], block: u32) -> [u32; 4] {
@@ -15,15 +20,15 @@ pub fn random_key(seed: u64, stream: u32, position: u32) -> [i32; 4] {
 #[inline]
 fn rounds(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     for _ in 0..10 {
-        let first = 0xd251_1f53 * u64::from(counter[0]);
-        let second = 0xcd9e_8d57 * u64::from(counter[2]);
+        let first = u64::from(PHILOX_FACTORS[0]) * u64::from(counter[0]);
+        let second = u64::from(PHILOX_FACTORS[1]) * u64::from(counter[2]);
         counter = [
             (second >> 32) as u32 ^ counter[1] ^ key[0],
             second as u32,
             (first >> 32) as u32 ^ counter[3] ^ key[1],
             first as u32,
         ];
-        key = [key[0].wrapping_add(0x9e37_79b9), key[1].wrapping_add(0xbb67_ae85)];
+        key = [key[0].wrapping_add(PHILOX_KEY_STEPS[0]), key[1].wrapping_add(PHILOX_KEY_STEPS[1])];
     }
     counter
 }

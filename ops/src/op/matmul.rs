@@ -38,6 +38,11 @@ impl MatmulShape {
         })
     }
 
+    /// From a batch of the output to its batch of `a`, and to its batch of `b`.
+    pub fn batch_maps(&self) -> [&IndexMap; 2] {
+        [&self.a_batch, &self.b_batch]
+    }
+
     /// Where a batch's matrices start in `a` and in `b`.
     pub fn offsets(&self, batch: usize) -> (usize, usize) {
         (self.a_batch.offset(batch) * self.m * self.k, self.b_batch.offset(batch) * self.k * self.n)

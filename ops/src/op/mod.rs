@@ -35,6 +35,7 @@ pub(crate) mod attention;
 mod bits;
 mod broadcast_to;
 mod cast;
+pub mod chain;
 mod compare;
 mod concat;
 mod copy;

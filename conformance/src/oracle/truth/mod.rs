@@ -14,6 +14,7 @@ use isobit_core::{Attrs, DType, Tensor};
 
 use super::numbers;
 
+#[derive(Clone)]
 struct Array {
     shape: Vec<usize>,
     values: Vec<f64>,
@@ -80,6 +81,9 @@ pub(crate) fn truth(
         .collect();
     let one = |(which, output): (usize, &Tensor)| {
         let shape = output.shape();
+        if op == "chain" {
+            return chain(attrs.get("program").ok()?, &x, inputs[0].dtype(), output);
+        }
         if op == "reshape" {
             return Some(x[0].values.clone());
         }
@@ -105,6 +109,19 @@ fn descending(line: &[f64]) -> Vec<usize> {
 
 fn max(line: &[f64]) -> f64 {
     line.iter().fold(f64::NEG_INFINITY, |max, &x| if x > max || x.is_nan() { x } else { max })
+}
+
+/// Links that all compute in the first input's kind of number, of which only the last may be a cast.
+fn chain(program: &str, x: &[Array], from: DType, output: &Tensor) -> Option<Vec<f64>> {
+    let mut values = x.to_vec();
+    for link in program.split(';') {
+        let (op, words) = link.strip_suffix(')')?.split_once('(')?;
+        let operands = words.split(',').filter_map(|word| values.get(word.parse::<usize>().ok()?));
+        let result =
+            elementwise(op, &operands.cloned().collect::<Vec<_>>(), &Attrs::new(), from, output)?;
+        values.push(Array { shape: output.shape().to_vec(), values: result });
+    }
+    values.pop().map(|last| last.values)
 }
 
 fn elementwise(
