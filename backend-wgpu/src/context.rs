@@ -1,6 +1,6 @@
 //! An open device: submitting work, and turning what goes wrong into errors.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use isobit_core::{Error, ErrorKind, Result};
@@ -15,11 +15,15 @@ pub(crate) struct Context {
     /// Why the device can no longer be used.
     lost: Arc<OnceLock<String>>,
     staged: AtomicUsize,
-    pub(crate) submissions: AtomicU64,
+    pub(crate) submissions: AtomicUsize,
 }
 
 fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Device, message)
+}
+
+fn lost(reason: &str) -> Error {
+    failure(format!("the device was lost ({reason}); open it again"))
 }
 
 /// An error and its causes, on one line.
@@ -63,9 +67,7 @@ impl Context {
             (Some(wgpu::Error::OutOfMemory { .. }), _) => {
                 Err(failure("out of memory on the device"))
             }
-            (_, Some(reason)) => {
-                Err(failure(format!("the device was lost ({reason}); open it again")))
-            }
+            (_, Some(reason)) => Err(lost(reason)),
             (Some(error), _) => Err(failure(explain(error))),
             (None, None) => Ok(result),
         }
@@ -114,8 +116,7 @@ impl Context {
     ) -> Result<wgpu::SubmissionIndex> {
         self.staged.store(0, Ordering::Relaxed);
         self.submissions.fetch_add(1, Ordering::Relaxed);
-        self.checked(|| self.queue.submit(commands))?
-            .ok_or_else(|| failure("the device refused a submission"))
+        self.checked(|| self.queue.submit(commands))?.ok_or_else(|| lost("it refuses work"))
     }
 
     /// Waits for a submission, and maps buffers that it filled.

@@ -14,6 +14,8 @@ mod driver;
 mod memory;
 mod pipeline;
 mod step;
+#[cfg(test)]
+mod tests;
 mod wgsl;
 
 use std::sync::{Arc, LazyLock};
@@ -48,6 +50,7 @@ impl Backend for Wgpu {
         Ok(Arc::new(Exporter {
             target: Target { arithmetic, shared_bytes: 32 << 10, ..Target::default() },
             extension: "wgsl",
+            fixed: &[],
             print: |shader| wgsl::print(shader, &wgsl::Paging::none(shader)),
         }))
     }

@@ -5,9 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use isobit_gpu_kernels::ir::{
-    Code, FloatOp, MAX_PARAMS, Memory, Op, Place, Shader, Statement, Value,
-};
+use isobit_gpu_kernels::ir::{Code, FloatOp, Memory, Op, Place, Shader, Statement, Value};
 
 /// The words before the parameters in the uniform buffer: zero, the groups, and those in a row of the grid.
 pub(crate) const HEADER_WORDS: usize = 4;
@@ -38,8 +36,7 @@ impl Paging {
 
 /// The words of the uniform buffer that a shader declares.
 pub(crate) fn uniform_words(shader: &Shader) -> usize {
-    let params = if shader.has_tables { MAX_PARAMS } else { shader.params as usize };
-    HEADER_WORDS + params.next_multiple_of(4)
+    HEADER_WORDS + shader.param_words().next_multiple_of(4)
 }
 
 /// Binding 0 is the uniform buffer. The buffers' pages follow in order.

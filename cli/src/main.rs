@@ -3,13 +3,17 @@
 //! | Module | Job |
 //! |---|---|
 //! | `commands` | One file for each command |
-//! | `options` | The options that several commands share |
+//! | `options`, `single_op` | The options that several commands share |
+//! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `npy`, `output` | NumPy files, and writing that is whole or not at all |
 
 mod commands;
 mod npy;
 mod options;
 mod output;
+mod single_op;
+#[cfg(feature = "cuda")]
+mod vendor;
 
 use std::process::ExitCode;
 

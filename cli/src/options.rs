@@ -36,6 +36,9 @@ pub(crate) struct Tuning {
     /// Exact arithmetic of the wgpu backend [default: auto, the fastest that is exact there]
     #[arg(long, value_parser = ["auto", "guarded", "integer"])]
     arithmetic: Option<String>,
+    /// GPU of the cuda backend, by index [default: 0]
+    #[arg(long, value_name = "N")]
+    device: Option<u16>,
 }
 
 impl Tuning {
@@ -46,6 +49,7 @@ impl Tuning {
             ("cpu", "isa", self.isa.clone()),
             ("wgpu", "adapter", self.adapter.clone()),
             ("wgpu", "arithmetic", self.arithmetic.clone()),
+            ("cuda", "device", self.device.map(|index| index.to_string())),
         ];
         let given = given.into_iter().filter(|(owner, ..)| *owner == backend);
         let given = given.filter_map(|(_, name, value)| Some((name, value?)));

@@ -23,6 +23,7 @@ mod support;
 mod sweep;
 
 pub use case::{Cases, Example};
+pub use cases::case_graphs;
 pub use diff::{Divergence, first_divergence};
 pub use draw::Draw;
 // The oracle.

@@ -39,6 +39,9 @@ fn support(registry: &Registry, backend: &str, op: &dyn Op) -> String {
         _ if kernels.iter().all(|kernel| kernel.grade() == Grade::Exact) => {
             format!("exact, {} kernels", kernels.len())
         }
+        (_, [first, second]) if first.grade() != Grade::Exact && second.grade() == Grade::Exact => {
+            "exact, bounded".into()
+        }
         _ => kernels
             .iter()
             .map(|kernel| format!("{} `{}`", kernel.grade(), kernel.name()))

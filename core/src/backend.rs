@@ -58,7 +58,8 @@ impl DeviceOptions {
         Self::default()
     }
 
-    /// Adds or replaces a setting. `cpu` knows `threads` and `isa`, and `wgpu` `adapter` and `arithmetic`.
+    /// Adds or replaces a setting. `cpu` knows `threads` and `isa`, `wgpu` knows `adapter` and
+    /// `arithmetic`, and `cuda` knows `device`.
     #[must_use]
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.0.insert(name.into(), value.to_string());

@@ -21,6 +21,8 @@ pub struct Exporter {
     pub extension: &'static str,
     /// The backend's printer.
     pub print: fn(&Shader) -> String,
+    /// The name and the text of any code that the backend runs besides.
+    pub fixed: &'static [(&'static str, &'static str)],
 }
 
 fn no_device<T>() -> Result<T> {
@@ -69,7 +71,9 @@ impl Driver for Exporter {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        let (mut files, mut list) = (BTreeMap::new(), String::new());
+        let mut files: BTreeMap<_, _> =
+            self.fixed.iter().map(|&(name, text)| (name.into(), text.into())).collect();
+        let mut list = String::new();
         for launch in launches {
             list +=
                 &format!("{}, with {} bytes of scratch\n", launch.call, launch.lowering.scratch());

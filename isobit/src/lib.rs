@@ -18,7 +18,7 @@
 //!
 //! | Module | Cargo feature | For |
 //! |---|---|---|
-//! | the root | `cpu` and `wgpu` add those backends | Graphs, devices and traces |
+//! | the root | `cpu`, `wgpu` and `cuda` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
@@ -26,6 +26,8 @@
 // Linking a backend is what registers it.
 #[cfg(feature = "cpu")]
 use isobit_backend_cpu as _;
+#[cfg(feature = "cuda")]
+use isobit_backend_cuda as _;
 use isobit_backend_reference as _;
 #[cfg(feature = "wgpu")]
 use isobit_backend_wgpu as _;
@@ -53,7 +55,7 @@ pub mod models {
 pub mod conformance {
     pub use isobit_conformance::{
         Cases, Divergence, Draw, Errors, Example, FUNCTIONS, Failure, Outcome, Progress, Report,
-        Status, Suite, Sweep, first_divergence, support_table, sweep,
+        Status, Suite, Sweep, case_graphs, first_divergence, support_table, sweep,
     };
 }
 
@@ -80,3 +82,7 @@ pub mod extend {
 #[doc = include_str!("../../docs/models.md")]
 #[doc = include_str!("../../docs/conformance.md")]
 struct Manual;
+
+#[cfg(all(doctest, feature = "wgpu"))]
+#[doc = include_str!("../../docs/wgpu.md")]
+struct WgpuManual;

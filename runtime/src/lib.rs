@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `device`, `options` | An open backend, its packed constants, and how to compile for it |
 //! | `lower` | Picks kernels, decomposes what none takes, and guards indices |
+//! | `fuse` | Joins elementwise launches into chains |
 //! | `place` | Decides what happens in place, and adds the copies that state needs |
 //! | `plan` | Shares memory among values, and prints the result |
 //! | `program`, `state`, `instance` | Binding a plan to memory, and running it |

@@ -5,17 +5,20 @@ use isobit::models::{Conversation, GenerateOptions};
 use isobit::{Random, Result};
 use serde_json::json;
 
+use super::bench_op::{BenchOp, median};
 use crate::options::ModelArgs;
 use crate::output;
 
-/// Measure prefill and decode speed, each from an empty cache
+/// Measure prefill and decode speed, each from an empty cache, or one op
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  isobit bench --model random:135m --backend wgpu\n  \
+isobit bench --backend cuda --op matmul --shape 4096x4096 --shape 4096x4096 --against cublas")]
 pub(crate) struct Bench {
     /// Tokens in the prompt; 0 skips it
-    #[arg(long, value_name = "N", default_value_t = 512)]
+    #[arg(long, value_name = "N", default_value_t = 512, conflicts_with = "op")]
     prefill: usize,
     /// Tokens decoded one at a time; 0 skips it
-    #[arg(long, value_name = "N", default_value_t = 128)]
+    #[arg(long, value_name = "N", default_value_t = 128, conflicts_with = "op")]
     decode: usize,
     /// Timed runs of each, after one to warm up; the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -24,11 +27,16 @@ pub(crate) struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    op: BenchOp,
+    #[command(flatten)]
     model: ModelArgs,
 }
 
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        if self.op.run(&self.model.device, self.repeat, self.json)? {
+            return Ok(ExitCode::SUCCESS);
+        }
         let model = self.model.load()?;
         let (longest, context) = (self.prefill.max(self.decode), model.context());
         if longest > context {
@@ -94,7 +102,6 @@ impl Bench {
         };
         run(1)?;
         let mut rates = (0..self.repeat).map(|_| run(generated)).collect::<Result<Vec<f64>>>()?;
-        rates.sort_by(f64::total_cmp);
-        Ok(Some((rates[(rates.len() - 1) / 2] + rates[rates.len() / 2]) / 2.0))
+        Ok(Some(median(&mut rates)))
     }
 }

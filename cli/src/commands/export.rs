@@ -2,39 +2,40 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use isobit::conformance::case_graphs;
 use isobit::{
-    Artifact, CompileOptions, DType, Device, DeviceOptions, Error, Graph, Program, Result,
+    Artifact, CompileOptions, Device, DeviceOptions, Error, Graph, Program, Result, Tensor,
 };
 
-use crate::options::{ModelSource, Settings};
+use crate::options::ModelSource;
 use crate::output::{self, Draft};
+use crate::single_op::SingleOp;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     /// The shaders of the wgpu backend
     Wgsl,
+    /// The kernels of the cuda backend
+    Ptx,
 }
 
 /// Write the code that a backend would run; no GPU is needed
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without --op, it writes the model's steps into DIR/decode and DIR/prefill.\n\n\
+    after_help = "Without --op or --all, it writes the model's steps into DIR/decode and DIR/prefill.\n\n\
 Examples:\n  isobit export wgsl --model random:tiny -o shaders\n  \
-isobit export wgsl --op matmul --shape 512x576 --shape 576x1536:bf16:constant -o shaders"
+isobit export ptx --op matmul --shape 512x576 --shape 576x1536:bf16:constant -o shaders"
 )]
 pub(crate) struct Export {
     format: Format,
     /// The folder to write into
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// One op instead of a model
-    #[arg(long, value_name = "NAME", requires = "shape", conflicts_with_all = ["model", "context"])]
-    op: Option<String>,
-    /// An input of the op, such as 4x8, 4x8:bf16, 4x8:f32:constant or scalar:i32; repeat for each
-    #[arg(long, requires = "op")]
-    shape: Vec<String>,
+    /// Every form of every kernel that `conform` checks, instead of a model
+    #[arg(long, conflicts_with_all = ["model", "context", "op"])]
+    all: bool,
     #[command(flatten)]
-    settings: Settings,
+    single: SingleOp,
     /// The arithmetic of WGSL's exact kernels [default: guarded]
     #[arg(long, value_parser = ["guarded", "integer"])]
     arithmetic: Option<String>,
@@ -45,13 +46,14 @@ pub(crate) struct Export {
     model: ModelSource,
 }
 
-/// Enough tokens for the tiled matmul.
-const PREFILL: usize = 64;
+/// The tokens in a full step of a prompt.
+const PREFILL: usize = 192;
 
 impl Export {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let backend = match self.format {
             Format::Wgsl => "wgpu",
+            Format::Ptx => "cuda",
         };
         let options = self
             .arithmetic
@@ -65,6 +67,10 @@ impl Export {
             let place = |Artifact { name, bytes, .. }| (self.output.join(folder).join(name), bytes);
             files.extend(program.export()?.into_iter().map(place));
         }
+        if self.all {
+            // One list of launches cannot stand for thousands of programs.
+            files.retain(|path, _| !path.ends_with("launches.txt"));
+        }
         for (path, bytes) in files {
             let folder = path.parent().unwrap_or(&self.output);
             std::fs::create_dir_all(folder).map_err(|error| Error::io(folder, error))?;
@@ -75,42 +81,15 @@ impl Export {
     }
 
     fn programs(&self, device: &Device, options: CompileOptions) -> Result<Vec<(&str, Program)>> {
-        let attrs = self.settings.attrs()?;
-        let Some(op) = &self.op else {
-            if attrs.iter().next().is_some() {
-                return Err(Error::invalid("--set goes with --op"));
-            }
-            let model = self.model.load(device, options.clone())?;
-            let (prefill, _) = model.logits_graph(&vec![0; PREFILL.min(model.context())])?;
-            return Ok(vec![
-                ("decode", model.decode_program().clone()),
-                ("prefill", device.compile_with(&prefill, &options)?),
-            ]);
-        };
-        let mut graph = Graph::new();
-        let inputs = self.shape.iter().enumerate().map(|(i, shape)| declare(&mut graph, i, shape));
-        let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        for (i, output) in graph.apply_named(op, &inputs, &attrs)?.into_iter().enumerate() {
-            graph.output(&i.to_string(), output)?;
+        let compile = |graph: &Graph| device.compile_with(graph, &options);
+        if let Some(workload) = self.single.workload(1, Tensor::zeros)? {
+            return Ok(vec![("", compile(&workload.graph)?)]);
         }
-        Ok(vec![("", device.compile_with(&graph, &options)?)])
+        if self.all {
+            return case_graphs()?.iter().map(|graph| Ok(("", compile(graph)?))).collect();
+        }
+        let model = self.model.load(device, options.clone())?;
+        let (prefill, _) = model.logits_graph(&vec![0; PREFILL.min(model.context())])?;
+        Ok(vec![("decode", model.decode_program().clone()), ("prefill", compile(&prefill)?)])
     }
-}
-
-/// An input for `SIZES[:TYPE][:constant]`.
-fn declare(graph: &mut Graph, number: usize, text: &str) -> Result<isobit::Value> {
-    let (typed, constant) =
-        text.strip_suffix(":constant").map_or((text, false), |rest| (rest, true));
-    let (sizes, dtype) = typed.split_once(':').unwrap_or((typed, "f32"));
-    let sizes =
-        sizes.split(['x', ',']).filter(|_| sizes != "scalar").map(|size| size.trim().parse());
-    let shape = sizes.collect::<Result<Vec<usize>, _>>();
-    let shape = shape.map_err(|_| {
-        Error::invalid(format!("--shape takes sizes such as 4x8 or 4x8:bf16, not `{text}`"))
-    })?;
-    let dtype: DType = dtype.parse()?;
-    if constant {
-        return Ok(graph.constant(isobit::Tensor::zeros(isobit::TensorType::new(dtype, shape)?)?));
-    }
-    graph.input(&number.to_string(), dtype, shape)
 }

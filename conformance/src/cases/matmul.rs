@@ -44,6 +44,8 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     if !weights && !activations {
         return cases.thorough([[200, 576, 192]]);
     }
+    // Enough outputs for a GPU's largest tiles. Two chunks are needed only once.
+    let cases = cases.limits([[129, if weights && dtype == BF16 { 136 } else { 9 }, 8065]]);
     let cases = cases
         .model_shapes([[1, 576, 192], [1, 1536, 576]])
         .edges(

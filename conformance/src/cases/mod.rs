@@ -6,6 +6,9 @@ mod matmul;
 mod movement;
 mod rows;
 
+use isobit_core::{Graph, Registry, Result};
+
+use crate::draw::Data;
 use crate::{Cases, Draw};
 
 /// One more than a grid of 65,535 groups of 256 covers.
@@ -14,6 +17,17 @@ const PAST_THE_GRID: usize = 16_776_961;
 pub(crate) fn built_in() -> Vec<Cases> {
     [elementwise::cases(), rows::cases(), matmul::cases(), attention::cases(), movement::cases()]
         .concat()
+}
+
+/// The graph of each built-in case that has ordinary data. Together they reach each form of each kernel
+/// that a quick run checks.
+pub fn case_graphs() -> Result<Vec<Graph>> {
+    let (families, registry) = (built_in(), Registry::linked()?);
+    let graphs = families.iter().flat_map(|family| {
+        let cases = family.list(0, false).into_iter().filter(|case| case.data == Data::Ordinary);
+        cases.map(|case| case.example(0)?.graph(registry.op(&family.op)?))
+    });
+    graphs.collect()
 }
 
 /// Each size, one less and one more.
@@ -27,7 +41,7 @@ fn ranks(least: usize) -> impl Iterator<Item = [usize; 2]> {
 }
 
 /// A small shape of this rank.
-fn any_shape(rank: usize, draw: &mut Draw) -> isobit_core::Result<Vec<usize>> {
+fn any_shape(rank: usize, draw: &mut Draw) -> Result<Vec<usize>> {
     isobit_core::ensure!(rank <= 8, "a case has at most 8 axes");
     Ok((0..rank).map(|_| [1, 2, 2, 3, 3, 4][draw.below(6)]).collect())
 }

@@ -92,9 +92,12 @@ pub(crate) fn in_integers<T>(body: impl FnOnce() -> T) -> T {
     in_mode(Mode::Integer, body)
 }
 
-/// Uses native instructions with no check. The caller has a [`Watch`] of its own.
+/// Records the steps of dot products, whose factors the caller watches.
+///
+/// Their bound allows any order, so in relaxed arithmetic they also go without fences.
 pub(crate) fn vouched<T>(body: impl FnOnce() -> T) -> T {
     match with(|r| r.mode) {
+        _ if lang::target().arithmetic == Arithmetic::Relaxed => in_mode(Mode::Bare, body),
         Mode::Unchecked | Mode::Watched(_) => in_mode(Mode::Fenced, body),
         _ => body(),
     }

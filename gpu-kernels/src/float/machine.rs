@@ -2,18 +2,14 @@
 
 use isobit_ops::functions::{Function, Machine};
 
-use super::{F32, Mode, exactly, in_mode};
-use crate::lang::{Bool, U32, Word, with};
+use super::{F32, exactly};
+use crate::lang::{Bool, U32, Word};
 
 struct Recording;
 
 impl F32 {
     pub(crate) fn apply<F: Function>(self) -> Self {
-        match with(|r| r.mode) {
-            // The programs round by adding a constant and taking it away, which a compiler would fold.
-            Mode::Bare => in_mode(Mode::Fenced, || F::eval(&Recording, self)),
-            _ => exactly(|| F::eval(&Recording, self)),
-        }
+        exactly(|| F::eval(&Recording, self))
     }
 }
 

@@ -42,7 +42,8 @@ pub(crate) enum Mode {
 impl Mode {
     pub(crate) fn outermost(arithmetic: Arithmetic) -> Self {
         match arithmetic {
-            Arithmetic::Ieee | Arithmetic::Relaxed => Self::Bare,
+            // A relaxed result must still be within the bound of each operation in turn.
+            Arithmetic::Ieee | Arithmetic::Relaxed => Self::Fenced,
             Arithmetic::Guarded => Self::Unchecked,
             Arithmetic::Integer => Self::Integer,
         }
@@ -142,14 +143,13 @@ impl F32 {
         compute(FloatOp::Fma, [self, factor, addend])
     }
 
-    /// A step of rule 3, inside [`exactly`]. `sum` is +0 or came from such steps, so it needs no check.
+    /// A step of rule 3, which must be inside [`exactly`]. `sum` is +0 or came from such steps, so it needs no check.
     pub(crate) fn dot_step(self, factor: Self, sum: Self) -> Self {
         if let Mode::Watched(watch) = with(|r| r.mode) {
             watch.note(Role::Left, self);
             watch.note(Role::Right, factor);
-            return vouched(|| self.fma(factor, sum));
         }
-        self.fma(factor, sum)
+        vouched(|| self.fma(factor, sum))
     }
 
     pub(crate) fn sqrt(self) -> Self {

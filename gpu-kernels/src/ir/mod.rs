@@ -196,6 +196,13 @@ impl Op {
     }
 }
 
+impl Shader {
+    /// The words of parameters that it may read.
+    pub fn param_words(&self) -> usize {
+        if self.has_tables { MAX_PARAMS } else { self.params as usize }
+    }
+}
+
 impl Code {
     /// Calls `visit` on every statement, however deeply nested.
     pub fn walk(&self, visit: &mut impl FnMut(&Statement)) {

@@ -9,7 +9,7 @@ use isobit_ops::functions::CutExp;
 use isobit_ops::shape::AttentionShape;
 
 use super::dot::{Split, Terms};
-use super::group::{BLOCK, TEAM, TWO_LEVELS, across_group, across_team, block_sum, team_and_lane};
+use super::group::{BLOCK, LANES, TWO_LEVELS, Team, team_size};
 use crate::float::{F32, exactly};
 use crate::job::Draft;
 use crate::lang::{Array, Shared, U32, Var, Word, barrier, group, param, repeat, thread, when};
@@ -20,7 +20,7 @@ pub(super) fn attention(draft: &mut Draft<'_>) -> Result<()> {
         return Err(Error::unsupported(format!("it takes at most {TWO_LEVELS} keys")));
     }
     let ([q, k, v, visible], out) = ([0, 1, 2, 3].map(|input| draft.input(input)), draft.output(0));
-    let threads = if s.keys.max(s.value_size) <= 32 { TEAM } else { 256 };
+    let threads = if s.keys.max(s.value_size) <= 32 { LANES } else { 256 };
     let columns = s.value_size.next_power_of_two().min(threads as usize);
     let parts = s.value_size.div_ceil(columns);
     draft.pass("attention", (out.len / s.value_size * parts, threads), || {
@@ -40,12 +40,13 @@ pub(super) fn attention(draft: &mut Draft<'_>) -> Result<()> {
                 highest.set(highest.get().max(score.rank()));
             });
         });
-        let max = F32::from_rank(across_group(highest.get(), U32::max));
+        let max = Team::new(team_size(s.keys, threads)).combine(highest.get(), U32::max);
+        let max = F32::from_rank(max);
 
-        let ((team, lane), split, width) =
-            (team_and_lane(), Split::new(columns), param(s.value_size));
+        let (lanes, split, width) =
+            (Team::new(team_size(s.keys, LANES)), Split::new(columns), param(s.value_size));
         let column = part * param(columns) + split.column;
-        let first_value = first_key * width + column.min(width - 1);
+        let first_value = first_key * width + column;
         let (mixed, block_sums) = (Var::new(F32::ZERO), Var::new(F32::ZERO));
         repeat(0, keys, BLOCK, |start| {
             let count = in_block(start);
@@ -54,14 +55,20 @@ pub(super) fn attention(draft: &mut Draft<'_>) -> Result<()> {
                 scores.set(key, exactly(|| (scores.get(key) - max).apply::<CutExp>()));
             });
             barrier();
-            let sum = block_sum(team.eq(0).pick(count, 0), |key| scores.get(key));
+            let sum = lanes.block_sum(lanes.number.eq(0).pick(count, 0), |key| scores.get(key));
             let block = start.div_rem(BLOCK).0;
-            when(lane.eq(block.div_rem(TEAM).1), || block_sums.set(block_sums.get() + sum));
+            when(lanes.member.eq(block.div_rem(LANES).1), || {
+                block_sums.set(block_sums.get() + sum)
+            });
             let fetch = |key| vec![(scores.get(key), v.float(first_value + (start + key) * width))];
-            split.add_chunks(mixed, &Terms { steps: count, per_step: 1, fetch: &fetch });
+            split.add_chunks(
+                mixed,
+                &Terms { steps: count, per_step: 1, fetch: &fetch },
+                column.lt(width),
+            );
         });
 
-        let (own, denominator) = (across_team(block_sums.get(), |a, b| a + b), Shared::new(1));
+        let (own, denominator) = (lanes.combine(block_sums.get(), |a, b| a + b), Shared::new(1));
         when(thread().eq(0), || denominator.set(0, own));
         barrier();
         when(split.row.eq(0) & column.lt(width), || {

@@ -3,7 +3,7 @@
 use isobit_ops::DOT_CHUNK;
 
 use crate::float::{F32, exactly};
-use crate::lang::{Shared, U32, Var, barrier, fold, param, repeat, thread, threads, when};
+use crate::lang::{Bool, Shared, U32, Var, barrier, fold, param, repeat, thread, threads, when};
 
 pub(super) const CHUNK: u32 = DOT_CHUNK as u32;
 
@@ -56,14 +56,15 @@ impl Split {
         Self { shift, rows, row, column }
     }
 
-    /// Adds the chunks of each column's `terms` to `total`, in order. Only row 0 has the result.
-    pub(super) fn add_chunks(self, total: Var<F32>, terms: &Terms<'_>) {
+    /// Adds the chunks of each column's `terms` to `total`, in order, where that is `wanted`. Only row 0 has
+    /// the result.
+    pub(super) fn add_chunks(self, total: Var<F32>, terms: &Terms<'_>, wanted: Bool) {
         let (chunks, sums) = (terms.chunks(), Shared::new(threads()));
         repeat(0, chunks, self.rows, |first| {
             let count = (chunks - first).min(chunks.min(self.rows));
-            when(self.row.lt(count), || sums.set(thread(), terms.chunk(first + self.row)));
+            when(wanted & self.row.lt(count), || sums.set(thread(), terms.chunk(first + self.row)));
             barrier();
-            when(self.row.eq(0), || {
+            when(wanted & self.row.eq(0), || {
                 let add = |sum, row: U32| sum + sums.get((row << self.shift) + self.column);
                 total.set(exactly(|| fold((0, count, 1), total.get(), add)));
             });

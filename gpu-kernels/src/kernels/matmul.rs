@@ -81,13 +81,11 @@ fn split(draft: &mut Draft<'_>, product: &Product) -> Result<()> {
     draft.pass("matmul_split", (outputs.div_ceil(columns), THREADS), || {
         let (split, total) = (Split::new(columns), Var::new(F32::ZERO));
         let index = group() * param(columns) + split.column;
-        let (rest, column) = index.min(param(outputs - 1)).div_rem(param(s.n));
+        let (exists, (rest, column)) = (index.lt(param(outputs)), index.div_rem(param(s.n)));
         let (batch, row) = rest.div_rem(param(s.m));
         product.with_terms(product.sources(batch), (row, column), |terms| {
-            split.add_chunks(total, terms)
+            split.add_chunks(total, terms, exists)
         });
-        when(split.row.eq(0) & index.lt(param(outputs)), || {
-            product.out.set_word(index, total.get())
-        });
+        when(exists & split.row.eq(0), || product.out.set_word(index, total.get()));
     })
 }

@@ -32,7 +32,7 @@ type Build = fn(&mut Draft<'_>) -> Result<()>;
 /// Kernels that round, and so also have a relaxed form.
 const ROUNDING: &[(&[&str], Build)] = &[
     (&["add", "sub", "mul", "div", "fma", "sqrt", "chain"], elementwise::map),
-    (&["exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "silu", "gelu"], elementwise::map),
+    (&["exp", "log", "tanh", "sin", "cos", "sigmoid", "silu", "gelu"], elementwise::map),
     (&["rope"], elementwise::rope),
     (&["sum"], reduce::reduce),
     (&["softmax", "log_softmax"], rows::softmax),
@@ -42,6 +42,8 @@ const ROUNDING: &[(&[&str], Build)] = &[
 ];
 
 const OTHERS: &[(&[&str], Build)] = &[
+    // Near zero, an unfused `fma` that flushes loses a ninth of the result.
+    (&["erf"], elementwise::map),
     (&["neg", "abs", "maximum", "minimum", "relu", "cast", "bitcast", "copy"], elementwise::map),
     (&["equal", "less", "less_equal", "select", "mul_high"], elementwise::map),
     (&["bitwise_and", "bitwise_or", "bitwise_xor"], elementwise::map),
@@ -82,6 +84,9 @@ impl GpuKernel {
         if self.relaxed {
             if site.call().outputs()[0].dtype() != DType::F32 {
                 return Err(Error::unsupported("its result is not f32"));
+            }
+            if site.call().attr::<&str>("program").is_ok_and(|links| links.contains("erf(")) {
+                return Err(Error::unsupported("erf has no relaxed form"));
             }
             target.arithmetic = Arithmetic::Relaxed;
         }

@@ -3,29 +3,33 @@
 use isobit_core::{DType, Result};
 
 use super::fill::for_each;
+use super::group::{Team, team_size};
 use crate::job::Draft;
 use crate::lang::{Array, Shared, U32, Var, barrier, fold, group, param, repeat, thread, when};
 
+const THREADS: u32 = 256;
 /// A merge joins this many sorted runs.
 const FAN_IN: u32 = 8;
 
-/// A group has a row. Each thread sums a stretch, learns the sum before it, and walks it again.
+/// A team has a row. Each thread sums a stretch, learns the sum before it, and walks it again.
 pub(super) fn cumsum(draft: &mut Draft<'_>) -> Result<()> {
     let (x, out, len) = (draft.input(0), draft.output(0), draft.call.inputs()[0].row_len());
-    let threads: u32 = if len <= 1024 { 32 } else { 256 };
-    draft.pass("cumsum", (x.len / len, threads), || {
-        let (stretch, len) = (param(len.div_ceil(threads as usize)), param(len));
-        let first = (thread() * stretch).min(len);
-        let (start, places) = (group() * len + first, (0, (len - first).min(stretch), 1));
+    let (rows, members) = (x.len / len, team_size(len, THREADS));
+    let teams = THREADS as usize / members;
+    draft.pass("cumsum", (rows.div_ceil(teams), THREADS), || {
+        let (team, stretch, len) = (Team::new(members), param(len.div_ceil(members)), param(len));
+        let row = group() * param(teams) + team.number;
+        let first = row.lt(param(rows)).select((team.member * stretch).min(len), len);
+        let (start, places) = (row * len + first, (0, (len - first).min(stretch), 1));
         let (own, sums) =
-            (fold(places, U32::ZERO, |sum, i| sum + x.word(start + i)), Shared::new(threads));
-        let through_own = fold((0, threads.ilog2(), 1), own, |sum, level| {
+            (fold(places, U32::ZERO, |sum, i| sum + x.word(start + i)), Shared::new(THREADS));
+        let through_own = fold((0, team.shift, 1), own, |sum, level| {
             let distance = U32::from(1) << level;
             sums.set(thread(), sum);
             barrier();
             let earlier = sums.get(thread() - distance.min(thread()));
             barrier();
-            sum + thread().ge(distance).pick(earlier, 0)
+            sum + team.member.ge(distance).pick(earlier, 0)
         });
         fold(places, through_own - own, |before, i| {
             let sum = before + x.word(start + i);

@@ -50,6 +50,11 @@ pub(crate) fn barrier() {
 
 /// Records `body` to run where `condition` holds.
 pub(crate) fn when(condition: Bool, body: impl FnOnce()) {
+    if let Value::Bool(holds) = condition.0 {
+        return if holds {
+            body()
+        };
+    }
     with(|r| r.open());
     body();
     with(|r| {

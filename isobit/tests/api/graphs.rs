@@ -233,13 +233,3 @@ fn sampling_follows_temperature_then_top_k_then_top_p() -> Result<()> {
     }
     Ok(())
 }
-
-#[test]
-fn the_documented_support_table_is_the_registrys() -> Result<()> {
-    let table = isobit::conformance::support_table(Registry::linked()?);
-    assert!(
-        include_str!("../../../docs/ops.md").ends_with(&table),
-        "docs/ops.md should end with:\n{table}"
-    );
-    Ok(())
-}

@@ -3,6 +3,7 @@
 mod conversations;
 mod extending;
 mod folders;
+mod fusing;
 mod graphs;
 mod invariance;
 mod real_model;

@@ -1,0 +1,120 @@
+//! A device's primary context, and handles that are given back when they are dropped.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::sys::{self, CUresult};
+use isobit_core::Result;
+
+use crate::library::{check, get};
+
+pub(crate) struct Context {
+    device: sys::CUdevice,
+    handle: sys::CUcontext,
+    /// Allocating and freeing may synchronise the device, which must not happen during a capture.
+    quiet: Mutex<()>,
+}
+
+// SAFETY: the driver's handles may be used from any thread on which their context is current.
+unsafe impl Send for Context {}
+// SAFETY: as above, and the driver's functions are thread-safe.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn new(device: sys::CUdevice) -> Result<Arc<Self>> {
+        // SAFETY: the call writes the handle.
+        let handle = unsafe {
+            get("opening the GPU", |handle| sys::cuDevicePrimaryCtxRetain(handle, device))?
+        };
+        Ok(Arc::new(Self { device, handle, quiet: Mutex::default() }))
+    }
+
+    /// Runs driver calls with this context current, and then puts back the caller's own.
+    pub(crate) fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the first call writes a handle. Ours is retained, and the other was current just now.
+        unsafe {
+            let outer = get("asking for the current context", |outer| sys::cuCtxGetCurrent(outer))?;
+            if outer == self.handle {
+                return calls();
+            }
+            check("entering the GPU's context", sys::cuCtxSetCurrent(self.handle))?;
+            let result = calls();
+            check("leaving the GPU's context", sys::cuCtxSetCurrent(outer)).and(result)
+        }
+    }
+
+    /// Keeps other threads from capturing, allocating and freeing. No [`Owned`] may be dropped meanwhile.
+    pub(crate) fn quiet(&self) -> MutexGuard<'_, ()> {
+        self.quiet.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// If `create` succeeds, it has written a handle that `destroy` gives back.
+    pub(crate) unsafe fn own<T: Copy>(
+        self: &Arc<Self>,
+        doing: &str,
+        create: impl FnOnce(*mut T) -> CUresult,
+        destroy: unsafe fn(T) -> CUresult,
+    ) -> Result<Owned<T>> {
+        let _quiet = self.quiet();
+        // SAFETY: the caller's duty.
+        let handle = self.enter(|| unsafe { get(doing, create) })?;
+        Ok(Owned { context: self.clone(), handle, destroy })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: `new` retained it. If this fails, there is nothing left to do.
+        let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+/// Memory, a stream, a module or a graph.
+pub(crate) struct Owned<T: Copy> {
+    pub(crate) context: Arc<Context>,
+    pub(crate) handle: T,
+    destroy: unsafe fn(T) -> CUresult,
+}
+
+// SAFETY: as for `Context`.
+unsafe impl<T: Copy> Send for Owned<T> {}
+// SAFETY: as for `Context`.
+unsafe impl<T: Copy> Sync for Owned<T> {}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        let _quiet = self.context.quiet();
+        // SAFETY: the handle is live, and all work is waited for before its owner returns. It fails only
+        // after a fault, when the whole context is beyond use.
+        let _ = self.context.enter(|| check("freeing", unsafe { (self.destroy)(self.handle) }));
+    }
+}
+
+pub(crate) type Stream = Owned<sys::CUstream>;
+
+impl Stream {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call writes a stream.
+        unsafe {
+            context.own(
+                "creating a stream",
+                |stream| sys::cuStreamCreate(stream, flags),
+                sys::cuStreamDestroy_v2,
+            )
+        }
+    }
+
+    /// Queues work and waits for it.
+    pub(crate) fn run(
+        &self,
+        doing: &str,
+        work: impl FnOnce(sys::CUstream) -> Result<()>,
+    ) -> Result<()> {
+        self.context.enter(|| {
+            let queued = work(self.handle);
+            // SAFETY: the stream is live.
+            queued.and(check(doing, unsafe { sys::cuStreamSynchronize(self.handle) }))
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! Opening a GPU.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute};
+use isobit_core::{
+    Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Launch, Result, Usage,
+};
+use isobit_gpu_kernels::self_test;
+
+use crate::context::Context;
+use crate::library::{check, device_count, get, unavailable};
+use crate::memory::Heap;
+use crate::module::Modules;
+use crate::step::Step;
+
+const OLDEST_CAPABILITY: i32 = 75;
+
+pub(crate) struct Gpu {
+    context: Arc<Context>,
+    heap: Arc<Heap>,
+    modules: Modules,
+    description: String,
+}
+
+/// A device, its name and its compute capability.
+fn identify(index: i32) -> Result<(sys::CUdevice, String, i32)> {
+    let (doing, mut name) = ("asking about the GPU", [0u8; 256]);
+    // SAFETY: each call writes its result, and the name's buffer is longer than stated.
+    unsafe {
+        let device = get(doing, |device| sys::cuDeviceGet(device, index))?;
+        check(doing, sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        let attribute =
+            |attribute| get(doing, |value| sys::cuDeviceGetAttribute(value, attribute, device));
+        let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        Ok((device, name.into(), 10 * major + minor))
+    }
+}
+
+impl Gpu {
+    pub(crate) fn open(options: &DeviceOptions) -> Result<Self> {
+        options.expect_only(&["device"])?;
+        let wanted = options.get("device").unwrap_or("0");
+        let index: u16 = wanted
+            .parse()
+            .map_err(|_| Error::invalid(format!("`device` is an index, not `{wanted}`")))?;
+        let count = device_count()?;
+        if i32::from(index) >= count {
+            return Err(unavailable(format!(
+                "there is no device {index}; the last is {}",
+                count - 1
+            )));
+        }
+        let (device, name, capability) = identify(index.into()).map_err(unavailable)?;
+        let description = format!("{name}, sm_{capability}, GPU {index}");
+        if capability < OLDEST_CAPABILITY {
+            return Err(unavailable(format!(
+                "{name}: sm_{capability} is too old; sm_{OLDEST_CAPABILITY} or later is needed"
+            )));
+        }
+        Self::new(device, &description).map_err(|error| unavailable(error.about(description)))
+    }
+
+    fn new(device: sys::CUdevice, description: &str) -> Result<Self> {
+        let context = Context::new(device)?;
+        let (heap, modules) = (Heap::new(&context)?, Modules::new(&context)?);
+        let gpu = Self { context, heap, modules, description: description.into() };
+        self_test(&gpu, crate::TARGET).map(|()| gpu)
+    }
+}
+
+impl Driver for Gpu {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new(&self.description)
+    }
+
+    fn allocate(&self, bytes: usize, usage: Usage) -> Result<Arc<dyn Buffer>> {
+        Ok(Arc::new(self.heap.allocate(bytes, usage)?))
+    }
+
+    fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Step::link(&self.context, &self.heap, &self.modules, &launches)?))
+    }
+}

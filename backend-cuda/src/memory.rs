@@ -1,0 +1,172 @@
+//! Buffers.
+//!
+//! A small input or output has a twin in mapped pinned memory, which holds its contents between steps. A
+//! step's first kernel copies twins to the device and its last copies them back. So the host sets a position
+//! or reads a token with no driver call, and no other kernel reads across the bus.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::sys;
+use isobit_core::{Buffer, Result, Usage};
+
+use crate::context::{Context, Owned, Stream};
+use crate::library::{check, get};
+
+/// The most that a twin holds.
+const SLOT: usize = 4096;
+/// Pinning memory is slow, so slots are allocated together and reused.
+const SLOTS_IN_SLAB: usize = 64;
+
+/// What allocates a device's buffers.
+pub(crate) struct Heap {
+    copies: Stream,
+    free: Mutex<Vec<Slot>>,
+}
+
+struct Slab {
+    device: Owned<sys::CUdeviceptr>,
+    host: Owned<*mut c_void>,
+    /// The host memory's address on the device.
+    mapped: sys::CUdeviceptr,
+}
+
+struct Slot {
+    slab: Arc<Slab>,
+    offset: usize,
+}
+
+impl Slot {
+    fn host(&self, offset: usize) -> *mut u8 {
+        self.slab.host.handle.cast::<u8>().wrapping_add(self.offset + offset)
+    }
+}
+
+impl Heap {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { copies: Stream::new(context)?, free: Mutex::default() }))
+    }
+
+    fn zeroed(&self, bytes: usize) -> Result<Owned<sys::CUdeviceptr>> {
+        let doing = format!("cannot allocate {bytes} bytes on the GPU");
+        // SAFETY: the first call writes the address of `bytes` bytes, which the second fills.
+        unsafe {
+            let memory = self.copies.context.own(
+                &doing,
+                |address| sys::cuMemAlloc_v2(address, bytes),
+                sys::cuMemFree_v2,
+            )?;
+            self.copies.run(&doing, |stream| {
+                check(&doing, sys::cuMemsetD8Async(memory.handle, 0, bytes, stream))
+            })?;
+            Ok(memory)
+        }
+    }
+
+    fn slot(&self) -> Result<Slot> {
+        let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(slot) = free.pop() {
+            return Ok(slot);
+        }
+        let (context, bytes, doing) =
+            (&self.copies.context, SLOT * SLOTS_IN_SLAB, "cannot pin host memory");
+        // SAFETY: each call writes an address, and the second is given memory that was allocated as mapped.
+        let slab = unsafe {
+            let pin = |address| sys::cuMemHostAlloc(address, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP);
+            let host = context.own(doing, pin, sys::cuMemFreeHost)?;
+            let mapped = context.enter(|| {
+                get(doing, |mapped| sys::cuMemHostGetDevicePointer_v2(mapped, host.handle, 0))
+            })?;
+            Arc::new(Slab { device: self.zeroed(bytes)?, host, mapped })
+        };
+        free.extend(
+            (1..SLOTS_IN_SLAB).map(|index| Slot { slab: slab.clone(), offset: index * SLOT }),
+        );
+        Ok(Slot { slab, offset: 0 })
+    }
+
+    pub(crate) fn allocate(self: &Arc<Self>, bytes: usize, usage: Usage) -> Result<Memory> {
+        // Kernels reach to the end of a 16-byte load.
+        let len = bytes.max(1).checked_next_multiple_of(16).unwrap_or(usize::MAX);
+        let home = if len <= SLOT && matches!(usage, Usage::Input | Usage::Output) {
+            let slot = self.slot()?;
+            // SAFETY: the slot is ours, and holds that many bytes.
+            unsafe { slot.host(0).write_bytes(0, len) };
+            Home::Twinned(slot)
+        } else {
+            Home::Device(self.zeroed(len)?)
+        };
+        Ok(Memory { heap: self.clone(), home, len })
+    }
+}
+
+enum Home {
+    Device(Owned<sys::CUdeviceptr>),
+    Twinned(Slot),
+}
+
+pub(crate) struct Memory {
+    heap: Arc<Heap>,
+    home: Home,
+    /// A multiple of 16.
+    pub(crate) len: usize,
+}
+
+impl Memory {
+    /// Where kernels find it.
+    pub(crate) fn address(&self) -> u64 {
+        match &self.home {
+            Home::Device(memory) => memory.handle,
+            Home::Twinned(slot) => slot.slab.device.handle + slot.offset as u64,
+        }
+    }
+
+    /// Where the device finds its twin, if it has one.
+    pub(crate) fn twin(&self) -> Option<u64> {
+        let Home::Twinned(slot) = &self.home else { return None };
+        Some(slot.slab.mapped + slot.offset as u64)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Home::Twinned(Slot { slab, offset }) = &self.home {
+            let mut free = self.heap.free.lock().unwrap_or_else(PoisonError::into_inner);
+            free.push(Slot { slab: slab.clone(), offset: *offset });
+        }
+    }
+}
+
+impl Buffer for Memory {
+    unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (to, from, doing) =
+            (self.address() + offset as u64, bytes.as_ptr(), "copying to the GPU");
+        // SAFETY: the range is inside the buffer and unused, by the caller's duty. The copy is waited for.
+        unsafe {
+            match &self.home {
+                Home::Twinned(slot) => slot.host(offset).copy_from(from, bytes.len()),
+                Home::Device(_) if bytes.is_empty() => {}
+                Home::Device(_) => self.heap.copies.run(doing, |stream| {
+                    check(doing, sys::cuMemcpyHtoDAsync_v2(to, from.cast(), bytes.len(), stream))
+                })?,
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (to, from, doing) =
+            (bytes.as_mut_ptr(), self.address() + offset as u64, "copying from the GPU");
+        // SAFETY: as for `write`.
+        unsafe {
+            match &self.home {
+                Home::Twinned(slot) => slot.host(offset).copy_to(to, bytes.len()),
+                Home::Device(_) if bytes.is_empty() => {}
+                Home::Device(_) => self.heap.copies.run(doing, |stream| {
+                    check(doing, sys::cuMemcpyDtoHAsync_v2(to.cast(), from, bytes.len(), stream))
+                })?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,208 @@
+//! What the conformance kit cannot see. The ignored tests need an adapter, and fail without one.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use isobit_backend_reference as _;
+use isobit_core::{
+    Backend, DType, DeviceOptions, Driver, Error, ErrorKind, Graph, Kernel, Registry, Result,
+    Tensor, Usage,
+};
+use isobit_gpu_kernels::{Arithmetic, Target, probe, self_test};
+use isobit_models::{GenerateOptions, Model};
+use isobit_ops::host::Random;
+use isobit_ops::{Ops, Sampling};
+use isobit_runtime::Device;
+
+use crate::context::Context;
+use crate::driver::{Gpu, choose};
+use crate::{NAME, Wgpu, adapter};
+
+/// The backend with one device, which the test can also reach.
+struct Opened(Arc<Gpu>);
+
+impl Backend for Opened {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn open(&self, _: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        Ok(self.0.clone())
+    }
+
+    fn kernels(&self) -> Vec<&'static dyn Kernel> {
+        Wgpu.kernels()
+    }
+}
+
+fn open(limit: impl FnOnce(&mut wgpu::Limits)) -> Result<(Device, Arc<Gpu>)> {
+    let mut context = Context::new(adapter::choose(None)?)?;
+    limit(&mut context.limits);
+    let (gpu, mut registry) = (Arc::new(Gpu::new(context, "test", None)?), Registry::default());
+    Registry::linked()?.ops().try_for_each(|op| registry.add_op(op))?;
+    registry.add_backend(Box::leak(Box::new(Opened(gpu.clone()))))?;
+    Ok((Device::open_in(&registry, NAME, &DeviceOptions::new())?, gpu))
+}
+
+fn uniform(shape: &[usize]) -> Result<Tensor> {
+    let mut random = Random::new(shape[0] as u64, 0);
+    Tensor::new(shape, &(0..shape.iter().product()).map(|_| random.uniform()).collect::<Vec<f32>>())
+}
+
+fn agrees(device: &Device, graph: &Graph) -> Result<bool> {
+    Ok(device.compile(graph)?.run(&[])? == Device::open("reference")?.compile(graph)?.run(&[])?)
+}
+
+#[test]
+fn the_fastest_arithmetic_that_passes_is_chosen_and_none_is_a_refusal() {
+    use Arithmetic::{Guarded, Integer};
+    let choice = |wanted, objection, passing: &[Arithmetic]| {
+        let test = |arithmetic| {
+            if passing.contains(&arithmetic) { Ok(()) } else { Err(Error::invalid("wrong bits")) }
+        };
+        choose(wanted, objection, test).map_err(|error| (error.kind(), error.to_string()))
+    };
+    assert_eq!(choice(None, None, &[Guarded, Integer]).unwrap().0, Guarded);
+    assert_eq!(choice(Some(Integer), None, &[Guarded, Integer]).unwrap().0, Integer);
+    assert_eq!(
+        choice(None, Some("no fma"), &[Guarded, Integer]),
+        Ok((Integer, "integer only, since no fma".into()))
+    );
+    assert_eq!(
+        choice(None, None, &[Integer]),
+        Ok((Integer, "integer only, since wrong bits".into()))
+    );
+    for refusal in [choice(None, None, &[]), choice(Some(Guarded), None, &[Integer])] {
+        assert!(
+            matches!(refusal, Err((ErrorKind::Unavailable, reason)) if reason.contains("wrong bits"))
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn the_self_test_alone_rejects_what_the_probe_objects_to() -> Result<()> {
+    let (_, gpu) = open(|_| ())?;
+    let (findings, test) =
+        (probe(&*gpu)?, |arithmetic| self_test(&*gpu, Target { arithmetic, ..gpu.target() }));
+    assert_eq!(test(Arithmetic::Guarded).is_ok(), findings.objection().is_none(), "{findings}");
+    assert!(!findings.flushes || test(Arithmetic::Relaxed).is_err(), "{findings}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn operands_past_the_binding_limit_and_grids_past_one_axis_are_split() -> Result<()> {
+    let (device, _) = open(|limits| {
+        (limits.max_storage_buffer_binding_size, limits.max_compute_workgroups_per_dimension) =
+            (70_000, 7);
+    })?;
+    let mut g = Graph::new();
+    let (x, weights) = (
+        g.constant(uniform(&[90, 200])?),
+        g.constant(uniform(&[170, 200])?.to_dtype(DType::BF16)?),
+    );
+    let (ids, at) = (g.constant(Tensor::new([3], &[169, 0, -70])?), g.scalar(60));
+    let (rows, product) = (g.gather(weights, ids)?, g.linear(x, weights)?);
+    let (few, written) = (g.linear(rows, weights)?, g.write(x, rows, at, 0)?);
+    let (soft, narrow) = (g.softmax(product, 0)?, g.cast(written, DType::F16)?);
+    let (mixed, (_, order)) = (g.causal_attention(x, written, x)?, g.top_k(product, 170)?);
+    for (i, value) in [few, soft, narrow, mixed, order].into_iter().enumerate() {
+        g.output(&i.to_string(), value)?;
+    }
+    assert!(agrees(&device, &g)?);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_tensor_past_128_mib_is_right_at_both_ends() -> Result<()> {
+    let (mut g, rows) = (Graph::new(), (1 << 15) + 9);
+    let (column, row) = (g.constant(uniform(&[rows, 1])?), g.constant(uniform(&[1024])?));
+    let (large, ids) =
+        (g.maximum(column, row)?, g.constant(Tensor::new([4], &[0, 32_767, 32_768, -1])?));
+    let ends = g.gather(large, ids)?;
+    g.output("ends", ends)?;
+    assert!(agrees(&open(|_| ())?.0, &g)?);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_loop_past_the_drivers_cap_is_refused_and_never_cut_short() -> Result<()> {
+    let ((device, gpu), mut g) = (open(|_| ())?, Graph::new());
+    let one = g.scalar(1);
+    let ones = g.broadcast_to(one, &[17 << 20])?;
+    let running = g.cumsum(ones, 0)?;
+    let last = g.slice(running, 0, -1, i64::MAX)?;
+    g.output("last", last)?;
+    match gpu.target().loop_cap {
+        Some(_) => {
+            assert!(device.compile(&g).unwrap_err().to_string().contains("stops loops at 65535"))
+        }
+        None => assert_eq!(device.compile(&g)?.run(&[])?[0].values::<i32>()?, [17 << 20]),
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_decode_step_is_one_submission_with_its_sampling_and_its_results() -> Result<()> {
+    let (device, gpu) = open(|_| ())?;
+    let mut conversation = Model::load("random:tiny", &device)?.conversation();
+    let submissions = || gpu.context.submissions.load(Ordering::Relaxed);
+    for hash in [false, true] {
+        let sampling = Sampling::temperature(0.8).top_k(9).top_p(0.9);
+        let options =
+            GenerateOptions::new().max_tokens(7).ignore_stops(true).sampling(sampling).hash(hash);
+        let counts =
+            conversation.complete(&[1, 2], &options)?.map(|token| token.map(|_| submissions()));
+        let counts = counts.collect::<Result<Vec<_>>>()?;
+        // The first decode step also uploads its parameters and learns which results are read.
+        assert_eq!(counts[6] - counts[1], 5, "{counts:?}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_write_of_any_bytes_leaves_its_neighbours() -> Result<()> {
+    let (buffer, mut bytes) = (open(|_| ())?.1.allocate(11, Usage::Output)?, [0; 11]);
+    // SAFETY: the ranges lie inside a buffer that nothing else has.
+    unsafe {
+        buffer.write(0, &[1; 11])?;
+        buffer.write(3, &[2; 6])?;
+        buffer.read(1, &mut bytes[1..])?;
+    }
+    assert_eq!(bytes, [0, 1, 1, 2, 2, 2, 2, 2, 2, 1, 1]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn exhausted_memory_and_a_lost_device_are_errors() -> Result<()> {
+    let ((device, gpu), mut g) = (open(|_| ())?, Graph::new());
+    let x = g.input("x", DType::F32, [2])?;
+    let y = g.neg(x)?;
+    g.output("y", y)?;
+    let mut instance = device.compile(&g)?.instance()?;
+    instance.set_values("x", &[1.0, 2.0])?;
+
+    let error = gpu.allocate(1 << 50, Usage::State).err().unwrap();
+    assert!(
+        error.kind() == ErrorKind::Device && error.to_string().contains("out of memory"),
+        "{error}"
+    );
+    instance.step()?;
+    assert_eq!(instance.get("y")?.values::<f32>()?, [-1.0, -2.0]);
+
+    gpu.context.device.destroy();
+    for error in [instance.step().unwrap_err(), device.compile(&g)?.instance().unwrap_err()] {
+        assert!(
+            error.kind() == ErrorKind::Device && error.to_string().contains("the device was lost"),
+            "{error}"
+        );
+    }
+    assert!(instance.get("y").is_err());
+    Ok(())
+}

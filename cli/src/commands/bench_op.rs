@@ -1,0 +1,160 @@
+//! `bench --op`: one op, interleaved with peers.
+
+use std::time::Instant;
+
+use isobit::extend::Call;
+use isobit::extend::shape::MatmulShape;
+use isobit::{CompileOptions, DType, Device, Error, Random, Result, Tensor, TensorType};
+use serde_json::json;
+
+use crate::options::DeviceArgs;
+use crate::output;
+use crate::single_op::{SingleOp, Workload};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Peer {
+    /// The same backend's bounded kernel
+    Relaxed,
+    /// cuBLAS in f32, for a plain matmul on cuda
+    Cublas,
+    /// cuBLAS with TF32 allowed
+    CublasTf32,
+    /// NVIDIA's device-to-device copy, moving as many bytes as the op does
+    Memcpy,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct BenchOp {
+    #[command(flatten)]
+    single: SingleOp,
+    /// Copies of the op in a step, each on its own operands; several hide launch time and defeat caches
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "op", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    copies: u32,
+    /// Also time this, in turn with the op; may be repeated
+    #[arg(long, value_name = "PEER", requires = "op")]
+    against: Vec<Peer>,
+}
+
+/// Runs every copy once, and waits.
+type Runner = Box<dyn FnMut() -> Result<()>>;
+
+pub(super) fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// Floats are uniform in [-1, 1). Integers are zero, which is a valid index.
+fn ordinary(ty: TensorType) -> Result<Tensor> {
+    if ty.dtype().widened() != DType::F32 {
+        return Tensor::zeros(ty);
+    }
+    let mut random = Random::new(0, 0);
+    Tensor::new(ty.shape(), &(0..ty.len()).map(|_| random.uniform()).collect::<Vec<_>>())?
+        .to_dtype(ty.dtype())
+}
+
+/// A runner, and the bounded kernels that it uses.
+fn ours(
+    device: &Device,
+    workload: &Workload,
+    options: &CompileOptions,
+) -> Result<(Runner, Vec<String>)> {
+    let program = device.compile_with(&workload.graph, options)?;
+    let mut instance = program.instance()?;
+    workload.inputs.iter().try_for_each(|(name, ty)| instance.set(name, &ordinary(ty.clone())?))?;
+    Ok((Box::new(move || instance.step()), program.plan().bounded_kernels()))
+}
+
+impl BenchOp {
+    /// Gives false if no op was asked for.
+    pub(super) fn run(&self, args: &DeviceArgs, rounds: u32, json: bool) -> Result<bool> {
+        let Some(workload) = self.single.workload(self.copies, ordinary)? else { return Ok(false) };
+        let size = |call: &Call| {
+            call.inputs().iter().chain(call.outputs()).map(TensorType::byte_len).sum::<usize>()
+        };
+        // The builder may add casts and reshapes round the op.
+        let is_view = |call: &&Call| call.op().kind() == isobit::extend::OpKind::View;
+        let call =
+            workload.graph.nodes().iter().map(|node| node.call()).rfind(|call| !is_view(call));
+        let call = call.ok_or_else(|| Error::invalid("the op computes nothing at these shapes"))?;
+        let product = (call.op().name() == "matmul").then(|| MatmulShape::of(call)).transpose()?;
+        let flops = product.as_ref().map(|s| 2.0 * (s.batches * s.m * s.n) as f64 * s.k as f64);
+
+        let device = args.open()?;
+        let (runner, bounded) = ours(&device, &workload, &args.compile())?;
+        let mut runners = vec![(if bounded.is_empty() { "exact" } else { "bounded" }, runner)];
+        for &peer in &self.against {
+            runners.push(self.peer(peer, &device, &workload, product.as_ref(), size(call))?);
+        }
+        let mut times = vec![Vec::new(); runners.len()];
+        for round in 0..=rounds {
+            for ((_, run), times) in runners.iter_mut().zip(&mut times) {
+                let start = Instant::now();
+                run()?;
+                times.extend(
+                    (round > 0).then(|| start.elapsed().as_secs_f64() / f64::from(self.copies)),
+                );
+            }
+        }
+
+        let (own, mut results) = (median(&mut times[0]), Vec::new());
+        let mut text = format!("{call} on {device}");
+        for ((name, _), times) in runners.iter().zip(&mut times) {
+            let (seconds, least, most) = (median(times), times[0], times[times.len() - 1]);
+            let (gb_s, gflop_s) = (
+                size(call) as f64 / seconds / 1e9,
+                flops.filter(|_| *name != "memcpy").map(|flops| flops / seconds / 1e9),
+            );
+            results.push(json!({ "name": name, "seconds": seconds, "least": least, "most": most, "gb_s": gb_s, "gflop_s": gflop_s, "our_time_over_its": own / seconds }));
+            text += &format!(
+                "\n{name:<12} {:>10.3} ms ({:.3} to {:.3}) {gb_s:>9.2} GB/s",
+                1e3 * seconds,
+                1e3 * least,
+                1e3 * most
+            );
+            text.extend(gflop_s.map(|rate| format!(" {rate:>10.2} GFLOP/s")));
+            text.extend(
+                (results.len() > 1)
+                    .then(|| format!("   ours takes {:.2} times as long", own / seconds)),
+            );
+        }
+        let object =
+            json!({ "call": call.to_string(), "device": device.to_string(), "results": results });
+        output::print_line(if json { object.to_string() } else { text }).map(|()| true)
+    }
+
+    fn peer(
+        &self,
+        peer: Peer,
+        device: &Device,
+        workload: &Workload,
+        product: Option<&MatmulShape>,
+        bytes: usize,
+    ) -> Result<(&'static str, Runner)> {
+        if let Peer::Relaxed = peer {
+            let (runner, bounded) =
+                ours(device, workload, &CompileOptions::new().allow_bounded(true))?;
+            let none = || Error::invalid(format!("{device} has no bounded kernel for this op"));
+            return bounded.first().map(|_| ("relaxed", runner)).ok_or_else(none);
+        }
+        #[cfg(feature = "cuda")]
+        if device.backend() == "cuda" {
+            let gpu = crate::vendor::Gpu::open(
+                device.options().get("device").and_then(|index| index.parse().ok()).unwrap_or(0),
+            )?;
+            let plain = product.filter(|s| s.batches == 1).map(|s| [s.m, s.k, s.n]);
+            let sizes = || {
+                plain.ok_or_else(|| {
+                    Error::invalid("cuBLAS is a peer only for a matmul with no batch axes")
+                })
+            };
+            return Ok(match peer {
+                Peer::Cublas => ("cublas", gpu.matmul(sizes()?, self.copies, false)?),
+                Peer::CublasTf32 => ("cublas-tf32", gpu.matmul(sizes()?, self.copies, true)?),
+                _ => ("memcpy", gpu.copy(bytes / 2 * self.copies as usize)?),
+            });
+        }
+        let _ = (product, bytes);
+        Err(Error::invalid("that peer needs --backend cuda"))
+    }
+}

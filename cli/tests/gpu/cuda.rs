@@ -1,0 +1,147 @@
+//! Through the emulated driver, which stands in for `libcuda.so`.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::{devices, expect_error, isobit, json, model_hashes};
+
+const GENERATE: &str = "generate hi --model random:tiny --backend cuda --max-tokens";
+
+struct Driver(TempDir);
+
+impl Driver {
+    /// Cargo builds the emulator beside this test. Under its own name it never hides a real driver.
+    fn emulated() -> Self {
+        Self::from(std::env::current_exe().unwrap().with_file_name("libisobit_cuda_emulator.so"))
+    }
+
+    fn from(library: std::path::PathBuf) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(library.exists(), "{library:?}");
+        std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
+        Self(folder)
+    }
+
+    fn isobit(&self, line: &str) -> Command {
+        let mut command = isobit(line);
+        command.env("LD_LIBRARY_PATH", self.0.path());
+        command.envs([("VK_ICD_FILENAMES", "/dev/null"), ("VK_DRIVER_FILES", "/dev/null")]);
+        command
+    }
+
+    /// The driver calls of a command, but for those that switch contexts.
+    fn calls(&self, line: &str) -> Vec<String> {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        json(self.isobit(line).env("ISOBIT_EMULATOR_LOG", log.path()), 0);
+        let log = std::fs::read_to_string(log.path()).unwrap();
+        log.lines().filter(|call| !call.ends_with("Current")).map(str::to_string).collect()
+    }
+}
+
+#[test]
+fn cuda_gives_the_committed_model_hashes() {
+    let driver = Driver::emulated();
+    for (hash, line) in model_hashes() {
+        assert_eq!(
+            json(&mut driver.isobit(&format!("{line} --backend cuda")), 0)["hash"],
+            hash,
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_decode_step_is_one_graph_launch_and_one_wait() {
+    let driver = Driver::emulated();
+    for flags in ["--no-hash", "--temperature 0.8 --top-k 9 --top-p 0.9"] {
+        let [few, more] =
+            [3, 8].map(|tokens| driver.calls(&format!("{GENERATE} {tokens} {flags}")));
+        let same = few.iter().zip(&more).take_while(|(a, b)| a == b).count();
+        assert_eq!(more.len() - few.len(), 10, "{flags}");
+        assert_eq!(
+            more[same..][..10],
+            ["cuGraphLaunch", "cuStreamSynchronize"].repeat(5),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn everything_that_a_run_takes_from_the_driver_is_given_back() {
+    let calls = Driver::emulated().calls(&format!("{GENERATE} 2"));
+    let count = |name: &str| calls.iter().filter(|call| call.starts_with(name)).count();
+    for (take, give) in [
+        ("cuMemAlloc", "cuMemFree_v2"),
+        ("cuMemHostAlloc", "cuMemFreeHost"),
+        ("cuModuleLoad", "cuModuleUnload"),
+        ("cuStreamCreate", "cuStreamDestroy"),
+        ("cuStreamEndCapture", "cuGraphDestroy"),
+        ("cuGraphInstantiate", "cuGraphExecDestroy"),
+        ("cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease"),
+    ] {
+        assert!(count(take) > 0 && count(take) == count(give), "{take}");
+    }
+}
+
+#[test]
+fn the_emulator_is_named_in_devices_and_in_every_report() {
+    let driver = Driver::emulated();
+    let rows = devices(driver.isobit("devices").env("ISOBIT_EMULATOR_DEVICES", "2"), "cuda");
+    assert!(
+        rows.len() == 2
+            && rows.iter().all(|row| row["description"].as_str().unwrap().contains("emulator"))
+    );
+    assert_eq!(rows.iter().map(|row| &row["default"]).collect::<Vec<_>>(), [true, false]);
+
+    let conform = "conform --backend cuda --op relu --junit r.xml --html r.html";
+    let table = driver.isobit(conform).current_dir(driver.0.path()).output().unwrap().stdout;
+    let object = json(driver.isobit(conform).current_dir(driver.0.path()), 0);
+    let [junit, html] = ["r.xml", "r.html"]
+        .map(|name| std::fs::read_to_string(driver.0.path().join(name)).unwrap());
+    for report in [String::from_utf8(table).unwrap(), object.to_string(), junit, html] {
+        assert!(report.contains("emulator"), "{report}");
+    }
+}
+
+#[test]
+fn what_is_wrong_with_a_driver_or_a_gpu_is_a_clear_error() {
+    let (driver, line) = (Driver::emulated(), format!("{GENERATE} 1"));
+    for (knob, value, words) in [
+        ("DRIVER_VERSION", "11080", "for CUDA 11.8, and 12.0 is needed"),
+        ("CAPABILITY", "70", "sm_70 is too old"),
+        ("DEVICES", "0", "CUDA_ERROR_NO_DEVICE"),
+        ("JIT_ERROR", "line 7: no such thing", "its log says: line 7: no such thing"),
+        ("MEMORY", "600000", "CUDA_ERROR_OUT_OF_MEMORY"),
+    ] {
+        expect_error(driver.isobit(&line).env(format!("ISOBIT_EMULATOR_{knob}"), value), words);
+    }
+    expect_error(
+        driver.isobit(&line).args(["--device", "1"]),
+        "there is no device 1; the last is 0",
+    );
+    json(driver.isobit(&line).args(["--device", "1"]).env("ISOBIT_EMULATOR_DEVICES", "2"), 0);
+}
+
+#[test]
+fn without_a_driver_cuda_says_why_and_the_rest_works() {
+    // A library with none of the driver's functions hides any real one.
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let other = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+    let driver = Driver::from(other.into());
+    let rows = devices(&mut driver.isobit("devices"), "cuda");
+    assert!(rows[0]["reason"].as_str().unwrap().contains("is not NVIDIA's driver"), "{rows:?}");
+    expect_error(&mut driver.isobit("conform --backend cuda"), "is not NVIDIA's driver");
+    assert_eq!(json(&mut driver.isobit("conform --op neg"), 0)["failed"], 0);
+}
+
+#[test]
+fn bench_times_an_op_in_turn_with_its_peers() {
+    let driver = Driver::emulated();
+    let line = "bench --backend cuda --op matmul --shape 1x64 --shape 64x32:bf16:constant --copies 2 --against";
+    let results = json(driver.isobit(line).arg("memcpy"), 0)["results"].take();
+    assert_eq!((&results[0]["name"], &results[1]["name"]), (&"exact".into(), &"memcpy".into()));
+    let flops = results[0]["gflop_s"].as_f64().unwrap() * results[0]["seconds"].as_f64().unwrap();
+    assert!((flops * 1e9 - 4096.0).abs() < 0.1);
+    expect_error(driver.isobit(line).arg("relaxed"), "has no bounded kernel");
+}

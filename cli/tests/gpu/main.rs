@@ -1,0 +1,55 @@
+//! The GPU backends as a script sees them. The ignored tests need a wgpu adapter, and fail without one.
+
+#[cfg(target_os = "linux")]
+mod cuda;
+mod export;
+mod wgpu;
+
+use std::process::Command;
+
+use serde_json::Value;
+
+fn isobit(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_isobit"));
+    command.args(line.split(' ').map(|word| word.trim_matches('"')));
+    command
+}
+
+/// What a command prints with `--json`, when it exits with `code`.
+fn json(command: &mut Command, code: i32) -> Value {
+    let output = command.arg("--json").output().unwrap();
+    assert_eq!(
+        output.status.code(),
+        Some(code),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn expect_error(command: &mut Command, words: &str) {
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && stderr.contains(words), "{command:?}: {stderr}");
+}
+
+/// The committed hashes of `random:tiny`, each with its command.
+fn model_hashes() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let lines = include_str!("../model-hashes.txt").lines().filter(|line| !line.starts_with('#'));
+    lines.map(|line| line.split_once(' ').unwrap())
+}
+
+/// A backend's rows in `devices`.
+fn devices(command: &mut Command, backend: &str) -> Vec<Value> {
+    let all = json(command, 0);
+    all.as_array().unwrap().iter().filter(|row| row["backend"] == backend).cloned().collect()
+}
+
+#[test]
+fn the_documented_support_table_is_the_registrys() {
+    let table = String::from_utf8(isobit("devices --ops").output().unwrap().stdout).unwrap();
+    assert!(
+        table.contains("wgpu") && include_str!("../../../docs/ops.md").ends_with(&table),
+        "{table}"
+    );
+}

@@ -1,0 +1,57 @@
+//! The `ISOBIT_EMULATOR_*` environment variables.
+
+use std::env;
+use std::fs::File;
+use std::io::Write;
+use std::str::FromStr;
+
+use crate::error::{Result, error};
+
+pub(crate) struct Settings {
+    pub(crate) memory: usize,
+    pub(crate) driver_version: u32,
+    pub(crate) capability: u32,
+    pub(crate) devices: u8,
+    pub(crate) jit_error: Option<String>,
+    log: Option<File>,
+}
+
+impl Settings {
+    pub(crate) fn from_environment() -> Result<Self> {
+        let log = env::var_os("ISOBIT_EMULATOR_LOG")
+            .map(|path| File::options().create(true).append(true).open(path))
+            .transpose()
+            .map_err(|cause| error!(InvalidValue, "ISOBIT_EMULATOR_LOG: {cause}"))?;
+        Ok(Self {
+            memory: number("ISOBIT_EMULATOR_MEMORY", 8 << 30)?,
+            driver_version: number("ISOBIT_EMULATOR_DRIVER_VERSION", 12040)?,
+            capability: number("ISOBIT_EMULATOR_CAPABILITY", 75)?,
+            devices: number("ISOBIT_EMULATOR_DEVICES", 1)?,
+            jit_error: env::var("ISOBIT_EMULATOR_JIT_ERROR").ok(),
+            log,
+        })
+    }
+
+    pub(crate) fn log_call(&self, name: &str) -> Result {
+        let Some(mut log) = self.log.as_ref() else { return Ok(()) };
+        // One write for the whole line, so that the lines of two threads never mix.
+        log.write_all(format!("{name}\n").as_bytes())
+            .map_err(|cause| error!(Unknown, "ISOBIT_EMULATOR_LOG: {cause}"))
+    }
+
+    /// The major and minor number of the newest PTX that this driver compiles.
+    pub(crate) fn newest_ptx(&self) -> (u32, u32) {
+        match (self.driver_version / 1000, self.driver_version % 1000 / 10) {
+            (..=9, _) => (6, 2),
+            (10, minor) => (6, minor + 3),
+            // CUDA 12.6 brought no new PTX.
+            (12, minor @ 6..) => (8, minor - 1),
+            (major, minor) => (major - 4, minor),
+        }
+    }
+}
+
+fn number<T: FromStr>(name: &str, default: T) -> Result<T> {
+    let Ok(text) = env::var(name) else { return Ok(default) };
+    text.parse().map_err(|_| error!(InvalidValue, "{name}={text} is not a number in range"))
+}
