@@ -39,3 +39,22 @@ make_venv() { python3 -m venv "$1" && "$1/bin/pip" install -q "${@:2}"; }
 
 # venv NAME PACKAGE...
 venv() { once "$1" make_venv "$tools/$1" "${@:2}"; }
+
+# Installs three software Vulkan drivers. `vulkan` maps words of each one's description to its manifest.
+vulkan_drivers() {
+    debian libvulkan1 mesa-vulkan-drivers chromium-common
+    conda lavapipe mesa-lavapipe=26.2.3
+    # shellcheck disable=SC2034
+    declare -gA vulkan=(
+        ["Mesa 22.3"]=/usr/share/vulkan/icd.d/lvp_icd.x86_64.json
+        ["Mesa 26.2.3"]=$tools/lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json
+        ["SwiftShader"]=/usr/lib/chromium/vk_swiftshader_icd.json
+    )
+}
+
+# emulated_cuda FOLDER: prints a folder whose libcuda.so is the emulator that was built in target/FOLDER.
+emulated_cuda() {
+    mkdir -p target/emulated-cuda
+    ln -sf "$PWD/target/$1/libisobit_cuda_emulator.so" target/emulated-cuda/libcuda.so
+    echo "$PWD/target/emulated-cuda"
+}
