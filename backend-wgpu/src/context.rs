@@ -26,11 +26,9 @@ fn lost(reason: &str) -> Error {
     failure(format!("the device was lost ({reason}); open it again"))
 }
 
-/// An error and its causes, on one line.
-fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes =
-        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string);
-    causes.collect::<Vec<_>>().join(": ").split_whitespace().collect::<Vec<_>>().join(" ")
+/// An error on one line.
+fn explain(error: &impl ToString) -> String {
+    error.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 impl Context {
@@ -63,6 +61,10 @@ impl Context {
         let result = calls();
         let errors: Vec<_> =
             scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        if !errors.is_empty() {
+            // A loss may be their cause, and wgpu tells of one only when it is polled.
+            let _ = self.device.poll(wgpu::PollType::Poll);
+        }
         match (errors.first(), self.lost.get()) {
             (Some(wgpu::Error::OutOfMemory { .. }), _) => {
                 Err(failure("out of memory on the device"))

@@ -17,34 +17,40 @@ impl Instance {
     #[doc(hidden)]
     pub unsafe fn step_audited(&mut self, poison: u8) -> Result<()> {
         isobit_core::ensure!(self.program.0.band > 0, "the program was not compiled to be audited");
-        let inputs = self
-            .inputs
-            .iter()
-            .map(|input| (format!("input `{}`", input.name), input.region.clone(), true));
-        let constants = self.program.0.constants.iter().flatten().flatten();
-        let constants = constants.map(|region| ("a constant".to_string(), region.clone(), true));
-        let slots =
-            self.slots.iter().map(|region| ("an output".to_string(), region.clone(), false));
-        let watched: Vec<_> = inputs.chain(constants).chain(slots).collect();
+        // Each region with its name and, if kernels must not change it, its contents.
+        let mut watched = Vec::new();
+        for input in &self.inputs {
+            watched.push((
+                format!("input `{}`", input.name),
+                input.region.clone(),
+                Some(input.given.clone()),
+            ));
+        }
+        for region in self.program.0.constants.iter().flatten().flatten() {
+            let mut bytes = vec![0; region.len];
+            // SAFETY: the caller's duty keeps others off it.
+            unsafe { region.read(&mut bytes)? };
+            watched.push(("a constant".into(), region.clone(), Some(bytes)));
+        }
+        watched.extend(self.slots.iter().map(|region| ("an output".into(), region.clone(), None)));
 
         let mut before = Vec::new();
-        for (_, region, read_only) in &watched {
-            let mut bytes = vec![poison; region.len + 2 * region.band];
+        for (_, region, contents) in &mut watched {
+            let (mut bytes, kept) = (
+                vec![poison; region.len + 2 * region.band],
+                contents.as_mut().map(std::mem::take).unwrap_or_default(),
+            );
+            bytes[region.band..][..kept.len()].copy_from_slice(&kept);
             // SAFETY: the range is the whole buffer, and the caller's duty keeps others off it.
-            unsafe {
-                if *read_only {
-                    region.read(&mut bytes[region.band..][..region.len])?;
-                }
-                region.buffer.write(0, &bytes)?;
-            }
+            unsafe { region.buffer.write(0, &bytes)? };
             before.push(bytes);
         }
         self.step()?;
-        for ((name, region, read_only), before) in watched.iter().zip(before) {
+        for ((name, region, contents), before) in watched.iter().zip(before) {
             let mut after = vec![0; before.len()];
             // SAFETY: as above.
             unsafe { region.buffer.read(0, &mut after)? };
-            if let Some(damage) = damage(region, *read_only, &before, &after) {
+            if let Some(damage) = damage(region, contents.is_some(), &before, &after) {
                 return Err(Error::new(ErrorKind::Device, format!("{damage} {name}")));
             }
         }

@@ -29,6 +29,8 @@ pub(crate) struct Input {
     value: Value,
     pub(crate) region: Region,
     is_set: bool,
+    /// In an audited program, the bytes that it was set to.
+    pub(crate) given: Vec<u8>,
 }
 
 impl Instance {
@@ -54,7 +56,13 @@ impl Instance {
                 Source::Input(name) => {
                     let region = allocate(ty.byte_len(), Usage::Input)?;
                     regions.insert(value, region.clone());
-                    inputs.push(Input { name: name.clone(), value, region, is_set: false });
+                    inputs.push(Input {
+                        name: name.clone(),
+                        value,
+                        region,
+                        is_set: false,
+                        given: Vec::new(),
+                    });
                 }
                 Source::State(name) => drop(regions.insert(value, state.region(name, ty)?)),
                 _ => {}
@@ -131,6 +139,9 @@ impl Instance {
         // SAFETY: only this instance has the region, and it is borrowed mutably.
         unsafe { input.region.write(bytes)? };
         input.is_set = true;
+        if input.region.band > 0 {
+            input.given = bytes.into();
+        }
         Ok(())
     }
 
