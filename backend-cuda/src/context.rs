@@ -10,8 +10,6 @@ use crate::library::{check, get};
 pub(crate) struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
-    /// Allocating and freeing may synchronise the device, which must not happen during a capture.
-    quiet: Mutex<()>,
 }
 
 // SAFETY: the driver's handles may be used from any thread on which their context is current.
@@ -25,7 +23,7 @@ impl Context {
         let handle = unsafe {
             get("opening the GPU", |handle| sys::cuDevicePrimaryCtxRetain(handle, device))?
         };
-        Ok(Arc::new(Self { device, handle, quiet: Mutex::default() }))
+        Ok(Arc::new(Self { device, handle }))
     }
 
     /// Runs driver calls with this context current, and then puts back the caller's own.
@@ -44,7 +42,9 @@ impl Context {
 
     /// Keeps other threads from capturing, allocating and freeing. No [`Owned`] may be dropped meanwhile.
     pub(crate) fn quiet(&self) -> MutexGuard<'_, ()> {
-        self.quiet.lock().unwrap_or_else(PoisonError::into_inner)
+        // Those may synchronise the primary context, which every `Context` on a GPU shares.
+        static QUIET: Mutex<()> = Mutex::new(());
+        QUIET.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// # Safety

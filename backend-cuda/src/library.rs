@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use cudarc::driver::sys::{self, CUresult};
 use isobit_core::{Error, ErrorKind, Result};
 
-/// CUDA 12.0, whose functions are the ones bound.
+/// CUDA 12.0, which has every function that is called.
 const OLDEST_DRIVER: i32 = 12_000;
 
 /// Turns what a driver function returned into a result. `doing` starts the message.

@@ -5,47 +5,52 @@ use std::sync::LazyLock;
 use isobit_core::{Error, ErrorKind, Result};
 use wgpu::{Adapter, AdapterInfo, DeviceType};
 
-/// Every adapter, likeliest to be fast first.
-pub(crate) fn all() -> &'static [Adapter] {
-    static ADAPTERS: LazyLock<Vec<Adapter>> = LazyLock::new(|| {
+/// Every adapter, likeliest to be fast first. The list is not kept: on DX12 an adapter holds its device, and
+/// a lost one must be replaced.
+pub(crate) fn all() -> Vec<Adapter> {
+    static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
+        let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
         // The default flags load validation layers in debug builds.
         let flags = wgpu::InstanceFlags::empty();
-        let descriptor = wgpu::InstanceDescriptor {
-            flags,
-            ..wgpu::InstanceDescriptor::new_without_display_handle()
-        };
-        let descriptor = descriptor.with_env();
-        let backends = descriptor.backends;
-        let mut adapters =
-            pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
-        adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
-            DeviceType::DiscreteGpu => 0,
-            DeviceType::IntegratedGpu => 1,
-            DeviceType::VirtualGpu | DeviceType::Other => 2,
-            DeviceType::Cpu => 3,
-        });
-        adapters
+        wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..defaults }.with_env())
     });
-    &ADAPTERS
+    let mut adapters = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::all()));
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    adapters
 }
 
-/// The adapter with this index, or the first whose description holds this text in any case.
-pub(crate) fn choose(wanted: Option<&str>) -> Result<&'static Adapter> {
-    let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
-    let Some(first) = all().first() else {
-        return Err(unavailable(
-            "no Vulkan, Metal or DX12 adapter was found; install a GPU driver, or Mesa's lavapipe"
-                .into(),
+pub(crate) fn choose(wanted: Option<&str>) -> Result<Adapter> {
+    let mut adapters = all();
+    let names: Vec<_> = adapters.iter().map(|adapter| describe(&adapter.get_info())).collect();
+    let index = find(&names, wanted.unwrap_or("0"));
+    index
+        .map(|index| adapters.swap_remove(index))
+        .map_err(|reason| Error::new(ErrorKind::Unavailable, reason))
+}
+
+/// A number of one or two digits is an index. Other text, such as `4090`, is looked for in the names.
+fn find(names: &[String], wanted: &str) -> Result<usize, String> {
+    if names.is_empty() {
+        let unset =
+            std::env::var("WGPU_BACKEND").map(|api| format!("unset WGPU_BACKEND={api}, or "));
+        let unset = unset.unwrap_or_default();
+        return Err(format!(
+            "no Vulkan, Metal or DX12 adapter was found; {unset}install a GPU driver, or Mesa's lavapipe"
         ));
+    }
+    let found = match wanted.parse() {
+        Ok(index) if wanted.len() <= 2 => (index < names.len()).then_some(index),
+        _ => names.iter().position(|name| name.to_lowercase().contains(&wanted.to_lowercase())),
     };
-    let Some(wanted) = wanted else { return Ok(first) };
-    let names: Vec<_> = all().iter().map(|adapter| describe(&adapter.get_info())).collect();
-    let by_name =
-        || names.iter().position(|name| name.to_lowercase().contains(&wanted.to_lowercase()));
-    wanted.parse().ok().or_else(by_name).and_then(|index| all().get(index)).ok_or_else(|| {
+    found.ok_or_else(|| {
         let listed: Vec<_> =
-            names.iter().enumerate().map(|(index, name)| format!("{index}: {name}")).collect();
-        unavailable(format!("there is no adapter `{wanted}`; there are {}", listed.join("; ")))
+            names.iter().enumerate().map(|(i, name)| format!("{i} is {name}")).collect();
+        format!("there is no adapter `{wanted}`; adapter {}", listed.join("; "))
     })
 }
 
@@ -54,4 +59,12 @@ pub(crate) fn describe(info: &AdapterInfo) -> String {
     let api = format!("{:?}", info.backend);
     let parts = [&info.name, &info.driver_info, &api, software];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+}
+
+#[test]
+fn a_number_is_an_index_or_part_of_a_name() {
+    let names = ["GeForce RTX 4090", "Radeon RX 7900"].map(String::from);
+    let found =
+        ["1", "4090", "7900", "radeon", "9", "3060"].map(|wanted| find(&names, wanted).ok());
+    assert_eq!(found, [Some(1), Some(0), Some(1), Some(1), None, None]);
 }

@@ -15,6 +15,8 @@ pub(crate) struct Context {
     /// Why the device can no longer be used.
     lost: Arc<OnceLock<String>>,
     staged: AtomicUsize,
+    /// Each step that has recorded commands ahead holds a clone.
+    pub(crate) ahead: Arc<()>,
     pub(crate) submissions: AtomicUsize,
 }
 
@@ -50,7 +52,15 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| explain(&error));
         }));
-        Ok(Self { device, queue, limits, lost, staged: 0.into(), submissions: 0.into() })
+        Ok(Self {
+            device,
+            queue,
+            limits,
+            lost,
+            staged: 0.into(),
+            ahead: Arc::default(),
+            submissions: 0.into(),
+        })
     }
 
     /// Runs calls to wgpu, which reports their errors on the side.

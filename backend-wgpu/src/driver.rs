@@ -66,7 +66,7 @@ impl Gpu {
         options.expect_only(&["adapter", "arithmetic"])?;
         let (wanted, adapter) = (arithmetic(options)?, adapter::choose(options.get("adapter"))?);
         let name = adapter::describe(&adapter.get_info());
-        Context::new(adapter)
+        Context::new(&adapter)
             .and_then(|context| Self::new(context, &name, wanted))
             .map_err(|error| Error::new(ErrorKind::Unavailable, format!("{name}: {error}")))
     }

@@ -49,10 +49,11 @@ fn compile(context: &Context, shader: &Shader, paging: &Paging) -> Result<Pipeli
         (Some(shader.name.as_str()), wgpu::ShaderSource::Wgsl(wgsl::print(shader, paging).into()));
     let checks = wgpu::ShaderRuntimeChecks {
         force_loop_bounding: false,
+        bounds_checks: false,
         ..wgpu::ShaderRuntimeChecks::checked()
     };
     context.checked(|| {
-        // SAFETY: the IR has only counted loops, so none is endless.
+        // SAFETY: the IR has only counted loops, and kernels stay inside operands that the runtime validated.
         let module = unsafe {
             context.device.create_shader_module_trusted(
                 wgpu::ShaderModuleDescriptor { label, source },

@@ -15,6 +15,8 @@ use crate::wgsl::{self, Paging};
 
 /// The words between uniform bindings, which start at multiples of 256 bytes.
 const UNIFORM_STRIDE: usize = 64;
+/// The most steps with commands recorded ahead. Metal allows only so many that are not yet submitted.
+const MOST_AHEAD: usize = 64;
 
 struct Dispatch {
     pipeline: wgpu::ComputePipeline,
@@ -30,7 +32,7 @@ pub(crate) struct Step {
     results: Vec<(Arc<Memory>, Range<usize>)>,
     /// Commands cannot be replayed. So from the second run on, the next run's are recorded while the
     /// device works.
-    recorded: Option<wgpu::CommandBuffer>,
+    recorded: Option<(wgpu::CommandBuffer, Arc<()>)>,
     has_run: bool,
 }
 
@@ -170,10 +172,14 @@ impl Executable for Step {
             }
             return submit_and_fetch(context, Vec::new(), &mut fetches, || ());
         }
-        let commands = recorded.take().map_or_else(|| record(context, launches), Ok)?;
+        let commands = recorded
+            .take()
+            .map_or_else(|| record(context, launches), |(commands, _)| Ok(commands))?;
         submit_and_fetch(context, vec![commands], &mut fetches, || {
-            if std::mem::replace(has_run, true) {
-                *recorded = record(context, launches).ok();
+            if std::mem::replace(has_run, true) && Arc::strong_count(&context.ahead) <= MOST_AHEAD {
+                *recorded = record(context, launches)
+                    .ok()
+                    .map(|commands| (commands, context.ahead.clone()));
             }
         })
     }

@@ -36,7 +36,7 @@ impl Backend for Opened {
 }
 
 fn open(limit: impl FnOnce(&mut wgpu::Limits)) -> Result<(Device, Arc<Gpu>)> {
-    let mut context = Context::new(adapter::choose(None)?)?;
+    let mut context = Context::new(&adapter::choose(None)?)?;
     limit(&mut context.limits);
     let (gpu, mut registry) = (Arc::new(Gpu::new(context, "test", None)?), Registry::default());
     Registry::linked()?.ops().try_for_each(|op| registry.add_op(op))?;
@@ -87,6 +87,31 @@ fn the_self_test_alone_rejects_what_the_probe_objects_to() -> Result<()> {
         (probe(&*gpu)?, |arithmetic| self_test(&*gpu, Target { arithmetic, ..gpu.target() }));
     assert_eq!(test(Arithmetic::Guarded).is_ok(), findings.objection().is_none(), "{findings}");
     assert!(!findings.flushes || test(Arithmetic::Relaxed).is_err(), "{findings}");
+    Ok(())
+}
+
+/// The rounding error of `(1 + 2^-23)²` is the least that there can be. It becomes subnormal at the very
+/// exponent at which the watch must doubt.
+#[test]
+#[ignore = "needs an adapter"]
+fn results_stay_exact_on_both_sides_of_the_guards_thresholds() -> Result<()> {
+    let ((device, _), mut g) = (open(|_| ())?, Graph::new());
+    let power = |exponent: i32| f32::from_bits(((127 + exponent) as u32) << 23);
+    let odd = |exponent| power(exponent).next_up();
+    let mut results = Vec::new();
+    for step in -3..=3 {
+        let (x, y) = (odd(-40), odd(step - 40));
+        for rows in [1, 16] {
+            let a = g.constant(Tensor::new([rows, 2], &[x, -x].repeat(rows))?);
+            let b = g.constant(Tensor::new([2, rows], &[y, y].repeat(rows))?);
+            results.push(g.matmul(a, b)?);
+        }
+        let [a, b, c, d] = [x, y, odd(step - 103), power(step - 103)].map(|value| g.scalar(value));
+        let product = g.scalar(-(x * y));
+        results.extend([g.fma(a, b, product)?, g.sub(c, d)?]);
+    }
+    results.into_iter().enumerate().try_for_each(|(i, value)| g.output(&i.to_string(), value))?;
+    assert!(agrees(&device, &g)?);
     Ok(())
 }
 

@@ -2,12 +2,16 @@
 //!
 //! Every value is a `u32` or a `bool`. A word becomes an `f32` only as the operand of a float instruction,
 //! and a fence is an XOR with a zero that the compiler cannot see, since it comes from the launch.
+//!
+//! `fma` has a zero of its own. Some compilers split `fma` and fuse it again later, which they would not do
+//! once its product had been merged with an equal `mul`.
 
 use std::collections::BTreeSet;
 
 use isobit_gpu_kernels::ir::{Code, FloatOp, Memory, Op, Place, Shader, Statement, Value};
 
-/// The words before the parameters in the uniform buffer: zero, the groups, and those in a row of the grid.
+/// The words before the parameters in the uniform buffer: zero, the groups, those in a row of the grid,
+/// and zero again.
 pub(crate) const HEADER_WORDS: usize = 4;
 
 const MUL_HIGH: &str = "\
@@ -57,6 +61,7 @@ pub(crate) fn print(shader: &Shader, paging: &Paging) -> String {
     p.line(format!("@compute @workgroup_size({})", shader.threads));
     p.block("fn main(@builtin(workgroup_id) cell: vec3<u32>, @builtin(local_invocation_index) thread: u32)", |p| {
         p.line("let zero = launch[0].x;");
+p.line("let fma_zero = launch[0].w;");
         p.line("let group = cell.y * launch[0].z + cell.x;");
         p.line("if group >= launch[0].y { return; }");
         for i in 0..shader.params as usize {
@@ -121,9 +126,10 @@ fn expression(op: Op, args: &[Value]) -> String {
 }
 
 fn float(op: FloatOp, fenced: bool, args: &[Value]) -> String {
+    let fence = if op == FloatOp::Fma { " ^ fma_zero" } else { " ^ zero" };
     // A constant is always fenced, since WGSL refuses one that is not finite.
     let operand = |x: &Value| {
-        let fence = if fenced || matches!(x, Value::Word(_)) { " ^ zero" } else { "" };
+        let fence = if fenced || matches!(x, Value::Word(_)) { fence } else { "" };
         format!("bitcast<f32>({}{fence})", value(x))
     };
     let x: Vec<_> = args.iter().map(operand).collect();

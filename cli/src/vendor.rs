@@ -6,7 +6,9 @@ use std::ptr;
 
 use cudarc::cublas::sys as blas;
 use cudarc::driver::sys;
-use isobit::{Error, ErrorKind, Random, Result};
+use isobit::{DType, Error, ErrorKind, Result, TensorType};
+
+use crate::commands::bench_op::ordinary;
 
 type Runner = Box<dyn FnMut() -> Result<()>>;
 
@@ -41,15 +43,15 @@ impl Gpu {
 
     /// Random values, since a GPU draws less power on zeros, and so runs faster.
     fn floats(&self, len: usize) -> Result<sys::CUdeviceptr> {
-        let (mut random, mut address) = (Random::new(0, 0), 0);
-        let values: Vec<f32> = (0..len.max(1)).map(|_| random.uniform()).collect();
+        let values = ordinary(TensorType::new(DType::F32, [len.max(1)])?)?;
+        let (values, mut address) = (values.bytes(), 0);
         // SAFETY: the allocation has the values' size, and the copy is waited for.
         unsafe {
-            driver(sys::cuMemAlloc_v2(&mut address, 4 * values.len()))?;
+            driver(sys::cuMemAlloc_v2(&mut address, values.len()))?;
             driver(sys::cuMemcpyHtoDAsync_v2(
                 address,
                 values.as_ptr().cast(),
-                4 * values.len(),
+                values.len(),
                 self.0,
             ))?;
             driver(sys::cuStreamSynchronize(self.0)).map(|()| address)

@@ -5,23 +5,24 @@
 
 use std::collections::{HashMap, HashSet};
 
-use isobit_core::{Attrs, Graph, Result, TensorType, Value};
+use isobit_core::{Attrs, Graph, OpKind, Result, TensorType, Value};
 use isobit_ops::{Ops, chain};
 
 use crate::lower::{Lowerer, Step};
+
+/// A function such as `exp` can take a driver a second to compile, and alone it is compiled only once.
+const MOST_FUNCTIONS: usize = 3;
 
 /// A value as a launch sees it. Views give one value several types.
 type Operand<'a> = (Value, &'a TensorType);
 
 /// `wanted` holds the values that must still be in memory afterwards.
 pub(crate) fn fuse(lowerer: &mut Lowerer<'_>, wanted: &[Value]) -> Result<()> {
-    if !lowerer.has_kernel_for("chain") {
-        return Ok(());
-    }
+    let Some(priority) = lowerer.priority_for("chain") else { return Ok(()) };
     let checked = lowerer.computed_checks.iter().map(|check| &check.value);
     let kept = wanted.iter().chain(checked).map(|&value| lowerer.root(value)).collect();
     let mut replacements = HashMap::new();
-    for links in chains(lowerer, &kept).into_iter().filter(|links| links.len() > 1) {
+    for links in chains(lowerer, priority, &kept).into_iter().filter(|links| links.len() > 1) {
         if let Some(step) = join(lowerer, &links)? {
             replacements.extend(links.iter().map(|&link| (link, None)));
             replacements.insert(links[0], Some(step));
@@ -33,13 +34,17 @@ pub(crate) fn fuse(lowerer: &mut Lowerer<'_>, wanted: &[Value]) -> Result<()> {
     Ok(())
 }
 
-/// Groups of steps, each from its last to its first.
-fn chains(lowerer: &Lowerer<'_>, kept: &HashSet<Value>) -> Vec<Vec<usize>> {
+/// Groups of steps, each from its last to its first. A kernel that was pinned, or that outranks the
+/// `priority` of chains, keeps its step.
+fn chains(lowerer: &Lowerer<'_>, priority: i32, kept: &HashSet<Value>) -> Vec<Vec<usize>> {
     let (steps, mut chains) = (&lowerer.steps, Vec::<Vec<usize>>::new());
+    let is_function = |link: &&usize| steps[**link].call.op().kind() == OpKind::Composite;
     // For each value, the chain and the type of all its readers so far, while those agree.
     let mut readers: HashMap<Value, Option<(usize, &TensorType)>> = HashMap::new();
     for (index, step) in steps.iter().enumerate().rev() {
-        let can_link = chain::can_link(&step.call) && !lowerer.is_pinned(step.kernel);
+        let can_link = chain::can_link(&step.call)
+            && !lowerer.is_pinned(step.kernel)
+            && step.kernel.priority() <= priority;
         let own = can_link.then(|| {
             let (output, ty) = (step.outputs[0], &step.call.outputs()[0]);
             let fits = |&(chain, read_as): &(usize, &TensorType)| {
@@ -48,6 +53,7 @@ fn chains(lowerer: &Lowerer<'_>, kept: &HashSet<Value>) -> Vec<Vec<usize>> {
                     && read_as == ty
                     && steps[links[0]].call.outputs()[0].shape() == ty.shape()
                     && links.len() <= chain::MAX_LINKS
+                    && links.iter().filter(is_function).count() <= MOST_FUNCTIONS
                     && inputs(steps, &links).len() <= chain::MAX_INPUTS
             };
             let chain =

@@ -17,6 +17,7 @@ use crate::{CompileOptions, Device};
 
 /// Decompositions nested deeper than this are taken to be circular.
 const MAX_DEPTH: usize = 32;
+const NOT_ALLOWED: &str = "is bounded, which was not allowed";
 
 /// One kernel launch.
 pub(crate) struct Step {
@@ -145,6 +146,8 @@ impl<'a> Lowerer<'a> {
                 self.roots.insert(output, self.root(part));
             }
         } else {
+            // Why an exact kernel declined matters more than that a bounded one was not asked.
+            declined.sort_by_key(|reason| reason.ends_with(NOT_ALLOWED));
             let reasons: String = declined.iter().map(|reason| format!("; {reason}")).collect();
             return Err(Error::unsupported(format!(
                 "{} has no kernel for {call}{reasons}",
@@ -155,8 +158,10 @@ impl<'a> Lowerer<'a> {
         Ok(())
     }
 
-    pub(crate) fn has_kernel_for(&self, op: &str) -> bool {
-        !self.device.registry().kernels_for(self.device.backend(), op).is_empty()
+    /// The highest priority among the device's kernels for an op, if it has any.
+    pub(crate) fn priority_for(&self, op: &str) -> Option<i32> {
+        let kernels = self.device.registry().kernels_for(self.device.backend(), op);
+        kernels.first().map(|kernel| kernel.priority())
     }
 
     pub(crate) fn is_pinned(&self, kernel: &dyn Kernel) -> bool {
@@ -191,7 +196,7 @@ impl<'a> Lowerer<'a> {
         let constants: Vec<bool> = inputs.iter().map(is_constant).collect();
         for kernel in kernels {
             if kernel.grade() != Grade::Exact && !self.options.allow_bounded {
-                declined.push(format!("{} is bounded, which was not allowed", kernel.id()));
+                declined.push(format!("{} {NOT_ALLOWED}", kernel.id()));
                 continue;
             }
             match kernel.lower(&Site::new(call, &constants, self.device.driver())) {

@@ -44,13 +44,16 @@ pub(super) fn median(values: &mut [f64]) -> f64 {
 }
 
 /// Floats are uniform in [-1, 1). Integers are zero, which is a valid index.
-fn ordinary(ty: TensorType) -> Result<Tensor> {
+pub(crate) fn ordinary(ty: TensorType) -> Result<Tensor> {
     if ty.dtype().widened() != DType::F32 {
         return Tensor::zeros(ty);
     }
-    let mut random = Random::new(0, 0);
-    Tensor::new(ty.shape(), &(0..ty.len()).map(|_| random.uniform()).collect::<Vec<_>>())?
-        .to_dtype(ty.dtype())
+    let (mut random, wide) = (Random::new(0, 0), TensorType::new(DType::F32, ty.shape())?);
+    let tensor = Tensor::filled_by(wide, |bytes| {
+        bytes.as_chunks_mut().0.fill_with(|| random.uniform().to_le_bytes());
+        Ok(())
+    });
+    tensor?.to_dtype(ty.dtype())
 }
 
 /// A runner, and the bounded kernels that it uses.
@@ -155,6 +158,6 @@ impl BenchOp {
             });
         }
         let _ = (product, bytes);
-        Err(Error::invalid("that peer needs --backend cuda"))
+        Err(Error::invalid("cublas, cublas-tf32 and memcpy are peers only for --backend cuda"))
     }
 }

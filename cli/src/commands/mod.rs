@@ -1,7 +1,7 @@
 //! One file for each command. Each `run` gives the exit code, or an error for exit code 2.
 
 pub(crate) mod bench;
-mod bench_op;
+pub(crate) mod bench_op;
 pub(crate) mod conform;
 pub(crate) mod devices;
 pub(crate) mod diff;

@@ -43,13 +43,11 @@ fn guarded_shaders_fence_every_float_operand_and_never_divide_natively() {
     for (name, text) in &shaders {
         translate(name, text);
         for line in text.lines().filter(|line| line.contains("f32")) {
+            let fence = if line.contains("fma(") { " ^ fma_zero)" } else { " ^ zero)" };
             let operands = line.matches("f32").count();
             let operations =
                 [" + ", " * ", "fma("].iter().map(|op| line.matches(op).count()).sum::<usize>();
-            assert!(
-                operands >= 2 && line.matches(" ^ zero)").count() == operands,
-                "{name}: {line}"
-            );
+            assert!(operands >= 2 && line.matches(fence).count() == operands, "{name}: {line}");
             assert!(operations == 1 && line.contains("= bitcast<u32>("), "{name}: {line}");
             native += 1;
         }

@@ -39,7 +39,7 @@ fn an_adapter_is_chosen_by_index_or_by_name() {
     for missing in ["99", "abacus"] {
         expect_error(
             isobit(GENERATE).args(["--adapter", missing]),
-            &format!("no adapter `{missing}`; there are 0: "),
+            &format!("no adapter `{missing}`; adapter 0 is "),
         );
     }
 }

@@ -23,12 +23,14 @@ const SIGNATURES: &[(&[&str], &[&[DType]])] = &[
     (&["copy"], &[&[F32], &[F16], &[Bool]]),
 ];
 
-/// A name, the input types and the program. Compilers contract the second and factor the third.
+/// A name, the input types and the program. Those in the middle tempt a compiler to rewrite them.
 const CHAINS: &[(&str, &[DType], &str)] = &[
     ("gate", &[F32, F32], "silu(0);mul(2,1)"),
     ("multiply-add", &[F32, BF16, F32], "mul(0,1);add(3,2)"),
     ("common-factor", &[F32, F32, F32], "mul(0,1);mul(0,2);add(3,4)"),
     ("cancelled", &[F32, F32], "add(0,1);sub(2,1)"),
+    ("product-error", &[F32, F32], "mul(0,1);neg(2);fma(0,1,3)"),
+    ("negated-zero", &[F32, F32], "sub(0,1);neg(2)"),
     ("narrowed", &[F32, F32, Bool], "mul(0,1);select(2,3,0);cast(4,dtype=f16)"),
     ("integers", &[I32, I32], "mul_high(0,1);bitwise_xor(2,0);less(3,1)"),
 ];

@@ -26,7 +26,7 @@ const ROUNDER: f32 = 12_582_912.0;
 pub struct Findings {
     /// `add` and `mul` round to nearest even, and give zeros their signs.
     pub rounds: bool,
-    /// `fma` rounds once.
+    /// `fma` rounds once, even beside a `mul` of the same factors.
     pub fused: bool,
     /// Subnormals become zero.
     pub flushes: bool,
@@ -130,15 +130,17 @@ pub fn probe(driver: &dyn Driver) -> Result<Findings> {
         F32::from_bits(fold((0, param(LONG_LOOP as usize), 1), U32::from(1f32.to_bits()), turn))
     })?;
     let turns = turns.values::<f32>()?[0].to_bits().wrapping_sub(1f32.to_bits());
+    let fuses = |device, host| agrees(&tame, Mode::Fenced, device, host);
     Ok(Findings {
         rounds: holds!(tame, Fenced, |[a, _, c]| a + c) && holds!(tame, Fenced, |[a, b, _]| a * b),
-        fused: agrees(&tame, Mode::Fenced, &|[a, b, c]| a.fma(b, c), &|[a, b, c]| {
-            soft_fma(a, b, c)
-        })?,
+        fused: fuses(&|[a, b, c]| a.fma(b, c), &|[a, b, c]| soft_fma(a, b, c))?
+            && fuses(&|[a, b, _]| a.fma(b, -(a * b)), &|[a, b, _]| soft_fma(a, b, -(a * b)))?,
         flushes: !holds!(tiny, Fenced, |[a, _, c]| a + c),
         contracts: !holds!(tame, Bare, |[a, b, c]| a * b + c),
         reassociates: !keeps_grouping!(Bare),
-        fences_hold: holds!(tame, Fenced, |[a, b, c]| a * b + c) && keeps_grouping!(Fenced),
+        fences_hold: holds!(tame, Fenced, |[a, b, c]| a * b + c)
+            && holds!(tame, Fenced, |[a, _, c]| -(a + c))
+            && keeps_grouping!(Fenced),
         loop_cap: (turns != LONG_LOOP).then_some(turns),
     })
 }

@@ -3,7 +3,7 @@
 //! A stretch of code runs on the native instructions while a [`Watch`] notes the extremes of their
 //! operands. If those leave any doubt, the stretch runs again in integer arithmetic.
 //!
-//! There is no doubt when every operand is below 2^45, every nonzero addend is at least 2^-103, and the
+//! There is no doubt when no operand is subnormal or reaches 2^45, every nonzero addend is at least 2^-103, and the
 //! exponents of any nonzero left and right factor add to -80 or more. Then every addend and product is a
 //! multiple of 2^-126, and so is every result, which therefore is not subnormal. Nor can 2^31 such
 //! products overflow.
@@ -63,8 +63,10 @@ impl Extremes {
 
     pub(crate) fn leave_doubt(self) -> Bool {
         let [addend, right, left, most] = [0, 8, 16, 24].map(|shift| (self.0 >> shift) & 0xff);
-        // A subnormal factor fails too: it would need a partner of 2^47.
-        (left + right).lt(2 * BIAS - 80) | addend.lt(BIAS - 103) | (most ^ 0xff).ge(BIAS + 45)
+        left.min(right).eq(0)
+            | (left + right).lt(2 * BIAS - 80)
+            | addend.lt(BIAS - 103)
+            | (most ^ 0xff).ge(BIAS + 45)
     }
 }
 

@@ -220,7 +220,13 @@ operators! {
 impl ops::Neg for F32 {
     type Output = Self;
 
+    /// A compiler that saw the constant could take it for a negation, and make `b - a` of `-(a - b)`.
     fn neg(self) -> Self {
-        Self(self.0 ^ SIGN)
+        if !needs_watch() {
+            return Self(self.0 ^ SIGN);
+        }
+        let sign = with(|r| r.hidden_sign).unwrap_or_else(|| lang::param(SIGN as usize));
+        with(|r| r.hidden_sign = Some(sign));
+        Self(self.0 ^ sign)
     }
 }

@@ -34,6 +34,8 @@ pub(crate) struct Recorder {
     pub(crate) target: Target,
     pub(crate) mode: Mode,
     pub(crate) watched_operations: usize,
+    /// A parameter that holds the sign bit, once one is needed.
+    pub(crate) hidden_sign: Option<U32>,
     pub(crate) shader: Shader,
     operands: Vec<Operand>,
     params: Vec<u32>,

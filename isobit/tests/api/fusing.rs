@@ -86,10 +86,12 @@ fn a_broadcast_or_reshaped_result_is_computed_once_on_its_own() -> Result<()> {
 
 #[test]
 fn a_long_run_is_cut_at_the_limits_of_a_chain() -> Result<()> {
-    let deep = |g: &mut Graph, x, _| Ok(vec![(0..40).try_fold(x, |x, _| g.tanh(x))?]);
+    let deep = |g: &mut Graph, x, _| Ok(vec![(0..40).try_fold(x, |x, _| g.neg(x))?]);
     let links =
         |plan: Vec<String>| plan.iter().map(|chain| chain.split(';').count()).collect::<Vec<_>>();
     assert_eq!(links(plan(CompileOptions::new(), deep)?), [8, 16, 16]);
+    let heavy = |g: &mut Graph, x, _| Ok(vec![(0..8).try_fold(x, |x, _| g.tanh(x))?]);
+    assert_eq!(links(plan(CompileOptions::new(), heavy)?), [2, 3, 3]);
     let wide = |g: &mut Graph, x, _| {
         let add = |x, i| {
             let term = g.scalar(i as f32);
@@ -104,10 +106,10 @@ fn a_long_run_is_cut_at_the_limits_of_a_chain() -> Result<()> {
 #[test]
 fn a_bad_program_is_an_error() -> Result<()> {
     for (program, words) in [
-        ("", "is not a link"),
+        ("neg(0);", "a link is empty"),
         ("neg 0", "is not a link"),
         ("sum(0)", "`sum` cannot be a link"),
-        ("neg(1)", "`1` is not a number below 1"),
+        ("neg(1)", "`1` is not an operand: those so far are 0 to 0"),
         ("neg(0);abs(0)", "value 1 is never used"),
         ("add(0)", "takes 2 inputs"),
         ("neg(0,axis=1)", "axis"),

@@ -48,6 +48,7 @@ fn build(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Value> {
     ensure!(program.split(';').count() <= MAX_LINKS, "a chain has at most {MAX_LINKS} links");
     let mut is_used = vec![false; inputs.len()];
     for link in program.split(';').map(str::trim) {
+        ensure!(!link.is_empty(), "a link is empty");
         let Some((op, words)) = link.strip_suffix(')').and_then(|link| link.split_once('(')) else {
             return Err(Error::invalid(format!("`{link}` is not a link such as `mul(0,1)`")));
         };
@@ -59,7 +60,12 @@ fn build(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Value> {
                 continue;
             }
             let number = word.parse::<usize>().ok().filter(|&number| number < values.len());
-            let wrong = || format!("in `{link}`, `{word}` is not a number below {}", values.len());
+            let wrong = || {
+                format!(
+                    "in `{link}`, `{word}` is not an operand: those so far are 0 to {}",
+                    values.len() - 1
+                )
+            };
             let number = number.ok_or_else(|| Error::invalid(wrong()))?;
             operands.push(values[number]);
             is_used[number] = true;

@@ -13,7 +13,7 @@ impl Op for Rope {
         ensure!(size.is_multiple_of(2), "the head size must be even");
         ensure!(
             cos == sin && shape::split_last(cos)?.0 == size / 2,
-            "cos and sin must both be [.., {}]",
+            "cos and sin must have one shape, [.., {}]",
             size / 2
         );
         shape::expect_broadcast(cos.shape(), &shape::resized(x.shape(), x.rank() - 1, size / 2))?;
