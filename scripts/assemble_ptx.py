@@ -83,7 +83,9 @@ def main() -> int:
     faults = [fault for found, _ in results for fault in found]
     matmuls = [line for _, line in results if line]
     print(*matmuls, *faults, sep="\n")
-    print(f"{len(kernels)} kernels for {', '.join(ARCHITECTURES)}: {len(faults)} faults")
+    print(
+        f"{len(kernels)} kernels for {', '.join(ARCHITECTURES)}: {len(faults)} faults"
+    )
     return 1 if faults or not matmuls else 0
 
 
