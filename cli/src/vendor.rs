@@ -8,9 +8,7 @@ use cudarc::cublas::sys as blas;
 use cudarc::driver::sys;
 use isobit::{DType, Error, ErrorKind, Result, TensorType};
 
-use crate::commands::bench_op::ordinary;
-
-type Runner = Box<dyn FnMut() -> Result<()>>;
+use crate::commands::bench_op::{Runner, ordinary};
 
 fn driver(code: sys::CUresult) -> Result<()> {
     let failed = || Error::new(ErrorKind::Device, format!("the peer failed: {code:?}"));

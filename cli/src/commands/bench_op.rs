@@ -36,7 +36,7 @@ pub(crate) struct BenchOp {
 }
 
 /// Runs every copy once, and waits.
-type Runner = Box<dyn FnMut() -> Result<()>>;
+pub(crate) type Runner = Box<dyn FnMut() -> Result<()>>;
 
 pub(super) fn median(values: &mut [f64]) -> f64 {
     values.sort_by(f64::total_cmp);
