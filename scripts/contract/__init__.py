@@ -1,0 +1,1 @@
+"""The maths of the numerical contract, written from its pages alone."""
