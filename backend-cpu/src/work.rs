@@ -108,6 +108,10 @@ impl<'a> Task<'a> {
     /// Takes the next `len` elements of this thread's scratch memory, whose contents are unknown.
     /// Each piece is aligned to 64 bytes, and uses a multiple of that.
     pub fn scratch<T: Word>(&mut self, len: usize) -> &'a mut [T] {
+        // Work that asked for none has no aligned address either.
+        if len == 0 {
+            return &mut [];
+        }
         let bytes = padded(len.saturating_mul(size_of::<T>()));
         let (taken, rest) = std::mem::take(&mut self.scratch).split_at_mut(bytes);
         self.scratch = rest;
@@ -153,9 +157,7 @@ impl BoundWork {
             >= work.scratch.saturating_mul(threads);
         ensure!(enough, "{}: the kernel must finish with `Work::lower`", op.name());
         let mut inputs = operands(&launch.inputs)?;
-        if op.works_in_place() {
-            inputs[0].len = 0;
-        }
+        inputs.iter_mut().take(op.in_place()).for_each(|input| input.len = 0);
         Ok(Self { op: op.name(), work, inputs, outputs: operands(&launch.outputs)?, scratch })
     }
 

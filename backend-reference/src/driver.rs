@@ -146,7 +146,7 @@ fn run(launch: &Launch) -> Result<()> {
         bindings.iter().map(Binding::buffer::<Memory>).collect::<Result<Vec<_>>>()
     };
     // An input that is changed in place is reached through the output, and is empty here.
-    let skipped = usize::from(launch.call.op().works_in_place());
+    let skipped = launch.call.op().in_place();
     let (inputs, outputs) = (memories(&launch.inputs[skipped..])?, memories(&launch.outputs)?);
     let inputs: Vec<_> = inputs.iter().map(|memory| memory.shared()).collect();
     let mut outputs: Vec<_> = outputs.iter().map(|memory| memory.exclusive()).collect();

@@ -8,7 +8,7 @@
 //! | `dot` | Rule 3: dot products and matmul |
 //! | `sum` | Rule 4: sums |
 //! | `attention` | Rule 5 |
-//! | `order` | Rule 7: extremes, ties and random bits |
+//! | `order` | Rule 7: extremes, ties, `scatter_add` and random bits |
 //! | `movement` | Gather and the other ops that only move elements |
 //! | `driver` | The device: memory, and running one kernel after another |
 

@@ -1,9 +1,10 @@
-//! Rule 7: extremes, ties and random bits.
+//! Rule 7: extremes, ties, the order of `scatter_add`, and random bits.
 
 use std::cmp::Ordering;
 
 use isobit_core::{DType, Result, register_kernel};
 use isobit_ops::host::philox;
+use isobit_ops::shape;
 
 use crate::driver::{Operands, Primitive};
 
@@ -58,6 +59,24 @@ fn top_k(operands: &mut Operands<'_>) -> Result<()> {
     Ok(())
 }
 
+fn scatter_add(operands: &mut Operands<'_>) -> Result<()> {
+    fn by<T: bytemuck::Pod>(operands: &mut Operands<'_>, add: fn(T, T) -> T) -> Result<()> {
+        let (_, rows, width) = shape::around(operands.call.inputs()[0].shape(), 0);
+        let (ids, source) = (operands.input::<i32>(1), operands.input::<T>(2));
+        let table = operands.output::<T>(0);
+        for (i, &value) in source.iter().enumerate() {
+            let place = ids[i / width].rem_euclid(rows as i32) as usize * width + i % width;
+            table[place] = add(table[place], value);
+        }
+        Ok(())
+    }
+    if operands.dtype(0) == DType::I32 {
+        by(operands, i32::wrapping_add)
+    } else {
+        by(operands, |a: f32, b| a + b)
+    }
+}
+
 fn random_bits(operands: &mut Operands<'_>) -> Result<()> {
     let (count, keys) = (operands.call.outputs()[0].row_len(), operands.input::<[i32; 4]>(0));
     operands.fill(|i| philox(keys[i / count], (i % count / 4) as u32)[i % count % 4])
@@ -68,5 +87,6 @@ register_kernel! {
     Primitive("min", |operands| extreme(operands, minimum, i32::min)),
     Primitive("argmax", argmax),
     Primitive("top_k", top_k),
+    Primitive("scatter_add", scatter_add),
     Primitive("random_bits", random_bits),
 }

@@ -18,7 +18,7 @@ mod vendor;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bench, conform, devices, diff, export, generate, logits, op};
+use commands::{bench, conform, devices, diff, export, generate, logits, op, train};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]
@@ -36,6 +36,7 @@ struct Cli {
 enum Command {
     Generate(generate::Generate),
     Logits(logits::Logits),
+    Train(train::Train),
     Op(op::Op),
     Conform(conform::Conform),
     Diff(diff::Diff),
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Generate(command) => command.run(),
         Command::Logits(command) => command.run(),
+        Command::Train(command) => command.run(),
         Command::Op(command) => command.run(),
         Command::Conform(command) => command.run(),
         Command::Diff(command) => command.run(),

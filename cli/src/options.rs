@@ -84,11 +84,14 @@ pub(crate) struct ModelSource {
 
 impl ModelSource {
     pub(crate) fn load(&self, device: &Device, compile: CompileOptions) -> Result<Model> {
+        Model::load_with(&self.model, device, &self.options(compile))
+    }
+
+    pub(crate) fn options(&self, compile: CompileOptions) -> ModelOptions {
         let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
         let options =
             ModelOptions::new().compile(compile).on_download(move |download| show(&bar, download));
-        let options = self.context.into_iter().fold(options, ModelOptions::context);
-        Model::load_with(&self.model, device, &options)
+        self.context.into_iter().fold(options, ModelOptions::context)
     }
 }
 
@@ -103,14 +106,17 @@ pub(crate) struct ModelArgs {
 impl ModelArgs {
     pub(crate) fn load(&self) -> Result<Model> {
         let model = self.source.load(&self.device.open()?, self.device.compile())?;
-        let bounded = model.decode_program().plan().bounded_kernels();
-        if !bounded.is_empty() {
-            output::note(format_args!(
-                "note: results are not exact, since these bounded kernels run: {}",
-                bounded.join(", ")
-            ));
-        }
+        note_bounded(model.decode_program());
         Ok(model)
+    }
+}
+
+pub(crate) fn note_bounded(program: &isobit::Program) {
+    let bounded = program.plan().bounded_kernels().join(", ");
+    if !bounded.is_empty() {
+        output::note(format_args!(
+            "note: results are not exact, since these bounded kernels run: {bounded}"
+        ));
     }
 }
 

@@ -212,7 +212,7 @@ impl Binding {
 ///
 /// No output shares a buffer with another operand, unless the op [works in place].
 ///
-/// [works in place]: crate::Op::works_in_place
+/// [works in place]: crate::Op::in_place
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Launch {

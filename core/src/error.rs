@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Io,
     /// The device failed or ran out of memory.
     Device,
+    /// A training step's loss or gradients were not finite.
+    Diverged,
 }
 
 /// An error whose message names the thing, the value and, where there is one, the remedy.

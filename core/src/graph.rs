@@ -1,6 +1,6 @@
 //! The graph builder.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,6 +9,8 @@ use crate::{
     Attrs, Call, Constant, DType, Element, Error, Hash, Hasher, Op, Registry, Result, Tensor,
     TensorType, ensure, float,
 };
+
+const ASSIGNMENT: &str = "assignment to state";
 
 /// A tensor in a [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,6 +87,7 @@ pub struct Graph {
     outputs: Vec<(String, Value)>,
     assignments: Vec<(Value, Value)>,
     names: HashSet<(&'static str, String)>,
+    states: HashMap<String, Value>,
     label: Arc<str>,
 }
 
@@ -128,7 +131,14 @@ impl Graph {
     ) -> Result<Value> {
         let ty = TensorType::new(dtype, shape)?;
         self.claim("state", name)?;
-        Ok(self.define(ty, Source::State(name.into())))
+        let value = self.define(ty, Source::State(name.into()));
+        self.states.insert(name.into(), value);
+        Ok(value)
+    }
+
+    /// The state with this name, if the graph has declared it.
+    pub fn find_state(&self, name: &str) -> Option<Value> {
+        self.states.get(name).copied()
     }
 
     /// Makes `state` hold `next` when a step ends.
@@ -138,7 +148,7 @@ impl Graph {
         };
         let (held, given) = (self.ty(state)?, self.ty(next)?);
         ensure!(held == given, "assign: state `{name}` is {held}, not {given}");
-        self.claim("assignment to state", &name)?;
+        self.claim(ASSIGNMENT, &name)?;
         self.assignments.push((state, next));
         Ok(())
     }
@@ -168,12 +178,39 @@ impl Graph {
         inputs: &[Value],
         attrs: &Attrs,
     ) -> Result<Vec<Value>> {
-        let (values, nodes) = (self.values.len(), self.nodes.len());
-        float::with_standard_mode(|| self.try_apply(op, inputs, attrs)).map_err(|error| {
-            self.values.truncate(values);
+        self.transaction(|graph| graph.try_apply(op, inputs, attrs))
+            .map_err(|error| error.about(op.name()))
+    }
+
+    /// Runs `build` in the standard floating-point mode. If it fails, all that it added is taken out.
+    #[doc(hidden)]
+    pub fn transaction<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (values, nodes, label) = (self.values.len(), self.nodes.len(), self.label.clone());
+        let (outputs, assignments) = (self.outputs.len(), self.assignments.len());
+        let result = float::with_standard_mode(|| build(self));
+        self.label = label;
+        if result.is_err() {
+            for (state, _) in self.assignments.split_off(assignments) {
+                if let Source::State(name) = &self.values[state.index].source {
+                    self.names.remove(&(ASSIGNMENT, name.clone()));
+                }
+            }
+            for (name, _) in self.outputs.split_off(outputs) {
+                self.names.remove(&("output", name));
+            }
+            for value in self.values.split_off(values) {
+                match value.source {
+                    Source::Input(name) => _ = self.names.remove(&("input", name)),
+                    Source::State(name) => {
+                        self.states.remove(&name);
+                        self.names.remove(&("state", name));
+                    }
+                    _ => {}
+                }
+            }
             self.nodes.truncate(nodes);
-            error.about(op.name())
-        })
+        }
+        result
     }
 
     fn try_apply(

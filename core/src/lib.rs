@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `dtype`, `tensor`, `constant` | Element types, host tensors, and weights that load on demand |
 //! | `graph`, `attr` | The graph builder and the attributes of a node |
-//! | `op`, `bound` | What an op means ([`Op`]), and how far a bounded kernel may stray |
+//! | `op`, `backward`, `bound` | What an op means ([`Op`]), its gradient, and how far a bounded kernel may stray |
 //! | `kernel`, `backend` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
 //! | `registry` | Where ops, kernels and backends are found |
 //! | `hash`, `error` | BLAKE3 hashes and the error type |
@@ -12,6 +12,7 @@
 
 mod attr;
 mod backend;
+mod backward;
 mod bound;
 mod constant;
 mod dtype;
@@ -29,6 +30,7 @@ pub use backend::{
     Artifact, Backend, Binding, Buffer, DeviceInfo, DeviceOptions, Driver, Executable, Launch,
     RunContext, Usage,
 };
+pub use backward::Backward;
 pub use bound::{Bound, Interval, Rounding};
 pub use constant::Constant;
 pub use dtype::{DType, TensorType};

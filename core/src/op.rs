@@ -5,7 +5,8 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use crate::{
-    AttrSpec, Attrs, Bound, Error, FromAttr, Graph, Interval, Result, Rounding, TensorType, Value,
+    AttrSpec, Attrs, Backward, Bound, Error, FromAttr, Graph, Interval, Result, Rounding,
+    TensorType, Value,
 };
 
 /// How an op gets its meaning.
@@ -65,6 +66,15 @@ pub trait Op: Any + Send + Sync {
         Err(Error::unsupported(format!("`{}` has no decomposition", self.name())))
     }
 
+    /// Builds the gradients of the inputs, and [gives](Backward::give) them. One that is not given is zero.
+    ///
+    /// Without this method, a composite op has the gradient of its decomposition, and a gradient that
+    /// reaches any other op is an error.
+    fn gradient(&self, _graph: &mut Graph, backward: &mut Backward) -> Result<()> {
+        backward.decline();
+        Ok(())
+    }
+
     /// What a bounded kernel may give, when its inputs lie in these intervals and it rounds so.
     fn bound(&self, _call: &Call, _inputs: &[&[Interval]], _rounding: &Rounding) -> Result<Bound> {
         Ok(match self.kind() {
@@ -74,12 +84,12 @@ pub trait Op: Any + Send + Sync {
         })
     }
 
-    /// Whether the first output is the first input changed in place.
+    /// How many leading inputs are changed in place, into the outputs with the same numbers.
     ///
-    /// A kernel then finds both bound to the same memory. The runtime copies the input beforehand
+    /// A kernel finds both bound to the same memory. The runtime copies such an input beforehand
     /// if anything else still needs it.
-    fn works_in_place(&self) -> bool {
-        false
+    fn in_place(&self) -> usize {
+        0
     }
 
     /// The i32 inputs that index memory. The runtime keeps values out of range from kernels.

@@ -20,6 +20,7 @@
 //! |---|---|---|
 //! | the root | `cpu`, `wgpu` and `cuda` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
+//! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
 
@@ -50,6 +51,15 @@ pub mod models {
     };
 }
 
+/// Training: an [`Optimizer`](train::Optimizer) for any graph, and a trainer for language models.
+pub mod train {
+    #[cfg(feature = "models")]
+    pub use isobit_models::{
+        Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
+    };
+    pub use isobit_training::{Clip, Init, Optimizer, Update};
+}
+
 /// Checks kernels against the reference: run a [`Suite`](conformance::Suite).
 #[cfg(feature = "conformance")]
 pub mod conformance {
@@ -62,10 +72,10 @@ pub mod conformance {
 /// The traits and the registry, for writing an op, a kernel or a backend.
 pub mod extend {
     pub use isobit_core::{
-        AttrKind, AttrSpec, Backend, Binding, Bound, Buffer, Call, Driver, Executable, FloatFormat,
-        FromAttr, Grade, IndexRange, Interval, Kernel, Launch, Layout, Lowering, Node, Op, OpKind,
-        Precision, Registry, Rounding, RunContext, Site, Source, Usage, register_backend,
-        register_kernel, register_op,
+        AttrKind, AttrSpec, Backend, Backward, Binding, Bound, Buffer, Call, Driver, Executable,
+        FloatFormat, FromAttr, Grade, IndexRange, Interval, Kernel, Launch, Layout, Lowering, Node,
+        Op, OpKind, Precision, Registry, Rounding, RunContext, Site, Source, Usage,
+        register_backend, register_kernel, register_op,
     };
     pub use isobit_ops::shape;
 
@@ -80,6 +90,7 @@ pub mod extend {
 #[cfg(all(doctest, feature = "cpu", feature = "models", feature = "conformance"))]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/models.md")]
+#[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/conformance.md")]
 struct Manual;
 

@@ -51,14 +51,6 @@ pub(crate) struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// The messages' contents, one to a line.
-    pub(crate) fn plain() -> Self {
-        Self {
-            source: r#"{{ messages | map(attribute="content") | join("\n") }}"#.into(),
-            tokens: BTreeMap::new(),
-        }
-    }
-
     pub(crate) fn read(folder: &Folder) -> Result<Option<Self>> {
         let config: BTreeMap<String, Value> = folder.optional_json(folder::TOKENIZER_CONFIG)?;
         let source = match config.get("chat_template") {
@@ -80,7 +72,11 @@ impl ChatTemplate {
     }
 
     /// Renders as `transformers` does, except that there is no clock: a prompt must not depend on the day.
-    pub(crate) fn render(&self, messages: &[Message]) -> Result<String> {
+    pub(crate) fn render(
+        &self,
+        messages: &[Message],
+        add_generation_prompt: bool,
+    ) -> Result<String> {
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
@@ -91,7 +87,7 @@ impl ChatTemplate {
         });
         let tokens = minijinja::Value::from_serialize(&self.tokens);
         let context =
-            minijinja::context! { messages, add_generation_prompt => true, tools => (), ..tokens };
+            minijinja::context! { messages, add_generation_prompt, tools => (), ..tokens };
         jinja
             .render_str(&self.source, context)
             .map_err(|error| Error::invalid(format!("chat template: {error}")))

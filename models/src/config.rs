@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::folder::{self, Folder};
 
 /// The sizes and settings of a Llama model.
+#[derive(Clone)]
 pub(crate) struct Config {
     pub(crate) vocabulary: usize,
     pub(crate) width: usize,

@@ -18,15 +18,26 @@ const CACHED_INSTANCES: usize = 3;
 /// dropped, so a later turn costs only its new tokens. No result depends on what was cached.
 pub struct Conversation {
     pub(crate) model: Model,
-    state: State,
+    /// Made at the first step.
+    state: Option<State>,
+    /// That of the weights that filled the cache.
+    revision: u64,
     instances: Recent<(usize, Head), Instance>,
     cached: Vec<u32>,
 }
 
 impl Conversation {
     pub(crate) fn new(model: &Model) -> Self {
-        let (state, instances) = (State::new(model.device()), Recent::new(CACHED_INSTANCES));
-        Self { model: model.clone(), state, instances, cached: Vec::new() }
+        let (revision, instances) = (model.revision(), Recent::new(CACHED_INSTANCES));
+        Self { model: model.clone(), state: None, revision, instances, cached: Vec::new() }
+    }
+
+    /// Empties the cache if the weights have changed since it was filled.
+    pub(crate) fn follow_weights(&mut self) {
+        let revision = self.model.revision();
+        if std::mem::replace(&mut self.revision, revision) != revision {
+            self.cached.clear();
+        }
     }
 
     /// Streams the reply to a chat.
@@ -100,12 +111,15 @@ impl Conversation {
         head: Head,
         extra: Option<(&'static str, Tensor)>,
     ) -> Result<&Instance> {
-        let bind = || self.model.program(tokens.len(), head)?.bind(&self.state);
+        let state = self.state.take().map_or_else(|| self.model.new_state(), Ok)?;
+        let state = self.state.insert(state);
+        let bind = || self.model.program(tokens.len(), head)?.bind(state);
         let instance = self.instances.get_or((tokens.len(), head), bind)?;
         for (name, tensor) in step::inputs(tokens, self.cached.len())?.into_iter().chain(extra) {
             instance.set(name, &tensor)?;
         }
         instance.step()?;
+        self.model.expect_revision(self.revision)?;
         self.cached.extend(tokens);
         Ok(instance)
     }

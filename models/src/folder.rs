@@ -1,5 +1,6 @@
 //! The files of a model folder, with errors that name the file and the remedy.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
@@ -13,21 +14,58 @@ pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-pub(crate) struct Folder(pub(crate) PathBuf);
+/// The files that go with the weights.
+pub(crate) const DOCUMENTS: [&str; 6] = [
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    CHAT_TEMPLATE,
+];
+
+/// The text of each of [`DOCUMENTS`] that a model has.
+pub(crate) type Documents = BTreeMap<String, String>;
+
+pub(crate) struct Folder {
+    root: PathBuf,
+    /// Files that are in memory, and stand for all on the disk.
+    held: Option<Documents>,
+}
 
 impl Folder {
+    pub(crate) fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into(), held: None }
+    }
+
+    /// Documents that errors say are from `origin`.
+    pub(crate) fn held(origin: impl Into<PathBuf>, documents: Documents) -> Self {
+        Self { root: origin.into(), held: Some(documents) }
+    }
+
+    pub(crate) fn documents(&self) -> Result<Documents> {
+        let present = DOCUMENTS.into_iter().filter(|file| self.has(file));
+        present.map(|file| Ok((file.into(), self.text(file)?))).collect()
+    }
+
     pub(crate) fn path(&self, file: &str) -> PathBuf {
-        self.0.join(file)
+        self.root.join(file)
     }
 
     /// A link whose target is gone counts, so that it is reported and not passed over.
     pub(crate) fn has(&self, file: &str) -> bool {
-        self.path(file).symlink_metadata().is_ok()
+        self.held.as_ref().map_or_else(
+            || self.path(file).symlink_metadata().is_ok(),
+            |held| held.contains_key(file),
+        )
     }
 
     /// A text file, without a byte-order mark.
     pub(crate) fn text(&self, file: &str) -> Result<String> {
         let path = self.path(file);
+        if let Some(held) = &self.held {
+            return held.get(file).cloned().ok_or_else(|| Error::io(&path, "is missing"));
+        }
         let bytes = std::fs::read(&path).map_err(|error| unreadable(&path, &error))?;
         refuse_lfs_stub(&path, &bytes)?;
         let text = std::str::from_utf8(&bytes)

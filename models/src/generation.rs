@@ -96,6 +96,7 @@ impl<'a> Generation<'a> {
 
     fn advance(&mut self) -> Result<Option<Token>> {
         let Self { conversation, options, sequence, .. } = self;
+        conversation.follow_weights();
         let pending = loop {
             if options.cancel.is_cancelled() {
                 self.stop = Some(Stop::Cancelled);

@@ -4,7 +4,9 @@
 //! |---|---|
 //! | `model`, `options` | [`Model`]: loaded once, and shared |
 //! | `conversation`, `generation` | One sequence with its KV cache, and the stream of its tokens |
-//! | `llama`, `step` | The architecture, and the graph of one step around it |
+//! | `llama`, `network`, `parameters` | The architecture, the layers that it is written in, and its tensors |
+//! | `step` | The graph of one step of generation |
+//! | `trainable`, `train`, `save` | Weights that can change, fine-tuning, and writing a folder |
 //! | `folder`, `config`, `weights` | Reading a Hugging Face folder |
 //! | `text`, `chat` | The tokenizer and the chat template |
 //! | `hub`, `random` | Models that are downloaded, and models that are seeded |
@@ -19,11 +21,16 @@ mod generation;
 mod hub;
 mod llama;
 mod model;
+mod network;
 mod options;
+mod parameters;
 mod random;
 mod recent;
+mod save;
 mod step;
 mod text;
+mod train;
+mod trainable;
 mod weights;
 
 pub use chat::Message;
@@ -31,3 +38,6 @@ pub use conversation::Conversation;
 pub use generation::{Generation, Stop, Token};
 pub use model::Model;
 pub use options::{Cancel, Download, GenerateOptions, ModelOptions};
+pub use train::{
+    Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
+};

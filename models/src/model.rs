@@ -10,12 +10,13 @@ use isobit_runtime::{CompileOptions, Device, Program};
 
 use crate::chat::ChatTemplate;
 use crate::config::Config;
-use crate::folder::Folder;
-use crate::llama::Llama;
+use crate::folder::{Documents, Folder};
+use crate::network::Network;
+use crate::parameters::Parameters;
 use crate::recent::Recent;
 use crate::step::{self, Head};
 use crate::text::Tokenizer;
-use crate::weights::Safetensors;
+use crate::weights::{Safetensors, Weights};
 use crate::{Conversation, Message, ModelOptions, random};
 
 const DEFAULT_CONTEXT: usize = 8192;
@@ -26,10 +27,22 @@ const CACHED_PROGRAMS: usize = 16;
 #[derive(Clone)]
 pub struct Model(Arc<Loaded>);
 
-struct Loaded {
-    llama: Llama,
+/// What a model's files hold.
+pub(crate) struct Parts {
+    pub(crate) network: Network,
+    pub(crate) text: Arc<Text>,
+}
+
+/// All of that but the weights.
+pub(crate) struct Text {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    documents: Documents,
+}
+
+struct Loaded {
+    network: Network,
+    text: Arc<Text>,
     device: Device,
     compile: CompileOptions,
     /// Greedy decoding. Holding it keeps the packed weights on the device.
@@ -50,13 +63,19 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let model = model.as_ref();
-        let (llama, tokenizer, template) = with_standard_mode(|| read(model, options))?;
-        let decode = device
-            .compile_with(&step::graph(&llama, llama.context, 1, GREEDY)?, &options.compile)?;
-        let (device, compile, programs) =
-            (device.clone(), options.compile.clone(), Mutex::new(Recent::new(CACHED_PROGRAMS)));
-        Ok(Self(Arc::new(Loaded { llama, tokenizer, template, device, compile, decode, programs })))
+        Self::new(read(model.as_ref(), options)?, device, &options.compile)
+    }
+
+    pub(crate) fn new(
+        Parts { network, text }: Parts,
+        device: &Device,
+        compile: &CompileOptions,
+    ) -> Result<Self> {
+        let decode =
+            device.compile_with(&step::graph(&network, network.context, 1, GREEDY)?, compile)?;
+        let (device, compile) = (device.clone(), compile.clone());
+        let programs = Mutex::new(Recent::new(CACHED_PROGRAMS));
+        Ok(Self(Arc::new(Loaded { network, text, device, compile, decode, programs })))
     }
 
     /// Starts a sequence with an empty cache of its own.
@@ -71,49 +90,44 @@ impl Model {
 
     /// The most tokens in a conversation.
     pub fn context(&self) -> usize {
-        self.0.llama.context
+        self.0.network.context
     }
 
     /// The number of token ids.
     pub fn vocabulary(&self) -> usize {
-        self.0.llama.config.vocabulary
+        self.0.network.config.vocabulary
     }
 
     /// The tokens that end a generation.
     pub fn stop_tokens(&self) -> &[u32] {
-        &self.0.llama.config.stops
+        &self.0.network.config.stops
     }
 
     /// Whether the model has a chat template. Base models do not.
     pub fn has_chat_template(&self) -> bool {
-        self.0.template.is_some()
+        self.0.text.template.is_some()
     }
 
     /// The ids of a plain text, with the start token if the tokenizer adds one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.0.tokenizer.encode(text, true)
+        self.0.text.tokenizer.encode(text, true)
     }
 
     /// The prompt that the chat template makes of messages, ending where the model's reply begins.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
         ensure!(messages.iter().any(|message| !message.content.is_empty()), "the prompt is empty");
-        let template = self.0.template.as_ref();
-        template
-            .ok_or_else(|| {
-                Error::unsupported("the model has no chat template; give it plain text")
-            })?
-            .render(messages)
+        self.template()?.render(messages, true)
     }
 
     /// The ids of the [rendered](Self::render) messages.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.0.tokenizer.encode(&self.render(messages)?, false)
+        self.0.text.tokenizer.encode(&self.render(messages)?, false)
     }
 
     /// The text of ids, without special tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.check_ids(tokens)?;
-        self.0.tokenizer.decode(tokens)
+        self.0.text.tokenizer.decode(tokens)
     }
 
     /// The log-probability of each token after the first, given those before it. These are the bits
@@ -132,7 +146,7 @@ impl Model {
     pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(&'static str, Tensor)>)> {
         self.check_prompt(tokens)?;
         Ok((
-            step::graph(&self.0.llama, tokens.len(), tokens.len(), Head::Logits)?,
+            step::graph(&self.0.network, tokens.len(), tokens.len(), Head::Logits)?,
             step::inputs(tokens, 0)?.into(),
         ))
     }
@@ -142,20 +156,40 @@ impl Model {
         &self.0.decode
     }
 
+    pub(crate) fn network(&self) -> &Network {
+        &self.0.network
+    }
+
+    pub(crate) fn text(&self) -> &Arc<Text> {
+        &self.0.text
+    }
+
+    pub(crate) fn documents(&self) -> &Documents {
+        &self.0.text.documents
+    }
+
+    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+        let missing = || Error::unsupported("the model has no chat template; give it plain text");
+        self.0.text.template.as_ref().ok_or_else(missing)
+    }
+
+    pub(crate) fn compile_options(&self) -> &CompileOptions {
+        &self.0.compile
+    }
+
+    pub(crate) fn compile(&self, graph: &Graph) -> Result<Program> {
+        self.0.device.compile_with(graph, &self.0.compile)
+    }
+
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
-        &self.0.tokenizer
+        &self.0.text.tokenizer
     }
 
     pub(crate) fn program(&self, tokens: usize, head: Head) -> Result<Program> {
         if (tokens, head) == (1, GREEDY) {
             return Ok(self.0.decode.clone());
         }
-        let compile = || {
-            self.0.device.compile_with(
-                &step::graph(&self.0.llama, self.context(), tokens, head)?,
-                &self.0.compile,
-            )
-        };
+        let compile = || self.compile(&step::graph(&self.0.network, self.context(), tokens, head)?);
         self.0
             .programs
             .lock()
@@ -166,7 +200,7 @@ impl Model {
 
     pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
         let (len, context, limit) =
-            (tokens.len(), self.context(), self.0.llama.config.max_positions);
+            (tokens.len(), self.context(), self.0.network.config.max_positions);
         ensure!(len > 0, "the prompt is empty");
         let remedy = if len <= limit { "shorten it or raise the context" } else { "shorten it" };
         ensure!(
@@ -187,21 +221,33 @@ impl Model {
     }
 }
 
-fn read(model: &Path, options: &ModelOptions) -> Result<(Llama, Tokenizer, Option<ChatTemplate>)> {
+fn read(model: &Path, options: &ModelOptions) -> Result<Parts> {
     if let Some(name) = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX)) {
-        let config = random::config(name)?;
-        let context = context(&config, options)?;
-        return Ok((
-            Llama::new(config, &random::RandomWeights, context)?,
-            Tokenizer::Bytes,
-            Some(ChatTemplate::plain()),
-        ));
+        let mut parts = read_parts(&random::folder(name)?, || Ok(random::RandomWeights), options)?;
+        if let Some(text) = Arc::get_mut(&mut parts.text) {
+            text.tokenizer = Tokenizer::Bytes;
+        }
+        return Ok(parts);
     }
     let folder = locate(model, options)?;
-    let config = Config::read(&folder)?;
-    let context = context(&config, options)?;
-    let llama = Llama::new(config, &Safetensors::open(&folder)?, context)?;
-    Ok((llama, Tokenizer::read(&folder)?, ChatTemplate::read(&folder)?))
+    read_parts(&folder, || Safetensors::open(&folder), options)
+}
+
+pub(crate) fn read_parts<W: Weights + 'static>(
+    folder: &Folder,
+    weights: impl FnOnce() -> Result<W>,
+    options: &ModelOptions,
+) -> Result<Parts> {
+    with_standard_mode(|| {
+        let config = Config::read(folder)?;
+        let context = context(&config, options)?;
+        let network = Network::new(config, Parameters::fixed(weights()?), context)?;
+        let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
+        Ok(Parts {
+            network,
+            text: Arc::new(Text { tokenizer, template, documents: folder.documents()? }),
+        })
+    })
 }
 
 fn context(config: &Config, options: &ModelOptions) -> Result<usize> {
@@ -216,7 +262,7 @@ fn context(config: &Config, options: &ModelOptions) -> Result<usize> {
 
 fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
     if model.is_dir() {
-        return Ok(Folder(model.into()));
+        return Ok(Folder::at(model));
     }
     ensure!(
         !model.exists(),
@@ -246,6 +292,6 @@ fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Model({} layers on {})", self.0.llama.config.layers, self.0.device)
+        write!(f, "Model({} layers on {})", self.0.network.config.layers, self.0.device)
     }
 }

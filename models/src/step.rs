@@ -4,7 +4,7 @@ use isobit_core::{DType, Graph, Result, Tensor, Value};
 use isobit_ops::{Ops, Sampling};
 use isobit_runtime::Instance;
 
-use crate::llama::{Llama, Span};
+use crate::network::{Network, Span};
 
 /// What a step gives besides filling the cache.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,30 +18,41 @@ pub(crate) enum Head {
     Next(Sampling),
 }
 
-pub(crate) fn graph(llama: &Llama, capacity: usize, tokens: usize, head: Head) -> Result<Graph> {
+pub(crate) fn graph(
+    network: &Network,
+    capacity: usize,
+    tokens: usize,
+    head: Head,
+) -> Result<Graph> {
     let mut g = Graph::new();
     let mut per_token = |name| g.input(name, DType::I32, [tokens]);
     let (ids, positions, visible) =
         (per_token("tokens")?, per_token("positions")?, per_token("visible")?);
-    let span = Span { capacity, start: g.input("start", DType::I32, [])?, positions, visible };
-    let hidden = llama.hidden(&mut g, ids, &span)?;
+    let span = Span {
+        sequences: 1,
+        positions,
+        visible,
+        cache: Some((capacity, g.input("start", DType::I32, [])?)),
+    };
+    let hidden = network.hidden(&mut g, ids, span)?;
     match head {
         Head::None => {}
         Head::Logits => {
-            let logits = llama.logits(&mut g, hidden)?;
+            let logits = network.logits(&mut g, hidden)?;
             g.output("logits", logits)?;
         }
         Head::Score => {
             let (logits, targets) =
-                (llama.logits(&mut g, hidden)?, g.input("targets", DType::I32, [tokens])?);
+                (network.logits(&mut g, hidden)?, g.input("targets", DType::I32, [tokens])?);
             output_logprobs(&mut g, logits, targets)?;
         }
         Head::Next(sampling) => {
             let last = g.slice(hidden, 0, tokens as i64 - 1, tokens as i64)?;
-            let (logits, key) = (llama.logits(&mut g, last)?, g.input("key", DType::I32, [1, 4])?);
+            let (logits, key) =
+                (network.logits(&mut g, last)?, g.input("key", DType::I32, [1, 4])?);
             let token = g.sample(logits, key, sampling)?;
             output_logprobs(&mut g, logits, token)?;
-            let row = g.reshape(logits, &[llama.config.vocabulary])?;
+            let row = g.reshape(logits, &[network.config.vocabulary])?;
             g.output("token", token)?;
             g.output("logits", row)?;
         }
@@ -49,14 +60,9 @@ pub(crate) fn graph(llama: &Llama, capacity: usize, tokens: usize, head: Head) -
     Ok(g)
 }
 
-/// Sampling and scoring both come through here, so they agree to the bit.
+/// Sampling, scoring and training all use this op, so they agree to the bit.
 fn output_logprobs(g: &mut Graph, logits: Value, tokens: Value) -> Result<()> {
-    let (len, vocabulary) = (g.ty(logits)?.len(), g.ty(logits)?.row_len());
-    let row_starts: Vec<i32> = (0..len as i32).step_by(vocabulary).collect();
-    let (all, row_starts) =
-        (g.log_softmax(logits, -1)?, g.constant(Tensor::new([row_starts.len()], &row_starts)?));
-    let (flat, places) = (g.reshape(all, &[len])?, g.add(row_starts, tokens)?);
-    let chosen = g.gather(flat, places)?;
+    let chosen = g.log_prob(logits, tokens)?;
     g.output("logprobs", chosen)
 }
 

@@ -16,7 +16,7 @@ use crate::folder::{self, Folder, invalid, refuse_lfs_stub, unreadable};
 const MAX_HEADER: u64 = 100_000_000;
 
 /// Where an architecture gets its tensors.
-pub(crate) trait Weights {
+pub(crate) trait Weights: Send + Sync {
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant>;
 }
 
@@ -85,7 +85,16 @@ impl Weights for Safetensors {
                 .get(name)
                 .ok_or_else(|| invalid(index, format!("there is no tensor `{name}`")))?,
         };
-        shard.constant(name, shape).map_err(|error| error.about(shard.path.display()))
+        let checked = shard.constant(name).and_then(|constant| {
+            let (dtype, found) = (constant.ty().dtype(), constant.ty().shape());
+            ensure!(
+                found == shape,
+                "`{name}` has shape {found:?}, but {} implies {shape:?}",
+                folder::CONFIG
+            );
+            if dtype == DType::I32 { Err(unsupported(name, "I32")) } else { Ok(constant) }
+        });
+        checked.map_err(|error| error.about(shard.path.display()))
     }
 }
 
@@ -98,7 +107,7 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    fn open(path: PathBuf) -> Result<Arc<Self>> {
+    pub(crate) fn open(path: PathBuf) -> Result<Arc<Self>> {
         let failed = |error| unreadable(&path, &error);
         let mut file = File::open(&path).map_err(failed)?;
         let size = file.metadata().map_err(failed)?.len();
@@ -137,30 +146,29 @@ impl Shard {
         Ok(Arc::new(Self { path, file: Mutex::new(file), header, data_start }))
     }
 
-    fn constant(self: &Arc<Self>, name: &str, shape: &[usize]) -> Result<Constant> {
+    pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
+        Some(self.header.metadata().as_ref()?.get(key)?)
+    }
+
+    pub(crate) fn tensor(self: &Arc<Self>, name: &str) -> Result<Tensor> {
+        self.constant(name).map_err(|error| error.about(self.path.display()))?.load()
+    }
+
+    fn constant(self: &Arc<Self>, name: &str) -> Result<Constant> {
         let info = self
             .header
             .info(name)
             .ok_or_else(|| Error::invalid(format!("there is no tensor `{name}`")))?;
-        ensure!(
-            info.shape == shape,
-            "`{name}` has shape {:?}, but {} implies {shape:?}",
-            info.shape,
-            folder::CONFIG
-        );
         let dtype = match info.dtype {
             safetensors::Dtype::F32 => DType::F32,
             safetensors::Dtype::F16 => DType::F16,
             safetensors::Dtype::BF16 => DType::BF16,
-            other => {
-                return Err(Error::unsupported(format!(
-                    "`{name}` is {other}; F32, F16 and BF16 are supported"
-                )));
-            }
+            safetensors::Dtype::I32 => DType::I32,
+            other => return Err(unsupported(name, other)),
         };
         let (shard, ty, offset) = (
             self.clone(),
-            TensorType::new(dtype, shape)?,
+            TensorType::new(dtype, &info.shape[..])?,
             self.data_start + info.data_offsets.0 as u64,
         );
         Ok(Constant::lazy(ty.clone(), move || {
@@ -171,4 +179,8 @@ impl Shard {
             })
         }))
     }
+}
+
+fn unsupported(name: &str, dtype: impl std::fmt::Display) -> Error {
+    Error::unsupported(format!("`{name}` is {dtype}; F32, F16 and BF16 are supported"))
 }

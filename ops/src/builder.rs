@@ -1,6 +1,6 @@
 //! A method on [`Graph`] for each op.
 
-use isobit_core::{Attrs, DType, Graph, Result, Value};
+use isobit_core::{Attrs, DType, Element, Graph, Result, Tensor, TensorType, Value};
 
 use crate::Sampling;
 
@@ -124,6 +124,26 @@ pub trait Ops: sealed::Sealed {
         argmax(x; axis: i64);
         /// The running sum of i32 values along an axis.
         cumsum(x; axis: i64);
+        /// The mean along an axis, which is dropped.
+        mean(x; axis: i64);
+        /// The mean of `|x|` along an axis, which is dropped.
+        mean_abs(x; axis: i64);
+        /// The root of the mean of `x²` along an axis, which is dropped.
+        rms(x; axis: i64);
+        /// `-Σ p·log(p)` along an axis, which is dropped.
+        entropy(p; axis: i64);
+        /// `sum(a * b)` along the last axis, which is dropped.
+        mul_sum(a, b);
+        /// The counts of `|x|` in 256 equal bins from 0 to `limit`. The last also takes what lies beyond.
+        histogram(x, limit);
+        /// For each row of logits, the log-probability of its class in the i32 `targets`.
+        log_prob(logits, targets);
+        /// The mean of `-log_prob` over the rows.
+        cross_entropy(logits, targets);
+        /// The mean of `(a - b)²`.
+        mse_loss(a, b);
+        /// `x`, as a value that no gradient passes through.
+        stop_gradient(x);
         /// Softmax along an axis.
         softmax(x; axis: i64);
         /// The logarithm of softmax along an axis.
@@ -136,6 +156,8 @@ pub trait Ops: sealed::Sealed {
         matmul(a, b);
         /// The rows of `table` at i32 `ids`. A negative id counts from the end.
         gather(table, ids);
+        /// `table` with the rows of `source` added at i32 `ids`, in ascending order of the source.
+        scatter_add(table, ids, source);
         /// The same elements in another shape.
         reshape(x; shape: &[usize]);
         /// Reorders axes: axis `i` of the result is axis `axes[i]` of `x`.
@@ -154,6 +176,72 @@ pub trait Ops: sealed::Sealed {
         attention(q, k, v, visible);
         /// `count` Philox words for each key `[seed low, seed high, stream, position]`.
         random_bits(key; count: usize);
+    }
+
+    /// Adds nodes for the gradient of `loss`, one f32, with respect to each of some float values.
+    ///
+    /// Gradients are f32, and zeros where the loss does not depend on a value. They have gradients in turn.
+    fn gradients(&mut self, loss: Value, of: &[Value]) -> Result<Vec<Value>> {
+        crate::autograd::gradients(self.graph(), loss, of)
+    }
+
+    /// A tensor with one value throughout.
+    fn full<T: Element>(&mut self, shape: &[usize], value: T) -> Result<Value> {
+        self.graph().transaction(|g| {
+            let value = g.scalar(value);
+            g.broadcast_to(value, shape)
+        })
+    }
+
+    /// The i32 constant `[0, 1, …, len - 1]`.
+    fn arange(&mut self, len: usize) -> Result<Value> {
+        let numbers = Tensor::filled_by(TensorType::new(DType::I32, [len])?, |bytes| {
+            bytes
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(0i32..)
+                .for_each(|(to, i)| *to = i.to_le_bytes());
+            Ok(())
+        })?;
+        Ok(self.graph().constant(numbers))
+    }
+
+    /// All the elements along one axis.
+    fn flatten(&mut self, x: Value) -> Result<Value> {
+        let len = self.graph().ty(x)?.len();
+        self.reshape(x, &[len])
+    }
+
+    /// A quantile of `|x|` over all of `tensors`, to within a 256th of the largest. `q` is from 0 to 1.
+    fn quantile(&mut self, tensors: &[Value], q: f32) -> Result<Value> {
+        self.op("quantile", tensors, &Attrs::new().with("q", q))
+    }
+
+    /// `|Σ w·g| / Σ w²` over pairs of a weight and its gradient.
+    fn alignment(&mut self, pairs: &[[Value; 2]]) -> Result<Value> {
+        self.op("alignment", pairs.as_flattened(), &Attrs::new())
+    }
+
+    /// `mean|g| / mean|w| × (1 - H / ln K)` over pairs of a weight and its gradient. H is the entropy of the
+    /// normalised norms of the gradients' K columns.
+    fn l1_rate(&mut self, pairs: &[[Value; 2]]) -> Result<Value> {
+        self.op("l1_rate", pairs.as_flattened(), &Attrs::new())
+    }
+
+    /// Adds `samples` to adaptive moving averages. Gives the next `slots`, the means and the gains.
+    ///
+    /// `slots` is `[4, ..samples]`, and starts as zeros. Those where `reset` is true are emptied first. A sample
+    /// that is 0 or not finite is ignored.
+    fn moving_average(
+        &mut self,
+        slots: Value,
+        samples: Value,
+        reset: Option<Value>,
+    ) -> Result<[Value; 3]> {
+        let inputs: Vec<Value> = [slots, samples].into_iter().chain(reset).collect();
+        let outputs = self.graph().apply_named("moving_average", &inputs, &Attrs::new())?;
+        Ok([outputs[0], outputs[1], outputs[2]])
     }
 
     /// GELU, by its tanh approximation.

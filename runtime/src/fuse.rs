@@ -1,11 +1,11 @@
 //! Joins elementwise launches into `chain` nodes, on devices that have a kernel for those.
 //!
 //! A launch joins a chain when only that chain reads its result, and it has the chain's shape, so that
-//! nothing is computed twice.
+//! nothing is computed twice. Joining delays it, so one that would free memory does not pass other launches.
 
 use std::collections::{HashMap, HashSet};
 
-use isobit_core::{Attrs, Graph, OpKind, Result, TensorType, Value};
+use isobit_core::{Attrs, Graph, OpKind, Result, Source, TensorType, Value};
 use isobit_ops::{Ops, chain};
 
 use crate::lower::{Lowerer, Step};
@@ -41,6 +41,8 @@ fn chains(lowerer: &Lowerer<'_>, priority: i32, kept: &HashSet<Value>) -> Vec<Ve
     let is_function = |link: &&usize| steps[**link].call.op().kind() == OpKind::Composite;
     // For each value, the chain and the type of all its readers so far, while those agree.
     let mut readers: HashMap<Value, Option<(usize, &TensorType)>> = HashMap::new();
+    // The next launch that is not elementwise.
+    let mut obstacle = steps.len();
     for (index, step) in steps.iter().enumerate().rev() {
         let can_link = chain::can_link(&step.call)
             && !lowerer.is_pinned(step.kernel)
@@ -50,6 +52,7 @@ fn chains(lowerer: &Lowerer<'_>, priority: i32, kept: &HashSet<Value>) -> Vec<Ve
             let fits = |&(chain, read_as): &(usize, &TensorType)| {
                 let links = [&chains[chain][..], &[index]].concat();
                 !kept.contains(&output)
+                    && (links[0] < obstacle || !frees_memory(lowerer, step))
                     && read_as == ty
                     && steps[links[0]].call.outputs()[0].shape() == ty.shape()
                     && links.len() <= chain::MAX_LINKS
@@ -65,6 +68,7 @@ fn chains(lowerer: &Lowerer<'_>, priority: i32, kept: &HashSet<Value>) -> Vec<Ve
             chains[chain].push(index);
             chain
         });
+        obstacle = if can_link { obstacle } else { index };
         for (value, ty) in operands(step) {
             let reader = own.map(|chain| (chain, ty));
             let all = readers.entry(value).or_insert(reader);
@@ -72,6 +76,15 @@ fn chains(lowerer: &Lowerer<'_>, priority: i32, kept: &HashSet<Value>) -> Vec<Ve
         }
     }
     chains
+}
+
+/// Whether it turns several computed values of its result's size into one.
+fn frees_memory(lowerer: &Lowerer<'_>, step: &Step) -> bool {
+    let is_large = |&(value, ty): &Operand<'_>| {
+        ty.len() == step.call.outputs()[0].len()
+            && matches!(lowerer.graph.source(value), Ok(Source::Node(_)))
+    };
+    operands(step).filter(is_large).count() > 1
 }
 
 fn operands(step: &Step) -> impl Iterator<Item = Operand<'_>> {

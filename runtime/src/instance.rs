@@ -9,6 +9,7 @@ use isobit_core::{
 };
 
 use crate::region::Region;
+use crate::state::Changes;
 use crate::{Program, State};
 
 /// A program with memory for its inputs, its intermediate values and its state.
@@ -18,6 +19,7 @@ use crate::{Program, State};
 pub struct Instance {
     pub(crate) program: Program,
     state: State,
+    changes: Changes,
     pub(crate) executable: Box<dyn Executable>,
     pub(crate) inputs: Vec<Input>,
     pub(crate) slots: Vec<Region>,
@@ -94,6 +96,7 @@ impl Instance {
         Ok(Self {
             program: program.clone(),
             state: state.clone(),
+            changes: state.changes(&compiled.graph)?,
             executable,
             inputs,
             slots,
@@ -158,7 +161,7 @@ impl Instance {
             return Err(Error::invalid(format!("input `{}` has not been set", unset.name)));
         }
         self.has_results = false;
-        let state = self.state.lock();
+        let state = self.state.lock_for_step(self.changes);
         // SAFETY: `new` bound each operand to a region of its size. Indices were checked when they were
         // compiled or set, or are clamped by the plan. Constants are never written, the state is
         // locked, and all other memory belongs to this instance.

@@ -4,10 +4,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use isobit_core::{Attrs, Result, Source, Value};
+use isobit_core::{Attrs, Result, Source, Value, ensure};
 use isobit_ops::Ops;
 
-use crate::lower::Lowerer;
+use crate::lower::{Lowerer, Step};
 
 /// For a value that is computed into another's memory, that other value.
 #[derive(Default)]
@@ -40,14 +40,16 @@ pub(crate) fn place(lowerer: &mut Lowerer<'_>, results: &mut [Value]) -> Result<
     let mut homes = Homes::default();
     for mut step in steps {
         let read = step.inputs.clone();
-        if step.call.op().works_in_place() {
-            let target = step.inputs[0];
+        for i in 0..step.call.op().in_place() {
+            let (from, to) = (step.call.inputs().get(i), step.call.outputs().get(i));
+            ensure!(from.is_some() && from == to, "{} cannot change input {i} in place", step.call);
+            let target = step.inputs[i];
             let ours = assigned.contains(&target)
                 || matches!(lowerer.graph.source(target)?, Source::Node(_));
             if !ours || uses_left[&target] > 1 {
-                step.inputs[0] = copy(lowerer, target)?;
+                step.inputs[i] = copy(lowerer, target)?;
             }
-            homes.0.insert(step.outputs[0], homes.of(step.inputs[0]));
+            homes.0.insert(step.outputs[i], homes.of(step.inputs[i]));
         }
         read.iter().for_each(|input| *uses_left.entry(*input).or_default() -= 1);
         lowerer.steps.push(step);
@@ -66,10 +68,30 @@ pub(crate) fn place(lowerer: &mut Lowerer<'_>, results: &mut [Value]) -> Result<
             *next = copy(lowerer, *next)?;
         }
     }
+    let first = lowerer.steps.len();
     for (state, next) in assignments {
         homes.0.insert(copy(lowerer, next)?, state);
     }
+    hoist(&mut lowerer.steps, first, &homes);
     Ok(homes)
+}
+
+/// Moves the steps from `first` on, which copy into state, to the first point where their source is ready
+/// and their target is no longer needed. So an update of many tensors holds few new values at a time.
+fn hoist(steps: &mut Vec<Step>, first: usize, homes: &Homes) {
+    let (mut written, mut touched) = (HashMap::new(), HashMap::new());
+    for (index, step) in steps[..first].iter().enumerate() {
+        written.extend(step.outputs.iter().map(|&value| (homes.of(value), index)));
+        touched
+            .extend(step.inputs.iter().chain(&step.outputs).map(|&value| (homes.of(value), index)));
+    }
+    let follows = |copy: &Step| {
+        written.get(&homes.of(copy.inputs[0])).max(touched.get(&homes.of(copy.outputs[0]))).copied()
+    };
+    let place = |(index, step)| (if index < first { Some(index) } else { follows(&step) }, step);
+    let mut placed: Vec<_> = steps.drain(..).enumerate().map(place).collect();
+    placed.sort_by_key(|&(place, _)| place);
+    steps.extend(placed.into_iter().map(|(_, step)| step));
 }
 
 fn copy(lowerer: &mut Lowerer<'_>, value: Value) -> Result<Value> {

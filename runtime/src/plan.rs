@@ -40,13 +40,15 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// The tightest free slot that is not wastefully large, or a new one.
+    /// The tightest free slot that is not wastefully large, or one that is a little too small, enlarged, or
+    /// a new one.
     fn take(&mut self, bytes: usize) -> usize {
-        if let Some(&fit) =
-            self.free.range((bytes, 0)..=(bytes.saturating_mul(4), usize::MAX)).next()
-        {
-            self.free.remove(&fit);
-            return fit.1;
+        let mut larger = self.free.range((bytes, 0)..=(bytes.saturating_mul(4), usize::MAX));
+        let mut smaller = self.free.range((bytes - bytes / 4, 0)..(bytes, 0));
+        if let Some(&(size, slot)) = larger.next().or(smaller.next_back()) {
+            self.free.remove(&(size, slot));
+            self.sizes[slot] = size.max(bytes);
+            return slot;
         }
         self.sizes.push(bytes);
         self.sizes.len() - 1

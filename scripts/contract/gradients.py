@@ -62,7 +62,8 @@ def product(
 ) -> Gradients:
     a = a.swapaxes(-1, -2) if transpose_a else a
     da = matmul(u, b, transpose_b=not transpose_b)
-    if b.ndim == 2:  # Batches that share one matrix become rows.
+    # Batches that share one matrix become rows.
+    if b.ndim == 2 and not transpose_a:
         a, u = a.reshape(-1, a.shape[-1]), u.reshape(-1, u.shape[-1])
     db = matmul(a, u, transpose_a=True)
     return (

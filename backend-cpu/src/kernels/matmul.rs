@@ -33,7 +33,7 @@ struct Matmul<S> {
 }
 
 /// Part `index` of `parts` nearly equal ones, cut at multiples of `unit`.
-fn part(size: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+pub(super) fn part(size: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
     let edge = |index: usize| (size.div_ceil(unit) * index / parts * unit).min(size);
     edge(index)..edge(index + 1)
 }

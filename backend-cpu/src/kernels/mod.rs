@@ -17,8 +17,9 @@ macro_rules! kernel {
     };
 }
 
+mod add_products;
 mod attention;
-mod broadcast;
+mod chain;
 mod elementwise;
 mod gather;
 mod lanes;
@@ -27,6 +28,7 @@ mod movement;
 mod rope;
 mod rows;
 mod selection;
+mod training;
 
 use std::ops::Range;
 

@@ -3,9 +3,37 @@
 use isobit_core::{Call, Result, register_kernel};
 use isobit_ops::shape::{self, IndexMap, SliceRange};
 
-use super::broadcast::read_mapped;
 use super::split;
 use crate::Work;
+use crate::simd::Simd;
+use crate::work::Word;
+
+/// Fills `out` with the elements of `from` that `map` gives for indices from `first` on.
+pub(super) fn read_mapped(map: &IndexMap, size: usize, from: &[u8], first: usize, out: &mut [u8]) {
+    fn typed<T: Word>(map: &IndexMap, from: &[u8], mut index: usize, out: &mut [u8]) {
+        let (from, mut out): (&[T], &mut [T]) =
+            (bytemuck::cast_slice(from), bytemuck::cast_slice_mut(out));
+        let (run, stride) = map.run();
+        while !out.is_empty() {
+            let (part, rest) = out.split_at_mut((run - index % run).min(out.len()));
+            let from = &from[map.offset(index)..];
+            match stride {
+                0 => part.fill(from[0]),
+                1 => part.copy_from_slice(&from[..part.len()]),
+                _ => part
+                    .iter_mut()
+                    .zip(from.iter().step_by(stride))
+                    .for_each(|(to, &from)| *to = from),
+            }
+            (index, out) = (index + part.len(), rest);
+        }
+    }
+    match size {
+        1 => typed::<u8>(map, from, first, out),
+        2 => typed::<u16>(map, from, first, out),
+        _ => typed::<u32>(map, from, first, out),
+    }
+}
 
 /// Output element `i` is element `start + map.offset(i)` of the input.
 fn strided(call: &Call, start: usize, map: IndexMap) -> Work {
@@ -15,16 +43,31 @@ fn strided(call: &Call, start: usize, map: IndexMap) -> Work {
     })
 }
 
-fn transpose(call: &Call) -> Result<Work> {
-    let shape = call.inputs()[0].shape();
+fn transpose<S: Simd>(simd: S, call: &Call) -> Result<Work> {
+    /// Columns in a task: a cache line of each row.
+    const BAND: usize = 16;
+    let (shape, dtype) = (call.inputs()[0].shape(), call.inputs()[0].dtype());
     let strides = shape::strides(shape);
-    Ok(strided(
-        call,
-        0,
-        IndexMap::new(
-            shape::permutation(call)?.into_iter().map(|axis| (shape[axis], strides[axis])),
-        ),
-    ))
+    let map = IndexMap::new(
+        shape::permutation(call)?.into_iter().map(|axis| (shape[axis], strides[axis])),
+    );
+    let (&[(columns, 1), (rows, _)], 4) = (map.axes(), dtype.size()) else {
+        return Ok(strided(call, 0, map));
+    };
+    // A plain matrix moves in square blocks.
+    Ok(Work::new(columns.div_ceil(BAND), move |task| {
+        let own = task.index() * BAND..columns.min((task.index() + 1) * BAND);
+        // SAFETY: the tasks' rows of the output are disjoint.
+        let out = unsafe { task.output(0, own.start * rows..own.end * rows) };
+        crate::gemm::transpose(
+            simd,
+            &task.input(0)[own.start..],
+            columns,
+            [rows, own.len()],
+            out,
+            rows,
+        );
+    }))
 }
 
 fn slice(call: &Call) -> Result<Work> {
@@ -77,7 +120,7 @@ fn broadcast_to(call: &Call) -> Work {
 }
 
 register_kernel! {
-    kernel!("transpose", |_simd, call| transpose(call)?),
+    kernel!("transpose", |simd, call| transpose(simd, call)?),
     kernel!("slice", |_simd, call| slice(call)?),
     kernel!("concat", |_simd, call| concat(call)?),
     kernel!("write", |_simd, call| write(call)?),

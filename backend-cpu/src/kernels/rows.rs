@@ -121,6 +121,26 @@ fn layer_norm<S: Simd>(simd: S, call: &Call, eps: f32) -> Work {
     })
 }
 
+fn mul_sum<S: Simd>(simd: S, call: &Call) -> Work {
+    let n = call.inputs()[0].row_len();
+    let work = split(call.outputs()[0].len(), n, 1, move |task, rows, out: &mut [f32]| {
+        let products = task.scratch::<f32>(n);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (row, out) in rows.zip(out) {
+                    let pairs = task.input::<f32>(0)[row * n..]
+                        .iter()
+                        .zip(&task.input::<f32>(1)[row * n..]);
+                    products.iter_mut().zip(pairs).for_each(|(product, (a, b))| *product = a * b);
+                    *out = sum(simd, products, |x| x);
+                }
+            },
+        );
+    });
+    work.with_scratch(n * size_of::<f32>())
+}
+
 fn cumsum<S: Simd>(simd: S, call: &Call) -> Work {
     rows(simd, call, call.inputs()[0].row_len(), |_, row: &[i32], out: &mut [i32]| {
         let mut total = 0i32;
@@ -152,6 +172,7 @@ register_kernel! {
     } else {
         reduce!(s, call, |row: f32| first_largest(row, rank))
     }),
+    kernel!("mul_sum", |s, call| mul_sum(s, call)),
     kernel!("cumsum", |s, call| cumsum(s, call)),
     kernel!("softmax", |s, call| softmax(s, call)),
     kernel!("log_softmax", |s, call| log_softmax(s, call)),

@@ -9,3 +9,4 @@ pub(crate) mod export;
 pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod op;
+pub(crate) mod train;

@@ -52,6 +52,17 @@ fn cuda_gives_the_committed_model_hashes() {
 }
 
 #[test]
+fn a_training_step_is_one_graph_launch() {
+    let (driver, folder) = (Driver::emulated(), tempfile::tempdir().unwrap());
+    let train = "train --model random:tiny --data tests/training.jsonl --backend cuda --batch 2 --group 1 --seq 2 --clip auto";
+    let [few, more] = [1, 3].map(|steps| {
+        driver.calls(&format!("{train} --overwrite -o {} --steps {steps}", folder.path().display()))
+    });
+    let launches = |calls: &[String]| calls.iter().filter(|call| call.contains("Launch")).count();
+    assert_eq!((launches(&more) - launches(&few), more.len() - few.len()), (2, 4));
+}
+
+#[test]
 fn a_decode_step_is_one_graph_launch_and_one_wait() {
     let driver = Driver::emulated();
     for flags in ["--no-hash", "--temperature 0.8 --top-k 9 --top-p 0.9"] {

@@ -5,6 +5,7 @@ mod elementwise;
 mod matmul;
 mod movement;
 mod rows;
+mod training;
 
 use isobit_core::{Graph, Registry, Result};
 
@@ -15,8 +16,15 @@ use crate::{Cases, Draw};
 const PAST_THE_GRID: usize = 16_776_961;
 
 pub(crate) fn built_in() -> Vec<Cases> {
-    [elementwise::cases(), rows::cases(), matmul::cases(), attention::cases(), movement::cases()]
-        .concat()
+    [
+        elementwise::cases(),
+        rows::cases(),
+        matmul::cases(),
+        attention::cases(),
+        movement::cases(),
+        training::cases(),
+    ]
+    .concat()
 }
 
 /// The graph of each built-in case that has ordinary data. Together they reach each form of each kernel

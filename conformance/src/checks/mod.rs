@@ -6,12 +6,17 @@
 //! | `reference` | The reference on one case, against f64 |
 //! | `graphs` | Random graphs and a KV cache, through the whole compiler |
 //! | `known`, `pinned` | Answers known in advance, and the hashes of the contract |
+//! | `gradients` | Each op's gradient, against f64 differences and its pinned hash |
+//! | `training`, `statistics` | Optimisers and statistics on small problems |
 
+pub(crate) mod gradients;
 pub(crate) mod graphs;
 pub(crate) mod kernel;
 pub(crate) mod known;
 pub(crate) mod pinned;
 pub(crate) mod reference;
+pub(crate) mod statistics;
+pub(crate) mod training;
 
 use std::cell::OnceCell;
 

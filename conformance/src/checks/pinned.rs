@@ -8,35 +8,61 @@ use super::{Miss, Verdict};
 
 const VECTORS: &str = include_str!("../../contract-v1.txt");
 
-/// Each vector's call and hash.
-fn vectors() -> impl Iterator<Item = (&'static str, &'static str)> {
+/// The words that mark a line as something other than an op's outputs.
+const KINDS: [&str; 3] = ["gradient", "edge", "update"];
+
+/// One line of the file.
+pub(super) struct Vector {
+    pub(super) call: &'static str,
+    pub(super) op: &'static str,
+    /// As text.
+    pub(super) attrs: Attrs,
+    pub(super) inputs: Vec<Tensor>,
+    hash: &'static str,
+}
+
+impl Vector {
+    pub(super) fn expect(&self, results: &[Tensor]) -> Verdict {
+        let (hash, Self { call, hash: pinned, .. }) =
+            (Hash::of_all(results.iter().map(Tensor::hash)), self);
+        let wrong = || Miss::Failed("hash", format!("`{call}` gives {hash}, not {pinned}"));
+        (hash.to_string() == *pinned).then_some(()).ok_or_else(wrong)
+    }
+}
+
+/// The lines of one of [`KINDS`], or of none.
+pub(super) fn vectors(kind: Option<&str>) -> impl Iterator<Item = Result<Vector>> {
     let lines = VECTORS.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    lines.map(|line| line.split_once(" -> ").unwrap_or((line, "")))
+    let lines = lines
+        .filter(move |line| line.split(' ').next().filter(|word| KINDS.contains(word)) == kind);
+    lines.map(move |line| {
+        let (call, hash) = line.split_once(" -> ").unwrap_or((line, ""));
+        let mut words = call.split(' ').skip(kind.is_some().into());
+        let (op, mut attrs, mut inputs) =
+            (words.next().unwrap_or_default(), Attrs::new(), Vec::new());
+        for word in words {
+            match word.split_once('=') {
+                Some((name, value)) => attrs = attrs.with(name, value),
+                None => inputs.push(
+                    input(word, inputs.len() as u32)
+                        .ok_or_else(|| Error::invalid(format!("bad input `{word}`")))?,
+                ),
+            }
+        }
+        Ok(Vector { call, op, attrs, inputs, hash })
+    })
 }
 
 pub(crate) fn check(device: &Device) -> Verdict<usize> {
-    for (call, pinned) in vectors() {
-        let hash = run(device, call)?.to_string();
-        if hash != pinned {
-            return Err(Miss::Failed("hash", format!("`{call}` gives {hash}, not {pinned}")));
-        }
-    }
-    Ok(vectors().count())
+    vectors(None).try_fold(0, |count, vector| {
+        let vector = vector?;
+        vector.expect(&device.eval(vector.op, &vector.inputs, &vector.attrs)?).map(|()| count + 1)
+    })
 }
 
-fn run(device: &Device, call: &str) -> Result<Hash> {
-    let mut words = call.split(' ');
-    let (op, mut attrs, mut inputs) = (words.next().unwrap_or_default(), Attrs::new(), Vec::new());
-    for word in words {
-        match word.split_once('=') {
-            Some((name, value)) => attrs = attrs.with(name, value),
-            None => inputs.push(
-                input(word, inputs.len() as u32)
-                    .ok_or_else(|| Error::invalid(format!("bad input `{word}`")))?,
-            ),
-        }
-    }
-    Ok(Hash::of_all(device.eval(op, &inputs, &attrs)?.iter().map(Tensor::hash)))
+/// The uniform values of a stream, times `scale`.
+pub(super) fn uniform(shape: &[usize], scale: f32, stream: u32) -> Result<Tensor> {
+    isobit_training::Init::Uniform(scale).tensor(shape, 1, stream)
 }
 
 /// `TYPE[SHAPE]:FILL`.
@@ -71,16 +97,14 @@ fn input(word: &str, stream: u32) -> Option<Tensor> {
     } else {
         let scale =
             f32::from_bits(((127 + fill.strip_prefix("2^")?.parse::<i32>().ok()?) as u32) << 23);
-        Tensor::new(ty.shape(), &elements.map(|_| random.uniform() * scale).collect::<Vec<_>>())
-            .ok()?
-            .to_dtype(ty.dtype())
-            .ok()
+        uniform(ty.shape(), scale, stream).ok()?.to_dtype(ty.dtype()).ok()
     }
 }
 
 fn numbers(ty: &TensorType, values: impl Iterator<Item = f64>) -> Option<Tensor> {
     match ty.dtype() {
         DType::I32 => Tensor::new(ty.shape(), &values.map(|x| x as i32).collect::<Vec<_>>()).ok(),
+        DType::Bool => Tensor::new(ty.shape(), &values.map(|x| x != 0.0).collect::<Vec<_>>()).ok(),
         dtype => Tensor::new(ty.shape(), &values.map(|x| x as f32).collect::<Vec<_>>())
             .ok()?
             .to_dtype(dtype)
@@ -92,14 +116,21 @@ fn numbers(ty: &TensorType, values: impl Iterator<Item = f64>) -> Option<Tensor>
 mod tests {
     use super::*;
 
+    /// Ops that give no float, or that only make sense outside a loss.
+    #[rustfmt::skip]
+    const WITHOUT_GRADIENT: &[&str] = &[
+        "argmax", "bitcast", "bitwise_and", "bitwise_or", "bitwise_xor", "cumsum", "equal", "greater", "greater_equal",
+        "histogram", "less", "less_equal", "mul_high", "not_equal", "random_bits", "sample", "shift_left",
+        "shift_right", "shift_right_logical", "quantile", "adamw", "moving_average",
+    ];
+
     #[test]
-    fn every_op_is_pinned() {
-        for op in isobit_core::Registry::linked().unwrap().ops() {
-            let reference = Device::open(crate::REFERENCE).unwrap();
-            let (call, hash) = vectors()
-                .find(|(call, _)| call.split(' ').next() == Some(op.name()))
-                .unwrap_or_else(|| panic!("{op:?} has no vector"));
-            assert_eq!(run(&reference, call).unwrap().to_string(), hash, "{call}");
+    fn every_op_and_every_gradient_is_pinned() {
+        let ops = |kind| vectors(kind).map(|vector| vector.unwrap().op).collect::<Vec<_>>();
+        let (plain, gradients) = (ops(None), [ops(Some("gradient")), ops(Some("edge"))].concat());
+        for op in isobit_core::Registry::linked().unwrap().ops().map(|op| op.name()) {
+            assert!(plain.contains(&op), "{op} has no vector");
+            assert!(gradients.contains(&op) != WITHOUT_GRADIENT.contains(&op), "{op}'s gradient");
         }
     }
 }

@@ -7,7 +7,7 @@ use std::fmt;
 
 pub(crate) use bounds::{Enclosure, enclose};
 use isobit_core::{DType, FloatFormat, Rounding, Tensor, float};
-pub(crate) use truth::{function, truth};
+pub(crate) use truth::{function, truth, truth_at};
 
 /// A tensor's elements, which f64 holds exactly whatever their type.
 pub(crate) fn numbers(tensor: &Tensor) -> Vec<f64> {

@@ -4,13 +4,13 @@ use isobit_core::OpKind;
 use isobit_runtime::Device;
 
 use super::{Run, guarded};
-use crate::checks::{Miss, Verdict, graphs, known, pinned};
+use crate::checks::{Miss, Verdict, gradients, graphs, known, pinned, statistics, training};
 use crate::{FUNCTIONS, Failure, Outcome, Status, sweep};
 
 /// Gives the number of cases that it ran.
 pub(super) type DeviceCheck = fn(&Run<'_>, &Device) -> Verdict<usize>;
 
-pub(super) const DEVICE_CHECKS: [(&str, DeviceCheck); 5] = [
+pub(super) const DEVICE_CHECKS: [(&str, DeviceCheck); 8] = [
     ("pinned-hashes", |_, device| pinned::check(device)),
     ("known-answers", |_, device| known::check(device)),
     ("random-graphs", |run, device| {
@@ -23,6 +23,9 @@ pub(super) const DEVICE_CHECKS: [(&str, DeviceCheck); 5] = [
     }),
     ("chunked-cache", |run, device| graphs::check_cache(device, &run.reference, run.suite.seed)),
     ("function-accuracy", function_accuracy),
+    ("gradients", |_, device| gradients::check(device)),
+    ("training", |run, device| training::check(device, &run.reference)),
+    ("statistics", |run, device| statistics::check(device, &run.reference)),
 ];
 
 fn function_accuracy(run: &Run<'_>, device: &Device) -> Verdict<usize> {

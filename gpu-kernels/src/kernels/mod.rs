@@ -7,6 +7,7 @@
 //! | `reduce`, `rows`, `order` | Reductions, fused norms and softmax, and scans and sorts |
 //! | `matmul`, `tile`, `panels` | The choice of matmul, its tiled form, and the layout of its operands |
 //! | `attention` | Rule 5 |
+//! | `training` | `scatter_add`, AdamW and the histogram |
 
 mod attention;
 mod dot;
@@ -20,6 +21,7 @@ mod panels;
 mod reduce;
 mod rows;
 mod tile;
+mod training;
 
 use isobit_core::{DType, Error, FloatFormat, Grade, Kernel, Lowering, Precision, Result, Site};
 pub(crate) use panels::Panels;
@@ -57,6 +59,9 @@ const OTHERS: &[(&[&str], Build)] = &[
     (&["argmax"], reduce::argmax),
     (&["cumsum"], order::cumsum),
     (&["top_k"], order::top_k),
+    (&["scatter_add"], training::scatter_add),
+    (&["adamw"], training::adamw),
+    (&["histogram"], training::histogram),
 ];
 
 /// A kernel that lowers to a [`Job`](crate::Job).

@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use crate::{assert_error, cpu, uniform};
 
 /// A one-layer Llama whose `head_dim` is not its width over its heads.
-struct Folder {
+pub(crate) struct Folder {
     root: tempfile::TempDir,
     tensors: BTreeMap<String, Tensor>,
     config: Value,
 }
 
 impl Folder {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let layer = [
             ("input_layernorm", &[12][..]),
             ("self_attn.q_proj", &[16, 12]),
@@ -52,15 +52,31 @@ impl Folder {
         folder
     }
 
-    fn write(&self, file: &str, contents: impl AsRef<[u8]>) {
+    pub(crate) fn write(&self, file: &str, contents: impl AsRef<[u8]>) {
         std::fs::write(self.root.path().join(file), contents).unwrap();
+    }
+
+    /// Gives every linear layer a bias, and the settings that ask for those.
+    pub(crate) fn add_biases(&mut self) -> Value {
+        for ((name, weight), stream) in self
+            .tensors
+            .clone()
+            .into_iter()
+            .zip(50..)
+            .filter(|((name, _), _)| name.contains("_proj"))
+        {
+            self.tensors
+                .insert(name.replace("weight", "bias"), uniform(stream, &weight.shape()[..1], 1.0));
+        }
+        self.write("model.safetensors", safetensors(self.tensors.iter(), 0));
+        json!({ "attention_bias": true, "mlp_bias": true })
     }
 
     fn remove(&self, file: &str) {
         std::fs::remove_file(self.root.path().join(file)).unwrap();
     }
 
-    fn load(&self, settings: Value) -> Result<Model> {
+    pub(crate) fn load(&self, settings: Value) -> Result<Model> {
         let mut config = self.config.clone();
         config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
         self.write("config.json", format!("\u{feff}{config:#}").replace('\n', "\r\n"));

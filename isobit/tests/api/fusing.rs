@@ -1,47 +1,20 @@
-//! Which launches join into chains. A kernel for `chain` on the `cpu` backend stands for a GPU's.
+//! Which launches join into chains.
 
-use isobit::extend::cpu::Work;
-use isobit::extend::{Kernel, Lowering, Registry, Site};
-use isobit::{
-    Attrs, CompileOptions, DType, Device, DeviceOptions, Graph, Ops, Result, Tensor, Value,
-};
+use isobit::{Attrs, CompileOptions, DType, Device, Graph, Ops, Result, Tensor, Value};
 
-use crate::assert_error;
-
-/// It is only planned, never run.
-struct Chain;
-
-impl Kernel for Chain {
-    fn name(&self) -> &str {
-        "chain"
-    }
-
-    fn backend(&self) -> &str {
-        "cpu"
-    }
-
-    fn op(&self) -> &str {
-        "chain"
-    }
-
-    fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
-        Work::new(0, |_| ()).lower(site)
-    }
-}
+use crate::{assert_error, cpu};
 
 /// The plan for a graph of a `[2, 3]` and a `[3]` input, with each chain as its program.
 fn plan(
     options: CompileOptions,
     build: impl Fn(&mut Graph, Value, Value) -> Result<Vec<Value>>,
 ) -> Result<Vec<String>> {
-    let (mut registry, mut g) = (Registry::linked()?.clone(), Graph::new());
-    registry.add_kernel(&Chain)?;
+    let mut g = Graph::new();
     let (x, row) = (g.input("x", DType::F32, [2, 3])?, g.input("row", DType::F32, [3])?);
     for (i, output) in build(&mut g, x, row)?.into_iter().enumerate() {
         g.output(&i.to_string(), output)?;
     }
-    let program =
-        Device::open_in(&registry, "cpu", &DeviceOptions::new())?.compile_with(&g, &options)?;
+    let program = cpu().compile_with(&g, &options)?;
     let text = program.plan().to_string();
     let launch = |(line, kernel): (&str, String)| {
         line.split_once("{program=")
@@ -81,6 +54,20 @@ fn a_broadcast_or_reshaped_result_is_computed_once_on_its_own() -> Result<()> {
         Ok(vec![g.tanh(turned)?])
     };
     assert_eq!(plan(CompileOptions::new(), reshaped)?, ["cpu/exp", "cpu/tanh"]);
+    Ok(())
+}
+
+#[test]
+fn a_running_sum_is_not_delayed_until_all_its_terms_are_in_memory() -> Result<()> {
+    let sum = |g: &mut Graph, x, _| {
+        let first = g.softmax(x, -1)?;
+        let add = |sum, _| g.softmax(x, -1).and_then(|term| g.add(sum, term));
+        Ok(vec![(0..2).try_fold(first, add)?])
+    };
+    assert_eq!(
+        plan(CompileOptions::new(), sum)?,
+        ["cpu/softmax", "cpu/softmax", "cpu/add", "cpu/softmax", "cpu/add"]
+    );
     Ok(())
 }
 

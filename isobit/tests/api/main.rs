@@ -1,12 +1,16 @@
 //! The library as a user sees it.
 
+mod autograd;
+mod checkpoints;
 mod conversations;
+mod datasets;
 mod extending;
 mod folders;
 mod fusing;
 mod graphs;
 mod invariance;
 mod real_model;
+mod training;
 
 use isobit::{Device, DeviceOptions, Random, Result, Tensor};
 

@@ -55,7 +55,7 @@ impl Hub {
         let (repository, locks) = (self.cache.join(&name), self.cache.join(".locks").join(&name));
         let (snapshots, reference) = (repository.join("snapshots"), repository.join("refs/main"));
         if let Ok(commit) = std::fs::read_to_string(&reference) {
-            let cached = Folder(snapshots.join(commit.trim()));
+            let cached = Folder::at(snapshots.join(commit.trim()));
             if is_whole(&cached) {
                 return Ok(cached);
             }
@@ -75,7 +75,7 @@ impl Hub {
         // One commit for every file, even if the model is updated meanwhile.
         let commit =
             client.find("main", folder::CONFIG)?.ok_or_else(|| Error::invalid(missing))?.commit;
-        let snapshot = Folder(snapshots.join(&commit));
+        let snapshot = Folder::at(snapshots.join(&commit));
         let get = |file: &str| -> Result<bool> {
             if snapshot.path(file).exists() {
                 return Ok(true);

@@ -9,7 +9,7 @@ const HALF_PI: [f64; 2] =
     [f64::from_bits(0x3ff9_21fb_5400_0000), f64::from_bits(0x3e11_0b46_11a6_2633)];
 
 /// The natural logarithm of a positive normal number.
-pub(super) fn ln(x: f64) -> f64 {
+pub fn ln(x: f64) -> f64 {
     let exponent = (x.to_bits() >> 52) as f64 - 1023.0;
     let mantissa = f64::from_bits(x.to_bits() & ((1 << 52) - 1) | 1.0f64.to_bits());
     let (exponent, mantissa) =
@@ -28,7 +28,7 @@ pub(super) fn exp(x: f64) -> f64 {
 }
 
 /// The sine and the cosine of `x ≥ 0`.
-pub(super) fn sin_cos(x: f64) -> (f64, f64) {
+pub fn sin_cos(x: f64) -> (f64, f64) {
     let n = (x * FRAC_2_PI + 0.5).floor();
     let r = (x - n * HALF_PI[0]) - n * HALF_PI[1];
     let series = |odd: i32| {

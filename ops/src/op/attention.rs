@@ -124,6 +124,10 @@ impl Op for Attention {
         Ok(vec![IndexRange::new(3, "visible key count", 0..=AttentionShape::of(call)?.keys as i32)])
     }
 
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        super::attention_gradient::gradient(g, b)
+    }
+
     fn bound(&self, call: &Call, inputs: &[&[Interval]], r: &Rounding) -> Result<Bound> {
         let (s, [q, k, v, visible]) =
             (AttentionShape::of(call)?, [0, 1, 2, 3].map(|input| inputs[input]));

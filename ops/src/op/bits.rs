@@ -4,7 +4,7 @@ use super::elementwise::Elementwise;
 use super::prelude::*;
 
 const fn bitwise(name: &'static str, accepts: &'static [DType]) -> Elementwise {
-    Elementwise { name, inputs: 2, accepts, gives: None, rule: None }
+    Elementwise { name, inputs: 2, accepts, gives: None, rule: None, slope: None }
 }
 
 struct Bitcast;

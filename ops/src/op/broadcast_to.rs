@@ -5,6 +5,7 @@ struct BroadcastTo;
 impl Op for BroadcastTo {
     signature!("broadcast_to", Primitive, 1..=1, "shape": Ints);
     moves_elements!();
+    passes_gradient!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let sizes = call.attr::<&[i64]>("shape")?;

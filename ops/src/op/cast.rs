@@ -8,6 +8,7 @@ struct Cast;
 
 impl Op for Cast {
     signature!("cast", Primitive, 1..=1, "dtype": Text);
+    passes_gradient!();
 
     fn reads_narrow(&self, _: usize) -> bool {
         true

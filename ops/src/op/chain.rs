@@ -37,8 +37,7 @@ pub fn link(call: &Call, operands: impl IntoIterator<Item = usize>) -> String {
 /// The links of a `chain` call as a graph, whose first values are its inputs.
 pub fn graph(call: &Call) -> Result<Graph> {
     let mut g = Graph::new();
-    let declare = |(i, ty): (usize, &TensorType)| g.input(&i.to_string(), ty.dtype(), ty.shape());
-    let inputs = call.inputs().iter().enumerate().map(declare).collect::<Result<Vec<_>>>()?;
+    let inputs = super::formula::declare(&mut g, call)?;
     let output = build(&mut g, call, &inputs)?;
     g.output("0", output).map(|()| g)
 }

@@ -4,7 +4,14 @@ use super::elementwise::{Elementwise, Rule, output_shape};
 use super::prelude::*;
 
 const fn comparison(name: &'static str, rule: Rule) -> Elementwise {
-    Elementwise { name, inputs: 2, accepts: &[F32, I32], gives: Some(Bool), rule: Some(rule) }
+    Elementwise {
+        name,
+        inputs: 2,
+        accepts: &[F32, I32],
+        gives: Some(Bool),
+        rule: Some(rule),
+        slope: None,
+    }
 }
 
 /// The truth values of a comparison of `x` that holds for all its numbers, or for some.

@@ -23,6 +23,16 @@ impl Op for Concat {
         let size = call.inputs().iter().map(|ty| ty.shape()[axis]).sum();
         one(first.dtype(), shape::resized(first.shape(), axis, size))
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let (axis, mut start) = (shape::axis_of(b.call())?, 0);
+        for input in 0..b.inputs().len() {
+            let end = start + b.call().inputs()[input].shape()[axis] as i64;
+            b.give(input, g.slice(b.upstream()[0], axis as i64, start, end)?);
+            start = end;
+        }
+        Ok(())
+    }
 }
 
 register_op!(Concat);

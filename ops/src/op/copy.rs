@@ -6,6 +6,7 @@ struct Copy;
 impl Op for Copy {
     signature!("copy", Primitive, 1..=1);
     moves_elements!();
+    passes_gradient!();
 
     fn reads_narrow(&self, _: usize) -> bool {
         true

@@ -6,6 +6,9 @@ use crate::shape::IndexMap;
 /// The interval of one output element, from those of the input elements.
 pub(super) type Rule = fn(&Rounding, &[Interval]) -> Interval;
 
+/// An input's gradient, from that input's number, the inputs, the output and the output's gradient.
+pub(super) type Slope = fn(&mut Graph, usize, &[Value], Value, Value) -> Result<Value>;
+
 /// A primitive whose inputs have one element type and broadcast together.
 pub(super) struct Elementwise {
     pub(super) name: &'static str,
@@ -15,6 +18,8 @@ pub(super) struct Elementwise {
     pub(super) gives: Option<DType>,
     /// The bound on floats. Integers are exact.
     pub(super) rule: Option<Rule>,
+    /// Only an op that gives floats has one.
+    pub(super) slope: Option<Slope>,
 }
 
 impl Op for Elementwise {
@@ -33,6 +38,15 @@ impl Op for Elementwise {
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let dtype = common_dtype(call.inputs(), self.accepts)?;
         one(self.gives.unwrap_or(dtype), output_shape(call)?)
+    }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        for input in 0..self.inputs {
+            if let Some(slope) = self.slope.filter(|_| b.wants(input)) {
+                b.give(input, slope(g, input, b.inputs(), b.outputs()[0], b.upstream()[0])?);
+            }
+        }
+        Ok(())
     }
 
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {

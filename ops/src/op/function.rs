@@ -3,12 +3,17 @@
 use std::f64::consts::{FRAC_PI_2, TAU};
 
 use super::elementwise::each;
+use super::function_slope as slope;
 use super::prelude::*;
 use crate::functions::{self as f, build};
+
+/// The input's gradient, from the input, the output and the output's gradient.
+type Slope = fn(&mut Graph, [Value; 3]) -> Result<Value>;
 
 struct Unary {
     name: &'static str,
     program: fn(&mut Graph, Value) -> Result<Value>,
+    slope: Slope,
     /// The true function's image of an interval. An activation has none: its formula bounds it.
     image: Option<fn(Interval) -> Interval>,
 }
@@ -36,6 +41,11 @@ impl Op for Unary {
 
     fn decompose(&self, g: &mut Graph, _: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
         Ok(vec![(self.program)(g, inputs[0])?])
+    }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        b.give(0, (self.slope)(g, [b.inputs()[0], b.outputs()[0], b.upstream()[0]])?);
+        Ok(())
     }
 
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
@@ -67,6 +77,13 @@ impl Op for Gelu {
             build::<f::GeluErf>(g, inputs[0])
         }?])
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let tanh = b.call().attr::<&str>("approximate")? == "tanh";
+        let slope: Slope = if tanh { slope::gelu_tanh } else { slope::gelu_erf };
+        b.give(0, slope(g, [b.inputs()[0], b.outputs()[0], b.upstream()[0]])?);
+        Ok(())
+    }
 }
 
 /// The image under a wave of period 2π that has a crest at `crest`.
@@ -88,15 +105,15 @@ fn wave(x: Interval, wave: fn(f64) -> f64, crest: f64) -> Interval {
 }
 
 register_op! {
-    Unary { name: "exp", program: build::<f::Exp>, image: Some(|x| x.map(exp)) },
-    Unary { name: "log", program: build::<f::Log>, image: Some(|x| x.map_from_zero(libm::log)) },
-    Unary { name: "tanh", program: build::<f::Tanh>, image: Some(|x| x.map(libm::tanh)) },
-    Unary { name: "erf", program: build::<f::Erf>, image: Some(|x| x.map(libm::erf)) },
-    Unary { name: "sin", program: build::<f::Sin>, image: Some(|x| wave(x, libm::sin, FRAC_PI_2)) },
-    Unary { name: "cos", program: build::<f::Cos>, image: Some(|x| wave(x, libm::cos, 0.0)) },
-    Unary { name: "sigmoid", program: build::<f::Sigmoid>, image: None },
-    Unary { name: "silu", program: build::<f::Silu>, image: None },
-    Unary { name: "relu", program: build::<f::Relu>, image: None },
+    Unary { name: "exp", program: build::<f::Exp>, slope: slope::exp, image: Some(|x| x.map(exp)) },
+    Unary { name: "log", program: build::<f::Log>, slope: slope::log, image: Some(|x| x.map_from_zero(libm::log)) },
+    Unary { name: "tanh", program: build::<f::Tanh>, slope: slope::tanh, image: Some(|x| x.map(libm::tanh)) },
+    Unary { name: "erf", program: build::<f::Erf>, slope: slope::erf, image: Some(|x| x.map(libm::erf)) },
+    Unary { name: "sin", program: build::<f::Sin>, slope: slope::sin, image: Some(|x| wave(x, libm::sin, FRAC_PI_2)) },
+    Unary { name: "cos", program: build::<f::Cos>, slope: slope::cos, image: Some(|x| wave(x, libm::cos, 0.0)) },
+    Unary { name: "sigmoid", program: build::<f::Sigmoid>, slope: slope::sigmoid, image: None },
+    Unary { name: "silu", program: build::<f::Silu>, slope: slope::silu, image: None },
+    Unary { name: "relu", program: build::<f::Relu>, slope: slope::relu, image: None },
     Gelu,
 }
 

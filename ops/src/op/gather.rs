@@ -22,6 +22,12 @@ impl Op for Gather {
         let rows = call.inputs()[0].shape()[0] as i32;
         Ok(vec![IndexRange::new(1, "index", -rows..=rows - 1)])
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let zeros = g.full(b.call().inputs()[0].shape(), 0.0)?;
+        b.give(0, g.scatter_add(zeros, b.inputs()[1], b.upstream()[0])?);
+        Ok(())
+    }
 }
 
 register_op!(Gather);

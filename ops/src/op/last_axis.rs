@@ -26,3 +26,30 @@ pub(super) fn rewrite(g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten
 pub(super) fn reduce(g: &mut Graph, op: &str, x: Value) -> Result<Value> {
     g.op(op, &[x], &Attrs::new().with("keepdims", true))
 }
+
+/// `sum(a * b)` over the last axis, keeping it.
+pub(super) fn mul_sum(g: &mut Graph, a: Value, b: Value) -> Result<Value> {
+    g.op("mul_sum", &[a, b], &Attrs::new().with("keepdims", true))
+}
+
+/// From indices along rows of `len`, to indices in the flattened tensor. `rows` broadcasts to their shape.
+pub(super) fn flat_places(
+    g: &mut Graph,
+    indices: Value,
+    rows: &[usize],
+    len: usize,
+) -> Result<Value> {
+    let numbers = g.arange(rows.iter().product())?;
+    let numbers = g.reshape(numbers, rows)?;
+    Ok(expression!(g, add(mul(numbers, [len as i32]), indices)))
+}
+
+/// The `N` parts of a tensor along its first axis, without that axis.
+pub(super) fn unstack<const N: usize>(g: &mut Graph, x: Value) -> Result<[Value; N]> {
+    let (shape, mut parts) = (g.ty(x)?.shape()[1..].to_vec(), [x; N]);
+    for (i, part) in (0..).zip(&mut parts) {
+        let row = g.slice(x, 0, i, i + 1)?;
+        *part = g.reshape(row, &shape)?;
+    }
+    Ok(parts)
+}

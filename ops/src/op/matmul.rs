@@ -113,6 +113,32 @@ impl Op for Matmul {
         Ok(Some(vec![g.reshape(product, call.outputs()[0].shape())?]))
     }
 
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let (left, right, up) = (b.inputs()[0], b.inputs()[1], b.upstream()[0]);
+        let (turned_a, turned_b) =
+            (b.call().attr("transpose_a")?, b.call().attr::<bool>("transpose_b")?);
+        let mut product = |(a, transpose_a): (Value, bool), (b, transpose_b): (Value, bool)| {
+            let attrs =
+                Attrs::new().with("transpose_a", transpose_a).with("transpose_b", transpose_b);
+            g.op("matmul", &[a, b], &attrs)
+        };
+        if b.wants(0) {
+            let gradient = match turned_a {
+                false => product((up, false), (right, !turned_b))?,
+                true => product((right, turned_b), (up, true))?,
+            };
+            b.give(0, gradient);
+        }
+        if b.wants(1) {
+            let gradient = match turned_b {
+                false => product((left, !turned_a), (up, false))?,
+                true => product((up, true), (left, turned_a))?,
+            };
+            b.give(1, gradient);
+        }
+        Ok(())
+    }
+
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
         let s = MatmulShape::of(call)?;
         let element = |index: usize| {

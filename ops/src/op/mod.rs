@@ -30,8 +30,20 @@ macro_rules! moves_elements {
     };
 }
 
+/// The [`Op::gradient`] of an op that keeps its input's values and their places, or broadcasts them.
+macro_rules! passes_gradient {
+    () => {
+        fn gradient(&self, _: &mut Graph, b: &mut Backward) -> Result<()> {
+            b.give(0, b.upstream()[0]);
+            Ok(())
+        }
+    };
+}
+
+pub(crate) mod adamw;
 mod arithmetic;
 pub(crate) mod attention;
+mod attention_gradient;
 mod bits;
 mod broadcast_to;
 mod cast;
@@ -41,19 +53,28 @@ mod concat;
 mod copy;
 mod cumsum;
 mod elementwise;
+mod formula;
 mod function;
+mod function_slope;
 mod gather;
 mod last_axis;
+mod loss;
 pub(crate) mod matmul;
+mod moving_average;
 mod norm;
+mod products;
+mod quantile;
 mod random_bits;
 mod reduce;
 mod reshape;
 mod rope;
 pub(crate) mod sample;
+mod scatter_add;
 mod select;
 pub(crate) mod slice;
 mod softmax;
+pub(crate) mod statistics;
+mod stop_gradient;
 mod top_k;
 pub(crate) mod transpose;
 mod write;
@@ -62,12 +83,12 @@ mod write;
 mod prelude {
     pub(super) use isobit_core::DType::{Bool, F32, I32};
     pub(super) use isobit_core::{
-        AttrKind, AttrSpec, Attrs, Bound, Call, DType, Error, Graph, IndexRange, Interval, Op,
-        OpKind, Result, Rounding, Tensor, TensorType, Value, ensure, register_op,
+        AttrKind, AttrSpec, Attrs, Backward, Bound, Call, DType, Error, Graph, IndexRange,
+        Interval, Op, OpKind, Result, Rounding, Tensor, TensorType, Value, ensure, register_op,
     };
 
-    pub(super) use crate::Ops;
     pub(super) use crate::shape::{self, common_dtype, one};
+    pub(super) use crate::{Ops, expression};
 
     /// What [`Op::rewrite`] gives.
     pub(super) type Rewritten = Result<Option<Vec<Value>>>;

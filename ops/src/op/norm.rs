@@ -1,6 +1,6 @@
 //! RMS norm and layer norm, over the last axis.
 
-use super::last_axis::reduce;
+use super::last_axis::{mul_sum, reduce};
 use super::prelude::*;
 
 fn infer(call: &Call) -> Result<Vec<TensorType>> {
@@ -38,6 +38,18 @@ impl Op for RmsNorm {
         let rms = g.sqrt(padded)?;
         let unit = g.div(x, rms)?;
         Ok(vec![g.mul(unit, weight)?])
+    }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let (x, weight, up) = (b.inputs()[0], b.inputs()[1], b.upstream()[0]);
+        let (width, eps) = (g.ty(x)?.row_len() as f32, b.call().attr::<f32>("eps")?);
+        let squares = mul_sum(g, x, x)?;
+        let rms = expression!(g, sqrt(add(div(squares, [width]), [eps])));
+        let (unit, scaled) = (g.div(x, rms)?, g.mul(up, weight)?);
+        let along = mul_sum(g, scaled, unit)?;
+        b.give(0, expression!(g, div(sub(scaled, mul(unit, div(along, [width]))), rms)));
+        b.give(1, g.mul(up, unit)?);
+        Ok(())
     }
 }
 

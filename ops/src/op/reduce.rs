@@ -3,6 +3,11 @@
 use super::last_axis;
 use super::prelude::*;
 
+pub(super) const ATTRIBUTES: &[AttrSpec] = &[
+    AttrSpec::new("axis", AttrKind::Ints).or("-1"),
+    AttrSpec::new("keepdims", AttrKind::Bool).or("false"),
+];
+
 struct Reduce {
     name: &'static str,
     /// Whether an empty axis has a result.
@@ -36,12 +41,7 @@ impl Op for Reduce {
     }
 
     fn attributes(&self) -> &[AttrSpec] {
-        const {
-            &[
-                AttrSpec::new("axis", AttrKind::Ints).or("-1"),
-                AttrSpec::new("keepdims", AttrKind::Bool).or("false"),
-            ]
-        }
+        ATTRIBUTES
     }
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
@@ -68,6 +68,24 @@ impl Op for Reduce {
         let rows = g.reshape(moved, &[output.len(), row])?;
         let reduced = g.op(self.name, &[rows], &Attrs::new())?;
         Ok(Some(vec![g.reshape(reduced, output.shape())?]))
+    }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let (x, shape) = (b.inputs()[0], b.call().inputs()[0].shape());
+        let kept = shape::resized(shape, shape.len() - 1, 1);
+        let up = g.reshape(b.upstream()[0], &kept)?;
+        let gradient = if self.name == "sum" {
+            g.broadcast_to(up, shape)?
+        } else {
+            // Equal extremes share it.
+            let extreme = g.reshape(b.outputs()[0], &kept)?;
+            let ties = g.equal(x, extreme)?;
+            let ones = g.cast(ties, F32)?;
+            let count = last_axis::reduce(g, "sum", ones)?;
+            expression!(g, select(ties, div(up, count), 0.0))
+        };
+        b.give(0, gradient);
+        Ok(())
     }
 
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {

@@ -24,6 +24,11 @@ impl Op for Reshape {
         ensure!(fits, "{} values do not fit shape {sizes:?}", input.len());
         Ok(vec![output])
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        b.give(0, g.reshape(b.upstream()[0], b.call().inputs()[0].shape())?);
+        Ok(())
+    }
 }
 
 register_op!(Reshape);

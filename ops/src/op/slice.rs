@@ -39,6 +39,24 @@ impl Op for Slice {
     fn rewrite(&self, _: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
         Ok((call.inputs() == call.outputs()).then(|| inputs.to_vec()))
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let (range, shape) = (SliceRange::of(b.call())?, b.call().inputs()[0].shape().to_vec());
+        let (outer, size, inner) = shape::around(&shape, range.axis);
+        let kept = g.reshape(b.upstream()[0], &[outer, range.len, 1, inner])?;
+        let gaps = g.full(&[outer, range.len, range.step - 1, inner], 0.0)?;
+        let spread = if range.step == 1 { kept } else { g.concat(&[kept, gaps], 2)? };
+        let spread = g.reshape(spread, &[outer, range.len * range.step, inner])?;
+        let covered = (range.len * range.step).min(size - range.start);
+        let parts = [
+            g.full(&[outer, range.start, inner], 0.0)?,
+            g.slice(spread, 1, 0, covered as i64)?,
+            g.full(&[outer, size - range.start - covered, inner], 0.0)?,
+        ];
+        let whole = g.concat(&parts, 1)?;
+        b.give(0, g.reshape(whole, &shape)?);
+        Ok(())
+    }
 }
 
 register_op!(Slice);

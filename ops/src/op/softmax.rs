@@ -23,8 +23,22 @@ fn log_softmax(g: &mut Graph, centred: Value) -> Result<Value> {
     g.sub(centred, log_total)
 }
 
-/// An op's name, and what it does with the centred values.
-struct Normalise(&'static str, fn(&mut Graph, Value) -> Result<Value>);
+fn softmax_gradient(g: &mut Graph, y: Value, up: Value) -> Result<Value> {
+    let mean = last_axis::mul_sum(g, up, y)?;
+    Ok(expression!(g, mul(y, sub(up, mean))))
+}
+
+fn log_softmax_gradient(g: &mut Graph, y: Value, up: Value) -> Result<Value> {
+    let (total, p) = (reduce(g, "sum", up)?, build::<CutExp>(g, y)?);
+    Ok(expression!(g, sub(up, mul(p, total))))
+}
+
+/// An op's name, what it does with the centred values, and its gradient from its output and the output's.
+struct Normalise(
+    &'static str,
+    fn(&mut Graph, Value) -> Result<Value>,
+    fn(&mut Graph, Value, Value) -> Result<Value>,
+);
 
 impl Op for Normalise {
     fn name(&self) -> &str {
@@ -56,6 +70,14 @@ impl Op for Normalise {
         let centred = centred(g, inputs[0])?;
         Ok(vec![self.1(g, centred)?])
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        b.give(0, self.2(g, b.outputs()[0], b.upstream()[0])?);
+        Ok(())
+    }
 }
 
-register_op!(Normalise("softmax", softmax), Normalise("log_softmax", log_softmax));
+register_op! {
+    Normalise("softmax", softmax, softmax_gradient),
+    Normalise("log_softmax", log_softmax, log_softmax_gradient),
+}

@@ -21,6 +21,16 @@ impl Op for TopK {
     fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
         last_axis::rewrite(g, call, inputs)
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let input = b.call().inputs()[0].clone();
+        let rows = shape::resized(input.shape(), input.rank() - 1, 1);
+        let places = last_axis::flat_places(g, b.outputs()[1], &rows, input.row_len())?;
+        let zeros = g.full(&[input.len()], 0.0)?;
+        let flat = g.scatter_add(zeros, places, b.upstream()[0])?;
+        b.give(0, g.reshape(flat, input.shape())?);
+        Ok(())
+    }
 }
 
 register_op!(TopK);

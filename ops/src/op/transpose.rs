@@ -35,6 +35,14 @@ impl Op for Transpose {
             .then(|| Ok(vec![g.reshape(inputs[0], call.outputs()[0].shape())?]))
             .transpose()
     }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let axes = permutation(b.call())?;
+        let mut back: Vec<usize> = (0..axes.len()).collect();
+        back.sort_by_key(|&place| axes[place]);
+        b.give(0, g.transpose(b.upstream()[0], &back)?);
+        Ok(())
+    }
 }
 
 register_op!(Transpose);

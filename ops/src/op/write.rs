@@ -16,14 +16,28 @@ impl Op for Write {
         Ok(vec![target.clone()])
     }
 
-    fn works_in_place(&self) -> bool {
-        true
+    fn in_place(&self) -> usize {
+        1
     }
 
     fn index_ranges(&self, call: &Call) -> Result<Vec<IndexRange>> {
         let axis = shape::axis_of(call)?;
         let room = call.inputs()[0].shape()[axis] - call.inputs()[1].shape()[axis];
         Ok(vec![IndexRange::new(2, "position", 0..=room as i32)])
+    }
+
+    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+        let (axis, part) = (shape::axis_of(b.call())?, b.call().inputs()[1].shape().to_vec());
+        let (up, position, zeros) = (b.upstream()[0], b.inputs()[2], g.full(&part, 0.0)?);
+        b.give(0, g.write(up, zeros, position, axis as i64)?);
+        // Exchanging two axes undoes itself.
+        let mut exchange: Vec<usize> = (0..part.len()).collect();
+        exchange.swap(0, axis);
+        let (rows, offsets) = (g.transpose(up, &exchange)?, g.arange(part[axis])?);
+        let start = g.reshape(position, &[])?;
+        let written = expression!(g, gather(rows, add(offsets, start)));
+        b.give(1, g.transpose(written, &exchange)?);
+        Ok(())
     }
 }
 

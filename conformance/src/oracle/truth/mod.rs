@@ -9,6 +9,7 @@
 )]
 
 mod draws;
+mod training;
 
 use isobit_core::{Attrs, DType, Tensor};
 
@@ -75,10 +76,22 @@ pub(crate) fn truth(
     attrs: &Attrs,
     outputs: &[Tensor],
 ) -> Option<Vec<Vec<f64>>> {
-    let x: Vec<_> = inputs
-        .iter()
-        .map(|tensor| Array { shape: tensor.shape().to_vec(), values: numbers(tensor) })
-        .collect();
+    truth_at(op, inputs, &inputs.iter().map(numbers).collect::<Vec<_>>(), attrs, outputs)
+}
+
+/// [`truth`], with other `values` in the inputs.
+pub(crate) fn truth_at(
+    op: &str,
+    inputs: &[Tensor],
+    values: &[Vec<f64>],
+    attrs: &Attrs,
+    outputs: &[Tensor],
+) -> Option<Vec<Vec<f64>>> {
+    let array = |(tensor, values): (&Tensor, &Vec<f64>)| Array {
+        shape: tensor.shape().to_vec(),
+        values: values.clone(),
+    };
+    let x: Vec<_> = inputs.iter().zip(values).map(array).collect();
     let one = |(which, output): (usize, &Tensor)| {
         let shape = output.shape();
         if op == "chain" {
@@ -87,7 +100,8 @@ pub(crate) fn truth(
         if op == "reshape" {
             return Some(x[0].values.clone());
         }
-        elementwise(op, &x, attrs, inputs[0].dtype(), output)
+        training::output(op, &x, attrs, inputs[0].dtype(), which)
+            .or_else(|| elementwise(op, &x, attrs, inputs[0].dtype(), output))
             .or_else(|| reduction(op, &x[0], attrs, inputs[0].dtype()))
             .or_else(|| along_axis(op, &x, attrs, shape, which))
             .or_else(|| indices(shape).map(|index| element(op, &x, attrs, &index)).collect())
@@ -205,6 +219,10 @@ fn reduction(op: &str, x: &Array, attrs: &Attrs, dtype: DType) -> Option<Vec<f64
         "argmax" => |line| descending(line)[0] as f64,
         _ => return None,
     };
+    Some(reduce_lines(x, attrs, reduce))
+}
+
+fn reduce_lines(x: &Array, attrs: &Attrs, reduce: fn(&[f64]) -> f64) -> Vec<f64> {
     let rank = x.shape.len();
     let axes: Vec<i64> = attrs
         .get::<&[i64]>("axis")
@@ -216,7 +234,7 @@ fn reduction(op: &str, x: &Array, attrs: &Attrs, dtype: DType) -> Option<Vec<f64
     for (index, &value) in indices(&x.shape).zip(&x.values) {
         lines[kept.iter().fold(0, |flat, &axis| flat * x.shape[axis] + index[axis])].push(value);
     }
-    Some(lines.iter().map(|line| reduce(line)).collect())
+    lines.iter().map(|line| reduce(line)).collect()
 }
 
 /// Ops that turn each line along an axis into another.

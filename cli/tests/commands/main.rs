@@ -1,5 +1,7 @@
 //! The command as a script sees it.
 
+mod train;
+
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
@@ -38,7 +40,7 @@ fn matrix() -> Vec<u8> {
 #[test]
 fn both_backends_give_the_committed_model_hashes() {
     let folder = tempfile::tempdir().unwrap();
-    for (hash, line) in include_str!("model-hashes.txt")
+    for (hash, line) in include_str!("../model-hashes.txt")
         .lines()
         .filter(|line| !line.starts_with('#'))
         .map(|line| line.split_once(' ').unwrap())

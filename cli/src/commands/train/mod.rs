@@ -1,0 +1,250 @@
+//! The `train` command.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `settings` | The flags that define a run, on top of a checkpoint's |
+//! | `progress`, `stats` | The bar and the loss curve, and the `--stats` log |
+
+mod progress;
+mod settings;
+mod stats;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use isobit::train::{Checkpoint, Dataset, TrainOptions, Trainer};
+use isobit::{Error, ErrorKind, Hash, Result};
+use serde_json::json;
+
+use self::progress::Progress;
+use self::settings::RunSettings;
+use self::stats::StatsLog;
+use super::bench_op::median;
+use crate::options::ModelArgs;
+use crate::output;
+
+const CHECKPOINT: &str = "checkpoint.isobit";
+
+/// Fine-tune a model on a text or JSON Lines file
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  isobit train --data notes.txt --steps 100 -o tuned\n  \
+isobit train --data notes.txt --steps 200 -o tuned --resume --backend wgpu")]
+pub(crate) struct Train {
+    /// UTF-8 text, or a .jsonl file of `text`, `messages`, `prompt` and `completion`, or `input_ids`
+    #[arg(long, value_name = "F")]
+    data: PathBuf,
+    /// The step to stop after, counting those before a checkpoint
+    #[arg(long, value_name = "N")]
+    steps: u32,
+    /// The folder for the model and the checkpoint
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// Go on from a checkpoint, with its model and settings [default: the one in the output folder]
+    #[arg(long, value_name = "CHECKPOINT")]
+    resume: Option<Option<PathBuf>>,
+    /// Replace a model or a checkpoint that the output folder holds
+    #[arg(long)]
+    overwrite: bool,
+    /// Steps between checkpoints; one is always written at the end
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    checkpoint_every: u32,
+    /// Sequences that run at once; fewer take less memory, and change no bit [default: 1024 tokens' worth]
+    #[arg(long, value_name = "N")]
+    group: Option<usize>,
+    /// Log each step's statistics to a JSON Lines file
+    #[arg(long, value_name = "F")]
+    stats: Option<PathBuf>,
+    /// Print one JSON object at the end
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    settings: RunSettings,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+impl Train {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let (checkpoint, steps) = (self.checkpoint()?, self.steps as usize);
+        let options = self
+            .settings
+            .options(checkpoint.as_ref(), self.steps)?
+            .statistics(self.stats.is_some());
+        let options = self.group.into_iter().fold(options, TrainOptions::group);
+        options.check()?;
+        let seed = self.settings.seed(checkpoint.as_ref())?;
+        self.check_paths()?;
+
+        let (mut trainer, data) = self.start(checkpoint.as_ref(), &options)?;
+        let data = seed.into_iter().fold(data, Dataset::shuffled);
+        let (data_hash, order) = (data.hash().to_string(), settings::order(seed));
+        let (path, notes) =
+            (self.output.join(CHECKPOINT), [("data", &*data_hash), ("order", &*order)]);
+        let done = trainer.losses().len();
+        let _lock = self.claim_output()?;
+        let mut log = self.stats.as_deref().map(|path| StatsLog::open(path, done)).transpose()?;
+
+        let (mut progress, mut seconds) = (Progress::new(done, steps), Vec::new());
+        for batch in data.batches(options.get_batch(), done).take(steps - done) {
+            let start = Instant::now();
+            let report = match trainer.step(&batch) {
+                Err(error) if error.kind() == ErrorKind::Diverged => {
+                    drop(progress);
+                    output::note(format_args!("error: {error}; try a lower --lr, or --clip"));
+                    return Ok(ExitCode::FAILURE);
+                }
+                report => report?,
+            };
+            seconds.push(start.elapsed().as_secs_f64());
+            progress.show(trainer.losses());
+            log.as_mut().map(|log| log.write(&report)).transpose()?;
+            if report.step.is_multiple_of(self.checkpoint_every as usize) && report.step < steps {
+                trainer.save_checkpoint(&path, &notes)?;
+            }
+        }
+        drop(progress);
+        let hash = trainer.save_checkpoint(&path, &notes)?;
+        trainer.model().save(&self.output)?;
+        self.summarise(&trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)))
+    }
+
+    /// The file that `--resume` means.
+    fn resumed_path(&self) -> Option<PathBuf> {
+        let given = self.resume.as_ref()?.as_ref().unwrap_or(&self.output);
+        Some(if given.is_file() { given.clone() } else { given.join(CHECKPOINT) })
+    }
+
+    fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let Some(path) = self.resumed_path() else { return Ok(None) };
+        if !path.exists() {
+            return Err(Error::io(
+                &path,
+                "there is no checkpoint to resume; start without --resume",
+            ));
+        }
+        let checkpoint = Checkpoint::open(&path)?;
+        let (done, steps) = (checkpoint.losses().len(), self.steps);
+        if done > steps as usize {
+            return Err(Error::io(
+                &path,
+                format!("is at step {done}, past --steps {steps}, which counts from the start"),
+            ));
+        }
+        Ok(Some(checkpoint))
+    }
+
+    /// Finds a path that would fail, or lose something, before the work starts.
+    fn check_paths(&self) -> Result<()> {
+        self.data.metadata().map_err(|error| Error::io(&self.data, error.kind()))?;
+        if self.output.exists() && !self.output.is_dir() {
+            return Err(Error::io(&self.output, "is a file; give a folder"));
+        }
+        if let Some(stats) = self.stats.as_deref().filter(|stats| is_same_file(stats, &self.data)) {
+            return Err(Error::io(stats, "is the training data; give --stats another file"));
+        }
+        let own = self.output.join(CHECKPOINT);
+        if self.overwrite || self.resumed_path().is_some_and(|path| is_same_file(&path, &own)) {
+            return Ok(());
+        }
+        if own.exists() {
+            return Err(Error::io(
+                &self.output,
+                "holds a checkpoint; go on with --resume, or replace it with --overwrite",
+            ));
+        }
+        let is_model_file = |name: &str| {
+            name.ends_with(".safetensors")
+                || ["config.json", "tokenizer", "chat_template"]
+                    .iter()
+                    .any(|part| name.contains(part))
+        };
+        let mut entries = std::fs::read_dir(&self.output).into_iter().flatten().flatten();
+        match entries.find(|entry| is_model_file(&entry.file_name().to_string_lossy())) {
+            Some(entry) => Err(Error::io(
+                &entry.path(),
+                "is in the way; choose another folder, or use --overwrite",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Creates the output folder, shows that it can be written, and keeps a second run out of it.
+    fn claim_output(&self) -> Result<Option<std::fs::File>> {
+        std::fs::create_dir_all(&self.output)
+            .map_err(|error| Error::io(&self.output, error.kind()))?;
+        output::Draft::new(&self.output.join(CHECKPOINT))?;
+        // Not every system can open a folder, or lock one.
+        let folder = std::fs::File::open(&self.output).ok();
+        match folder.as_ref().map(std::fs::File::try_lock) {
+            Some(Err(std::fs::TryLockError::WouldBlock)) => {
+                Err(Error::io(&self.output, "another run is writing here"))
+            }
+            _ => Ok(folder),
+        }
+    }
+
+    fn start(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        options: &TrainOptions,
+    ) -> Result<(Trainer, Dataset)> {
+        let (source, device) = (&self.model.source, self.model.device.open()?);
+        let (trainer, data) = if let Some(checkpoint) = checkpoint {
+            let trainer = Trainer::resume(
+                checkpoint,
+                &device,
+                &source.options(self.model.device.compile()),
+                options,
+            )?;
+            let data = Dataset::read(&self.data, trainer.model(), options.get_tokens())?;
+            if checkpoint.note("data") != Some(&data.hash().to_string()) {
+                return Err(Error::io(
+                    &self.data,
+                    "is not the data of the run that the checkpoint is from",
+                ));
+            }
+            output::note(format_args!("resuming after step {}", trainer.losses().len()));
+            (trainer, data)
+        } else {
+            let model = source.load(&device, self.model.device.compile())?;
+            let data = Dataset::read(&self.data, &model, options.get_tokens())?;
+            (Trainer::new(&model, options)?, data)
+        };
+        crate::options::note_bounded(trainer.program());
+        if data.cut_records() > 0 {
+            let (cut, tokens) = (data.cut_records(), options.get_tokens());
+            output::note(format_args!(
+                "note: records longer than --seq {tokens} go on in further sequences ({cut} here)"
+            ));
+        }
+        let (count, batch) = (data.sequences().len(), options.get_batch());
+        output::note(format_args!("{device}: training on {count} sequences, {batch} a step"));
+        Ok((trainer, data))
+    }
+
+    fn summarise(&self, trainer: &Trainer, hash: Hash, seconds: Option<f64>) -> Result<ExitCode> {
+        let losses = trainer.losses();
+        if self.json {
+            output::print_line(json!({
+                "losses": losses,
+                "hash": hash.to_string(),
+                "seconds_per_step": seconds,
+                "bounded_kernels": trainer.program().plan().bounded_kernels(),
+            }))?;
+        } else {
+            let speed =
+                seconds.map_or(String::new(), |seconds| format!(", at {seconds:.3} s a step"));
+            let (curve, folder) = (progress::curve(losses), self.output.display());
+            output::print_line(format_args!(
+                "{curve}wrote {folder} after step {}{speed}\nhash {hash}",
+                losses.len()
+            ))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
+}

@@ -1,0 +1,94 @@
+//! Saving a run, and going on with it.
+
+use std::path::Path;
+
+use isobit::models::ModelOptions;
+use isobit::train::{Checkpoint, Clip, Optimizer, TrainOptions, Trainer};
+use isobit::{Device, Random, Result};
+use serde_json::json;
+
+use crate::folders::Folder;
+use crate::training::batch;
+use crate::{assert_error, cpu};
+
+fn advance(trainer: &mut Trainer, to: u32) -> Result<()> {
+    let steps = trainer.losses().len() as u32..to;
+    steps
+        .into_iter()
+        .try_for_each(|step| trainer.step(&batch(trainer.model(), step, &[9, 4])).map(drop))
+}
+
+fn saved(path: &Path) -> Result<Trainer> {
+    let optimizer = Optimizer::adamw(0.013).clip(Clip::Auto).warmup(2).cosine(9, 0.1);
+    let options = TrainOptions::new().batch(2).tokens(8).optimizer(optimizer);
+    let mut trainer = Trainer::new(&Folder::new().load(json!({}))?, &options)?;
+    advance(&mut trainer, 4)?;
+    trainer.save_checkpoint(path, &[("place", "page 4")]).map(|_| trainer)
+}
+
+fn resume(path: &Path, device: &Device) -> Result<Trainer> {
+    let checkpoint = Checkpoint::open(path)?;
+    Trainer::resume(&checkpoint, device, &ModelOptions::new(), &checkpoint.options().group(1))
+}
+
+#[test]
+fn a_run_resumes_on_another_backend_without_its_model_folder() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run");
+    let (mut whole, mut resumed) = (saved(&path)?, resume(&path, &Device::open("reference")?)?);
+    advance(&mut whole, 12).and_then(|()| advance(&mut resumed, 12))?;
+    assert_eq!((whole.hash()?, whole.losses()), (resumed.hash()?, resumed.losses()));
+
+    let checkpoint = Checkpoint::open(&path)?;
+    assert_eq!(checkpoint.note("place"), Some("page 4"));
+    let (options, with) = (checkpoint.options(), |options| {
+        Trainer::resume(&checkpoint, &cpu(), &ModelOptions::new(), &options)
+    });
+    assert_error(
+        with(options.clone().batch(3)),
+        "the run has `batch` 2, so it cannot resume with 3",
+    );
+    assert_error(
+        with(options.clone().optimizer(options.get_optimizer().clone().rate(0.5))),
+        "`rate` 0.013",
+    );
+    assert_error(with(options.loss(|_, forward| Ok(forward.logprobs))), "`custom_loss` false");
+    Ok(())
+}
+
+#[test]
+fn a_damaged_checkpoint_is_refused_or_the_damage_does_not_matter() -> Result<()> {
+    let (folder, mut random) = (tempfile::tempdir().unwrap(), Random::new(3, 0));
+    let path = folder.path().join("run");
+    let (hash, whole) = (saved(&path)?.hash()?, std::fs::read(&path).unwrap());
+    let mut refused = 0;
+    for round in 0..200 {
+        let (mut bytes, place) = (whole.clone(), random.below(whole.len()));
+        if round % 10 == 0 {
+            bytes.truncate(place)
+        } else {
+            bytes[place] ^= 1 << random.below(8)
+        }
+        std::fs::write(&path, bytes).unwrap();
+        match resume(&path, &cpu()) {
+            Ok(trainer) => assert_eq!(trainer.hash()?, hash),
+            Err(_) => refused += 1,
+        }
+    }
+    assert!(refused > 190);
+    Ok(())
+}
+
+#[test]
+fn a_model_file_is_not_taken_for_a_checkpoint_and_abandoned_drafts_are_removed() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let draft = folder.path().join(".run.abc.partial");
+    std::fs::write(&draft, "half").unwrap();
+    saved(&folder.path().join("run"))?.model().save(folder.path())?;
+    assert!(!draft.exists());
+    assert_error(
+        Checkpoint::open(folder.path().join("model.safetensors")),
+        "is not an isobit checkpoint",
+    );
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! One safetensors file with all that a run needs to go on. `docs/training.md` gives the format.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor, ensure};
+use isobit_runtime::Device;
+use isobit_training::Optimizer;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{TrainOptions, Trainer};
+use crate::folder::{Documents, Folder, invalid};
+use crate::save::write_tensors;
+use crate::weights::{Safetensors, Shard};
+use crate::{Model, ModelOptions};
+
+const FORMAT: u32 = 1;
+/// The entry of the file's metadata that holds the header.
+const KEY: &str = "isobit.checkpoint";
+const LOSSES: &str = "losses";
+const DAMAGED: &str = "the checkpoint is damaged";
+
+#[derive(Deserialize)]
+struct Versions {
+    format: u32,
+    contract: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    contract: u32,
+    batch: usize,
+    tokens: usize,
+    custom_loss: bool,
+    optimizer: Value,
+    notes: BTreeMap<String, String>,
+    documents: Documents,
+    /// The trainer's hash, and that of the losses.
+    hashes: [String; 2],
+}
+
+/// A saved run. It holds the model too, so it needs no other file and resumes on any exact backend.
+pub struct Checkpoint {
+    path: PathBuf,
+    file: Arc<Shard>,
+    header: Header,
+    optimizer: Optimizer,
+    losses: Vec<f32>,
+}
+
+impl Checkpoint {
+    /// Reads a checkpoint's settings. Its tensors are read and checked by [`Trainer::resume`].
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        path.metadata().map_err(|error| Error::io(path, error.kind()))?;
+        let file = Shard::open(path.into())?;
+        let entry =
+            file.metadata(KEY).ok_or_else(|| invalid(path, "is not an isobit checkpoint"))?;
+        let damaged = |error: &dyn std::fmt::Display| invalid(path, format!("{DAMAGED} ({error})"));
+        let (digest, text) = entry.split_once(' ').unwrap_or_default();
+        if digest != digest_of(text).to_string() {
+            return Err(damaged(&"its header does not match its hash"));
+        }
+        let Versions { format, contract } =
+            serde_json::from_str(text).map_err(|error| damaged(&error))?;
+        if (format, contract) != (FORMAT, CONTRACT_VERSION) {
+            return Err(Error::unsupported(format!(
+                "{}: it has format {format} and contract {contract}, but this isobit knows format {FORMAT} and \
+                 contract {CONTRACT_VERSION}; use a newer one",
+                path.display()
+            )));
+        }
+        let header: Header = serde_json::from_str(text).map_err(|error| damaged(&error))?;
+        let optimizer =
+            Optimizer::from_json(&header.optimizer.to_string()).map_err(|error| damaged(&error))?;
+        let losses = file.tensor(LOSSES)?;
+        if losses.hash().to_string() != header.hashes[1] {
+            return Err(damaged(&"its losses do not match their hash"));
+        }
+        Ok(Self { path: path.into(), losses: losses.values()?.to_vec(), file, header, optimizer })
+    }
+
+    /// The loss of each step that it has taken.
+    pub fn losses(&self) -> &[f32] {
+        &self.losses
+    }
+
+    /// The run's options. A custom loss is code, so it must be given again.
+    pub fn options(&self) -> TrainOptions {
+        TrainOptions::new()
+            .batch(self.header.batch)
+            .tokens(self.header.tokens)
+            .optimizer(self.optimizer.clone())
+    }
+
+    /// A note that was saved with it.
+    pub fn note(&self, name: &str) -> Option<&str> {
+        self.header.notes.get(name).map(String::as_str)
+    }
+
+    /// An error that names a setting which would make this another run.
+    fn expect_same_run(&self, options: &TrainOptions) -> Result<()> {
+        let describe = |batch, tokens, custom_loss, optimizer: &Optimizer| -> Result<_> {
+            let mut settings: BTreeMap<String, Value> = parse(&optimizer.to_json()?)?;
+            let own = [
+                ("batch", Value::from(batch)),
+                ("tokens", Value::from(tokens)),
+                ("custom_loss", Value::Bool(custom_loss)),
+            ];
+            settings.extend(own.map(|(name, value)| (name.into(), value)));
+            Ok(settings)
+        };
+        let saved = describe(
+            self.header.batch,
+            self.header.tokens,
+            self.header.custom_loss,
+            &self.optimizer,
+        )?;
+        let given =
+            describe(options.batch, options.tokens, options.loss.is_some(), &options.optimizer)?;
+        for ((name, saved), given) in saved.iter().zip(given.values()) {
+            ensure!(
+                saved == given,
+                "the run has `{name}` {saved}, so it cannot resume with {given}"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Trainer {
+    /// Writes a checkpoint, with notes such as where the data stands. If this is stopped at any moment, the file at
+    /// `path` is as it was. Gives the trainer's [hash](Self::hash).
+    pub fn save_checkpoint(&self, path: impl AsRef<Path>, notes: &[(&str, &str)]) -> Result<Hash> {
+        let (revision, state, hash) = (self.model().revision(), self.state(), self.hash()?);
+        let losses = Tensor::new([self.losses.len()], &self.losses)?;
+        let header = Header {
+            format: FORMAT,
+            contract: CONTRACT_VERSION,
+            batch: self.options.batch,
+            tokens: self.options.tokens,
+            custom_loss: self.options.loss.is_some(),
+            optimizer: parse(&self.options.optimizer.to_json()?)?,
+            notes: notes.iter().map(|&(name, note)| (name.into(), note.into())).collect(),
+            documents: self.model().documents().clone(),
+            hashes: [hash, losses.hash()].map(|hash| hash.to_string()),
+        };
+        let text =
+            serde_json::to_string(&header).map_err(|error| Error::invalid(error.to_string()))?;
+        let ty = |name: String| state.ty(&name).map(|ty| (name, ty));
+        let mut tensors = state.names().into_iter().map(ty).collect::<Result<Vec<_>>>()?;
+        tensors.push((LOSSES.into(), losses.ty().clone()));
+        write_tensors(
+            path.as_ref(),
+            (KEY, format!("{} {text}", digest_of(&text))),
+            &tensors,
+            |name| {
+                let tensor = if name == LOSSES { losses.clone() } else { state.get(name)? };
+                self.model().expect_revision(revision).map(|()| tensor)
+            },
+        )?;
+        Ok(hash)
+    }
+
+    /// Goes on from a checkpoint, with the bits of a run that never stopped.
+    ///
+    /// `options` starts from [`Checkpoint::options`]. Only the group size and statistics may differ.
+    pub fn resume(
+        checkpoint: &Checkpoint,
+        device: &Device,
+        model: &ModelOptions,
+        options: &TrainOptions,
+    ) -> Result<Self> {
+        let Checkpoint { path, file, header, .. } = checkpoint;
+        options.check()?;
+        checkpoint.expect_same_run(options).map_err(|error| error.about(path.display()))?;
+        let folder = Folder::held(path, header.documents.clone());
+        let model =
+            Model::trainable_from(&folder, Safetensors::Single(file.clone()), device, model)?;
+        let mut trainer = Self::new(&model, options)?;
+        let weights = model.network().parameters.names();
+        for name in trainer.state().names().iter().filter(|name| !weights.contains(name)) {
+            trainer.state().set(name, &file.tensor(name)?)?;
+        }
+        if trainer.hash()?.to_string() != header.hashes[0] {
+            return Err(invalid(path, format!("{DAMAGED} (its tensors do not match their hash)")));
+        }
+        trainer.losses.clone_from(&checkpoint.losses);
+        Ok(trainer)
+    }
+}
+
+fn digest_of(text: &str) -> Hash {
+    Hasher::default().bytes(text.as_bytes()).finish()
+}
+
+fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| Error::invalid(error.to_string()))
+}
+
+impl std::fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Checkpoint({} after {} steps)", self.path.display(), self.losses.len())
+    }
+}

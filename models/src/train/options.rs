@@ -1,0 +1,120 @@
+//! Settings for fine-tuning.
+
+use std::sync::Arc;
+
+use isobit_core::{Graph, Result, Value, ensure};
+use isobit_training::Optimizer;
+
+use super::Forward;
+
+pub(super) type Loss = dyn Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync;
+
+/// How to fine-tune. The default is 4 sequences of 128 tokens a step, cross-entropy, and AdamW at a rate of 1e-4.
+#[derive(Clone)]
+pub struct TrainOptions {
+    pub(super) batch: usize,
+    pub(super) tokens: usize,
+    pub(super) group: Option<usize>,
+    pub(super) optimizer: Optimizer,
+    pub(super) statistics: bool,
+    pub(super) loss: Option<Arc<Loss>>,
+}
+
+impl Default for TrainOptions {
+    fn default() -> Self {
+        let optimizer = Optimizer::adamw(1e-4);
+        Self { batch: 4, tokens: 128, group: None, optimizer, statistics: false, loss: None }
+    }
+}
+
+impl TrainOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most sequences in a step.
+    #[must_use]
+    pub fn batch(self, sequences: usize) -> Self {
+        Self { batch: sequences, ..self }
+    }
+
+    /// The most tokens that a sequence predicts. It has one more, since nothing predicts its first.
+    #[must_use]
+    pub fn tokens(self, tokens: usize) -> Self {
+        Self { tokens, ..self }
+    }
+
+    /// How many sequences run at once. This trades memory for speed, and changes no bit. By default, as many as
+    /// make 1024 tokens.
+    #[must_use]
+    pub fn group(self, sequences: usize) -> Self {
+        Self { group: Some(sequences), ..self }
+    }
+
+    /// How weights are updated.
+    #[must_use]
+    pub fn optimizer(self, optimizer: Optimizer) -> Self {
+        Self { optimizer, ..self }
+    }
+
+    /// Also computes [statistics](super::GroupStatistics) at each step. They change no bit.
+    #[must_use]
+    pub fn statistics(self, statistics: bool) -> Self {
+        Self { statistics, ..self }
+    }
+
+    /// Replaces cross-entropy. `loss` gives each token's loss, an f32 `[sequences, tokens]`, and is called once for
+    /// each group. So that grouping changes no bit, it must not mix sequences.
+    #[must_use]
+    pub fn loss(
+        self,
+        loss: impl Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync + 'static,
+    ) -> Self {
+        Self { loss: Some(Arc::new(loss)), ..self }
+    }
+
+    /// The value of [`Self::batch`].
+    pub fn get_batch(&self) -> usize {
+        self.batch
+    }
+
+    /// The value of [`Self::tokens`].
+    pub fn get_tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// The value of [`Self::optimizer`].
+    pub fn get_optimizer(&self) -> &Optimizer {
+        &self.optimizer
+    }
+
+    /// An error if a setting is out of range.
+    pub fn check(&self) -> Result<()> {
+        /// Each sequence adds nodes to the step's graph.
+        const MAX_BATCH: usize = 1024;
+        let Self { batch, tokens, .. } = *self;
+        ensure!(
+            (1..=MAX_BATCH).contains(&batch),
+            "a batch must have from 1 to {MAX_BATCH} sequences, not {batch}"
+        );
+        ensure!(tokens > 0, "a sequence must have 1 or more tokens");
+        ensure!(self.group != Some(0), "a group must have 1 or more sequences");
+        self.optimizer.check()
+    }
+
+    pub(super) fn group_size(&self) -> usize {
+        self.group.unwrap_or(1024 / self.tokens).clamp(1, self.batch)
+    }
+}
+
+impl std::fmt::Debug for TrainOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TrainOptions")
+            .field("batch", &self.batch)
+            .field("tokens", &self.tokens)
+            .field("group", &self.group)
+            .field("optimizer", &self.optimizer)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,22 @@
+use super::prelude::*;
+
+/// Its input, as a value that no gradient passes through.
+struct StopGradient;
+
+impl Op for StopGradient {
+    signature!("stop_gradient", View, 1..=1);
+
+    fn reads_narrow(&self, _: usize) -> bool {
+        true
+    }
+
+    fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
+        Ok(call.inputs().to_vec())
+    }
+
+    fn gradient(&self, _: &mut Graph, _: &mut Backward) -> Result<()> {
+        Ok(())
+    }
+}
+
+register_op!(StopGradient);

@@ -1,0 +1,59 @@
+//! Seeded initial weights.
+
+use std::f64::consts::TAU;
+
+use isobit_core::float::with_standard_mode;
+use isobit_core::{DType, Result, Tensor, TensorType, ensure};
+use isobit_ops::host::{self, Random};
+
+/// A distribution of initial weights. A matrix is `[outputs, inputs]`, as `linear` takes it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// This value throughout.
+    Constant(f32),
+    /// Uniform between minus and plus this bound.
+    Uniform(f32),
+    /// Normal about 0, with this standard deviation.
+    Normal(f32),
+    /// Uniform with variance `2 / (inputs + outputs)`.
+    Xavier,
+    /// Uniform with variance `2 / inputs`, which suits ReLU.
+    Kaiming,
+}
+
+impl Init {
+    /// An f32 tensor that is the same on every platform. Give each tensor of a network its own stream.
+    pub fn tensor(self, shape: impl Into<Vec<usize>>, seed: u64, stream: u32) -> Result<Tensor> {
+        let ty = TensorType::new(DType::F32, shape)?;
+        if let Self::Uniform(size) | Self::Normal(size) = self {
+            ensure!(
+                size >= 0.0 && size.is_finite(),
+                "{self:?}: the size must be finite and 0 or more"
+            );
+        }
+        let needs_fans = matches!(self, Self::Xavier | Self::Kaiming);
+        ensure!(!needs_fans || ty.rank() == 2, "{self:?} needs a matrix, not {ty}");
+        let (inputs, both) = (ty.row_len(), ty.shape().iter().sum::<usize>());
+        let mut random = Random::new(seed, stream);
+        let mut draw = || match self {
+            Self::Constant(value) => value,
+            Self::Uniform(bound) => random.uniform() * bound,
+            Self::Normal(deviation) => normal(&mut random) * deviation,
+            Self::Xavier => random.uniform() * (6.0 / both as f32).sqrt(),
+            Self::Kaiming => random.uniform() * (6.0 / inputs as f32).sqrt(),
+        };
+        Tensor::filled_by(ty, |bytes| {
+            with_standard_mode(|| {
+                bytes.as_chunks_mut().0.iter_mut().for_each(|to| *to = draw().to_le_bytes())
+            });
+            Ok(())
+        })
+    }
+}
+
+/// Box and Muller's transform of two words.
+fn normal(random: &mut Random) -> f32 {
+    let [radial, angular] = [(); 2].map(|()| (f64::from(random.word()) + 0.5) / 4_294_967_296.0);
+    ((-2.0 * host::ln(radial)).sqrt() * host::sin_cos(TAU * angular).1) as f32
+}
