@@ -46,7 +46,7 @@ def llama_cpp(args: argparse.Namespace) -> Round:
 
 
 def summary(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f}–{max(values):.1f})"
+    return f"{statistics.median(values):.4g} ({min(values):.4g}–{max(values):.4g})"
 
 
 def main() -> int:

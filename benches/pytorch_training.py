@@ -39,7 +39,9 @@ def train_in_pytorch(args: argparse.Namespace) -> None:
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(int(args.threads))
-    rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
+    rows = [
+        json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()
+    ]
     batches = torch.tensor(rows).split(BATCH)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
     # The fused form is PyTorch's fastest, and needs the least memory.
@@ -88,7 +90,9 @@ def main() -> int:
             return run([args.isobit, "train", *shared, args.model, *sizes, *flags])
 
         def theirs(steps: int, *model: str) -> tuple[Any, float]:
-            return run([sys.executable, __file__, "--peer", str(steps), *shared, *model])
+            return run(
+                [sys.executable, __file__, "--peer", str(steps), *shared, *model]
+            )
 
         (mine, _), (peer, _) = ours(STEPS), theirs(STEPS, args.model)
         # With `auto`, the folder's own config decides the type.
@@ -105,7 +109,9 @@ def main() -> int:
     print(f"worst relative difference in {STEPS} steps: {worst:.1e}")
     print(f"the saved folder in transformers, on an unused batch: {held_out:.1e}")
     print("| | isobit | PyTorch | Ratio |\n|---|---|---|---|")
-    seconds = [[pair[side][0]["seconds_per_step"] for pair in rounds] for side in (0, 1)]
+    seconds = [
+        [pair[side][0]["seconds_per_step"] for pair in rounds] for side in (0, 1)
+    ]
     memory = [[pair[side][1] for pair in rounds] for side in (0, 1)]
     ratios = []
     for label, (a, b) in [("Step, s", seconds), ("Peak memory, MiB", memory)]:

@@ -184,12 +184,12 @@ fn a_step_with_a_gradient_that_is_not_finite_is_as_if_it_never_was() -> Result<(
 #[test]
 fn updating_many_tensors_takes_memory_for_few() -> Result<()> {
     let mut g = Graph::new();
-    let gradient = g.input("g", DType::F32, [64, 64])?;
+    let gradient = g.input("g", DType::F32, [1024, 1024])?;
     let weights = (0..20)
-        .map(|i| g.state(&i.to_string(), DType::F32, [64, 64]))
+        .map(|i| g.state(&i.to_string(), DType::F32, [1024, 1024]))
         .collect::<Result<Vec<_>>>()?;
     Optimizer::sgd(0.1).momentum(0.9).apply(&mut g, &weights, &[gradient; 20])?;
-    assert!(cpu().compile(&g)?.plan().arena_bytes() < 5 * 4 * 64 * 64);
+    assert!(cpu().compile(&g)?.plan().arena_bytes() < 5 * 4 * 1024 * 1024);
     Ok(())
 }
 

@@ -137,7 +137,8 @@ fn chain(len: usize) -> Result<Graph> {
 
 #[test]
 fn a_chain_takes_two_buffers_and_its_plan_names_the_kernels() -> Result<()> {
-    let program = cpu().compile(&chain(50)?)?;
+    let program =
+        cpu().compile_with(&chain(50)?, &isobit::CompileOptions::new().pin("cpu/tanh"))?;
     assert_eq!(program.plan().arena_bytes(), 8000);
     let line = program
         .plan()

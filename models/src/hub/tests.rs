@@ -80,14 +80,14 @@ fn a_download_fills_the_standard_cache_and_then_needs_no_network() {
     let folder = hub
         .fetch("owner/model", Some(&move |download| *seen.lock().unwrap() = download.done))
         .unwrap();
-    assert_eq!(folder.0, cache.path().join("models--owner--model/snapshots/abc"));
+    assert_eq!(folder.path(""), cache.path().join("models--owner--model/snapshots/abc"));
     assert_eq!(
         (std::fs::read(folder.path(folder::WEIGHTS)).unwrap(), *done.lock().unwrap()),
         (weights(), 3500)
     );
 
     log.lock().unwrap().clear();
-    assert_eq!(hub.fetch("owner/model", None).unwrap().0, folder.0);
+    assert_eq!(hub.fetch("owner/model", None).unwrap().path(""), folder.path(""));
     assert_eq!(*log.lock().unwrap(), [""; 0]);
 }
 
