@@ -35,29 +35,45 @@ TEXT = (
 STRIDE = 1021
 
 
+def rope_frequencies(rope: dict[str, Any], head_dim: int) -> Any:
+    pairs = torch.arange(0, head_dim, 2, dtype=torch.float64)
+    plain = rope["rope_theta"] ** (-pairs / head_dim)
+    if rope["rope_type"] == "default":
+        return plain
+    if rope["rope_type"] != "llama3":
+        raise ValueError(f"no f64 form of {rope['rope_type']} RoPE")
+    turns = rope["original_max_position_embeddings"] * plain / (2 * torch.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return kept * plain + (1 - kept) * plain / rope["factor"]
+
+
 def lift_to_f64(model: Any) -> None:
     """Even in an f64 model, transformers computes RMS norm and RoPE in f32."""
-    config = model.config
 
     def norm(self: Any, x: Any) -> Any:
         mean_square = x.pow(2).mean(-1, keepdim=True)
         return self.weight * x * torch.rsqrt(mean_square + self.variance_epsilon)
 
-    def angles(x: Any, position_ids: Any) -> tuple[Any, Any]:
-        pairs = torch.arange(0, config.head_dim, 2, dtype=torch.float64)
-        frequencies = config.rope_parameters["rope_theta"] ** (-pairs / config.head_dim)
+    def angles(self: Any, x: Any, position_ids: Any) -> tuple[Any, Any]:
+        head_dim = 2 * len(self.inv_freq)
+        frequencies = rope_frequencies(model.config.rope_parameters, head_dim)
         half = position_ids[..., None].double() * frequencies
         whole = torch.cat([half, half], -1)
         return whole.cos(), whole.sin()
 
     for module in model.modules():
-        if type(module).__name__ == "LlamaRMSNorm":
+        if type(module).__name__.endswith("RMSNorm"):
             module.forward = norm.__get__(module)
-    model.model.rotary_emb.forward = angles
+        elif type(module).__name__.endswith("RotaryEmbedding"):
+            module.forward = angles.__get__(module)
 
 
-def logits(tokens: list[int], dtype: Any) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+def logits(tokens: list[int], dtype: Any, name: str | Path = MODEL) -> Any:
+    # Eager attention would compute its softmax in f32.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, attn_implementation="sdpa"
+    )
     if dtype == torch.float64:
         lift_to_f64(model)
     with torch.no_grad():
