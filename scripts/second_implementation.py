@@ -2,7 +2,7 @@
 
 The pages are docs/contract.md, docs/contract-training.md and docs/ops.md. This program
 and the `contract` package share no code with isobit, so they check that those pages
-define the bits. Change them only from the pages. They need numpy and blake3.
+define the bits. Change them only from the pages. They need numpy, blake3 and gguf.
 """
 
 import math
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 from blake3 import blake3
 from contract import forward, statistics
@@ -37,8 +38,18 @@ def tensor_hash(x: Array, dtype: str) -> bytes:
     return blake3(text + shape + data.tobytes()).digest()
 
 
+def widened_blocks(dtype: str, shape: list[int], stream: int) -> Array:
+    """The format's makers define these values, so their package computes them."""
+    kind = gguf.GGMLQuantizationType[dtype.upper()]
+    sizes = gguf.quants.quant_shape_to_byte_shape(shape, kind)
+    words = random_bits(np.array([1, 0, stream, 0]), math.prod(sizes))
+    return np.asarray(gguf.quants.dequantize(words.astype("u1").reshape(sizes), kind))
+
+
 def make_input(dtype: str, sizes: str, fill: str, stream: int) -> Array:
     shape = [int(size) for size in sizes.split(",") if size]
+    if dtype.startswith("q"):
+        return widened_blocks(dtype, shape, stream)
     words = random_bits(np.array([1, 0, stream, 0]), math.prod(shape))
     if fill.startswith("2^"):
         x = cast((words >> 8).astype(F32) / 2**23 * F32(2.0 ** int(fill[2:])), dtype)

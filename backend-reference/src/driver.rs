@@ -65,12 +65,12 @@ impl<'a> Operands<'a> {
     /// Rule 2: reads the elements of a float input as f32.
     pub(crate) fn widened(&self, index: usize) -> impl Fn(usize) -> f32 + use<'a> {
         let dtype = self.dtype(index);
-        let (wide, narrow): (&[f32], &[u16]) =
-            if dtype.is_narrow() { (&[], self.input(index)) } else { (self.input(index), &[]) };
+        let (bytes, (size, len)) = (self.inputs[index], (dtype.size(), dtype.block_len()));
         move |i| match dtype {
-            DType::F16 => float::widen_f16(narrow[i]),
-            DType::BF16 => float::widen_bf16(narrow[i]),
-            _ => wide[i],
+            DType::F32 => f32::from_le_bytes(bytes.as_chunks().0[i]),
+            DType::F16 => float::widen_f16(u16::from_le_bytes(bytes.as_chunks().0[i])),
+            DType::BF16 => float::widen_bf16(u16::from_le_bytes(bytes.as_chunks().0[i])),
+            _ => isobit_core::blocks::element(dtype, &bytes[i / len * size..], i % len),
         }
     }
 }

@@ -18,7 +18,7 @@ mod vendor;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bench, conform, devices, diff, export, generate, logits, op, train};
+use commands::{bench, conform, devices, diff, export, generate, logits, op, train, verify};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]
@@ -37,6 +37,7 @@ enum Command {
     Generate(generate::Generate),
     Logits(logits::Logits),
     Train(train::Train),
+    Verify(verify::Verify),
     Op(op::Op),
     Conform(conform::Conform),
     Diff(diff::Diff),
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         Command::Generate(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Train(command) => command.run(),
+        Command::Verify(command) => command.run(),
         Command::Op(command) => command.run(),
         Command::Conform(command) => command.run(),
         Command::Diff(command) => command.run(),

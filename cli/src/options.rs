@@ -74,7 +74,7 @@ impl DeviceArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelSource {
-    /// A Hugging Face id, a folder, random:tiny or random:135m
+    /// A Hugging Face id, a folder, a GGUF file, random:tiny or random:135m
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
     /// The most tokens in a sequence [default: the model's limit, up to 8192]
@@ -88,11 +88,14 @@ impl ModelSource {
     }
 
     pub(crate) fn options(&self, compile: CompileOptions) -> ModelOptions {
-        let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-        let options =
-            ModelOptions::new().compile(compile).on_download(move |download| show(&bar, download));
-        self.context.into_iter().fold(options, ModelOptions::context)
+        self.context.into_iter().fold(loading(compile), ModelOptions::context)
     }
+}
+
+/// Options that show a download's progress.
+pub(crate) fn loading(compile: CompileOptions) -> ModelOptions {
+    let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+    ModelOptions::new().compile(compile).on_download(move |download| show(&bar, download))
 }
 
 #[derive(Args)]

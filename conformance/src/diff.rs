@@ -22,14 +22,14 @@ pub struct Divergence {
 /// Runs one step on `device`, compiled with `options`, and on the exact kernels of `against`.
 pub fn first_divergence(
     graph: &Graph,
-    inputs: &[(&str, Tensor)],
+    inputs: &[(impl AsRef<str>, Tensor)],
     device: &Device,
     options: &CompileOptions,
     against: &Device,
 ) -> Result<Option<Divergence>> {
     let run = |device: &Device, options: CompileOptions| {
         let mut instance = device.compile_with(graph, &options.trace_nodes(true))?.instance()?;
-        inputs.iter().try_for_each(|(name, tensor)| instance.set(name, tensor))?;
+        inputs.iter().try_for_each(|(name, tensor)| instance.set(name.as_ref(), tensor))?;
         instance.step().map(|()| instance).map_err(|error| error.about(device))
     };
     let (ours, theirs) = (run(device, options.clone())?, run(against, CompileOptions::new())?);

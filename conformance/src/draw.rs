@@ -91,6 +91,7 @@ impl Draw {
         match dtype {
             DType::I32 => self.fill(shape, Self::int),
             DType::Bool => self.fill(shape, |draw| draw.below(2) == 1),
+            _ if dtype.is_block() && self.data != Data::Bits => self.blocks(dtype, shape),
             _ if self.data == Data::Bits => {
                 Tensor::filled_by(TensorType::new(dtype, shape)?, |bytes| {
                     bytes.chunks_mut(4).for_each(|part| {
@@ -105,6 +106,20 @@ impl Draw {
             }
             _ => self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype),
         }
+    }
+
+    /// Any numbers, under scales of the kind of data being tried.
+    fn blocks(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let (ty, places) = (TensorType::new(dtype, shape)?, isobit_core::blocks::scales(dtype));
+        let scales = self.tensor(DType::F16, &[ty.len() / dtype.block_len(), places.len()])?;
+        Tensor::filled_by(ty, |bytes| {
+            bytes.fill_with(|| self.random.word() as u8);
+            for (i, scale) in scales.bytes().chunks(2).enumerate() {
+                bytes[i / places.len() * dtype.size() + places[i % places.len()]..][..2]
+                    .copy_from_slice(scale);
+            }
+            Ok(())
+        })
     }
 
     /// An f32 tensor.

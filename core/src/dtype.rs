@@ -19,11 +19,29 @@ pub enum DType {
     I32,
     /// One byte, 0 or 1.
     Bool,
+    /// GGUF's blocks of 32 elements of 8 bits with a scale.
+    Q8_0,
+    /// GGUF's blocks of 32 elements of 4 bits with a scale.
+    Q4_0,
+    /// GGUF's blocks of 32 elements of 4 bits with a scale and an offset.
+    Q4_1,
+    /// GGUF's blocks of 32 elements of 5 bits with a scale.
+    Q5_0,
+    /// GGUF's blocks of 256 elements of 4 bits, with a scale and an offset for each 32.
+    Q4K,
+    /// GGUF's blocks of 256 elements of 5 bits, with a scale and an offset for each 32.
+    Q5K,
+    /// GGUF's blocks of 256 elements of 6 bits, with a scale for each 16.
+    Q6K,
 }
 
 impl DType {
-    /// Every type.
+    /// Every type but the [blocks](Self::BLOCKS).
     pub const ALL: &[DType] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::Bool];
+
+    /// The storage types that pack runs of the last axis into blocks. In a graph, only a constant can have one.
+    pub const BLOCKS: &[DType] =
+        &[Self::Q8_0, Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q4K, Self::Q5K, Self::Q6K];
 
     /// The name used in messages, attributes and hashes.
     pub fn name(self) -> &'static str {
@@ -33,21 +51,49 @@ impl DType {
             Self::BF16 => "bf16",
             Self::I32 => "i32",
             Self::Bool => "bool",
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+            Self::Q4_1 => "q4_1",
+            Self::Q5_0 => "q5_0",
+            Self::Q4K => "q4_k",
+            Self::Q5K => "q5_k",
+            Self::Q6K => "q6_k",
         }
     }
 
-    /// Bytes per element.
+    /// Bytes per element, or per block.
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
             Self::Bool => 1,
+            Self::Q8_0 => 34,
+            Self::Q4_0 => 18,
+            Self::Q4_1 => 20,
+            Self::Q5_0 => 22,
+            Self::Q4K => 144,
+            Self::Q5K => 176,
+            Self::Q6K => 210,
         }
+    }
+
+    /// The elements in a block, or 1 for a type that has none.
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 => 32,
+            Self::Q4K | Self::Q5K | Self::Q6K => 256,
+            _ => 1,
+        }
+    }
+
+    /// Whether this is one of [`Self::BLOCKS`].
+    pub const fn is_block(self) -> bool {
+        self.block_len() > 1
     }
 
     /// Whether this is a storage type, which widens to f32 before any arithmetic.
     pub fn is_narrow(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16)
+        matches!(self, Self::F16 | Self::BF16) || self.is_block()
     }
 
     /// The type that ops compute in: f32 for a storage type, otherwise this type.
@@ -66,9 +112,9 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|dtype| dtype.name() == name).ok_or_else(|| {
-            Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
-        })
+        Self::ALL.iter().chain(Self::BLOCKS).copied().find(|dtype| dtype.name() == name).ok_or_else(
+            || Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool")),
+        )
     }
 }
 
@@ -91,6 +137,11 @@ impl TensorType {
             elements <= Self::MAX_ELEMENTS && elements.checked_mul(dtype.size()).is_some(),
             "shape {shape:?} is too large: a tensor holds at most {} elements",
             Self::MAX_ELEMENTS
+        );
+        let (row, block) = (shape.last().copied().unwrap_or(1), dtype.block_len());
+        ensure!(
+            row.is_multiple_of(block),
+            "{dtype} has blocks of {block}, which rows of {row} do not fill"
         );
         Ok(Self { dtype, shape })
     }
@@ -131,7 +182,7 @@ impl TensorType {
 
     /// The number of bytes that the elements take.
     pub fn byte_len(&self) -> usize {
-        self.len() * self.dtype.size()
+        self.len() / self.dtype.block_len() * self.dtype.size()
     }
 }
 

@@ -88,6 +88,7 @@ pub struct Graph {
     assignments: Vec<(Value, Value)>,
     names: HashSet<(&'static str, String)>,
     states: HashMap<String, Value>,
+    state_owner: Option<usize>,
     label: Arc<str>,
 }
 
@@ -104,7 +105,7 @@ impl Graph {
         dtype: DType,
         shape: impl Into<Vec<usize>>,
     ) -> Result<Value> {
-        let ty = TensorType::new(dtype, shape)?;
+        let ty = variable(TensorType::new(dtype, shape)?)?;
         self.claim("input", name)?;
         Ok(self.define(ty, Source::Input(name.into())))
     }
@@ -129,7 +130,7 @@ impl Graph {
         dtype: DType,
         shape: impl Into<Vec<usize>>,
     ) -> Result<Value> {
-        let ty = TensorType::new(dtype, shape)?;
+        let ty = variable(TensorType::new(dtype, shape)?)?;
         self.claim("state", name)?;
         let value = self.define(ty, Source::State(name.into()));
         self.states.insert(name.into(), value);
@@ -139,6 +140,12 @@ impl Graph {
     /// The state with this name, if the graph has declared it.
     pub fn find_state(&self, name: &str) -> Option<Value> {
         self.states.get(name).copied()
+    }
+
+    /// Notes which set of tensors the graph's state is meant for. Gives false if it is meant for another.
+    #[doc(hidden)]
+    pub fn adopt_state(&mut self, id: usize) -> bool {
+        *self.state_owner.get_or_insert(id) == id
     }
 
     /// Makes `state` hold `next` when a step ends.
@@ -155,7 +162,7 @@ impl Graph {
 
     /// Makes a value readable after a step.
     pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
-        self.ty(value)?;
+        variable(self.ty(value)?.clone())?;
         self.claim("output", name)?;
         self.outputs.push((name.into(), value));
         Ok(())
@@ -231,7 +238,13 @@ impl Graph {
         let given = self.types(inputs)?;
         let mut inputs = inputs.to_vec();
         for (i, input) in inputs.iter_mut().enumerate() {
-            if given[i].dtype().is_narrow() && !op.reads_narrow(i) {
+            if given[i].dtype().is_block() {
+                *input = if op.reads_blocks(i, &given[i], &attrs) {
+                    *input
+                } else {
+                    self.widened(*input)?
+                };
+            } else if given[i].dtype().is_narrow() && !op.reads_narrow(i) {
                 *input =
                     self.apply_named("cast", &[*input], &Attrs::new().with("dtype", DType::F32))?
                         [0];
@@ -242,6 +255,7 @@ impl Graph {
         call.outputs = op.infer(&call).map_err(|error| {
             Error::new(error.kind(), format!("{error}; the inputs are {}", type_list(&given)))
         })?;
+        call.outputs.iter().try_for_each(|ty| variable(ty.clone()).map(drop))?;
         if let Some(outputs) = op.rewrite(self, &call, &inputs)? {
             return self.expect_types(&call, outputs);
         }
@@ -251,6 +265,13 @@ impl Graph {
             call.outputs.iter().map(|ty| self.define(ty.clone(), source.clone())).collect();
         self.nodes.push(Node { call, inputs, outputs: outputs.clone(), label: self.label.clone() });
         Ok(outputs)
+    }
+
+    /// The f32 form of a constant.
+    fn widened(&mut self, value: Value) -> Result<Value> {
+        let Source::Constant(constant) = self.source(value)?.clone() else { return Ok(value) };
+        let ty = TensorType::new(DType::F32, constant.ty().shape())?;
+        Ok(self.constant(Constant::lazy(ty, move || constant.load()?.to_dtype(DType::F32))))
     }
 
     /// Appends the decomposition of `call`, and gives the values that stand for its outputs.
@@ -359,6 +380,11 @@ impl Graph {
         );
         Ok(())
     }
+}
+
+fn variable(ty: TensorType) -> Result<TensorType> {
+    ensure!(!ty.dtype().is_block(), "only a constant can be {}", ty.dtype());
+    Ok(ty)
 }
 
 fn count(least: usize, most: usize) -> String {

@@ -2,7 +2,7 @@
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `dtype`, `tensor`, `constant` | Element types, host tensors, and weights that load on demand |
+//! | `dtype`, `blocks`, `tensor`, `constant` | Element types, the values of GGUF blocks, host tensors, and weights that load on demand |
 //! | `graph`, `attr` | The graph builder and the attributes of a node |
 //! | `op`, `backward`, `bound` | What an op means ([`Op`]), its gradient, and how far a bounded kernel may stray |
 //! | `kernel`, `backend` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
@@ -13,6 +13,8 @@
 mod attr;
 mod backend;
 mod backward;
+#[doc(hidden)]
+pub mod blocks;
 mod bound;
 mod constant;
 mod dtype;

@@ -44,6 +44,11 @@ pub trait Op: Any + Send + Sync {
         false
     }
 
+    /// Whether a constant in [blocks](crate::DType::BLOCKS) stays so. Otherwise the host widens it when compiling.
+    fn reads_blocks(&self, _input: usize, _ty: &TensorType, _attrs: &Attrs) -> bool {
+        false
+    }
+
     /// Checks the inputs and attributes, and gives the output types.
     ///
     /// The builder adds the op's name and the input types to an error.

@@ -170,6 +170,14 @@ impl Tensor {
                 (DType::BF16, DType::F32) => map(self.bytes(), out, float::widen_bf16),
                 (DType::F32, DType::F16) => map(self.bytes(), out, float::narrow_f16),
                 (DType::F32, DType::BF16) => map(self.bytes(), out, float::narrow_bf16),
+                (from, DType::F32) if from.is_block() => {
+                    crate::blocks::widen(from, self.bytes(), bytemuck::cast_slice_mut(out))
+                }
+                (_, to) if to.is_block() => {
+                    return Err(Error::unsupported(format!(
+                        "isobit reads {to}, but does not quantise"
+                    )));
+                }
                 (from, to) => return Err(Error::invalid(format!("{from} to {to} needs a cast"))),
             }
             Ok(())
@@ -198,7 +206,7 @@ fn canonicalise(dtype: DType, bytes: &mut [u8]) {
             }
         }
         DType::Bool => bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0)),
-        DType::I32 => {}
+        _ => {}
     }
 }
 

@@ -46,8 +46,8 @@ pub use isobit_runtime::{
 #[cfg(feature = "models")]
 pub mod models {
     pub use isobit_models::{
-        Cancel, Conversation, Download, GenerateOptions, Generation, Message, Model, ModelOptions,
-        Stop, Token,
+        Batch, Cancel, Cause, Completion, Conversation, Download, GenerateOptions, Generation,
+        Message, Model, ModelOptions, Receipt, Stop, Token, Verdict,
     };
 }
 
@@ -90,6 +90,7 @@ pub mod extend {
 #[cfg(all(doctest, feature = "cpu", feature = "models", feature = "conformance"))]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/models.md")]
+#[doc = include_str!("../../docs/receipts.md")]
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/conformance.md")]
 struct Manual;

@@ -5,11 +5,13 @@ use isobit_ops::host::RopeTable;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::architecture::{self, Architecture};
 use crate::folder::{self, Folder};
 
-/// The sizes and settings of a Llama model.
+/// The sizes and settings of a model.
 #[derive(Clone)]
 pub(crate) struct Config {
+    pub(crate) architecture: &'static Architecture,
     pub(crate) vocabulary: usize,
     pub(crate) width: usize,
     pub(crate) feed_forward: usize,
@@ -19,7 +21,7 @@ pub(crate) struct Config {
     pub(crate) head_size: usize,
     pub(crate) max_positions: usize,
     pub(crate) eps: f32,
-    pub(crate) rope: RopeTable,
+    pub(crate) rope: Option<RopeTable>,
     pub(crate) tied: bool,
     pub(crate) attention_bias: bool,
     pub(crate) mlp_bias: bool,
@@ -28,10 +30,18 @@ pub(crate) struct Config {
 
 /// A JSON object in which null means absent.
 #[derive(Clone, Default, Deserialize)]
-struct Settings(serde_json::Map<String, Value>);
+pub(crate) struct Settings(serde_json::Map<String, Value>);
 
 impl Settings {
-    fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<Option<T>> {
+    pub(crate) fn new(map: serde_json::Map<String, Value>) -> Self {
+        Self(map)
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    pub(crate) fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<Option<T>> {
         let value = self.0.get(name).filter(|value| !value.is_null());
         value
             .map(T::deserialize)
@@ -39,11 +49,11 @@ impl Settings {
             .map_err(|error| Error::invalid(format!("`{name}`: {error}")))
     }
 
-    fn require<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<T> {
+    pub(crate) fn require<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<T> {
         self.get(name)?.ok_or_else(|| Error::invalid(format!("`{name}` is missing")))
     }
 
-    fn size(&self, name: &str, default: Option<usize>) -> Result<usize> {
+    pub(crate) fn size(&self, name: &str, default: Option<usize>) -> Result<usize> {
         let size = default
             .map_or_else(|| self.require(name), |default| Ok(self.get(name)?.unwrap_or(default)))?;
         ensure!((1..=i32::MAX as usize).contains(&size), "`{name}` cannot be {size}");
@@ -51,7 +61,7 @@ impl Settings {
     }
 
     /// Refuses a setting unless it is absent or has the value that we implement.
-    fn expect(&self, name: &str, implemented: Value) -> Result<()> {
+    pub(crate) fn expect(&self, name: &str, implemented: Value) -> Result<()> {
         match self.get::<Value>(name)? {
             Some(value)
                 if value != implemented
@@ -65,7 +75,17 @@ impl Settings {
         }
     }
 
-    fn stops(&self) -> Result<Vec<u32>> {
+    pub(crate) fn eps(&self, name: &str, default: f32) -> Result<f32> {
+        let eps: f32 = self.get(name)?.unwrap_or(default);
+        ensure!(eps >= 0.0 && eps.is_finite(), "`{name}` cannot be {eps}");
+        Ok(eps)
+    }
+
+    pub(crate) fn rope(&self, head_size: usize) -> Result<RopeTable> {
+        rope(self, head_size)
+    }
+
+    pub(crate) fn stops(&self) -> Result<Vec<u32>> {
         match self.0.get("eos_token_id") {
             Some(Value::Array(_)) => self.require("eos_token_id"),
             _ => Ok(self.get("eos_token_id")?.into_iter().collect()),
@@ -83,40 +103,11 @@ impl Config {
         Ok(config)
     }
 
-    /// The defaults are those of `transformers`.
     fn parse(settings: &Settings) -> Result<Self> {
-        settings.require::<&str>("model_type")?;
-        settings.expect("model_type", "llama".into())?;
-        settings.expect("hidden_act", "silu".into())?;
-        settings.expect("rope_interleaved", false.into())?;
+        let architecture = architecture::named("model_type", settings.require("model_type")?)?;
         settings.expect("quantization_config", Value::Null)?;
-
-        let (width, heads) =
-            (settings.size("hidden_size", None)?, settings.size("num_attention_heads", None)?);
-        let kv_heads = settings.size("num_key_value_heads", Some(heads))?;
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "{heads} attention heads cannot share {kv_heads} key-value heads"
-        );
-        let head_size = settings.size("head_dim", Some(width / heads))?;
-        let eps: f32 = settings.get("rms_norm_eps")?.unwrap_or(1e-6);
-        ensure!(eps >= 0.0 && eps.is_finite(), "`rms_norm_eps` cannot be {eps}");
-        Ok(Self {
-            vocabulary: settings.size("vocab_size", None)?,
-            width,
-            feed_forward: settings.size("intermediate_size", None)?,
-            layers: settings.size("num_hidden_layers", None)?,
-            heads,
-            kv_heads,
-            head_size,
-            max_positions: settings.size("max_position_embeddings", Some(2048))?,
-            eps,
-            rope: rope(settings, head_size)?,
-            tied: settings.get("tie_word_embeddings")?.unwrap_or(false),
-            attention_bias: settings.get("attention_bias")?.unwrap_or(false),
-            mlp_bias: settings.get("mlp_bias")?.unwrap_or(false),
-            stops: settings.stops()?,
-        })
+        settings.expect("is_causal", true.into())?;
+        (architecture.configure)(settings)
     }
 }
 
@@ -141,6 +132,13 @@ fn rope(settings: &Settings, head_size: usize) -> Result<RopeTable> {
             rope.require("high_freq_factor")?,
             rope.size("original_max_position_embeddings", None)?,
         ),
+        // With one list for every length and no scaling of attention, this is just a divisor for each frequency.
+        Some("longrope")
+            if rope.get("attention_factor")? == Some(1.0)
+                && rope.0.get("short_factor") == rope.0.get("long_factor") =>
+        {
+            table.scaled_each(&rope.require::<Vec<f32>>("short_factor")?)
+        }
         Some(other) => Err(Error::unsupported(format!(
             "RoPE type `{other}` is not supported; default, linear and llama3 are"
         ))),

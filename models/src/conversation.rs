@@ -3,10 +3,14 @@
 use isobit_core::{DType, Result, Tensor, TensorType, ensure};
 use isobit_runtime::{Instance, State};
 
+use crate::attention::in_slots;
+use crate::completion::Draw;
 use crate::recent::Recent;
 use crate::step::{self, Head};
-use crate::{GenerateOptions, Generation, Message, Model};
+use crate::{Completion, GenerateOptions, Generation, Message, Model, Token};
 
+/// Tokens of a prompt in one step.
+pub(crate) const PREFILL_CHUNK: usize = 192;
 /// Tokens in a step that needs logits for all of them. Its memory grows with the vocabulary.
 const SCORE_CHUNK: usize = 48;
 /// A full chunk of the prompt, its remainder, and one token.
@@ -20,6 +24,8 @@ pub struct Conversation {
     pub(crate) model: Model,
     /// Made at the first step.
     state: Option<State>,
+    /// Which of the state's caches is its own.
+    slot: usize,
     /// That of the weights that filled the cache.
     revision: u64,
     instances: Recent<(usize, Head), Instance>,
@@ -29,7 +35,17 @@ pub struct Conversation {
 impl Conversation {
     pub(crate) fn new(model: &Model) -> Self {
         let (revision, instances) = (model.revision(), Recent::new(CACHED_INSTANCES));
-        Self { model: model.clone(), state: None, revision, instances, cached: Vec::new() }
+        Self { model: model.clone(), state: None, slot: 0, revision, instances, cached: Vec::new() }
+    }
+
+    /// One whose cache is among others in `state`.
+    pub(crate) fn in_slot(model: &Model, state: &State, slot: usize) -> Self {
+        Self { state: Some(state.clone()), slot, ..Self::new(model) }
+    }
+
+    /// Frees the memory of its steps, and keeps its cache.
+    pub(crate) fn release_memory(&mut self) {
+        self.instances = Recent::new(CACHED_INSTANCES);
     }
 
     /// Empties the cache if the weights have changed since it was filled.
@@ -56,13 +72,48 @@ impl Conversation {
         prompt: &[u32],
         options: &GenerateOptions,
     ) -> Result<Generation<'_>> {
-        self.model.check_prompt(prompt)?;
-        options.sampling.check()?;
+        let completion = Completion::new(&self.model, prompt, options)?;
+        self.keep_start_of(prompt);
+        Ok(Generation { conversation: self, completion })
+    }
+
+    pub(crate) fn keep_start_of(&mut self, prompt: &[u32]) {
         // The last token runs again even if it is cached, since its logits were not kept.
         let shared =
             self.cached.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
         self.truncate(shared);
-        Ok(Generation::new(self, prompt, options))
+    }
+
+    /// The next token of a completion whose start is cached, unless it has ended.
+    pub(crate) fn advance(&mut self, completion: &mut Completion) -> Result<Option<Token>> {
+        self.follow_weights();
+        while !completion.has_ended() {
+            let pending = &completion.sequence[self.cached.len()..];
+            if pending.len() > PREFILL_CHUNK {
+                self.feed(&pending[..PREFILL_CHUNK], Head::None, None)?;
+                continue;
+            }
+            let (key, context) = (
+                Tensor::new([1, 4], &completion.key(completion.sequence.len()))?,
+                self.model.context(),
+            );
+            let step = self.feed(
+                pending,
+                Head::Next(vec![completion.options.sampling]),
+                Some(("key", key)),
+            )?;
+            return completion
+                .accept(Draw::all(step, completion.options.hash)?[0], context)
+                .map(Some);
+        }
+        Ok(None)
+    }
+
+    /// Notes that a step has added `tokens` to the cache.
+    pub(crate) fn record(&mut self, tokens: &[u32]) -> Result<()> {
+        self.model.expect_revision(self.revision)?;
+        self.cached.extend(tokens);
+        Ok(())
     }
 
     /// The tokens whose keys and values are cached. The last token generated is not yet among them.
@@ -113,11 +164,16 @@ impl Conversation {
     ) -> Result<&Instance> {
         let state = self.state.take().map_or_else(|| self.model.new_state(), Ok)?;
         let state = self.state.insert(state);
-        let bind = || self.model.program(tokens.len(), head)?.bind(state);
-        let instance = self.instances.get_or((tokens.len(), head), bind)?;
-        for (name, tensor) in step::inputs(tokens, self.cached.len())?.into_iter().chain(extra) {
-            instance.set(name, &tensor)?;
-        }
+        let bind = || {
+            self.model
+                .program(tokens.len(), &head)?
+                .bind_renamed(state, |name| in_slots(name, &[self.slot]))
+        };
+        let instance = self.instances.get_or((tokens.len(), head.clone()), bind)?;
+        step::inputs(&[(tokens, self.cached.len())])?
+            .iter()
+            .try_for_each(|(name, tensor)| instance.set(name, tensor))?;
+        extra.map(|(name, tensor)| instance.set(name, &tensor)).transpose()?;
         instance.step()?;
         self.model.expect_revision(self.revision)?;
         self.cached.extend(tokens);

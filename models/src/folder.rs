@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use isobit_core::{Error, Result};
+use isobit_core::{Error, Hash, Hasher, Result};
 use serde::de::DeserializeOwned;
+
+use crate::data_file::DataFile;
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -60,14 +62,37 @@ impl Folder {
         )
     }
 
+    fn bytes(&self, file: &str) -> Result<Vec<u8>> {
+        /// The largest tokenizers take about 35 MB.
+        const MAX_BYTES: u64 = 256 << 20;
+        let file = DataFile::open(&self.path(file))?;
+        if file.len() > MAX_BYTES {
+            return Err(invalid(
+                file.path(),
+                format!("has {} bytes, and the limit is {MAX_BYTES}", file.len()),
+            ));
+        }
+        let mut bytes = vec![0; file.len() as usize];
+        file.read(0, &mut bytes).map(|()| bytes)
+    }
+
+    /// The hash of each file on the disk, besides the weights, that a model is made from.
+    pub(crate) fn hashes(&self) -> Result<BTreeMap<String, Hash>> {
+        let index = Some(WEIGHTS_INDEX).filter(|_| !self.has(WEIGHTS));
+        let present =
+            DOCUMENTS.into_iter().chain(index).filter(|file| self.held.is_none() && self.has(file));
+        present
+            .map(|file| Ok((file.into(), Hasher::default().bytes(&self.bytes(file)?).finish())))
+            .collect()
+    }
+
     /// A text file, without a byte-order mark.
     pub(crate) fn text(&self, file: &str) -> Result<String> {
         let path = self.path(file);
         if let Some(held) = &self.held {
             return held.get(file).cloned().ok_or_else(|| Error::io(&path, "is missing"));
         }
-        let bytes = std::fs::read(&path).map_err(|error| unreadable(&path, &error))?;
-        refuse_lfs_stub(&path, &bytes)?;
+        let bytes = self.bytes(file)?;
         let text = std::str::from_utf8(&bytes)
             .map_err(|_| invalid(&path, "is not UTF-8; save it as UTF-8"))?;
         Ok(text.strip_prefix('\u{feff}').unwrap_or(text).into())

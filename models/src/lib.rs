@@ -4,27 +4,37 @@
 //! |---|---|
 //! | `model`, `options` | [`Model`]: loaded once, and shared |
 //! | `conversation`, `generation` | One sequence with its KV cache, and the stream of its tokens |
-//! | `llama`, `network`, `parameters` | The architecture, the layers that it is written in, and its tensors |
+//! | `completion`, `batch` | What a prompt has generated, and several prompts at once |
+//! | `receipt` | Records of a run that anyone can verify |
+//! | `architecture` | Llama, Qwen2, Qwen3 and GPT-2 |
+//! | `network`, `attention`, `parameters` | The layers that those are written in, and their tensors |
 //! | `step` | The graph of one step of generation |
 //! | `trainable`, `train`, `save` | Weights that can change, fine-tuning, and writing a folder |
-//! | `folder`, `config`, `weights` | Reading a Hugging Face folder |
+//! | `folder`, `config`, `weights`, `data_file` | Reading a Hugging Face folder |
+//! | `gguf` | Reading a GGUF file as such a folder |
 //! | `text`, `chat` | The tokenizer and the chat template |
 //! | `hub`, `random` | Models that are downloaded, and models that are seeded |
 //! | `recent` | The small cache of programs and instances |
 
+mod architecture;
+mod attention;
+mod batch;
 mod chat;
+mod completion;
 mod config;
 mod conversation;
+mod data_file;
 mod folder;
 mod generation;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
-mod llama;
 mod model;
 mod network;
 mod options;
 mod parameters;
 mod random;
+mod receipt;
 mod recent;
 mod save;
 mod step;
@@ -33,11 +43,14 @@ mod train;
 mod trainable;
 mod weights;
 
+pub use batch::Batch;
 pub use chat::Message;
+pub use completion::Completion;
 pub use conversation::Conversation;
 pub use generation::{Generation, Stop, Token};
 pub use model::Model;
 pub use options::{Cancel, Download, GenerateOptions, ModelOptions};
+pub use receipt::{Cause, Receipt, Verdict};
 pub use train::{
     Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
 };

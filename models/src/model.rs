@@ -1,10 +1,11 @@
 //! A loaded model.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{Error, Graph, Result, Tensor, ensure};
+use isobit_core::{Error, Graph, Hash, Result, Tensor, ensure};
 use isobit_ops::Sampling;
 use isobit_runtime::{CompileOptions, Device, Program};
 
@@ -20,7 +21,6 @@ use crate::weights::{Safetensors, Weights};
 use crate::{Conversation, Message, ModelOptions, random};
 
 const DEFAULT_CONTEXT: usize = 8192;
-const GREEDY: Head = Head::Next(Sampling::greedy());
 const CACHED_PROGRAMS: usize = 16;
 
 /// A language model with its weights on a device. Clones are cheap, and threads can share one.
@@ -38,6 +38,8 @@ pub(crate) struct Text {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     documents: Documents,
+    /// What it was loaded as, and the hashes of its files other than the weights.
+    pub(crate) origin: (String, BTreeMap<String, Hash>),
 }
 
 struct Loaded {
@@ -48,10 +50,11 @@ struct Loaded {
     /// Greedy decoding. Holding it keeps the packed weights on the device.
     decode: Program,
     programs: Mutex<Recent<(usize, Head), Program>>,
+    bounded: Mutex<BTreeSet<String>>,
 }
 
 impl Model {
-    /// Loads a folder, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, `random:tiny`
+    /// Loads a folder, a GGUF file, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, `random:tiny`
     /// or `random:135m`.
     pub fn load(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_with(model, device, &ModelOptions::new())
@@ -72,10 +75,11 @@ impl Model {
         compile: &CompileOptions,
     ) -> Result<Self> {
         let decode =
-            device.compile_with(&step::graph(&network, network.context, 1, GREEDY)?, compile)?;
+            device.compile_with(&step::graph(&network, network.context, 1, &greedy())?, compile)?;
         let (device, compile) = (device.clone(), compile.clone());
+        let bounded = Mutex::new(decode.plan().bounded_kernels().into_iter().collect());
         let programs = Mutex::new(Recent::new(CACHED_PROGRAMS));
-        Ok(Self(Arc::new(Loaded { network, text, device, compile, decode, programs })))
+        Ok(Self(Arc::new(Loaded { network, text, device, compile, decode, programs, bounded })))
     }
 
     /// Starts a sequence with an empty cache of its own.
@@ -143,17 +147,22 @@ impl Model {
     }
 
     /// The graph that takes `tokens` from an empty cache to their logits, with its inputs.
-    pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(&'static str, Tensor)>)> {
+    pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(String, Tensor)>)> {
         self.check_prompt(tokens)?;
         Ok((
-            step::graph(&self.0.network, tokens.len(), tokens.len(), Head::Logits)?,
-            step::inputs(tokens, 0)?.into(),
+            step::graph(&self.0.network, tokens.len(), tokens.len(), &Head::Logits)?,
+            step::inputs(&[(tokens, 0)])?,
         ))
     }
 
     /// The program that decodes one token greedily. Its plan shows the kernels in use.
     pub fn decode_program(&self) -> &Program {
         &self.0.decode
+    }
+
+    /// The bounded kernels in any program that it has compiled so far. With none, its results are the reference's.
+    pub fn bounded_kernels(&self) -> Vec<String> {
+        self.0.bounded.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     pub(crate) fn network(&self) -> &Network {
@@ -178,15 +187,21 @@ impl Model {
     }
 
     pub(crate) fn compile(&self, graph: &Graph) -> Result<Program> {
-        self.0.device.compile_with(graph, &self.0.compile)
+        let program = self.0.device.compile_with(graph, &self.0.compile)?;
+        self.0
+            .bounded
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(program.plan().bounded_kernels());
+        Ok(program)
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
         &self.0.text.tokenizer
     }
 
-    pub(crate) fn program(&self, tokens: usize, head: Head) -> Result<Program> {
-        if (tokens, head) == (1, GREEDY) {
+    pub(crate) fn program(&self, tokens: usize, head: &Head) -> Result<Program> {
+        if (tokens, head) == (1, &greedy()) {
             return Ok(self.0.decode.clone());
         }
         let compile = || self.compile(&step::graph(&self.0.network, self.context(), tokens, head)?);
@@ -194,7 +209,7 @@ impl Model {
             .programs
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .get_or((tokens, head), compile)
+            .get_or((tokens, head.clone()), compile)
             .cloned()
     }
 
@@ -222,37 +237,51 @@ impl Model {
 }
 
 fn read(model: &Path, options: &ModelOptions) -> Result<Parts> {
-    if let Some(name) = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX)) {
-        let mut parts = read_parts(&random::folder(name)?, || Ok(random::RandomWeights), options)?;
-        if let Some(text) = Arc::get_mut(&mut parts.text) {
-            text.tokenizer = Tokenizer::Bytes;
+    let random = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX));
+    let (folder, weights): (_, Box<dyn Weights>) = match random {
+        Some(name) => (random::folder(name)?, Box::new(random::RandomWeights)),
+        None if model.exists() && !model.is_dir() => {
+            with_standard_mode(|| crate::gguf::open(model))?
         }
-        return Ok(parts);
+        None => {
+            let folder = locate(model, options)?;
+            // A model that cannot run is refused for that, before its weights are looked for.
+            with_standard_mode(|| Config::read(&folder))?;
+            let weights = Safetensors::open(&folder)?;
+            (folder, Box::new(weights))
+        }
+    };
+    let mut parts = read_parts(&folder, weights, options)?;
+    if let Some(text) = Arc::get_mut(&mut parts.text) {
+        text.origin.0 = model.to_string_lossy().into();
+        random.inspect(|_| text.tokenizer = Tokenizer::Bytes);
     }
-    let folder = locate(model, options)?;
-    read_parts(&folder, || Safetensors::open(&folder), options)
+    Ok(parts)
 }
 
-pub(crate) fn read_parts<W: Weights + 'static>(
+pub(crate) fn read_parts(
     folder: &Folder,
-    weights: impl FnOnce() -> Result<W>,
+    weights: Box<dyn Weights>,
     options: &ModelOptions,
 ) -> Result<Parts> {
     with_standard_mode(|| {
         let config = Config::read(folder)?;
         let context = context(&config, options)?;
-        let network = Network::new(config, Parameters::fixed(weights()?), context)?;
+        let network = Network::new(config, Parameters::fixed(weights), context)?;
         let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
-        Ok(Parts {
-            network,
-            text: Arc::new(Text { tokenizer, template, documents: folder.documents()? }),
-        })
+        let (documents, origin) = (folder.documents()?, (String::new(), folder.hashes()?));
+        Ok(Parts { network, text: Arc::new(Text { tokenizer, template, documents, origin }) })
     })
+}
+
+fn greedy() -> Head {
+    Head::Next(vec![Sampling::greedy()])
 }
 
 fn context(config: &Config, options: &ModelOptions) -> Result<usize> {
     let limit = config.max_positions;
-    let context = options.context.unwrap_or(limit.min(DEFAULT_CONTEXT));
+    let context =
+        options.context.unwrap_or(limit.min(options.context_up_to.unwrap_or(DEFAULT_CONTEXT)));
     ensure!(
         (1..=limit).contains(&context),
         "the context must be from 1 to the model's {limit} tokens, not {context}"
@@ -264,11 +293,6 @@ fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
     if model.is_dir() {
         return Ok(Folder::at(model));
     }
-    ensure!(
-        !model.exists(),
-        "{} is a file; give the folder that holds config.json and the safetensors",
-        model.display()
-    );
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
@@ -277,7 +301,10 @@ fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
         id.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
     });
     let id = id.ok_or_else(|| {
-        Error::io(model, "there is no such folder, and it is not a Hugging Face id like owner/name")
+        Error::io(
+            model,
+            "there is no such folder or file, and it is not a Hugging Face id like owner/name",
+        )
     })?;
     #[cfg(feature = "hub")]
     return crate::hub::fetch(id, options.on_download.as_deref());

@@ -1,10 +1,13 @@
 //! The layers that an architecture is written in. Hidden states are `[sequences × tokens, width]`.
 
-use isobit_core::{Constant, DType, Graph, Result, Value};
-use isobit_ops::Ops;
+use std::sync::{Arc, OnceLock};
 
+use isobit_core::{Attrs, Constant, DType, Error, Graph, Result, TensorType, Value, ensure};
+use isobit_ops::Ops;
+use isobit_ops::host::RopeTable;
+
+use crate::attention::{Attention, Span};
 use crate::config::Config;
-use crate::llama;
 use crate::parameters::Parameters;
 
 /// A model's settings and tensors.
@@ -13,62 +16,70 @@ pub(crate) struct Network {
     pub(crate) context: usize,
     pub(crate) parameters: Parameters,
     /// RoPE's cosines and sines.
-    angles: [Constant; 2],
+    angles: Option<[Constant; 2]>,
 }
 
-/// Where a step's tokens sit in their sequences, which all have the same length. The values are i32.
-#[derive(Clone, Copy)]
-pub(crate) struct Span {
-    pub(crate) sequences: usize,
-    /// Each token's position, `[tokens]`.
-    pub(crate) positions: Value,
-    /// How many keys each token sees: its position plus one.
-    pub(crate) visible: Value,
-    /// The tokens that the KV cache holds, and the first token's position. Without it, sequences start here.
-    pub(crate) cache: Option<(usize, Value)>,
+/// They are computed when first compiled, by when the tensors have shown that the config's sizes are real.
+fn lazy_angles(rope: &RopeTable, context: usize) -> Result<[Constant; 2]> {
+    let (ty, tables) = (
+        TensorType::new(DType::F32, [context, rope.frequencies().len()])?,
+        Arc::new(OnceLock::new()),
+    );
+    Ok([0, 1].map(|which| {
+        let (rope, tables) = (rope.clone(), tables.clone());
+        Constant::lazy(ty.clone(), move || {
+            let (cos, sin) = tables.get_or_init(|| rope.cos_sin(context)).clone()?;
+            Ok(if which == 0 { cos } else { sin })
+        })
+    }))
 }
 
 impl Network {
     pub(crate) fn new(config: Config, parameters: Parameters, context: usize) -> Result<Self> {
-        let (cos, sin) = config.rope.cos_sin(context)?;
-        Ok(Self { config, context, parameters, angles: [cos.into(), sin.into()] })
+        let angles = config.rope.as_ref().map(|rope| lazy_angles(rope, context)).transpose()?;
+        Ok(Self { config, context, parameters, angles })
     }
 
-    /// From ids to hidden states, adding to the KV cache if there is one.
+    /// From ids to hidden states, adding to the KV caches if there are any.
     pub(crate) fn hidden(&self, g: &mut Graph, tokens: Value, span: Span) -> Result<Value> {
         g.set_label("embedding");
-        let [cos, sin] = self.angles.each_ref().map(|table| g.constant(table));
-        let angles = [g.gather(cos, span.positions)?, g.gather(sin, span.positions)?];
-        let hidden =
-            llama::hidden(&mut Layers { g, network: self }, tokens, &Attention { span, angles })?;
+        let attention = Attention::new(g, span, self.angles.as_ref())?;
+        let hidden = (self.config.architecture.hidden)(
+            &mut Layers { g, network: self },
+            tokens,
+            &attention,
+        )?;
         g.set_label("head");
         Ok(hidden)
     }
 
     /// From hidden states to logits.
     pub(crate) fn logits(&self, g: &mut Graph, hidden: Value) -> Result<Value> {
-        llama::logits(&mut Layers { g, network: self }, hidden)
+        (self.config.architecture.logits)(&mut Layers { g, network: self }, hidden)
     }
 
     /// From i32 `[sequences, tokens]` to `[sequences, tokens, vocabulary]`, with no cache.
     pub(crate) fn forward(&self, g: &mut Graph, tokens: Value) -> Result<Value> {
-        let (ty, context) = (g.ty(tokens)?, self.context);
-        let (&[sequences, len], DType::I32) = (ty.shape(), ty.dtype()) else {
-            return Err(isobit_core::Error::invalid(format!(
-                "the tokens are {ty}, not i32[sequences, tokens]"
-            )));
+        let ty = g.ty(tokens)?;
+        let (&[sequences @ (1..), len], DType::I32) = (ty.shape(), ty.dtype()) else {
+            return Err(Error::invalid(format!("the tokens are {ty}, not i32[sequences, tokens]")));
         };
-        isobit_core::ensure!(
-            len <= context,
-            "sequences of {len} tokens do not fit the context of {context}"
-        );
-        let counts: Vec<i32> = (1..=len as i32).collect();
-        let (positions, visible) =
-            (g.arange(len)?, g.constant(isobit_core::Tensor::new([len], &counts)?));
-        let flat = g.flatten(tokens)?;
-        let hidden = self.hidden(g, flat, Span { sequences, positions, visible, cache: None })?;
+        self.check_length(len)?;
+        let positions = g.arange(len)?;
+        let positions = g.broadcast_to(positions, &[sequences, len])?;
+        let (tokens, positions) = (g.flatten(tokens)?, g.flatten(positions)?);
+        let hidden = self.hidden(g, tokens, Span { sequences, positions, caches: Vec::new() })?;
         let logits = self.logits(g, hidden)?;
         g.reshape(logits, &[sequences, len, self.config.vocabulary])
+    }
+
+    pub(crate) fn check_length(&self, len: usize) -> Result<()> {
+        ensure!(
+            len <= self.context,
+            "sequences of {len} tokens do not fit the context of {}",
+            self.context
+        );
+        Ok(())
     }
 }
 
@@ -101,52 +112,31 @@ impl<'a> Layers<'a> {
     ) -> Result<Value> {
         let weight = self.tensor(name, "weight", &[outputs, self.g.ty(x)?.row_len()])?;
         let product = self.g.linear(x, weight)?;
-        if !biased {
-            return Ok(product);
-        }
-        let bias = self.tensor(name, "bias", &[outputs])?;
-        self.g.add(product, bias)
+        if biased { self.add_bias(name, product) } else { Ok(product) }
+    }
+
+    /// A linear layer with a bias, whose weight is `[inputs, outputs]`.
+    pub(crate) fn conv1d(&mut self, name: &str, x: Value, outputs: usize) -> Result<Value> {
+        let weight = self.tensor(name, "weight", &[self.g.ty(x)?.row_len(), outputs])?;
+        let turned = self.network.parameters.is_turned(&format!("{name}.weight"));
+        let product =
+            self.g.op("matmul", &[x, weight], &Attrs::new().with("transpose_b", turned))?;
+        self.add_bias(name, product)
+    }
+
+    fn add_bias(&mut self, name: &str, x: Value) -> Result<Value> {
+        let bias = self.tensor(name, "bias", &[self.g.ty(x)?.row_len()])?;
+        self.g.add(x, bias)
     }
 
     pub(crate) fn rms_norm(&mut self, name: &str, x: Value) -> Result<Value> {
         let weight = self.tensor(name, "weight", &[self.g.ty(x)?.row_len()])?;
         self.g.rms_norm(x, weight, self.network.config.eps)
     }
-}
 
-/// What every layer's attention shares.
-pub(crate) struct Attention {
-    span: Span,
-    angles: [Value; 2],
-}
-
-impl Attention {
-    /// Causal attention with RoPE. The inputs and the result have a row for each token, with its heads side by side.
-    pub(crate) fn apply(
-        &self,
-        net: &mut Layers<'_>,
-        layer: usize,
-        [q, k, v]: [Value; 3],
-    ) -> Result<Value> {
-        let (&Config { heads, kv_heads, head_size, .. }, g) = (net.config(), &mut *net.g);
-        let (Span { sequences, positions, visible, cache }, [cos, sin]) = (self.span, self.angles);
-        let tokens = g.ty(positions)?.len();
-        let mut by_head = |x, heads| {
-            let split = g.reshape(x, &[sequences, tokens, heads, head_size])?;
-            g.transpose(split, &[0, 2, 1, 3])
-        };
-        let (q, k, mut values) = (by_head(q, heads)?, by_head(k, kv_heads)?, by_head(v, kv_heads)?);
-        let (q, mut keys) = (g.rope(q, cos, sin)?, g.rope(k, cos, sin)?);
-        if let Some((capacity, start)) = cache {
-            for (name, new) in [("keys", &mut keys), ("values", &mut values)] {
-                let shape = [sequences, kv_heads, capacity, head_size];
-                let cache = g.state(&format!("layer.{layer}.{name}"), DType::F32, shape)?;
-                *new = g.write(cache, *new, start, 2)?;
-                g.assign(cache, *new)?;
-            }
-        }
-        let mixed = g.attention(q, keys, values, visible)?;
-        let mixed = g.transpose(mixed, &[0, 2, 1, 3])?;
-        g.reshape(mixed, &[sequences * tokens, heads * head_size])
+    pub(crate) fn layer_norm(&mut self, name: &str, x: Value) -> Result<Value> {
+        let row = [self.g.ty(x)?.row_len()];
+        let (weight, bias) = (self.tensor(name, "weight", &row)?, self.tensor(name, "bias", &row)?);
+        self.g.layer_norm(x, weight, bias, self.network.config.eps)
     }
 }

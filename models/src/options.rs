@@ -10,6 +10,7 @@ use isobit_runtime::CompileOptions;
 #[derive(Clone, Default)]
 pub struct ModelOptions {
     pub(crate) context: Option<usize>,
+    pub(crate) context_up_to: Option<usize>,
     pub(crate) compile: CompileOptions,
     pub(crate) on_download: Option<Arc<OnDownload>>,
 }
@@ -39,6 +40,12 @@ impl ModelOptions {
     #[must_use]
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
+    }
+
+    /// A context of this many tokens, or the model's limit if that is less.
+    #[must_use]
+    pub fn context_up_to(self, tokens: usize) -> Self {
+        Self { context: None, context_up_to: Some(tokens), ..self }
     }
 
     /// How the model's graphs are compiled.
@@ -72,6 +79,7 @@ pub struct GenerateOptions {
     pub(crate) stream: u32,
     pub(crate) hash: bool,
     pub(crate) ignore_stops: bool,
+    pub(crate) stop_tokens: Vec<u32>,
     pub(crate) cancel: Cancel,
 }
 
@@ -115,6 +123,12 @@ impl GenerateOptions {
     #[must_use]
     pub fn ignore_stops(self, ignore: bool) -> Self {
         Self { ignore_stops: ignore, ..self }
+    }
+
+    /// Also stops at any of these tokens.
+    #[must_use]
+    pub fn stop_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
+        Self { stop_tokens: tokens.into(), ..self }
     }
 
     /// Ends the generation when `cancel` is triggered.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use isobit_core::{DType, Error, Result, Tensor, TensorType};
+use isobit_core::{DType, Error, ErrorKind, Result, Tensor, TensorType};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use crate::Model;
@@ -14,7 +14,7 @@ use crate::folder::{self, invalid};
 const SUFFIX: &str = ".partial";
 
 /// Writes beside `path`, and renames when all is on the disk.
-fn write_whole(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+pub(crate) fn write_whole(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let failed = |error: std::io::Error| Error::io(path, error.kind());
     let parent =
         path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -72,8 +72,22 @@ pub(crate) fn write_tensors(
             |bytes: &[u8]| file.write_all(bytes).map_err(|error| Error::io(path, error));
         write(&(header.len() as u64).to_le_bytes())?;
         write(&header)?;
-        tensors.iter().try_for_each(|(name, _)| write(load(name)?.bytes()))
+        tensors.iter().try_for_each(|(name, _)| write(finite(path, name, load(name)?)?.bytes()))
     })
+}
+
+/// An update can overflow the weights before any loss shows it. Those must not replace good ones.
+fn finite(path: &Path, name: &str, tensor: Tensor) -> Result<Tensor> {
+    if tensor
+        .values::<f32>()
+        .is_ok_and(|values| !values.iter().fold(true, |all, x| all & x.is_finite()))
+    {
+        return Err(Error::new(
+            ErrorKind::Diverged,
+            format!("`{name}` is not finite, so {} was not written", path.display()),
+        ));
+    }
+    Ok(tensor)
 }
 
 impl Model {

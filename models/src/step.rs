@@ -4,37 +4,54 @@ use isobit_core::{DType, Graph, Result, Tensor, Value};
 use isobit_ops::{Ops, Sampling};
 use isobit_runtime::Instance;
 
-use crate::network::{Network, Span};
+use crate::attention::{Cache, Span};
+use crate::network::Network;
 
-/// What a step gives besides filling the cache.
-#[derive(Clone, Copy, PartialEq)]
+/// What a step gives besides filling the caches.
+#[derive(Clone, PartialEq)]
 pub(crate) enum Head {
     None,
     /// `logits` for every token.
     Logits,
     /// `logprobs`: for every token, the log-probability of the one in `targets`.
     Score,
-    /// For the last token: `logits`, a `token` drawn with `key`, and its `logprobs`.
-    Next(Sampling),
+    /// For each sequence's last token: `logits`, a `token` drawn with `key` and its own settings, and its `logprobs`.
+    Next(Vec<Sampling>),
+    /// For every token: `logits`, and a `token` drawn with `key`.
+    Replay(Sampling),
 }
 
+impl Head {
+    fn sequences(&self) -> usize {
+        if let Self::Next(each) = self { each.len() } else { 1 }
+    }
+}
+
+/// The name of an input that each sequence has.
+fn own(name: &str, sequence: usize) -> String {
+    if sequence == 0 { name.into() } else { format!("{name}.{sequence}") }
+}
+
+/// A step that adds `tokens` to each sequence.
 pub(crate) fn graph(
     network: &Network,
     capacity: usize,
     tokens: usize,
-    head: Head,
+    head: &Head,
 ) -> Result<Graph> {
-    let mut g = Graph::new();
-    let mut per_token = |name| g.input(name, DType::I32, [tokens]);
-    let (ids, positions, visible) =
-        (per_token("tokens")?, per_token("positions")?, per_token("visible")?);
-    let span = Span {
-        sequences: 1,
-        positions,
-        visible,
-        cache: Some((capacity, g.input("start", DType::I32, [])?)),
+    let (mut g, sequences) = (Graph::new(), head.sequences());
+    let rows = sequences * tokens;
+    let (ids, positions) =
+        (g.input("tokens", DType::I32, [rows])?, g.input("positions", DType::I32, [rows])?);
+    let cache = |i| {
+        let (visible, start) = (
+            g.input(&own("visible", i), DType::I32, [tokens])?,
+            g.input(&own("start", i), DType::I32, [])?,
+        );
+        Ok(Cache { capacity, start, visible })
     };
-    let hidden = network.hidden(&mut g, ids, span)?;
+    let caches = (0..sequences).map(cache).collect::<Result<_>>()?;
+    let hidden = network.hidden(&mut g, ids, Span { sequences, positions, caches })?;
     match head {
         Head::None => {}
         Head::Logits => {
@@ -46,18 +63,34 @@ pub(crate) fn graph(
                 (network.logits(&mut g, hidden)?, g.input("targets", DType::I32, [tokens])?);
             output_logprobs(&mut g, logits, targets)?;
         }
-        Head::Next(sampling) => {
-            let last = g.slice(hidden, 0, tokens as i64 - 1, tokens as i64)?;
-            let (logits, key) =
-                (network.logits(&mut g, last)?, g.input("key", DType::I32, [1, 4])?);
-            let token = g.sample(logits, key, sampling)?;
+        Head::Next(each) => {
+            let split = g.reshape(hidden, &[sequences, tokens, network.config.width])?;
+            let last = g.slice(split, 1, tokens as i64 - 1, tokens as i64)?;
+            let last = g.reshape(last, &[sequences, network.config.width])?;
+            let logits = network.logits(&mut g, last)?;
+            let token = output_draws(&mut g, logits, each)?;
             output_logprobs(&mut g, logits, token)?;
-            let row = g.reshape(logits, &[network.config.vocabulary])?;
-            g.output("token", token)?;
-            g.output("logits", row)?;
+        }
+        Head::Replay(sampling) => {
+            let logits = network.logits(&mut g, hidden)?;
+            output_draws(&mut g, logits, &vec![*sampling; tokens])?;
         }
     }
     Ok(g)
+}
+
+/// Outputs the logits, and a token for each of their rows.
+fn output_draws(g: &mut Graph, logits: Value, each: &[Sampling]) -> Result<Value> {
+    let (key, mut start, mut parts) = (g.input("key", DType::I32, [each.len(), 4])?, 0, Vec::new());
+    for alike in each.chunk_by(|a, b| a == b) {
+        let end = start + alike.len() as i64;
+        let (logits, key) = (g.slice(logits, 0, start, end)?, g.slice(key, 0, start, end)?);
+        parts.push(g.sample(logits, key, alike[0])?);
+        start = end;
+    }
+    let token = if let [only] = parts[..] { only } else { g.concat(&parts, 0)? };
+    g.output("token", token)?;
+    g.output("logits", logits).map(|()| token)
 }
 
 /// Sampling, scoring and training all use this op, so they agree to the bit.
@@ -66,22 +99,32 @@ fn output_logprobs(g: &mut Graph, logits: Value, tokens: Value) -> Result<()> {
     g.output("logprobs", chosen)
 }
 
-/// The inputs that every step has, for `tokens` from position `start`.
-pub(crate) fn inputs(tokens: &[u32], start: usize) -> Result<[(&'static str, Tensor); 4]> {
-    let from = |first: usize| {
-        Tensor::new([tokens.len()], &(first as i32..).take(tokens.len()).collect::<Vec<_>>())
-    };
-    let start_tensor = Tensor::scalar(start as i32);
-    Ok([
-        ("tokens", ids(tokens)?),
-        ("positions", from(start)?),
-        ("visible", from(start + 1)?),
-        ("start", start_tensor),
-    ])
+/// The inputs that every step has, from each sequence's new tokens and the position of its first.
+pub(crate) fn inputs(sequences: &[(&[u32], usize)]) -> Result<Vec<(String, Tensor)>> {
+    let tokens: Vec<u32> = sequences.iter().flat_map(|&(tokens, _)| tokens).copied().collect();
+    let positions: Vec<u32> =
+        sequences.iter().flat_map(|&(tokens, start)| (start as u32..).take(tokens.len())).collect();
+    let mut inputs = vec![("tokens".into(), ids(&tokens)?), ("positions".into(), ids(&positions)?)];
+    for (i, &(tokens, start)) in sequences.iter().enumerate() {
+        let visible: Vec<u32> = (start as u32 + 1..).take(tokens.len()).collect();
+        inputs.extend([
+            (own("visible", i), ids(&visible)?),
+            (own("start", i), Tensor::scalar(start as i32)),
+        ]);
+    }
+    Ok(inputs)
 }
 
 pub(crate) fn ids(tokens: &[u32]) -> Result<Tensor> {
     Tensor::new([tokens.len()], &tokens.iter().map(|&token| token as i32).collect::<Vec<_>>())
+}
+
+/// The hash of each row of a step's logits.
+pub(crate) fn logit_hashes(step: &Instance) -> Result<Vec<isobit_core::Hash>> {
+    let logits = step.get("logits")?;
+    let row = isobit_core::TensorType::new(DType::F32, [logits.ty().row_len()])?;
+    let hash = |bytes| isobit_core::Hasher::default().tensor_type(&row).bytes(bytes).finish();
+    Ok(logits.bytes().chunks(row.byte_len()).map(hash).collect())
 }
 
 /// The only element of an output.

@@ -48,6 +48,7 @@ fn failed(error: tokenizers::Error) -> Error {
 }
 
 /// Text for tokens as they come. A character that spans tokens is held back until it is whole.
+#[derive(Clone)]
 pub(crate) struct TextStream {
     /// Tokens whose text is out, then those held back. The first are context: some tokenizers drop a
     /// space at the start of a text.

@@ -28,7 +28,7 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let Parts { network, text } = read_parts(folder, || Ok(weights), options)?;
+        let Parts { network, text } = read_parts(folder, Box::new(weights), options)?;
         // Building a graph is what finds the tensors.
         let mut g = Graph::new();
         let tokens = g.input("tokens", isobit_core::DType::I32, [1, 1])?;
@@ -37,7 +37,7 @@ impl Model {
     }
 
     /// A [trainable](Self::trainable) model's weights, by their Hugging Face names. Bind a graph that holds the model
-    /// to this state, or to one that [extends](State::extended) it. The model's conversations follow any change.
+    /// to a state that [extends](State::extended) this one. The model's conversations follow any change.
     pub fn weights(&self) -> Option<&State> {
         if let Parameters::Live(state, _) = &self.network().parameters { Some(state) } else { None }
     }

@@ -1,16 +1,15 @@
 //! Safetensors files. A tensor is read when a device packs it, and the host keeps no copy.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use isobit_core::{Constant, DType, Error, Result, Tensor, TensorType, ensure};
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use crate::folder::{self, Folder, invalid, refuse_lfs_stub, unreadable};
+use crate::data_file::DataFile;
+use crate::folder::{self, Folder, invalid};
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
@@ -18,6 +17,16 @@ const MAX_HEADER: u64 = 100_000_000;
 /// Where an architecture gets its tensors.
 pub(crate) trait Weights: Send + Sync {
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant>;
+
+    /// Whether `get` gives the transpose of the matrix with this name.
+    fn is_turned(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// The files that hold them, by the names that receipts use.
+    fn files(&self) -> Vec<(String, Arc<DataFile>)> {
+        Vec::new()
+    }
 }
 
 #[derive(Deserialize)]
@@ -52,10 +61,17 @@ pub(crate) enum Safetensors {
 }
 
 impl Safetensors {
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Single(shard) => shard.header.info(name).is_some(),
+            Self::Sharded(_, tensors) => tensors.contains_key(name),
+        }
+    }
+
     pub(crate) fn open(folder: &Folder) -> Result<Self> {
         if !folder.has(folder::WEIGHTS) && folder.has(folder::WEIGHTS_INDEX) {
             let index = Index::read(folder)?;
-            let open = |file| Ok((file, Shard::open(folder.path(file))?));
+            let open = |file| Ok((file, Shard::open(&folder.path(file))?));
             let shards =
                 index.shards().into_iter().map(open).collect::<Result<BTreeMap<_, _>>>()?;
             let tensors = index
@@ -69,7 +85,7 @@ impl Safetensors {
             .find(|file| folder.has(file));
         match pickle.filter(|_| !folder.has(folder::WEIGHTS)) {
             Some(file) => Err(invalid(&folder.path(file), PICKLE)),
-            None => Shard::open(folder.path(folder::WEIGHTS)).map(Self::Single),
+            None => Shard::open(&folder.path(folder::WEIGHTS)).map(Self::Single),
         }
     }
 }
@@ -78,7 +94,22 @@ const PICKLE: &str =
     "the weights are pickled, and loading those can run code; convert them to safetensors";
 
 impl Weights for Safetensors {
+    fn files(&self) -> Vec<(String, Arc<DataFile>)> {
+        let shards: Vec<&Arc<Shard>> = match self {
+            Self::Single(shard) => vec![shard],
+            Self::Sharded(_, tensors) => tensors.values().collect(),
+        };
+        let name =
+            |file: &DataFile| file.path().file_name().unwrap_or_default().to_string_lossy().into();
+        shards.into_iter().map(|shard| (name(&shard.file), shard.file.clone())).collect()
+    }
+
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
+        // GPT-2 was first saved without its head, and so without this prefix.
+        let name = name
+            .strip_prefix("transformer.")
+            .filter(|short| self.has(short) && !self.has(name))
+            .unwrap_or(name);
         let shard = match self {
             Self::Single(shard) => shard,
             Self::Sharded(index, tensors) => tensors
@@ -94,67 +125,52 @@ impl Weights for Safetensors {
             );
             if dtype == DType::I32 { Err(unsupported(name, "I32")) } else { Ok(constant) }
         });
-        checked.map_err(|error| error.about(shard.path.display()))
+        checked.map_err(|error| error.about(shard.file.path().display()))
     }
 }
 
 pub(crate) struct Shard {
-    path: PathBuf,
-    /// Kept open, so that replacing the file does not change a loaded model.
-    file: Mutex<File>,
+    file: Arc<DataFile>,
     header: Metadata,
     data_start: u64,
 }
 
 impl Shard {
-    pub(crate) fn open(path: PathBuf) -> Result<Arc<Self>> {
-        let failed = |error| unreadable(&path, &error);
-        let mut file = File::open(&path).map_err(failed)?;
-        let size = file.metadata().map_err(failed)?.len();
-        let cut_off = |needed: u64| {
-            invalid(
-                &path,
-                format!("is cut off at {size} of at least {needed} bytes; download it again"),
-            )
-        };
-
-        let mut start = Vec::new();
-        file.by_ref().take(32).read_to_end(&mut start).map_err(failed)?;
-        refuse_lfs_stub(&path, &start)?;
-        let header_len = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| cut_off(8))?);
+    pub(crate) fn open(path: &Path) -> Result<Arc<Self>> {
+        let (file, mut len) = (DataFile::open(path)?, [0; 8]);
+        file.read(0, &mut len)?;
+        let header_len = u64::from_le_bytes(len);
         if header_len > MAX_HEADER {
-            let is_pickle = start.starts_with(b"PK") || start[0] == 0x80;
+            let is_pickle = len.starts_with(b"PK") || len[0] == 0x80;
             return Err(invalid(
-                &path,
-                if is_pickle { PICKLE } else { "is not a safetensors file; download it again" },
+                path,
+                if is_pickle {
+                    PICKLE
+                } else {
+                    "is not a safetensors file; download or copy it again"
+                },
             ));
         }
         let data_start = 8 + header_len;
-        if size < data_start {
-            return Err(cut_off(data_start));
-        }
-
+        file.expect(data_start)?;
         let mut header = vec![0; header_len as usize];
-        file.seek(SeekFrom::Start(8)).and_then(|_| file.read_exact(&mut header)).map_err(failed)?;
+        file.read(8, &mut header)?;
         let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
-            invalid(&path, format!("the header is damaged ({error}); download it again"))
+            invalid(path, format!("the header is damaged ({error}); download or copy it again"))
         })?;
-        let needed = data_start.saturating_add(header.data_len() as u64);
-        if size < needed {
-            return Err(cut_off(needed));
-        }
-        Ok(Arc::new(Self { path, file: Mutex::new(file), header, data_start }))
+        file.expect(data_start.saturating_add(header.data_len() as u64))?;
+        Ok(Arc::new(Self { file, header, data_start }))
     }
 
     pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
         Some(self.header.metadata().as_ref()?.get(key)?)
     }
 
-    pub(crate) fn tensor(self: &Arc<Self>, name: &str) -> Result<Tensor> {
-        self.constant(name).map_err(|error| error.about(self.path.display()))?.load()
+    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor> {
+        self.constant(name).map_err(|error| error.about(self.file.path().display()))?.load()
     }
 
-    fn constant(self: &Arc<Self>, name: &str) -> Result<Constant> {
+    fn constant(&self, name: &str) -> Result<Constant> {
         let info = self
             .header
             .info(name)
@@ -166,18 +182,10 @@ impl Shard {
             safetensors::Dtype::I32 => DType::I32,
             other => return Err(unsupported(name, other)),
         };
-        let (shard, ty, offset) = (
-            self.clone(),
+        Ok(self.file.constant(
             TensorType::new(dtype, &info.shape[..])?,
             self.data_start + info.data_offsets.0 as u64,
-        );
-        Ok(Constant::lazy(ty.clone(), move || {
-            Tensor::filled_by(ty.clone(), |bytes| {
-                let mut file = shard.file.lock().unwrap_or_else(PoisonError::into_inner);
-                let read = file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(bytes));
-                read.map_err(|error| Error::io(&shard.path, error))
-            })
-        }))
+        ))
     }
 }
 

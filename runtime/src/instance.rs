@@ -1,6 +1,6 @@
 //! A program bound to memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::{
@@ -36,7 +36,11 @@ pub(crate) struct Input {
 }
 
 impl Instance {
-    pub(crate) fn new(program: &Program, state: &State) -> Result<Self> {
+    pub(crate) fn new(
+        program: &Program,
+        state: &State,
+        rename: &dyn Fn(&str) -> String,
+    ) -> Result<Self> {
         let (compiled, plan) = (&*program.0, program.plan());
         ensure!(
             state.device.is(&compiled.device),
@@ -51,7 +55,7 @@ impl Instance {
         let slots = slots.collect::<Result<Vec<_>>>()?;
         let mut regions: HashMap<Value, Region> =
             plan.arena.slot_of.iter().map(|(&value, &slot)| (value, slots[slot].clone())).collect();
-        let mut inputs = Vec::new();
+        let (mut inputs, mut names) = (Vec::new(), HashSet::new());
         for value in compiled.graph.values() {
             let ty = compiled.graph.ty(value)?;
             match compiled.graph.source(value)? {
@@ -66,7 +70,14 @@ impl Instance {
                         given: Vec::new(),
                     });
                 }
-                Source::State(name) => drop(regions.insert(value, state.region(name, ty)?)),
+                Source::State(name) => {
+                    let name = rename(name);
+                    ensure!(
+                        names.insert(name.clone()),
+                        "two of the graph's states are bound to `{name}`"
+                    );
+                    regions.insert(value, state.region(&name, ty)?);
+                }
                 _ => {}
             }
         }
@@ -96,7 +107,7 @@ impl Instance {
         Ok(Self {
             program: program.clone(),
             state: state.clone(),
-            changes: state.changes(&compiled.graph)?,
+            changes: state.changes(&compiled.graph, rename)?,
             executable,
             inputs,
             slots,

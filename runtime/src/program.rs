@@ -82,7 +82,12 @@ impl Program {
 
     /// An instance that shares `state`, by name, with every other instance bound to it.
     pub fn bind(&self, state: &State) -> Result<Instance> {
-        Instance::new(self, state)
+        self.bind_renamed(state, str::to_string)
+    }
+
+    /// [`Self::bind`], where `rename` gives the name in `state` for each name in the graph.
+    pub fn bind_renamed(&self, state: &State, rename: impl Fn(&str) -> String) -> Result<Instance> {
+        Instance::new(self, state, &rename)
     }
 
     /// The code that a step would run, for a device from [`Device::open_for_export`].

@@ -85,6 +85,12 @@ impl State {
         self.own.revision.load(Ordering::SeqCst)
     }
 
+    /// Equal for clones, and for no other state that is alive.
+    #[doc(hidden)]
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.own).addr()
+    }
+
     /// The layer that has a name, or that would get it.
     fn layer(&self, name: &str) -> &Arc<Layer> {
         let has = |layer: &Layer| lock(&layer.tensors).contains_key(name);
@@ -105,11 +111,15 @@ impl State {
         Ok(region)
     }
 
-    pub(crate) fn changes(&self, graph: &Graph) -> Result<Changes> {
+    pub(crate) fn changes(
+        &self,
+        graph: &Graph,
+        rename: &dyn Fn(&str) -> String,
+    ) -> Result<Changes> {
         let mut changes = [false; 2];
         for &(state, _) in graph.assignments() {
             if let Source::State(name) = graph.source(state)? {
-                changes[usize::from(Arc::ptr_eq(self.layer(name), &self.own))] = true;
+                changes[usize::from(Arc::ptr_eq(self.layer(&rename(name)), &self.own))] = true;
             }
         }
         Ok(Changes(changes))

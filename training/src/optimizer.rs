@@ -8,12 +8,10 @@ use crate::{Clip, Update, update};
 
 /// Adds to a graph the nodes and the state that update its parameters at every step.
 ///
-/// A parameter is an f32 [state](Graph::state). A step whose gradients are not finite changes nothing.
+/// A parameter is an f32 [state](Graph::state). A step whose gradients' norm is not finite changes nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Optimizer {
     pub(crate) settings: Settings,
-    pub(crate) factor: Option<Value>,
-    pub(crate) condition: Option<Value>,
 }
 
 impl Optimizer {
@@ -32,7 +30,7 @@ impl Optimizer {
             clip_norm: None,
             clip_auto: false,
         };
-        Self { settings, factor: None, condition: None }
+        Self { settings }
     }
 
     /// AdamW with PyTorch's formula and defaults: betas 0.9 and 0.999, eps 1e-8, and weight decay 0.01.
@@ -104,18 +102,6 @@ impl Optimizer {
         self.with(|s| s.name = name.into())
     }
 
-    /// Multiplies the rate by an f32 of the graph, such as an input or a statistic.
-    #[must_use]
-    pub fn rate_times(self, factor: Value) -> Self {
-        Self { factor: Some(factor), ..self }
-    }
-
-    /// Changes nothing in a step where a bool of the graph is false.
-    #[must_use]
-    pub fn only_if(self, condition: Value) -> Self {
-        Self { condition: Some(condition), ..self }
-    }
-
     /// `sgd` or `adamw`.
     pub fn rule(&self) -> &'static str {
         if self.settings.rule == Rule::Sgd { "sgd" } else { "adamw" }
@@ -130,7 +116,9 @@ impl Optimizer {
     pub fn minimize(&self, g: &mut Graph, loss: Value, parameters: &[Value]) -> Result<Update> {
         g.transaction(|g| {
             let gradients = g.gradients(loss, parameters)?;
-            self.unless_diverged(g, loss)?.apply(g, parameters, &gradients)
+            let loss = g.reshape(loss, &[])?;
+            let finite = expression!(g, less(abs(loss), [f32::INFINITY]));
+            self.steer(g, parameters, &gradients, None, Some(finite))
         })
     }
 
@@ -141,18 +129,43 @@ impl Optimizer {
         parameters: &[Value],
         gradients: &[Value],
     ) -> Result<Update> {
-        self.check()?;
-        g.transaction(|g| update::build(g, self, parameters, gradients))
-            .map_err(|error| error.about(&self.settings.name))
+        self.steer(g, parameters, gradients, None, None)
     }
 
+    /// [`Self::apply`], under the graph's control: an f32 `factor` multiplies the rate, and nothing changes in a step
+    /// where the bool `condition` is false.
+    pub fn steer(
+        &self,
+        g: &mut Graph,
+        parameters: &[Value],
+        gradients: &[Value],
+        factor: Option<Value>,
+        condition: Option<Value>,
+    ) -> Result<Update> {
+        self.check()?;
+        g.transaction(|g| {
+            update::build(g, &self.settings, parameters, gradients, factor, condition)
+        })
+        .map_err(|error| error.about(&self.settings.name))
+    }
+
+    /// Writes its settings in the layout that receipts hash.
     #[doc(hidden)]
-    pub fn unless_diverged(&self, g: &mut Graph, loss: Value) -> Result<Self> {
-        let loss = g.reshape(loss, &[])?;
-        let finite = expression!(g, less(abs(loss), [f32::INFINITY]));
-        let both =
-            self.condition.map_or(Ok(finite), |condition| g.bitwise_and(condition, finite))?;
-        Ok(self.clone().only_if(both))
+    pub fn write_to(&self, hasher: &mut isobit_core::Hasher) {
+        let s = &self.settings;
+        let (end, left) = s.cosine.unzip();
+        hasher
+            .text(self.rule())
+            .text(&s.name)
+            .number(s.warmup.into())
+            .number(end.unwrap_or(0).into())
+            .number(s.clip_auto.into());
+        let [beta1, beta2] = [0, 1].map(|i| s.betas.map(|betas| betas[i]));
+        for number in
+            [Some(s.rate), Some(s.weight_decay), s.momentum, beta1, beta2, s.eps, left, s.clip_norm]
+        {
+            hasher.list(number.iter().map(|number| number.to_bits().into()));
+        }
     }
 
     #[doc(hidden)]
@@ -164,6 +177,6 @@ impl Optimizer {
     pub fn from_json(text: &str) -> Result<Self> {
         let settings =
             serde_json::from_str(text).map_err(|error| Error::invalid(error.to_string()))?;
-        Ok(Self { settings, factor: None, condition: None })
+        Ok(Self { settings })
     }
 }

@@ -1,4 +1,4 @@
-//! The nodes of one update. `docs/contract.md` gives the same formulas.
+//! The nodes of one update. `docs/contract-training.md` gives the same formulas.
 
 use std::f32::consts::PI;
 
@@ -6,7 +6,6 @@ use isobit_core::DType::{F32, I32};
 use isobit_core::{Attrs, Error, Graph, Result, Source, Value, ensure};
 use isobit_ops::{Ops, expression, host, total_of_products};
 
-use crate::Optimizer;
 use crate::settings::{Rule, Settings};
 
 /// The values of an update, which a graph may output or compute with.
@@ -27,11 +26,13 @@ pub struct Update {
 
 pub(crate) fn build(
     g: &mut Graph,
-    optimizer: &Optimizer,
+    s: &Settings,
     parameters: &[Value],
     gradients: &[Value],
+    factor: Option<Value>,
+    condition: Option<Value>,
 ) -> Result<Update> {
-    let (s, names) = (&optimizer.settings, names(g, parameters, gradients)?);
+    let names = names(g, parameters, gradients)?;
     g.set_label(&s.name);
     let squares = total_of_products(g, gradients.iter().map(|&gradient| (gradient, gradient)))?;
     let norm = g.sqrt(squares)?;
@@ -40,12 +41,12 @@ pub(crate) fn build(
     let step = expression!(g, add(steps, 1));
     let t = g.cast(step, F32)?;
     let mut rate = scheduled(g, s, t)?;
-    if let Some(factor) = optimizer.factor {
+    if let Some(factor) = factor {
         let factor = g.reshape(factor, &[])?;
         rate = g.mul(rate, factor)?;
     }
     let mut applied = expression!(g, less(maximum(norm, abs(rate)), [f32::INFINITY]));
-    if let Some(condition) = optimizer.condition {
+    if let Some(condition) = condition {
         let condition = g.reshape(condition, &[])?;
         applied = g.bitwise_and(applied, condition)?;
     }

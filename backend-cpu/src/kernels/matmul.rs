@@ -16,11 +16,11 @@ use crate::simd::{Simd, WIDTH, with_simd};
 use crate::{Task, Work};
 
 /// Rows in a task, at most. With [`STAGED`], this keeps its part of `a` in the second-level cache.
-const BLOCK_ROWS: usize = 32 * TILE_ROWS;
+pub(super) const BLOCK_ROWS: usize = 32 * TILE_ROWS;
 /// Floats of `b` that are staged at a time, for the first-level cache.
 const STAGED: usize = 2 * DOT_CHUNK * WIDTH;
 /// Up to this many rows, memory sets the pace, and packed weights go straight to the registers.
-const THIN_ROWS: usize = 2 * TILE_ROWS;
+pub(super) const THIN_ROWS: usize = 2 * TILE_ROWS;
 /// Multiply-adds below which a task is not worth another thread.
 const TASK_WORK: usize = 16 << 10;
 
@@ -38,6 +38,21 @@ pub(super) fn part(size: usize, unit: usize, parts: usize, index: usize) -> Rang
     edge(index)..edge(index + 1)
 }
 
+/// How many parts `m` and `n` are cut into, when columns go in groups.
+pub(super) fn parts(shape: &MatmulShape, group: usize, threads: usize) -> [usize; 2] {
+    let row_parts = shape.m.div_ceil(BLOCK_ROWS);
+    // Spare tasks even out threads of unequal speed, but each restarts the stream of weights.
+    let wanted = threads * if shape.m <= THIN_ROWS { 1 } else { 6 };
+    let worthwhile = shape.m.min(BLOCK_ROWS) * shape.n * shape.k / TASK_WORK;
+    [
+        row_parts,
+        wanted
+            .div_ceil(shape.batches * row_parts)
+            .min(worthwhile)
+            .clamp(1, shape.n.div_ceil(group)),
+    ]
+}
+
 impl<S: Simd> Matmul<S> {
     /// The columns that a full tile covers.
     const GROUP: usize = S::PANELS[TILE_ROWS - 1] * WIDTH;
@@ -45,13 +60,8 @@ impl<S: Simd> Matmul<S> {
     const DEPTH: usize = (STAGED / Self::GROUP).next_multiple_of(DOT_CHUNK);
 
     fn work<W: Storage>(simd: S, shape: MatmulShape, packed: bool, threads: usize) -> Work {
-        let row_parts = shape.m.div_ceil(BLOCK_ROWS);
+        let [row_parts, column_parts] = parts(&shape, Self::GROUP, threads);
         let blocks = shape.batches * row_parts;
-        // Spare tasks even out threads of unequal speed, but each restarts the stream of weights.
-        let wanted = threads * if shape.m <= THIN_ROWS { 1 } else { 6 };
-        let worthwhile = shape.m.min(BLOCK_ROWS) * shape.n * shape.k / TASK_WORK;
-        let column_parts =
-            wanted.div_ceil(blocks).min(worthwhile).clamp(1, shape.n.div_ceil(Self::GROUP));
         let scratch =
             Self::DEPTH * (Self::GROUP + if shape.a_strides[1] == 1 { 0 } else { BLOCK_ROWS });
         let matmul = Self { simd, shape, packed, parts: [row_parts, column_parts] };

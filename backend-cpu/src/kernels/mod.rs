@@ -19,6 +19,7 @@ macro_rules! kernel {
 
 mod add_products;
 mod attention;
+mod blocks;
 mod chain;
 mod elementwise;
 mod gather;
@@ -62,6 +63,14 @@ impl Kernel for CpuKernel {
     }
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
+        let has_blocks = site.call().inputs().iter().any(|ty| ty.dtype().is_block());
+        if has_blocks != self.name.ends_with("-blocks") {
+            return Err(isobit_core::Error::unsupported(if has_blocks {
+                "an operand is in blocks"
+            } else {
+                "no operand is in blocks"
+            }));
+        }
         (self.lower)(site)
     }
 }

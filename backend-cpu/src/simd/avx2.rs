@@ -73,6 +73,16 @@ impl Simd for Avx2 {
             [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
         }
 
+        fn load_i8(from: &[u8; WIDTH]) -> Self::Row {
+            let both = _mm_loadu_si128(from.as_ptr().cast());
+            let (low, high) = (_mm256_cvtepi8_epi32(both), _mm256_cvtepi8_epi32(_mm_unpackhi_epi64(both, both)));
+            [_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)]
+        }
+
+        fn fma_rows(a: Self::Row, b: Self::Row, c: Self::Row) -> Self::Row {
+            [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
+        }
+
         fn prefetch(address: *const u8) {
             _mm_prefetch::<_MM_HINT_T0>(address.cast());
         }

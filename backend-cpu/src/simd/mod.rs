@@ -41,6 +41,28 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Columns `j` and `j + 8` are neighbours in `from`, so a shift and a mask widen a whole row.
     fn load_bf16(self, from: &[u16; WIDTH]) -> Self::Row;
 
+    /// Signed bytes as floats.
+    #[inline(always)]
+    fn load_i8(self, from: &[u8; WIDTH]) -> Self::Row {
+        let mut wide = [0.0; WIDTH];
+        for (wide, &byte) in wide.iter_mut().zip(from) {
+            *wide = f32::from(byte as i8);
+        }
+        self.load(&wide)
+    }
+
+    /// `a * b + c`, where each product is exact, so that it does not matter whether this is fused.
+    #[inline(always)]
+    fn fma_rows(self, a: Self::Row, b: Self::Row, c: Self::Row) -> Self::Row {
+        let (mut left, mut right) = ([0.0; WIDTH], [0.0; WIDTH]);
+        self.store(a, &mut left);
+        self.store(b, &mut right);
+        for (left, right) in left.iter_mut().zip(right) {
+            *left *= right;
+        }
+        self.add(self.load(&left), c)
+    }
+
     /// Starts to fetch a cache line. Any address will do.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

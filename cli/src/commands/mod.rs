@@ -10,3 +10,4 @@ pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod op;
 pub(crate) mod train;
+pub(crate) mod verify;

@@ -1,5 +1,7 @@
 //! The command as a script sees it.
 
+mod prompts;
+mod receipts;
 mod train;
 
 use std::path::Path;

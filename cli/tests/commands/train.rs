@@ -6,9 +6,9 @@ use tempfile::TempDir;
 
 use crate::{command, json, run};
 
-const TINY: &str = "train --model random:tiny --data training.jsonl --batch 2 --seq 8";
+pub(crate) const TINY: &str = "train --model random:tiny --data training.jsonl --batch 2 --seq 8";
 
-fn folder() -> TempDir {
+pub(crate) fn folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("training.jsonl"), include_str!("../training.jsonl"))
         .unwrap();
@@ -16,7 +16,7 @@ fn folder() -> TempDir {
 }
 
 #[track_caller]
-fn expect_exit(folder: &Path, line: &str, code: i32, words: &str) {
+pub(crate) fn expect_exit(folder: &Path, line: &str, code: i32, words: &str) {
     let output = run(folder, line);
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(code) && stderr.contains(words), "{line}: {stderr}");
@@ -85,7 +85,7 @@ fn a_kill_at_any_moment_leaves_a_checkpoint_that_goes_on_to_the_same_hash_and_lo
 #[test]
 fn a_loss_that_is_not_finite_stops_the_run_at_its_step_and_keeps_the_checkpoint() {
     let folder = folder();
-    let line = format!("{TINY} --optimizer sgd --lr 3e38 --checkpoint-every 1 -o out");
+    let line = format!("{TINY} --optimizer sgd --lr 1e38 --checkpoint-every 1 -o out");
     expect_exit(folder.path(), &format!("{line} --steps 9"), 1, "step 2: the loss is NaN");
     assert!(!folder.path().join("out/model.safetensors").exists());
     assert_eq!(
@@ -94,6 +94,25 @@ fn a_loss_that_is_not_finite_stops_the_run_at_its_step_and_keeps_the_checkpoint(
             .unwrap()
             .len(),
         1
+    );
+}
+
+#[test]
+fn weights_that_overflow_are_not_saved_and_another_runs_log_is_kept() {
+    let folder = folder();
+    expect_exit(
+        folder.path(),
+        &format!("{TINY} --lr 3e38 --steps 1 -o out --stats log"),
+        1,
+        "is not finite",
+    );
+    assert_eq!(std::fs::read_dir(folder.path().join("out")).unwrap().count(), 0);
+    expect_exit(folder.path(), &format!("{TINY} --steps 1 -o out --stats log"), 2, "--overwrite");
+    expect_exit(
+        folder.path(),
+        &format!("{TINY} --steps 3 --cosine 2 -o out"),
+        0,
+        "rate is 0 from step 3",
     );
 }
 
@@ -121,7 +140,7 @@ fn bad_requests_are_refused_before_anything_is_lost() {
         ("--steps 5 -o new --clip lots", "`auto`"),
         ("--steps 5 -o new --group 0", "a group"),
         ("--steps 5 -o new --stats training.jsonl", "is the training data"),
-        ("--steps 5 -o new --stats other.txt", "something other than statistics"),
+        ("--steps 5 -o new --stats other.txt", "something other than this run's statistics"),
     ] {
         expect_exit(folder.path(), &format!("{TINY} {flags}"), 2, words);
     }

@@ -52,6 +52,12 @@ fn cuda_gives_the_committed_model_hashes() {
 }
 
 #[test]
+fn cuda_verifies_the_committed_receipts_and_decodes_prompts_together() {
+    let driver = Driver::emulated();
+    crate::expect_receipts_and_batches(|line| driver.isobit(line), "cuda");
+}
+
+#[test]
 fn a_training_step_is_one_graph_launch() {
     let (driver, folder) = (Driver::emulated(), tempfile::tempdir().unwrap());
     let train = "train --model random:tiny --data tests/training.jsonl --backend cuda --batch 2 --group 1 --seq 2 --clip auto";

@@ -39,6 +39,23 @@ fn model_hashes() -> impl Iterator<Item = (&'static str, &'static str)> {
     lines.map(|line| line.split_once(' ').unwrap())
 }
 
+fn expect_receipts_and_batches(isobit: impl Fn(&str) -> Command, backend: &str) {
+    for kind in ["generation", "training"] {
+        json(
+            isobit(&format!("verify receipts/{kind}-v1.json --backend {backend}"))
+                .current_dir("tests"),
+            0,
+        );
+    }
+    let prompts = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&prompts, "\"a\"\n{\"prompt\": \"bcd\", \"max_tokens\": 2}\n\"ef\"").unwrap();
+    let [ours, theirs] = [backend, "cpu"].map(|backend| {
+        let line = format!("generate --model random:tiny --max-tokens 4 --context 9 --batch 2 --backend {backend} --prompts");
+        isobit(&line).arg(prompts.path()).output().unwrap().stdout
+    });
+    assert!(ours == theirs && ours.iter().filter(|&&byte| byte == b'\n').count() == 3);
+}
+
 /// A backend's rows in `devices`.
 fn devices(command: &mut Command, backend: &str) -> Vec<Value> {
     let all = json(command, 0);

@@ -29,6 +29,15 @@ fn wgpu_gives_the_committed_model_hashes() {
 
 #[test]
 #[ignore = "needs an adapter"]
+fn wgpu_verifies_the_committed_receipts_and_a_relaxed_run_says_that_it_cannot_be() {
+    crate::expect_receipts_and_batches(isobit, "wgpu");
+    let receipt = tempfile::NamedTempFile::new().unwrap();
+    json(isobit(GENERATE).args(["--allow-bounded", "--receipt"]).arg(receipt.path()), 0);
+    assert_eq!(json(isobit("verify").arg(receipt.path()), 1)["verifiable"], false);
+}
+
+#[test]
+#[ignore = "needs an adapter"]
 fn an_adapter_is_chosen_by_index_or_by_name() {
     let row = devices(&mut isobit("devices"), "wgpu").remove(0);
     assert!(row["details"][0].as_str().unwrap().starts_with("arithmetic: "), "{row}");

@@ -1,6 +1,7 @@
 //! The built-in cases, one file for each family of ops. The families that shrink best come first.
 
 mod attention;
+mod blocks;
 mod elementwise;
 mod matmul;
 mod movement;
@@ -23,6 +24,7 @@ pub(crate) fn built_in() -> Vec<Cases> {
         attention::cases(),
         movement::cases(),
         training::cases(),
+        blocks::cases(),
     ]
     .concat()
 }

@@ -75,9 +75,9 @@ fn input(word: &str, stream: u32) -> Option<Tensor> {
         (TensorType::new(dtype.parse().ok()?, shape).ok()?, Random::new(1, stream));
     let elements = 0..ty.len();
     if fill == "bits" {
-        let size = ty.dtype().size();
+        let size = if ty.dtype().is_block() { 1 } else { ty.dtype().size() };
         let mask = if ty.dtype() == DType::Bool { 1 } else { u32::MAX };
-        let bytes: Vec<u8> = elements
+        let bytes: Vec<u8> = (0..ty.byte_len() / size)
             .flat_map(|_| (random.word() & mask).to_le_bytes().into_iter().take(size))
             .collect();
         Tensor::from_bytes(ty, &bytes).ok()

@@ -11,6 +11,9 @@ pub(crate) use truth::{function, truth, truth_at};
 
 /// A tensor's elements, which f64 holds exactly whatever their type.
 pub(crate) fn numbers(tensor: &Tensor) -> Vec<f64> {
+    if tensor.dtype().is_block() {
+        return tensor.to_dtype(DType::F32).as_ref().map(numbers).unwrap_or_default();
+    }
     (0..tensor.ty().len()).map(|index| number(tensor, index)).collect()
 }
 
@@ -36,6 +39,7 @@ fn number(tensor: &Tensor, index: usize) -> f64 {
 pub(crate) fn format_of(dtype: DType) -> Option<FloatFormat> {
     match dtype {
         DType::F32 => Some(FloatFormat::F32),
+        _ if dtype.is_block() => Some(FloatFormat::F32),
         DType::F16 => Some(FloatFormat::F16),
         DType::BF16 => Some(FloatFormat::BF16),
         _ => None,

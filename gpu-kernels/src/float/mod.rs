@@ -152,6 +152,17 @@ impl F32 {
         vouched(|| self.fma(factor, sum))
     }
 
+    /// Where operations go unwatched and their result is watched later, makes that NaN unless all that it came
+    /// from is finite. So the watch does not depend on what the device makes of infinities.
+    pub(crate) fn suspect_unless_finite(self, sources: &[Self]) -> Self {
+        if !needs_watch() || !matches!(with(|r| r.mode), Mode::Fenced) {
+            return self;
+        }
+        sources
+            .iter()
+            .fold(self, |value, source| Self(source.abs().0.lt(INFINITY).pick(value.0, NAN_BITS)))
+    }
+
     pub(crate) fn sqrt(self) -> Self {
         compute(FloatOp::Sqrt, [self])
     }

@@ -5,11 +5,12 @@
 //! | `fill`, `group`, `dot` | What kernels share: one thread for each word, work across a group, and rule 3 |
 //! | `elementwise`, `movement` | Ops that compute or move each element on its own, and chains of them |
 //! | `reduce`, `rows`, `order` | Reductions, fused norms and softmax, and scans and sorts |
-//! | `matmul`, `tile`, `panels` | The choice of matmul, its tiled form, and the layout of its operands |
+//! | `matmul`, `tile`, `panels`, `blocks` | The choice of matmul, its tiled form, and the layouts of its operands |
 //! | `attention` | Rule 5 |
 //! | `training` | `scatter_add`, AdamW and the histogram |
 
 mod attention;
+mod blocks;
 mod dot;
 mod elementwise;
 pub(crate) mod fill;

@@ -43,7 +43,10 @@ pub(super) fn gather(draft: &mut Draft<'_>) -> Result<()> {
         });
     }
     // An embedding is often also the head. In the layout that matmul asks for, it is stored once.
-    if draft.is_constant(0) && draft.call.inputs()[0].rank() == 2 && width >= 64 {
+    if draft.is_constant(0)
+        && draft.call.inputs()[0].rank() == 2
+        && (width >= 64 || table.dtype.is_block())
+    {
         let matrix =
             Matrices { batches: 1, lines: rows, terms: width, term_stride: 1, line_stride: width };
         let lines = Lines::of(draft, 0, matrix, true)?;

@@ -1,14 +1,16 @@
 //! Matrices as the matmul kernels load them: 16 bytes at a time, along the inner axis.
 //!
 //! A *line* is a row of the left operand or a column of the right, and a *quad* is 16 bytes of one line.
-//! Lines are padded with zeros to whole steps of 8 terms, which changes no dot product.
+//! Lines are padded with zeros to whole steps of 8 terms, which changes no dot product. A line of GGUF blocks
+//! is stored by words instead, and gives quads of f32 as it is decoded.
 
 use isobit_core::{DType, Error, Layout, Result, Tensor, TensorType};
 
+use super::blocks;
 use super::fill::fill;
 use crate::float::F32;
 use crate::job::Draft;
-use crate::lang::{Array, U32, Var, param, when};
+use crate::lang::{Array, U32, Var, Word, param, when};
 
 /// The terms in a step.
 pub(super) const STEP: u32 = 8;
@@ -38,8 +40,11 @@ impl Panels {
         self.from.lines.next_power_of_two().min(PANEL)
     }
 
-    /// The quads in a line.
+    /// The quads in a line, or for blocks the words.
     fn quads(&self) -> usize {
+        if self.dtype.is_block() {
+            return self.from.terms / self.dtype.block_len() * blocks::words_in_block(self.dtype);
+        }
         self.from.terms.next_multiple_of(STEP as usize) * self.dtype.size() / 16
     }
 
@@ -48,7 +53,19 @@ impl Panels {
     }
 
     fn words(&self) -> usize {
-        4 * self.from.batches * self.quads_in_batch()
+        self.from.batches * self.quads_in_batch() * if self.dtype.is_block() { 1 } else { 4 }
+    }
+
+    fn pack_blocks(&self, tensor: &Tensor, packed: &mut [u8]) {
+        let (width, per_line) = (self.width(), self.from.terms / self.dtype.block_len());
+        for (index, block) in tensor.bytes().chunks_exact(self.dtype.size()).enumerate() {
+            let (line, words_before) =
+                (index / per_line, index % per_line * blocks::words_in_block(self.dtype));
+            let first = (line / width * self.quads() + words_before) * width + line % width;
+            for (i, byte) in blocks::aligned(self.dtype, block).enumerate() {
+                packed[4 * (first + i / 4 * width) + i % 4] = byte;
+            }
+        }
     }
 }
 
@@ -62,6 +79,10 @@ impl Layout for Panels {
     }
 
     fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()> {
+        if self.dtype.is_block() {
+            self.pack_blocks(tensor, packed);
+            return Ok(());
+        }
         let (Matrices { lines, terms, term_stride, line_stride, .. }, size) =
             (self.from, self.dtype.size());
         let (width, per_quad) = (self.width(), 16 / size);
@@ -149,7 +170,7 @@ impl Lines {
 
     /// The terms in a quad.
     pub(super) fn per_quad(self) -> u32 {
-        4 * self.array.per_word()
+        per_quad(self.array)
     }
 
     /// Whether neighbouring lines have neighbouring quads.
@@ -166,6 +187,10 @@ impl Lines {
     }
 }
 
+fn per_quad(array: Array) -> u32 {
+    if array.dtype.is_block() { 4 } else { 4 * array.per_word() }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Line {
     array: Array,
@@ -175,6 +200,10 @@ pub(super) struct Line {
 
 impl Line {
     pub(super) fn quad(self, quad: U32) -> [U32; 4] {
+        if self.array.dtype.is_block() {
+            let load = |word: U32| self.array.word(self.first + (word << self.shift));
+            return blocks::decode(self.array.dtype, quad, load).map(F32::bits);
+        }
         self.array.quad(self.first + (quad << self.shift))
     }
 
@@ -184,11 +213,18 @@ impl Line {
 
     /// The terms of one step.
     pub(super) fn step(self, step: U32) -> Vec<F32> {
-        let quads = STEP / (4 * self.array.per_word());
+        let quads = STEP / per_quad(self.array);
         (0..quads).flat_map(|quad| self.widen(self.quad(step * quads + quad))).collect()
     }
 
     pub(super) fn term(self, term: U32) -> F32 {
+        if self.array.dtype.is_block() {
+            let (quad, place) = term.div_rem(4);
+            let values = self.quad(quad);
+            return F32::from_bits(
+                (1..4).fold(values[0], |chosen, i| place.eq(i as u32).select(values[i], chosen)),
+            );
+        }
         let (word, place) = term.div_rem(self.array.per_word());
         let (quad, within) = word.div_rem(4);
         let word = self.array.word((self.first + (quad << self.shift)) * 4 + within);

@@ -182,6 +182,21 @@ fn a_step_with_a_gradient_that_is_not_finite_is_as_if_it_never_was() -> Result<(
 }
 
 #[test]
+fn a_graph_can_scale_the_rate_and_veto_a_step() -> Result<()> {
+    let mut g = Graph::new();
+    let (w, factor, one) =
+        (g.state("w", DType::F32, [])?, g.input("factor", DType::F32, [])?, g.scalar(1.0));
+    let is_large = g.less(one, factor)?;
+    Optimizer::sgd(0.5).steer(&mut g, &[w], &[one], Some(factor), Some(is_large))?;
+    let mut instance = cpu().compile(&g)?.instance()?;
+    [3.0, 0.5].iter().try_for_each(|&factor| {
+        instance.set_values("factor", &[factor]).and_then(|()| instance.step())
+    })?;
+    assert_eq!(instance.state().get("w")?, Tensor::scalar(-1.5));
+    Ok(())
+}
+
+#[test]
 fn updating_many_tensors_takes_memory_for_few() -> Result<()> {
     let mut g = Graph::new();
     let gradient = g.input("g", DType::F32, [1024, 1024])?;

@@ -117,3 +117,31 @@ fn each_pass_takes_every_sequence_once_and_skipping_changes_no_batch() -> Result
     assert_eq!(passes, b"abcdefgabcdefg");
     Ok(())
 }
+
+#[test]
+fn padding_and_turns_of_weight_0_are_not_scored() -> Result<()> {
+    let turns = [
+        json!({ "role": "user", "content": "u" }),
+        json!({ "role": "assistant", "content": "a", "weight": 0 }),
+        json!({ "role": "assistant", "content": "b" }),
+    ];
+    let lines = format!(
+        "{}\n{}",
+        json!({ "input_ids": [97, 98, 0], "attention_mask": [1, 1, 0] }),
+        json!({ "messages": turns })
+    );
+    assert_eq!(read("a.jsonl", lines, 9)?, ["aB", "u\na\nB"]);
+    Ok(())
+}
+
+#[test]
+fn no_damaged_data_file_causes_a_panic() -> Result<()> {
+    let model = Model::load("random:tiny", &cpu())?;
+    let whole = br#"{"input_ids": [1, 2, 3], "attention_mask": [1, 1, 0]}
+{"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "\u00e9"}]}"#;
+    let read = crate::mutations(whole, 999)
+        .take(300)
+        .filter(|bytes| read_with(&model, "a.jsonl", bytes, 2).is_ok());
+    assert!((20..280).contains(&read.count()));
+    Ok(())
+}

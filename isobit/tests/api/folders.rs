@@ -10,8 +10,8 @@ use crate::{assert_error, cpu, uniform};
 
 /// A one-layer Llama whose `head_dim` is not its width over its heads.
 pub(crate) struct Folder {
-    root: tempfile::TempDir,
-    tensors: BTreeMap<String, Tensor>,
+    pub(crate) root: tempfile::TempDir,
+    pub(crate) tensors: BTreeMap<String, Tensor>,
     config: Value,
 }
 
@@ -88,7 +88,7 @@ impl Folder {
     }
 }
 
-fn safetensors<'a>(
+pub(crate) fn safetensors<'a>(
     tensors: impl Iterator<Item = (&'a String, &'a Tensor)>,
     padding: usize,
 ) -> Vec<u8> {
@@ -175,6 +175,21 @@ fn settings_that_we_do_not_implement_are_refused_by_name() {
     for (settings, message) in [
         (json!({ "rope_scaling": { "rope_type": "yarn", "factor": 2 } }), "RoPE type `yarn`"),
         (json!({ "model_type": "mamba" }), "`model_type` is \"mamba\""),
+        (json!({ "model_type": "qwen2", "use_sliding_window": true }), "`use_sliding_window`"),
+        (json!({ "model_type": "qwen3", "layer_types": ["sliding_attention"] }), "`layer_types`"),
+        (json!({ "model_type": "gpt2", "activation_function": "relu" }), "`activation_function`"),
+        (
+            json!({ "model_type": "gpt2", "scale_attn_by_inverse_layer_idx": true }),
+            "`scale_attn_by_inverse_layer_idx`",
+        ),
+        (
+            json!({ "rope_scaling": { "rope_type": "longrope", "short_factor": [1], "long_factor": [2] } }),
+            "RoPE type `longrope`",
+        ),
+        (
+            json!({ "head_dim": 65536, "max_position_embeddings": 2_000_000_000 }),
+            "implies [131072, 12]",
+        ),
         (json!({ "hidden_act": "gelu" }), "`hidden_act`"),
         (json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
         (json!({ "quantization_config": { "bits": 4 } }), "`quantization_config`"),
@@ -258,4 +273,86 @@ fn the_chat_template_is_used_from_either_file_and_no_prompt_is_cut_or_padded() -
     folder.write("chat_template.jinja", "{{ raise_exception('roles must alternate') }}");
     assert_error(folder.load(json!({}))?.render(&messages), "roles must alternate");
     Ok(())
+}
+
+#[test]
+fn gpt2_loads_alike_with_or_without_its_prefix_and_mask_buffers() -> Result<()> {
+    let (folder, settings) = (Folder::new(), crate::gguf::config("gpt2"));
+    let mut tensors = crate::gguf::weights("gpt2");
+    folder.write("model.safetensors", safetensors(tensors.iter(), 0));
+    let expected = folder.logits(settings.clone());
+    tensors = tensors
+        .into_iter()
+        .map(|(name, tensor)| (name.replace("transformer.", ""), tensor))
+        .collect();
+    tensors.extend([
+        ("h.0.attn.bias".into(), uniform(1, &[1, 1, 9, 9], 1.0)),
+        ("h.0.attn.masked_bias".into(), Tensor::scalar(-1e4)),
+    ]);
+    folder.write("model.safetensors", safetensors(tensors.iter(), 0));
+    assert_eq!(folder.logits(settings), expected);
+    Ok(())
+}
+
+#[test]
+fn no_damaged_file_of_a_folder_causes_a_panic_or_a_hang() {
+    let folder = Folder::new();
+    folder.write(
+        "tokenizer_config.json",
+        json!({ "chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}" })
+            .to_string(),
+    );
+    folder.write("generation_config.json", r#"{"eos_token_id": [4, 5]}"#);
+    let llama3 = json!({ "rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 9 });
+    folder.load(json!({ "max_position_embeddings": 16, "rope_scaling": llama3 })).unwrap();
+    let run = || {
+        let options = GenerateOptions::new().max_tokens(2);
+        Model::load(folder.root.path(), &cpu())?
+            .conversation()
+            .chat(&[Message::user("a b")], &options)?
+            .text()
+    };
+    let damage = |file: &str| {
+        let whole = std::fs::read(folder.root.path().join(file)).unwrap();
+        let refused = crate::mutations(&whole, 1200).take(150).filter(|bytes| {
+            folder.write(file, bytes);
+            run().is_err()
+        });
+        assert!(refused.count() > 20, "{file}");
+        folder.write(file, &whole);
+        run().unwrap();
+    };
+    [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ]
+    .into_iter()
+    .for_each(damage);
+    std::fs::rename(folder.root.path().join("model.safetensors"), folder.root.path().join("a"))
+        .unwrap();
+    let shards: BTreeMap<_, _> = folder.tensors.keys().map(|name| (name, "a")).collect();
+    folder.write("model.safetensors.index.json", json!({ "weight_map": shards }).to_string());
+    damage("model.safetensors.index.json");
+}
+
+#[test]
+fn absurd_sizes_are_refused_before_anything_is_allocated() {
+    let folder = Folder::new();
+    folder.write("model.safetensors", u64::MAX.to_le_bytes());
+    assert_error(folder.load(json!({})), "is not a safetensors file");
+    let header =
+        r#"{"a":{"dtype":"F32","shape":[1099511627776],"data_offsets":[0,4398046511104]}}"#;
+    folder.write(
+        "model.safetensors",
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat(),
+    );
+    assert_error(folder.load(json!({})), "is cut off");
+    std::fs::File::create(folder.root.path().join("generation_config.json"))
+        .unwrap()
+        .set_len(1 << 29)
+        .unwrap();
+    assert_error(folder.load(json!({})), "the limit is 268435456");
 }

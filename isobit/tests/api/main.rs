@@ -1,15 +1,18 @@
 //! The library as a user sees it.
 
 mod autograd;
+mod batches;
 mod checkpoints;
 mod conversations;
 mod datasets;
 mod extending;
 mod folders;
 mod fusing;
+mod gguf;
 mod graphs;
 mod invariance;
 mod real_model;
+mod receipts;
 mod training;
 
 use isobit::{Device, DeviceOptions, Random, Result, Tensor};
@@ -51,4 +54,23 @@ fn bits(values: &[f32]) -> Vec<u32> {
 fn assert_error<T>(result: Result<T>, expected: &str) {
     let message = result.err().expect("it should fail").to_string();
     assert!(message.contains(expected), "`{message}` does not say `{expected}`");
+}
+
+/// Endless seeded copies of a file, each cut short or changed within its first `reach` bytes.
+fn mutations(whole: &[u8], reach: usize) -> impl Iterator<Item = Vec<u8>> {
+    let mut random = Random::new(11, whole.len() as u32);
+    std::iter::repeat_with(move || {
+        let (mut bytes, place) = (whole.to_vec(), random.below(reach.min(whole.len())));
+        // Changing a digit keeps a text well formed, so the damage reaches past its parser.
+        let digit = (place..bytes.len()).find(|&i| bytes[i].is_ascii_digit()).unwrap_or(place);
+        match random.below(7) {
+            0 => bytes.truncate(place),
+            1 => bytes[place] ^= 1 << random.below(8),
+            2 => bytes[place] = [0, 1, 0x7f, 0xff][random.below(4)],
+            3 => bytes[place..].iter_mut().take(8).for_each(|byte| *byte = 0xff),
+            4 => drop(bytes.splice(digit..digit, *b"4294967295")),
+            _ => bytes[digit] = b'0' + random.below(10) as u8,
+        }
+        bytes
+    })
 }

@@ -205,3 +205,39 @@ fn a_bad_batch_or_a_diverged_step_changes_nothing() -> Result<()> {
     assert_error(model.parameters(&mut g), "use `Model::trainable`");
     Ok(())
 }
+
+#[test]
+fn a_loss_may_sum_along_a_sequence_and_be_undefined_on_its_padding() -> Result<()> {
+    let model = Model::load("random:tiny", &cpu())?;
+    let options = TrainOptions::new().loss(|g, forward| {
+        let (total, lengths) = (g.sum(forward.logprobs, 1)?, forward.values(g, "length")?);
+        let total = g.reshape(total, &[g.ty(total)?.len(), 1])?;
+        let shares = g.div(forward.logprobs, lengths)?;
+        g.add(shares, total)
+    });
+    let run = |options: TrainOptions| {
+        let mut trainer = Trainer::new(&model, &options)?;
+        let sequence =
+            Sequence::new([1, 2, 3, 4]).masked([false, true, true]).weights([f32::NAN, 1.0, 1.0]);
+        trainer.step(&[sequence.values("length", [0.0, 2.0, 2.0])]).and_then(|_| trainer.hash())
+    };
+    assert_eq!(run(options.clone().batch(1).tokens(3))?, run(options.batch(3).tokens(9))?);
+    Ok(())
+}
+
+#[test]
+fn state_that_would_be_shared_by_accident_is_refused() -> Result<()> {
+    let (policy, mut g) = (Model::load("random:tiny", &cpu())?.trainable()?, Graph::new());
+    let tokens = g.input("tokens", DType::I32, [1, 2])?;
+    policy.forward(&mut g, tokens).and_then(|_| policy.clone().forward(&mut g, tokens))?;
+    assert_error(policy.trainable()?.forward(&mut g, tokens), "only one trainable model");
+
+    let (options, weights) = (TrainOptions::new().batch(1).tokens(2), policy.weights().unwrap());
+    let trainer = Trainer::new(&policy, &options)?;
+    let before = trainer.hash()?;
+    weights.set("stray", &Tensor::scalar(1))?;
+    assert_eq!(trainer.hash()?, before);
+    weights.set("optimizer.steps", &Tensor::scalar(1))?;
+    assert_error(Trainer::new(&policy, &options), "already hold `optimizer.steps`");
+    Ok(())
+}

@@ -10,7 +10,7 @@ use isobit_training::Optimizer;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{TrainOptions, Trainer};
+use super::{History, TrainOptions, Trainer};
 use crate::folder::{Documents, Folder, invalid};
 use crate::save::write_tensors;
 use crate::weights::{Safetensors, Shard};
@@ -38,6 +38,7 @@ struct Header {
     optimizer: Value,
     notes: BTreeMap<String, String>,
     documents: Documents,
+    history: History,
     /// The trainer's hash, and that of the losses.
     hashes: [String; 2],
 }
@@ -56,7 +57,7 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         path.metadata().map_err(|error| Error::io(path, error.kind()))?;
-        let file = Shard::open(path.into())?;
+        let file = Shard::open(path)?;
         let entry =
             file.metadata(KEY).ok_or_else(|| invalid(path, "is not an isobit checkpoint"))?;
         let damaged = |error: &dyn std::fmt::Display| invalid(path, format!("{DAMAGED} ({error})"));
@@ -122,9 +123,13 @@ impl Checkpoint {
         let given =
             describe(options.batch, options.tokens, options.loss.is_some(), &options.optimizer)?;
         for ((name, saved), given) in saved.iter().zip(given.values()) {
+            let show =
+                |value: &Value| if value.is_null() { "none".into() } else { value.to_string() };
             ensure!(
                 saved == given,
-                "the run has `{name}` {saved}, so it cannot resume with {given}"
+                "the run has `{name}` {}, so it cannot resume with {}",
+                show(saved),
+                show(given)
             );
         }
         Ok(())
@@ -146,12 +151,13 @@ impl Trainer {
             optimizer: parse(&self.options.optimizer.to_json()?)?,
             notes: notes.iter().map(|&(name, note)| (name.into(), note.into())).collect(),
             documents: self.model().documents().clone(),
+            history: self.history.clone(),
             hashes: [hash, losses.hash()].map(|hash| hash.to_string()),
         };
         let text =
             serde_json::to_string(&header).map_err(|error| Error::invalid(error.to_string()))?;
         let ty = |name: String| state.ty(&name).map(|ty| (name, ty));
-        let mut tensors = state.names().into_iter().map(ty).collect::<Result<Vec<_>>>()?;
+        let mut tensors = self.tensors.iter().cloned().map(ty).collect::<Result<Vec<_>>>()?;
         tensors.push((LOSSES.into(), losses.ty().clone()));
         write_tensors(
             path.as_ref(),
@@ -182,12 +188,13 @@ impl Trainer {
             Model::trainable_from(&folder, Safetensors::Single(file.clone()), device, model)?;
         let mut trainer = Self::new(&model, options)?;
         let weights = model.network().parameters.names();
-        for name in trainer.state().names().iter().filter(|name| !weights.contains(name)) {
+        for name in trainer.tensors.iter().filter(|name| !weights.contains(name)) {
             trainer.state().set(name, &file.tensor(name)?)?;
         }
         if trainer.hash()?.to_string() != header.hashes[0] {
             return Err(invalid(path, format!("{DAMAGED} (its tensors do not match their hash)")));
         }
+        trainer.history = header.history.clone();
         trainer.losses.clone_from(&checkpoint.losses);
         Ok(trainer)
     }

@@ -19,8 +19,9 @@ const KINDS: &str = "`text`, `messages`, `prompt` and `completion`, or `input_id
 #[derive(Clone, Debug)]
 pub struct Dataset {
     sequences: Vec<Sequence>,
-    cut: usize,
-    seed: Option<u64>,
+    longest: usize,
+    pub(crate) path: String,
+    pub(crate) seed: Option<u64>,
 }
 
 impl Dataset {
@@ -35,13 +36,17 @@ impl Dataset {
         refuse_lfs_stub(path, &bytes)?;
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         let has_records = ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known);
-        Self::parse(&bytes, has_records, model, tokens).map_err(|error| error.about(path.display()))
+        let dataset = Self::parse(&bytes, has_records, model, tokens)
+            .map_err(|error| error.about(path.display()))?;
+        Ok(Self { path: path.to_string_lossy().into(), ..dataset })
     }
 
     fn parse(bytes: &[u8], has_records: bool, model: &Model, tokens: usize) -> Result<Self> {
         // UTF-16 of plain letters is also valid UTF-8, with zeros between them.
         let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or_else(|| Error::invalid("is not UTF-8 text; save it as UTF-8"))?;
+        let text = text.ok_or_else(|| {
+            Error::invalid("is not UTF-8 text; decompress it, or save it as UTF-8")
+        })?;
         let text =
             text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
         let lines = || (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
@@ -64,9 +69,11 @@ impl Dataset {
             documents.push(marked(&model.encode(&text)?, true));
         }
 
-        let mut dataset = Self { sequences: Vec::new(), cut: 0, seed: None };
+        let mut dataset =
+            Self { sequences: Vec::new(), longest: 0, path: String::new(), seed: None };
         for document in documents {
-            dataset.cut += usize::from(has_records && document.len().saturating_sub(1) > tokens);
+            dataset.longest =
+                dataset.longest.max(if has_records { document.len().saturating_sub(1) } else { 0 });
             for start in (0..document.len().saturating_sub(1)).step_by(tokens) {
                 let window = &document
                     [start..document.len().min(start.saturating_add(tokens).saturating_add(1))];
@@ -92,9 +99,9 @@ impl Dataset {
         &self.sequences
     }
 
-    /// How many records were too long for one sequence.
-    pub fn cut_records(&self) -> usize {
-        self.cut
+    /// The tokens that a sequence would have to predict for no record to be cut. It is 0 for a text.
+    pub fn longest_record(&self) -> usize {
+        self.longest
     }
 
     /// The hash of the sequences' tokens and masks.
@@ -139,7 +146,7 @@ fn record(line: &str, model: &Model) -> Result<Vec<Document>> {
     let field = |name| record.get(name).filter(|value| !value.is_null());
     let text = |name| {
         let text = field(name).and_then(Value::as_str);
-        text.ok_or_else(|| Error::invalid(format!("`{name}` must be a string")))
+        text.ok_or_else(|| Error::invalid(format!("`{name}` must be a string, and be present")))
     };
     let kinds = ["text", "messages", "completion", "input_ids"];
     let present: Vec<&str> = kinds.into_iter().filter(|&name| field(name).is_some()).collect();
@@ -158,9 +165,17 @@ fn record(line: &str, model: &Model) -> Result<Vec<Document>> {
             );
             let ids: Vec<u32> = serde::Deserialize::deserialize(&record["input_ids"])
                 .map_err(|_| Error::invalid("`input_ids` must be a list of token ids"))?;
+            let is_real = |i: usize| {
+                field("attention_mask").is_none_or(|mask| mask[i] != 0 && mask[i] != false)
+            };
+            let ids: Vec<u32> = (0..ids.len()).filter(|&i| is_real(i)).map(|i| ids[i]).collect();
             return model.check_ids(&ids).map(|()| vec![marked(&ids, true)]);
         }
-        [] => return Err(Error::invalid(format!("needs an object with {KINDS}"))),
+        [] => {
+            return Err(Error::invalid(format!(
+                "needs an object with {KINDS}, one to a line and in no list"
+            )));
+        }
         _ => {
             return Err(Error::invalid(format!(
                 "has `{}`; keep only one",
@@ -177,11 +192,11 @@ fn record(line: &str, model: &Model) -> Result<Vec<Document>> {
 }
 
 /// Only the assistant's turns are scored. Each follows the very prompt that generation would give it.
-fn chat(messages: &Value, model: &Model) -> Result<Vec<Document>> {
+fn chat(turns: &Value, model: &Model) -> Result<Vec<Document>> {
     let message =
         |value: &Value| Some(Message::new(value["role"].as_str()?, value["content"].as_str()?));
     let messages: Option<Vec<Message>> =
-        messages.as_array().and_then(|all| all.iter().map(message).collect());
+        turns.as_array().and_then(|all| all.iter().map(message).collect());
     let messages = messages.ok_or_else(|| {
         Error::invalid("`messages` must be a list of objects with a `role` and a `content` string")
     })?;
@@ -198,7 +213,10 @@ fn chat(messages: &Value, model: &Model) -> Result<Vec<Document>> {
         let added = seen.as_deref().and_then(|seen| prompt.strip_prefix(seen));
         let mut document = added.and_then(|_| documents.pop()).unwrap_or_default();
         document.extend(marked(&model.tokenizer().encode(added.unwrap_or(&prompt), false)?, false));
-        document.extend(marked(&model.tokenizer().encode(reply, false)?, true));
+        document.extend(marked(
+            &model.tokenizer().encode(reply, false)?,
+            turns[turn]["weight"].as_f64() != Some(0.0),
+        ));
         documents.push(document);
         seen = Some(whole);
     }

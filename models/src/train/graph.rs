@@ -12,9 +12,16 @@ use super::{TrainOptions, statistics};
 use crate::Model;
 
 /// The model's forward pass over one group of sequences, for a [loss](TrainOptions::loss) to build on.
+///
+/// Where a token is not scored, its logits and log-probability are 0 and pass no gradient back. So padding changes no
+/// sum along a sequence, and a formula may be undefined there.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Forward<'a> {
+    /// What the model read, as i32 `[sequences, tokens]`.
+    pub tokens: Value,
+    /// Which targets are scored, as bool `[sequences, tokens]`.
+    pub mask: Value,
     /// f32 `[sequences, tokens, vocabulary]`.
     pub logits: Value,
     /// The token that follows each position, as i32 `[sequences, tokens]`.
@@ -46,6 +53,7 @@ fn rows_of(g: &mut Graph, x: Value, rows: &Range<usize>) -> Result<Value> {
 
 /// Gives the graph, and the sorted names of the values that its loss reads.
 pub(super) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec<String>)> {
+    model.network().check_length(options.tokens)?;
     let (mut graph, shape) = (Graph::new(), [options.batch, options.tokens]);
     let g = &mut graph;
     let (tokens, targets) = (g.input("tokens", I32, shape)?, g.input("targets", I32, shape)?);
@@ -66,10 +74,24 @@ pub(super) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec
         g.set_label("loss");
         let logprobs = g.log_prob(logits, targets)?;
         let wanted = TensorType::new(F32, [rows.len(), options.tokens])?;
-        let mut forward = Forward { logits, targets, logprobs, shape, rows, inputs: &mut inputs };
+        let whole_rows = g.reshape(mask, &[rows.len(), options.tokens, 1])?;
+        let (logits, scored) = (
+            expression!(g, select(whole_rows, logits, 0.0)),
+            expression!(g, select(mask, logprobs, 0.0)),
+        );
+        let mut forward = Forward {
+            tokens,
+            mask,
+            logits,
+            targets,
+            logprobs: scored,
+            shape,
+            rows,
+            inputs: &mut inputs,
+        };
         let losses = match &options.loss {
             Some(loss) => loss(g, &mut forward).map_err(|error| error.about("the loss"))?,
-            None => g.neg(logprobs)?,
+            None => g.neg(scored)?,
         };
         ensure!(
             *g.ty(losses)? == wanted,
@@ -91,7 +113,8 @@ pub(super) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec
     // Weights are measured first, so that they can then be updated in place.
     let groups = if options.statistics { statistics::groups(&names) } else { BTreeMap::new() };
     statistics::before_update(g, &groups, &parameters, &gradients)?;
-    let update = options.optimizer.unless_diverged(g, loss)?.apply(g, &parameters, &gradients)?;
+    let finite = expression!(g, less(abs(loss), [f32::INFINITY]));
+    let update = options.optimizer.steer(g, &parameters, &gradients, None, Some(finite))?;
     statistics::after_update(g, &groups, &update.moments)?;
     for (name, value) in [
         ("loss", loss),

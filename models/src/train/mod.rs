@@ -21,4 +21,5 @@ pub use graph::Forward;
 pub use options::TrainOptions;
 pub use sequence::Sequence;
 pub use statistics::GroupStatistics;
+pub(crate) use trainer::History;
 pub use trainer::{StepReport, Trainer};

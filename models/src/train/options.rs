@@ -7,17 +7,17 @@ use isobit_training::Optimizer;
 
 use super::Forward;
 
-pub(super) type Loss = dyn Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync;
+pub(crate) type Loss = dyn Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync;
 
 /// How to fine-tune. The default is 4 sequences of 128 tokens a step, cross-entropy, and AdamW at a rate of 1e-4.
 #[derive(Clone)]
 pub struct TrainOptions {
-    pub(super) batch: usize,
-    pub(super) tokens: usize,
-    pub(super) group: Option<usize>,
-    pub(super) optimizer: Optimizer,
-    pub(super) statistics: bool,
-    pub(super) loss: Option<Arc<Loss>>,
+    pub(crate) batch: usize,
+    pub(crate) tokens: usize,
+    pub(crate) group: Option<usize>,
+    pub(crate) optimizer: Optimizer,
+    pub(crate) statistics: bool,
+    pub(crate) loss: Option<Arc<Loss>>,
 }
 
 impl Default for TrainOptions {
@@ -103,7 +103,7 @@ impl TrainOptions {
         self.optimizer.check()
     }
 
-    pub(super) fn group_size(&self) -> usize {
+    pub(crate) fn group_size(&self) -> usize {
         self.group.unwrap_or(1024 / self.tokens).clamp(1, self.batch)
     }
 }

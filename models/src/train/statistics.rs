@@ -6,7 +6,7 @@ use isobit_core::{Graph, Result, Value};
 use isobit_ops::Ops;
 use isobit_runtime::Instance;
 
-use crate::llama;
+use crate::architecture;
 use crate::step::single;
 
 /// Statistics of one group of parameters. Gradients are taken before clipping.
@@ -33,7 +33,7 @@ pub(super) fn groups(names: &[String]) -> Groups {
     names
         .iter()
         .enumerate()
-        .for_each(|(i, name)| groups.entry(llama::group(name)).or_default().push(i));
+        .for_each(|(i, name)| groups.entry(architecture::group(name)).or_default().push(i));
     groups
 }
 

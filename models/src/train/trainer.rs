@@ -1,23 +1,39 @@
 //! The trainer.
 
-use isobit_core::{Element, Error, ErrorKind, Hash, Result, ensure};
+use std::collections::BTreeSet;
+
+use isobit_core::{Element, Error, ErrorKind, Hash, Result, Source, Tensor, ensure};
 use isobit_runtime::{Instance, Program, State, Trace};
+use serde::{Deserialize, Serialize};
 
 use super::statistics::{self, Groups};
 use super::{GroupStatistics, Sequence, TrainOptions, graph};
 use crate::Model;
+use crate::receipt::ModelFiles;
 use crate::step::single;
 
 /// Fine-tunes a model. A step is one program: forward, backward and update, with all its state on the device.
 pub struct Trainer {
     model: Model,
-    pub(super) options: TrainOptions,
+    pub(crate) options: TrainOptions,
     program: Program,
     instance: Instance,
     /// The names of the values that the loss reads.
     values: Vec<String>,
     groups: Groups,
+    /// The sorted names of the step's state.
+    pub(super) tensors: Vec<String>,
     pub(super) losses: Vec<f32>,
+    pub(crate) history: History,
+}
+
+/// What a receipt needs to know of a run, from its first step.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct History {
+    /// The files that it started from, if it started from files.
+    pub(crate) model: Option<ModelFiles>,
+    pub(crate) steps: Vec<String>,
+    pub(crate) bounded_kernels: BTreeSet<String>,
 }
 
 /// What a step found. All but the moments' statistics are from before its update.
@@ -44,14 +60,43 @@ impl Trainer {
     /// A trainer of a [trainable](Model::trainable) model, or of a trainable copy of any other.
     pub fn new(model: &Model, options: &TrainOptions) -> Result<Self> {
         options.check()?;
+        let files = model.weights().is_none().then(|| ModelFiles::of(model)).transpose()?;
+        let history = History { model: files, steps: Vec::new(), bounded_kernels: BTreeSet::new() };
         let model = if model.weights().is_some() { model.clone() } else { model.trainable()? };
         let (graph, values) = graph::build(&model, options)?;
+        let name = |value| {
+            if let Ok(Source::State(name)) = graph.source(value) {
+                Some(name.clone())
+            } else {
+                None
+            }
+        };
+        let tensors: Vec<String> =
+            graph.values().filter_map(name).collect::<BTreeSet<_>>().into_iter().collect();
+        let (shared, weights) = (model.new_state()?.names(), model.network().parameters.names());
+        if let Some(name) =
+            tensors.iter().find(|name| shared.contains(name) && !weights.contains(name))
+        {
+            return Err(Error::invalid(format!(
+                "the model's weights already hold `{name}`; give the optimiser another name"
+            )));
+        }
         let program = model.compile(&graph)?;
         let instance = program.bind(&model.new_state()?)?;
         let names =
             if options.statistics { model.network().parameters.names() } else { Vec::new() };
         let (options, groups) = (options.clone(), statistics::groups(&names));
-        Ok(Self { model, options, program, instance, values, groups, losses: Vec::new() })
+        Ok(Self {
+            model,
+            options,
+            program,
+            instance,
+            values,
+            groups,
+            tensors,
+            losses: Vec::new(),
+            history,
+        })
     }
 
     /// The model with the weights as they are now. It and its conversations follow every step, with no copy and
@@ -77,8 +122,7 @@ impl Trainer {
 
     /// The hash of the weights and the optimiser's state.
     pub fn hash(&self) -> Result<Hash> {
-        let hashes =
-            self.state().names().into_iter().map(|name| Ok(self.state().get(&name)?.hash()));
+        let hashes = self.tensors.iter().map(|name| Ok(self.state().get(name)?.hash()));
         Ok(Hash::of_all(hashes.collect::<Result<Vec<_>>>()?))
     }
 
@@ -120,7 +164,14 @@ impl Trainer {
         self.set_rows("tokens", batch.iter().map(|s| ids(&s.tokens[..s.mask.len()])))?;
         self.set_rows("targets", batch.iter().map(|s| ids(&s.tokens[1..])))?;
         self.set_rows("mask", batch.iter().map(|s| &s.mask))?;
-        self.set_rows("weights", batch.iter().map(|s| &s.weights))?;
+        let scored = |s: &Sequence| {
+            s.weights
+                .iter()
+                .zip(&s.mask)
+                .map(|(&w, &scored)| if scored { w } else { 0.0 })
+                .collect::<Vec<_>>()
+        };
+        self.set_rows("weights", batch.iter().map(scored))?;
         for name in self.values.clone() {
             self.set_rows(&graph::value_input(&name), batch.iter().map(|s| &s.values[&name]))?;
         }
@@ -153,13 +204,18 @@ impl Trainer {
         self.losses.push(loss);
         let logprobs = done.get("logprobs")?;
         let rows = logprobs.values::<f32>()?.chunks(self.options.tokens).zip(batch);
+        let logprobs: Vec<Vec<f32>> =
+            rows.map(|(row, sequence)| row[..sequence.mask.len()].to_vec()).collect();
+        let found = [&[loss, gradient_norm][..], &logprobs.concat()].concat();
+        self.history.steps.push(Tensor::new([found.len()], &found)?.hash().to_string());
+        self.history.bounded_kernels.extend(self.program.plan().bounded_kernels());
         Ok(StepReport {
             step,
             loss,
             rate: single(done, "rate")?,
             gradient_norm,
             clip_limit: Some(single::<f32>(done, "clip_limit")?).filter(|limit| limit.is_finite()),
-            logprobs: rows.map(|(row, sequence)| row[..sequence.mask.len()].to_vec()).collect(),
+            logprobs,
             statistics: statistics::read(done, &self.groups)?,
         })
     }

@@ -32,6 +32,18 @@ impl RopeTable {
         self.scaled(factor, |frequency| frequency / f64::from(factor))
     }
 
+    /// Divides each frequency by its own factor.
+    pub fn scaled_each(self, factors: &[f32]) -> Result<Self> {
+        let (count, given) = (self.frequencies.len(), factors.len());
+        ensure!(count == given, "RoPE has {count} frequencies, but {given} factors");
+        let scale = |(&frequency, &factor)| {
+            Ok(Self { frequencies: vec![frequency] }.scaled_linearly(factor)?.frequencies[0])
+        };
+        Ok(Self {
+            frequencies: self.frequencies.iter().zip(factors).map(scale).collect::<Result<_>>()?,
+        })
+    }
+
     /// Llama 3's scaling: frequencies that turn fewer than `low` times in the `original` context are
     /// divided by `factor`, those that turn more than `high` times stay, and those between are blended.
     pub fn scaled_as_llama3(

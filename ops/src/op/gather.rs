@@ -11,6 +11,10 @@ impl Op for Gather {
         input == 0
     }
 
+    fn reads_blocks(&self, input: usize, ty: &TensorType, _: &Attrs) -> bool {
+        input == 0 && ty.rank() == 2
+    }
+
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let (table, ids) = (&call.inputs()[0], &call.inputs()[1]);
         ensure!(table.rank() > 0, "the table has no axes");

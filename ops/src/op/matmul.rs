@@ -83,6 +83,10 @@ impl Op for Matmul {
         input == 1
     }
 
+    fn reads_blocks(&self, input: usize, ty: &TensorType, attrs: &Attrs) -> bool {
+        input == 1 && ty.rank() == 2 && attrs.get("transpose_b") == Ok(true)
+    }
+
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         ensure!(call.inputs().iter().all(|ty| ty.dtype().widened() == F32), "takes floats");
         let (a, b) = operands(call)?;

@@ -50,6 +50,11 @@ impl Sampling {
         Ok(())
     }
 
+    /// The temperature, top-k and top-p.
+    pub fn settings(&self) -> (f32, usize, f32) {
+        (self.temperature, self.top_k, self.top_p)
+    }
+
     pub(crate) fn attrs(&self) -> Attrs {
         Attrs::new()
             .with("temperature", self.temperature)

@@ -55,6 +55,9 @@ pub(crate) struct Train {
     /// Log each step's statistics to a JSON Lines file
     #[arg(long, value_name = "F")]
     stats: Option<PathBuf>,
+    /// Write a receipt of the whole run, which `isobit verify` can recompute
+    #[arg(long, value_name = "F")]
+    receipt: Option<PathBuf>,
     /// Print one JSON object at the end
     #[arg(long)]
     json: bool,
@@ -66,6 +69,26 @@ pub(crate) struct Train {
 
 impl Train {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        let mut saved = None;
+        match self.train(&mut saved) {
+            Err(error) if error.kind() == ErrorKind::Diverged => {
+                output::note(format_args!(
+                    "error: {error}; try a new run with a lower --lr, or with --clip"
+                ));
+                let advise = |step: &usize| {
+                    output::note(format_args!(
+                        "`--resume --steps {step}` writes the checkpoint's model to start it from"
+                    ))
+                };
+                saved.inspect(advise);
+                Ok(ExitCode::FAILURE)
+            }
+            result => result,
+        }
+    }
+
+    /// `saved` follows the step of the last checkpoint.
+    fn train(&self, saved: &mut Option<usize>) -> Result<ExitCode> {
         let (checkpoint, steps) = (self.checkpoint()?, self.steps as usize);
         let options = self
             .settings
@@ -83,29 +106,39 @@ impl Train {
             (self.output.join(CHECKPOINT), [("data", &*data_hash), ("order", &*order)]);
         let done = trainer.losses().len();
         let _lock = self.claim_output()?;
-        let mut log = self.stats.as_deref().map(|path| StatsLog::open(path, done)).transpose()?;
+        let draft = self.receipt.as_deref().map(output::Draft::new).transpose()?;
+        let mut log = self
+            .stats
+            .as_deref()
+            .map(|path| StatsLog::open(path, trainer.losses(), self.overwrite))
+            .transpose()?;
+        *saved = checkpoint.is_some().then_some(done);
 
-        let (mut progress, mut seconds) = (Progress::new(done, steps), Vec::new());
+        let (mut progress, mut seconds, mut is_idle) =
+            (Progress::new(done, steps), Vec::new(), false);
         for batch in data.batches(options.get_batch(), done).take(steps - done) {
-            let start = Instant::now();
-            let report = match trainer.step(&batch) {
-                Err(error) if error.kind() == ErrorKind::Diverged => {
-                    drop(progress);
-                    output::note(format_args!("error: {error}; try a lower --lr, or --clip"));
-                    return Ok(ExitCode::FAILURE);
-                }
-                report => report?,
-            };
+            let (start, report) = (Instant::now(), trainer.step(&batch)?);
             seconds.push(start.elapsed().as_secs_f64());
+            if report.rate == 0.0 && !std::mem::replace(&mut is_idle, true) {
+                output::note(format_args!(
+                    "note: the learning rate is 0 from step {}, so the weights no longer change",
+                    report.step
+                ));
+            }
             progress.show(trainer.losses());
             log.as_mut().map(|log| log.write(&report)).transpose()?;
             if report.step.is_multiple_of(self.checkpoint_every as usize) && report.step < steps {
                 trainer.save_checkpoint(&path, &notes)?;
+                *saved = Some(report.step);
             }
         }
         drop(progress);
         let hash = trainer.save_checkpoint(&path, &notes)?;
         trainer.model().save(&self.output)?;
+        if let Some(draft) = draft {
+            let receipt = isobit::models::Receipt::of_training(&trainer, &data)?;
+            draft.finish(|file| file.write_all(receipt.to_json().as_bytes()))?;
+        }
         self.summarise(&trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)))
     }
 
@@ -140,8 +173,20 @@ impl Train {
         if self.output.exists() && !self.output.is_dir() {
             return Err(Error::io(&self.output, "is a file; give a folder"));
         }
-        if let Some(stats) = self.stats.as_deref().filter(|stats| is_same_file(stats, &self.data)) {
-            return Err(Error::io(stats, "is the training data; give --stats another file"));
+        for (flag, path) in [("--stats", &self.stats), ("--receipt", &self.receipt)] {
+            let Some(path) = path else { continue };
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if is_same_file(path, &self.data) {
+                return Err(Error::io(
+                    path,
+                    format!("is the training data; give {flag} another file"),
+                ));
+            } else if is_model_file(&name) || name == CHECKPOINT {
+                return Err(Error::io(
+                    path,
+                    format!("has the name of a model's file; give {flag} another"),
+                ));
+            }
         }
         let own = self.output.join(CHECKPOINT);
         if self.overwrite || self.resumed_path().is_some_and(|path| is_same_file(&path, &own)) {
@@ -150,15 +195,9 @@ impl Train {
         if own.exists() {
             return Err(Error::io(
                 &self.output,
-                "holds a checkpoint; go on with --resume, or replace it with --overwrite",
+                "holds a checkpoint; go on from it with a plain --resume, or replace it with --overwrite",
             ));
         }
-        let is_model_file = |name: &str| {
-            name.ends_with(".safetensors")
-                || ["config.json", "tokenizer", "chat_template"]
-                    .iter()
-                    .any(|part| name.contains(part))
-        };
         let mut entries = std::fs::read_dir(&self.output).into_iter().flatten().flatten();
         match entries.find(|entry| is_model_file(&entry.file_name().to_string_lossy())) {
             Some(entry) => Err(Error::io(
@@ -212,10 +251,10 @@ impl Train {
             (Trainer::new(&model, options)?, data)
         };
         crate::options::note_bounded(trainer.program());
-        if data.cut_records() > 0 {
-            let (cut, tokens) = (data.cut_records(), options.get_tokens());
+        let (longest, tokens) = (data.longest_record(), options.get_tokens());
+        if longest > tokens {
             output::note(format_args!(
-                "note: records longer than --seq {tokens} go on in further sequences ({cut} here)"
+                "note: records longer than --seq {tokens} are cut, so an answer may not see its prompt; --seq {longest} fits them all"
             ));
         }
         let (count, batch) = (data.sequences().len(), options.get_batch());
@@ -243,6 +282,12 @@ impl Train {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn is_model_file(name: &str) -> bool {
+    let parts =
+        ["config.json", "tokenizer.json", "tokens_map.json", "chat_template.jinja", ".safetensors"];
+    parts.iter().any(|part| name.ends_with(part))
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {

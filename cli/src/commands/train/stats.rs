@@ -8,7 +8,7 @@ use isobit::train::{GroupStatistics, StepReport};
 use isobit::{Error, Result};
 use serde_json::{Map, Value, json};
 
-use crate::output::is_stream;
+use crate::output::{Draft, is_stream};
 
 pub(super) struct StatsLog<'a> {
     path: &'a Path,
@@ -16,28 +16,35 @@ pub(super) struct StatsLog<'a> {
 }
 
 impl<'a> StatsLog<'a> {
-    /// Keeps the lines of the first `done` steps. Those after them are about to be computed again.
-    pub(super) fn open(path: &'a Path, done: usize) -> Result<Self> {
+    /// Keeps the lines of the steps with these `losses`. Those after them are about to be computed again.
+    pub(super) fn open(path: &'a Path, losses: &[f32], overwrite: bool) -> Result<Self> {
+        Draft::new(path)?;
         let failed = |error: std::io::Error| Error::io(path, error.kind());
         let file = File::options().create(true).append(true).open(path).map_err(failed)?;
         if !is_stream(path) {
             let bytes = std::fs::read(path).map_err(failed)?;
-            let step = |line: &[u8]| {
-                let line: Value = serde_json::from_slice(line).ok()?;
-                line["step"].as_u64().filter(|_| line["groups"].is_object())
+            let is_ours = |line: &&[u8]| {
+                let entry: Value = serde_json::from_slice(line).unwrap_or_default();
+                let loss = entry["step"]
+                    .as_u64()
+                    .and_then(|step| losses.get((step as usize).checked_sub(1)?));
+                line.ends_with(b"\n")
+                    && loss.is_some_and(|&loss| {
+                        entry["loss"].as_f64().is_some_and(|own| own as f32 == loss)
+                    })
             };
-            let lines = bytes.split_inclusive(|&byte| byte == b'\n');
-            if lines.clone().next().is_some_and(|first| step(first).is_none()) {
+            let kept: usize = bytes
+                .split_inclusive(|&byte| byte == b'\n')
+                .take_while(is_ours)
+                .map(<[u8]>::len)
+                .sum();
+            if kept == 0 && !bytes.is_empty() && !overwrite {
                 return Err(Error::io(
                     path,
-                    "holds something other than statistics; give --stats another file",
+                    "holds something other than this run's statistics; give --stats another file, or use --overwrite",
                 ));
             }
-            let is_kept = |line: &&[u8]| {
-                line.ends_with(b"\n") && step(line).is_some_and(|step| step <= done as u64)
-            };
-            file.set_len(lines.take_while(is_kept).map(|line| line.len() as u64).sum())
-                .map_err(failed)?;
+            file.set_len(kept as u64).map_err(failed)?;
         }
         Ok(Self { path, file })
     }

@@ -1,0 +1,161 @@
+//! The `generate` command. `request` holds a prompt's settings.
+
+mod request;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use isobit::Result;
+use isobit::models::{Completion, Model, Receipt, Stop};
+use serde_json::{Value, json};
+
+use self::request::{Request, about_line};
+use crate::options::ModelArgs;
+use crate::output::{self, Draft};
+
+/// Stream a model's answer to a prompt
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  isobit generate \"Why is the sky blue?\" --temperature 0.7 --top-p 0.9 --seed 1\n  \
+isobit generate --prompts prompts.jsonl --model model.gguf"
+)]
+pub(crate) struct Generate {
+    #[command(flatten)]
+    request: Request,
+    /// Decode the prompts of a JSON Lines file together, and print a line of JSON for each
+    #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prompt", "receipt"])]
+    prompts: Option<PathBuf>,
+    /// How many of those are decoded at a time; this changes no bit
+    #[arg(long, value_name = "N", default_value_t = 8, conflicts_with = "prompt")]
+    batch: usize,
+    /// Write a receipt that `isobit verify` can recompute
+    #[arg(long, value_name = "F", conflicts_with = "no_hash")]
+    receipt: Option<PathBuf>,
+    /// Do not hash the logits
+    #[arg(long)]
+    no_hash: bool,
+    /// Print one JSON object at the end instead of streaming text
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+impl Generate {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        self.prompts.as_deref().map_or_else(|| self.run_one(), |path| self.run_many(path))?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn load<'a>(&self, mut requests: impl Iterator<Item = &'a Request>) -> Result<Model> {
+        let model = self.model.load()?;
+        if requests.any(|request| request.lacks_template(&model)) {
+            output::note(
+                "note: the model has no chat template, so the prompt is continued as plain text",
+            );
+        }
+        Ok(model)
+    }
+
+    fn run_one(&self) -> Result<()> {
+        self.request.check()?;
+        let draft = self.receipt.as_deref().map(Draft::new).transpose()?;
+        let model = self.load([&self.request].into_iter())?;
+        let ((text, prompt), mut conversation) =
+            (self.request.encode(&model)?, model.conversation());
+        let mut generation =
+            conversation.complete(&prompt, &self.request.options().hash(!self.no_hash))?;
+        let (start, mut first, mut last) = (Instant::now(), None, Duration::ZERO);
+        for token in generation.by_ref() {
+            let token = token?;
+            last = start.elapsed();
+            first.get_or_insert(last);
+            // A receipt is still wanted when the reader of the text has gone.
+            if !self.json && !output::print(&token.text)? && draft.is_none() {
+                return Ok(());
+            }
+        }
+        let (completion, written) = (generation.completion(), generation.tokens().len());
+        if let Some(draft) = draft {
+            let receipt = Receipt::of_generation(completion, Some(&text))?;
+            draft.finish(|file| file.write_all(receipt.to_json().as_bytes()))?;
+        }
+
+        // The first token comes from the prompt's step, so decoding is timed from there.
+        let prefill = first.map(|first| prompt.len() as f64 / first.as_secs_f64());
+        let decode = first
+            .filter(|_| written > 1)
+            .map(|first| (written - 1) as f64 / (last - first).as_secs_f64());
+        if self.json {
+            let mut result = describe(completion, &model);
+            (result["prefill_tok_s"], result["decode_tok_s"]) = (prefill.into(), decode.into());
+            return output::print_line(result);
+        }
+        output::print_line("")?;
+        let speed = |rate: Option<f64>| {
+            rate.map_or(String::new(), |rate| format!(" at {rate:.1} tokens/s"))
+        };
+        let remark = match completion.stop() {
+            Some(Stop::MaxTokens) => "; stopped by --max-tokens",
+            Some(Stop::ContextFull) => "; the context is full",
+            _ => "",
+        };
+        let (read, device) = (prompt.len(), model.device());
+        output::note(format_args!(
+            "\n{device}: read {read}{}, wrote {written}{}{remark}",
+            speed(prefill),
+            speed(decode)
+        ));
+        completion.hash().inspect(|hash| output::note(format_args!("hash {hash}")));
+        Ok(())
+    }
+
+    /// Results are printed in the file's order, each as soon as it and those before it have ended.
+    fn run_many(&self, path: &Path) -> Result<()> {
+        let requests = self.request.read_all(path)?;
+        let model = self.load(requests.iter().map(|(_, request)| request))?;
+        let mut batch = model.batch(self.batch)?;
+        for (line, request) in &requests {
+            let added = request
+                .encode(&model)
+                .and_then(|(_, ids)| batch.add(&ids, &request.options().hash(!self.no_hash)));
+            added.map_err(|error| about_line(error, path, *line))?;
+        }
+        let (start, mut printed) = (Instant::now(), 0);
+        while printed < requests.len() {
+            let completion = &batch.completions()[printed];
+            if completion.stop().is_none_or(|stop| stop == Stop::Failed) {
+                if let Some((number, Err(error))) = batch.next() {
+                    return Err(about_line(error, path, requests[number].0));
+                }
+                continue;
+            }
+            let mut result = describe(completion, &model);
+            requests[printed].1.id.iter().for_each(|id| result["id"] = id.clone());
+            if !output::print(format_args!("{result}\n"))? {
+                return Ok(());
+            }
+            printed += 1;
+        }
+        let written: usize =
+            batch.completions().iter().map(|completion| completion.tokens().len()).sum();
+        let (device, rate) = (model.device(), written as f64 / start.elapsed().as_secs_f64());
+        output::note(format_args!(
+            "{device}: wrote {written} tokens for {printed} prompts at {rate:.1} tokens/s"
+        ));
+        Ok(())
+    }
+}
+
+fn describe(completion: &Completion, model: &Model) -> Value {
+    json!({
+        "prompt_tokens": completion.prompt(),
+        "tokens": completion.tokens(),
+        "text": completion.text(),
+        "logprobs": completion.logprobs(),
+        "hash": completion.hash().map(|hash| hash.to_string()),
+        "stop": completion.stop().map(Stop::name),
+        "bounded_kernels": model.bounded_kernels(),
+    })
+}

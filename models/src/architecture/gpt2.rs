@@ -1,0 +1,73 @@
+//! GPT-2: learned positions, layer norm before each block, and GELU.
+
+use isobit_core::{Result, Value, ensure};
+use isobit_ops::Ops;
+
+use super::Architecture;
+use crate::attention::Attention;
+use crate::config::{Config, Settings};
+use crate::network::Layers;
+
+pub(super) static GPT2: Architecture =
+    Architecture { name: "gpt2", class: "GPT2LMHeadModel", configure, hidden, logits };
+
+const EMBEDDING: &str = "transformer.wte";
+
+fn hidden(net: &mut Layers<'_>, tokens: Value, attention: &Attention) -> Result<Value> {
+    let c = net.config();
+    let words = net.embed(EMBEDDING, c.vocabulary, tokens)?;
+    let places = net.embed("transformer.wpe", c.max_positions, attention.positions())?;
+    let mut x = net.g.add(words, places)?;
+    for layer in 0..c.layers {
+        let (name, width) = (|part: &str| format!("transformer.h.{layer}.{part}"), c.width as i64);
+
+        net.g.set_label(&format!("layer {layer} attention"));
+        let h = net.layer_norm(&name("ln_1"), x)?;
+        let h = net.conv1d(&name("attn.c_attn"), h, 3 * c.width)?;
+        let [q, k, v] = [0, 1, 2].map(|part| net.g.slice(h, 1, part * width, (part + 1) * width));
+        let h = attention.apply(net, layer, [q?, k?, v?])?;
+        let h = net.conv1d(&name("attn.c_proj"), h, c.width)?;
+        x = net.g.add(x, h)?;
+
+        net.g.set_label(&format!("layer {layer} feed-forward"));
+        let h = net.layer_norm(&name("ln_2"), x)?;
+        let h = net.conv1d(&name("mlp.c_fc"), h, c.feed_forward)?;
+        let h = net.g.gelu_tanh(h)?;
+        let h = net.conv1d(&name("mlp.c_proj"), h, c.width)?;
+        x = net.g.add(x, h)?;
+    }
+    Ok(x)
+}
+
+fn logits(net: &mut Layers<'_>, hidden: Value) -> Result<Value> {
+    let (c, h) = (net.config(), net.layer_norm("transformer.ln_f", hidden)?);
+    net.linear(if c.tied { EMBEDDING } else { "lm_head" }, h, c.vocabulary, false)
+}
+
+fn configure(settings: &Settings) -> Result<Config> {
+    if settings.get("activation_function")? != Some("gelu_pytorch_tanh") {
+        settings.expect("activation_function", "gelu_new".into())?;
+    }
+    settings.expect("scale_attn_weights", true.into())?;
+    settings.expect("scale_attn_by_inverse_layer_idx", false.into())?;
+    settings.expect("add_cross_attention", false.into())?;
+    let (width, heads) = (settings.size("n_embd", Some(768))?, settings.size("n_head", Some(12))?);
+    ensure!(width.is_multiple_of(heads), "a width of {width} does not split into {heads} heads");
+    Ok(Config {
+        architecture: &GPT2,
+        vocabulary: settings.size("vocab_size", Some(50257))?,
+        width,
+        feed_forward: settings.size("n_inner", Some(4 * width))?,
+        layers: settings.size("n_layer", Some(12))?,
+        heads,
+        kv_heads: heads,
+        head_size: width / heads,
+        max_positions: settings.size("n_positions", Some(1024))?,
+        eps: settings.eps("layer_norm_epsilon", 1e-5)?,
+        rope: None,
+        tied: settings.get("tie_word_embeddings")?.unwrap_or(true),
+        attention_bias: true,
+        mlp_bias: true,
+        stops: settings.stops()?,
+    })
+}

@@ -1,0 +1,46 @@
+//! The architectures, one file each.
+
+mod gpt2;
+mod llama;
+mod qwen2;
+mod qwen3;
+
+use isobit_core::{Error, Result, Value};
+
+use crate::attention::Attention;
+use crate::config::{Config, Settings};
+use crate::network::Layers;
+
+pub(crate) struct Architecture {
+    /// Its `model_type`, which is also its name in GGUF files.
+    pub(crate) name: &'static str,
+    /// Its class in `transformers`.
+    pub(crate) class: &'static str,
+    /// Reads `config.json`, with the defaults of `transformers`.
+    pub(crate) configure: fn(&Settings) -> Result<Config>,
+    /// From ids to hidden states.
+    pub(crate) hidden: fn(&mut Layers<'_>, Value, &Attention) -> Result<Value>,
+    pub(crate) logits: fn(&mut Layers<'_>, Value) -> Result<Value>,
+}
+
+static ALL: [&Architecture; 4] = [&llama::LLAMA, &qwen2::QWEN2, &qwen3::QWEN3, &gpt2::GPT2];
+
+/// The architecture that `setting` names.
+pub(crate) fn named(setting: &str, name: &str) -> Result<&'static Architecture> {
+    ALL.into_iter().find(|known| known.name == name).ok_or_else(|| {
+        let known = ALL.map(|known| known.name).join(", ");
+        Error::unsupported(format!("`{setting}` is {name:?}, but only {known} are supported"))
+    })
+}
+
+/// The group that a tensor's statistics are taken in.
+pub(crate) fn group(name: &str) -> &'static str {
+    let groups: [(&[&str], _); 4] = [
+        (&["norm", ".ln_"], "norm"),
+        (&["embed", ".wte", ".wpe"], "embedding"),
+        (&["attn"], "attention"),
+        (&["mlp"], "feed_forward"),
+    ];
+    let found = groups.into_iter().find(|(words, _)| words.iter().any(|word| name.contains(word)));
+    found.map_or("head", |(_, group)| group)
+}

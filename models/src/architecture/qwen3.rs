@@ -1,0 +1,24 @@
+//! Qwen3: Llama with an RMS norm on each head's query and key, before RoPE.
+
+use isobit_core::{Result, Value};
+use isobit_ops::Ops;
+
+use super::{Architecture, llama};
+use crate::network::Layers;
+
+pub(super) static QWEN3: Architecture = Architecture {
+    name: "qwen3",
+    class: "Qwen3ForCausalLM",
+    configure: |settings| llama::configure(settings, &QWEN3, Some(128), 32768),
+    hidden: |net, tokens, attention| llama::decoder(net, tokens, attention, project),
+    logits: llama::logits,
+};
+
+fn project(net: &mut Layers<'_>, name: &str, x: Value) -> Result<[Value; 3]> {
+    let ([q, k, v], size) = (llama::project(net, name, x)?, net.config().head_size);
+    let mut normalise = |part, x| {
+        let heads = net.g.reshape(x, &[net.g.ty(x)?.len() / size, size])?;
+        net.rms_norm(&format!("{name}.{part}_norm"), heads)
+    };
+    Ok([normalise("q", q)?, normalise("k", k)?, v])
+}

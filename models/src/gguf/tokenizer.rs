@@ -1,0 +1,163 @@
+//! GGUF's vocabulary and chat template as a Hugging Face tokenizer's files.
+
+use std::collections::HashMap;
+
+use isobit_core::{Error, Result, ensure};
+use serde_json::{Map, Value, json};
+
+use crate::config::Settings;
+use crate::folder::{self, Documents};
+
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+
+pub(super) fn convert(metadata: &Settings) -> Result<Documents> {
+    let tokens: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
+    let kinds: Vec<i32> = metadata.get("tokenizer.ggml.token_type")?.unwrap_or_default();
+    let special = |name: &str| -> Result<Option<(usize, &str)>> {
+        let id = metadata.get::<usize>(&format!("tokenizer.ggml.{name}_token_id"))?;
+        Ok(id.and_then(|id| Some((id, *tokens.get(id)?))))
+    };
+    // Of tokens that are spelt alike, the first is the one that text becomes.
+    let ids: HashMap<&str, usize> =
+        tokens.iter().copied().enumerate().rev().map(|(id, token)| (token, id)).collect();
+    let (mut tokenizer, starts_by_default) = match metadata.require("tokenizer.ggml.model")? {
+        "gpt2" => byte_level(metadata)?,
+        "llama" => (sentence_piece(metadata, &tokens, &ids)?, true),
+        other => {
+            return Err(Error::unsupported(format!(
+                "`tokenizer.ggml.model` is {other:?}, but only gpt2 and llama are supported"
+            )));
+        }
+    };
+    tokenizer["version"] = "1.0".into();
+    tokenizer["model"]["vocab"] =
+        ids.iter().map(|(&token, &id)| (token.into(), id.into())).collect::<Map<_, _>>().into();
+    let added = tokens
+        .iter()
+        .zip(&kinds)
+        .enumerate()
+        .filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
+    let added = added.map(|(id, (token, &kind))| {
+        json!({
+            "id": id, "content": token, "special": kind != USER_DEFINED,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    });
+    tokenizer["added_tokens"] = added.collect();
+
+    let adds = |name: &str, default| {
+        Ok::<_, Error>(
+            metadata.get(&format!("tokenizer.ggml.add_{name}_token"))?.unwrap_or(default),
+        )
+    };
+    let (adds_first, adds_last) = (adds("bos", starts_by_default)?, adds("eos", false)?);
+    tokenizer["post_processor"] =
+        framing([special("bos")?.filter(|_| adds_first), special("eos")?.filter(|_| adds_last)]);
+
+    let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
+    for (stored, name) in [("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")] {
+        special(stored)?
+            .into_iter()
+            .for_each(|(_, token)| config[format!("{name}_token")] = token.into());
+    }
+    let template = metadata
+        .get::<String>("tokenizer.chat_template")?
+        .map(|text| (folder::CHAT_TEMPLATE, text));
+    let files = [
+        (folder::TOKENIZER, tokenizer.to_string()),
+        (folder::TOKENIZER_CONFIG, config.to_string()),
+    ];
+    Ok(files.into_iter().chain(template).map(|(file, text)| (file.into(), text)).collect())
+}
+
+/// Puts a token before a text, or after it.
+fn framing(ends: [Option<(usize, &str)>; 2]) -> Value {
+    let piece = |end: Option<(usize, &str)>| {
+        end.map(|(_, token)| json!({ "SpecialToken": { "id": token, "type_id": 0 } }))
+    };
+    let text = |id| Some(json!({ "Sequence": { "id": id, "type_id": 0 } }));
+    let around =
+        |id| [piece(ends[0]), text(id), piece(ends[1])].into_iter().flatten().collect::<Vec<_>>();
+    let define = |(id, token): (usize, &str)| {
+        (token.into(), json!({ "id": token, "ids": [id], "tokens": [token] }))
+    };
+    let tokens: Map<_, _> = ends.into_iter().flatten().map(define).collect();
+    let pair = [around("A"), around("B")].concat();
+    json!({ "type": "TemplateProcessing", "single": around("A"), "pair": pair, "special_tokens": tokens })
+}
+
+/// Gives the tokenizer, and whether it adds a start token when the file does not say.
+fn byte_level(metadata: &Settings) -> Result<(Value, bool)> {
+    let bytes = |splits: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
+    let words = |digits: &str| {
+        let pattern = format!(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        );
+        json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false })
+    };
+    let name = metadata.require("tokenizer.ggml.pre")?;
+    let is_llama3 = ["llama-bpe", "llama3", "llama-v3"].contains(&name);
+    let (steps, normalizer) = match name {
+        "gpt-2" => (vec![bytes(true)], Value::Null),
+        "smollm" => {
+            (vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)], Value::Null)
+        }
+        "qwen2" | "deepseek-r1-qwen" => (vec![words(""), bytes(false)], json!({ "type": "NFC" })),
+        _ if is_llama3 => (vec![words("{1,3}"), bytes(false)], Value::Null),
+        other => {
+            return Err(Error::unsupported(format!(
+                "`tokenizer.ggml.pre` is {other:?}, but only gpt-2, smollm, qwen2 and llama-bpe are supported"
+            )));
+        }
+    };
+    let merges: Vec<&str> = metadata.get("tokenizer.ggml.merges")?.unwrap_or_default();
+    let tokenizer = json!({
+        "normalizer": normalizer,
+        "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
+        "decoder": bytes(true),
+        "model": { "type": "BPE", "merges": merges, "ignore_merges": is_llama3 },
+    });
+    Ok((tokenizer, is_llama3))
+}
+
+/// SentencePiece joins the neighbours whose result scores highest, which is BPE with merges in that order.
+fn sentence_piece(
+    metadata: &Settings,
+    tokens: &[&str],
+    ids: &HashMap<&str, usize>,
+) -> Result<Value> {
+    /// Longer pieces are never formed by merging, and trying each of their cuts would be slow.
+    const LONGEST: usize = 256;
+    let scores: Vec<f32> = metadata.require("tokenizer.ggml.scores")?;
+    ensure!(
+        scores.len() == tokens.len(),
+        "it has {} scores for {} tokens",
+        scores.len(),
+        tokens.len()
+    );
+    let mut order: Vec<usize> =
+        (0..tokens.len()).filter(|&id| tokens[id].len() <= LONGEST).collect();
+    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let mut merges = Vec::new();
+    for token in order.into_iter().map(|id| tokens[id]) {
+        let cuts = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
+        merges
+            .extend(cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+    }
+    let has_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    let replace =
+        |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
+    let prefix = has_prefix.then(|| json!({ "type": "Prepend", "prepend": "▁" }));
+    let normalizers: Vec<_> = prefix.into_iter().chain([replace(" ", "▁")]).collect();
+    let unknown = metadata.get("tokenizer.ggml.unknown_token_id")?.unwrap_or(0usize);
+    Ok(json!({
+        "normalizer": { "type": "Sequence", "normalizers": normalizers },
+        "decoder": { "type": "Sequence", "decoders": [
+            replace("▁", " "), { "type": "ByteFallback" }, { "type": "Fuse" },
+            { "type": "Strip", "content": " ", "start": usize::from(has_prefix), "stop": 0 },
+        ] },
+        "model": { "type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": tokens.get(unknown) },
+    }))
+}

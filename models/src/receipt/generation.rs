@@ -1,0 +1,238 @@
+//! A generation's receipt. It is replayed by prefill, which gives decoding's bits with every token known at once.
+
+use isobit_core::{Error, Hash, Hasher, Result, Tensor, ensure};
+use isobit_ops::Sampling;
+use serde::{Deserialize, Serialize};
+
+use super::Verdict;
+use crate::completion::Draw;
+use crate::conversation::PREFILL_CHUNK;
+use crate::step::{self, Head};
+use crate::{Completion, GenerateOptions, Model, Stop};
+
+/// The most tokens in a step of the replay. Each has its logits in memory.
+const REPLAY_CHUNK: usize = 96;
+const UNFINISHED: &str = "unfinished";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct GenerationRecord {
+    prompt: Option<String>,
+    prompt_tokens: Vec<u32>,
+    settings: Settings,
+    input_hash: String,
+    tokens: Vec<u32>,
+    text: String,
+    stop: String,
+    steps: Vec<String>,
+    hash: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    temperature: f32,
+    top_k: usize,
+    top_p: f32,
+    /// As text, since many readers of JSON round integers past 2^53.
+    seed: String,
+    stream: u32,
+    max_tokens: Option<usize>,
+    context: usize,
+    ignore_stops: bool,
+    stop_tokens: Vec<u32>,
+}
+
+/// Whether a text becomes these ids, either as it is or framed as a plain prompt.
+fn spells(model: &Model, text: &str, ids: &[u32]) -> Result<bool> {
+    Ok(model.tokenizer().encode(text, false)? == ids || model.encode(text)? == ids)
+}
+
+impl GenerationRecord {
+    pub(super) fn of(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
+        let (model, options) = (&completion.model, &completion.options);
+        let hash = completion
+            .hash()
+            .ok_or_else(|| Error::invalid("a receipt needs a generation that is hashed"))?;
+        if let Some(text) = prompt {
+            ensure!(
+                spells(model, text, completion.prompt())?,
+                "the text is not that of the generation's prompt"
+            );
+        }
+        let (temperature, top_k, top_p) = options.sampling.settings();
+        let settings = Settings {
+            temperature,
+            top_k,
+            top_p,
+            seed: options.seed.to_string(),
+            stream: options.stream,
+            max_tokens: options.max_tokens,
+            context: model.context(),
+            ignore_stops: options.ignore_stops,
+            stop_tokens: options.stop_tokens.clone(),
+        };
+        let record = Self {
+            prompt: prompt.map(Into::into),
+            prompt_tokens: completion.prompt().to_vec(),
+            settings,
+            input_hash: String::new(),
+            tokens: completion.tokens().to_vec(),
+            text: completion.text().into(),
+            stop: stop_name(completion.stop()).into(),
+            steps: completion.hashes.iter().map(Hash::to_string).collect(),
+            hash: hash.to_string(),
+        };
+        Ok(Self { input_hash: record.hash_input(), ..record })
+    }
+
+    /// It binds settings that might not change the output, such as the seed of a greedy run.
+    fn hash_input(&self) -> String {
+        let (s, mut hasher) = (&self.settings, Hasher::default());
+        hasher
+            .number(self.prompt.is_some().into())
+            .text(self.prompt.as_deref().unwrap_or_default());
+        hasher.list(self.prompt_tokens.iter().map(|&id| id.into()));
+        hasher
+            .number(s.temperature.to_bits().into())
+            .number(s.top_k as u64)
+            .number(s.top_p.to_bits().into());
+        hasher
+            .text(&s.seed)
+            .number(s.stream.into())
+            .list(s.max_tokens.iter().map(|&most| most as u64));
+        hasher.number(s.context as u64).number(s.ignore_stops.into());
+        hasher.list(s.stop_tokens.iter().map(|&id| id.into())).finish().to_string()
+    }
+
+    pub(super) fn context(&self) -> usize {
+        (self.prompt_tokens.len() + self.tokens.len().saturating_sub(1))
+            .min(self.settings.context)
+            .max(1)
+    }
+
+    fn options(&self) -> Result<GenerateOptions> {
+        let s = &self.settings;
+        let seed =
+            s.seed.parse().map_err(|_| Error::invalid(format!("`{}` is not a seed", s.seed)))?;
+        let options = GenerateOptions::new()
+            .hash(true)
+            .seed(seed)
+            .stream(s.stream)
+            .ignore_stops(s.ignore_stops);
+        let options =
+            options.sampling(Sampling::temperature(s.temperature).top_k(s.top_k).top_p(s.top_p));
+        Ok(s.max_tokens
+            .into_iter()
+            .fold(options.stop_tokens(&s.stop_tokens[..]), GenerateOptions::max_tokens))
+    }
+
+    pub(super) fn replay(&self, model: &Model) -> Result<Verdict> {
+        let (needed, limit) = (self.context(), model.network().config.max_positions);
+        ensure!(
+            needed <= model.context() || needed > limit,
+            "the receipt needs a context of {needed} tokens"
+        );
+        let mut completion = match self
+            .options()
+            .and_then(|options| Completion::new(model, &self.prompt_tokens, &options))
+        {
+            Ok(completion) => completion,
+            Err(error) => return Ok(Verdict::input(None, error)),
+        };
+        let verdict =
+            self.replay_steps(&mut completion)?.unwrap_or_else(|| self.compare_ending(&completion));
+        if self.prompt.as_ref().map(|text| spells(model, text, &self.prompt_tokens)).transpose()?
+            == Some(false)
+        {
+            return Ok(Verdict::input(
+                verdict.step(),
+                "the prompt's text and its ids do not match",
+            ));
+        } else if self.hash_input() != self.input_hash {
+            return Ok(Verdict::input(
+                verdict.step(),
+                "the prompt or a setting is not what the receipt was made with",
+            ));
+        }
+        Ok(verdict)
+    }
+
+    /// Gives a verdict at the first step that differs.
+    fn replay_steps(&self, completion: &mut Completion) -> Result<Option<Verdict>> {
+        let (model, first) = (completion.model.clone(), self.prompt_tokens.len() - 1);
+        // What follows an impossible id cannot run, but the step that is said to give it can.
+        let possible = self.tokens.iter().take_while(|&&id| (id as usize) < model.vocabulary());
+        let fed: Vec<u32> = self.prompt_tokens.iter().chain(possible).copied().collect();
+        let fed = &fed[..fed.len().min(first + self.tokens.len()).min(model.context())];
+        let mut conversation = model.conversation();
+        fed[..first]
+            .chunks(PREFILL_CHUNK)
+            .try_for_each(|tokens| conversation.feed(tokens, Head::None, None).map(drop))?;
+        let steps = fed.len() - first;
+        for tokens in
+            fed[first..].chunks(steps.div_ceil(steps.div_ceil(REPLAY_CHUNK).max(1)).max(1))
+        {
+            let keys: Vec<_> = (conversation.cached().len() + 1..)
+                .take(tokens.len())
+                .map(|at| completion.key(at))
+                .collect();
+            let key = Tensor::new([keys.len(), 4], keys.as_flattened())?;
+            let step = conversation.feed(
+                tokens,
+                Head::Replay(completion.options.sampling),
+                Some(("key", key)),
+            )?;
+            for (&id, hash) in
+                step.get("token")?.values::<i32>()?.iter().zip(step::logit_hashes(step)?)
+            {
+                let (index, id) = (completion.tokens().len(), id as u32);
+                let detail = match completion.stop() {
+                    Some(stop) => format!("the generation had already ended, by {}", stop.name()),
+                    None if self.steps.get(index) != Some(&hash.to_string()) => {
+                        format!("its logits have hash {hash}")
+                    }
+                    None if self.tokens[index] != id => {
+                        format!("it gives token {id}, not {}", self.tokens[index])
+                    }
+                    None => {
+                        completion.accept(
+                            Draw { id, logprob: 0.0, logits_hash: Some(hash) },
+                            self.settings.context,
+                        )?;
+                        continue;
+                    }
+                };
+                return Ok(Some(Verdict::output(Some(index + 1), detail)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn compare_ending(&self, completion: &Completion) -> Verdict {
+        let steps = completion.tokens().len();
+        if self.tokens.len() != steps || self.steps.len() != steps {
+            let (tokens, hashes) = (self.tokens.len(), self.steps.len());
+            Verdict::output(
+                Some(steps + 1),
+                format!("it lists {tokens} tokens and {hashes} steps, of which {steps} could run"),
+            )
+        } else if self.stop != stop_name(completion.stop()) {
+            let detail =
+                format!("it ends as `{}`, not `{}`", stop_name(completion.stop()), self.stop);
+            Verdict::output(completion.stop().is_none().then_some(steps + 1), detail)
+        } else if self.text != completion.text() {
+            Verdict::output(None, format!("the text of its tokens is {:?}", completion.text()))
+        } else if completion.hash().is_none_or(|hash| hash.to_string() != self.hash) {
+            Verdict::output(None, "its `hash` is not that of its steps")
+        } else {
+            Verdict::Holds { steps }
+        }
+    }
+}
+
+/// A replay cannot show why a generation was broken off.
+fn stop_name(stop: Option<Stop>) -> &'static str {
+    stop.filter(|stop| !matches!(stop, Stop::Cancelled | Stop::Failed))
+        .map_or(UNFINISHED, Stop::name)
+}

@@ -1,0 +1,234 @@
+//! Receipts: what a run computed from which files, in a form that any exact backend can recompute.
+//! `docs/receipts.md` gives the format.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `generation`, `training` | Each kind's fields, and its replay |
+//! | `verdict` | What a replay found |
+
+mod generation;
+mod training;
+mod verdict;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+
+use isobit_core::{CONTRACT_VERSION, Error, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+pub use verdict::{Cause, Verdict};
+
+use self::generation::GenerationRecord;
+use self::training::TrainingRecord;
+use crate::parameters::Parameters;
+use crate::{Completion, Dataset, Model, Trainer};
+
+const FORMAT: u32 = 1;
+/// A receipt takes about 100 bytes a step.
+const MAX_BYTES: u64 = 256 << 20;
+
+/// A record of a generation or a training run that anyone with the model's files can verify.
+///
+/// It shows that the output follows from the model and the input. It is not signed, so it does not show who ran it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Receipt(Fields);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fields {
+    format: u32,
+    contract: u32,
+    model: ModelFiles,
+    bounded_kernels: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    generation: Option<GenerationRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    training: Option<TrainingRecord>,
+}
+
+/// What a model was loaded as, and the hash of each of its files.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ModelFiles {
+    name: String,
+    files: BTreeMap<String, String>,
+}
+
+impl ModelFiles {
+    pub(crate) fn of(model: &Model) -> Result<Self> {
+        let Parameters::Fixed(weights, _) = &model.network().parameters else {
+            return Err(Error::unsupported(
+                "a trainable model has no files for a receipt to name; save it and load that",
+            ));
+        };
+        let (name, mut hashes) = model.text().origin.clone();
+        for (file, data) in weights.files() {
+            hashes.insert(file, data.hash()?);
+        }
+        Ok(Self {
+            name,
+            files: hashes.into_iter().map(|(file, hash)| (file, hash.to_string())).collect(),
+        })
+    }
+
+    /// How `found` differs, if it does. A model with files may have any name.
+    fn difference(&self, found: &Self) -> Option<String> {
+        if self.files.is_empty() || found.files.is_empty() {
+            return (self != found)
+                .then(|| format!("the model is {}, not the receipt's {}", found.name, self.name));
+        }
+        let file = self
+            .files
+            .keys()
+            .chain(found.files.keys())
+            .find(|&file| self.files.get(file) != found.files.get(file))?;
+        Some(match (self.files.get(file), found.files.get(file)) {
+            (Some(recorded), Some(found)) => {
+                format!("the model's {file} has hash {found}, not the receipt's {recorded}")
+            }
+            (Some(_), None) => format!("the model has no {file}"),
+            _ => format!("the model has a {file}, which the receipt's did not"),
+        })
+    }
+}
+
+impl Receipt {
+    fn fields(model: ModelFiles, bounded_kernels: Vec<String>) -> Fields {
+        Fields {
+            format: FORMAT,
+            contract: CONTRACT_VERSION,
+            model,
+            bounded_kernels,
+            generation: None,
+            training: None,
+        }
+    }
+
+    /// The receipt of a generation so far, which must have been [hashed](crate::GenerateOptions::hash).
+    ///
+    /// `prompt` is the text that became its ids: a plain one, or what [`Model::render`] gave.
+    pub fn of_generation(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
+        let model = &completion.model;
+        let generation = Some(GenerationRecord::of(completion, prompt)?);
+        Ok(Self(Fields {
+            generation,
+            ..Self::fields(ModelFiles::of(model)?, model.bounded_kernels())
+        }))
+    }
+
+    /// The receipt of a run whose every step took its batch from [`Dataset::batches`], with the default loss.
+    pub fn of_training(trainer: &Trainer, data: &Dataset) -> Result<Self> {
+        let (history, no_files) = (
+            &trainer.history,
+            "the run started from a trainable model, which has no files for a receipt to name",
+        );
+        let model = history.model.clone().ok_or_else(|| Error::unsupported(no_files))?;
+        let training = Some(TrainingRecord::of(trainer, data)?);
+        Ok(Self(Fields {
+            training,
+            ..Self::fields(model, history.bounded_kernels.iter().cloned().collect())
+        }))
+    }
+
+    /// Reads a receipt's JSON.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let malformed = |error| Error::invalid(format!("is not a receipt: {error}"));
+        let value: Value = serde_json::from_str(text).map_err(malformed)?;
+        if let (Some(format), Some(contract)) =
+            (value["format"].as_u64(), value["contract"].as_u64())
+            && (format, contract) != (FORMAT.into(), CONTRACT_VERSION.into())
+        {
+            return Err(Error::unsupported(format!(
+                "it has format {format} and contract {contract}, but this isobit knows format {FORMAT} and contract \
+                 {CONTRACT_VERSION}; use a newer one"
+            )));
+        }
+        // From the text again, so that a field given twice is refused and not silently replaced.
+        let fields: Fields = serde_json::from_str(text).map_err(malformed)?;
+        ensure!(
+            fields.generation.is_some() != fields.training.is_some(),
+            "is not a receipt: it needs `generation` or `training`"
+        );
+        Ok(Self(fields))
+    }
+
+    /// Its JSON.
+    pub fn to_json(&self) -> String {
+        // Strings, numbers and maps with string keys cannot fail.
+        serde_json::to_string_pretty(&self.0).unwrap_or_default() + "\n"
+    }
+
+    /// Reads a file.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        use std::io::Read;
+        let (path, mut text) = (path.as_ref(), String::new());
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
+        read.map_err(|error| Error::io(path, error))?;
+        Self::from_json(&text).map_err(|error| error.about(path.display()))
+    }
+
+    /// Writes a file, whole or not at all.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        crate::save::write_whole(path, |file| {
+            file.write_all(self.to_json().as_bytes()).map_err(|error| Error::io(path, error))
+        })
+    }
+
+    /// What the model was loaded as: an id or a path. Any copy of the same files will do.
+    pub fn model(&self) -> &str {
+        &self.0.model.name
+    }
+
+    /// For a training run, the path that its data was read from.
+    pub fn data(&self) -> Option<&str> {
+        self.0.training.as_ref().map(TrainingRecord::data)
+    }
+
+    /// The context that verifying it needs.
+    pub fn context(&self) -> usize {
+        let Fields { generation, training, .. } = &self.0;
+        generation
+            .iter()
+            .map(GenerationRecord::context)
+            .chain(training.iter().map(TrainingRecord::context))
+            .sum()
+    }
+
+    /// The verdict, if it is from a bounded run and so has one without any model.
+    pub fn unverifiable(&self) -> Option<Verdict> {
+        let bounded_kernels = self.0.bounded_kernels.clone();
+        (!bounded_kernels.is_empty()).then_some(Verdict::Unverifiable { bounded_kernels })
+    }
+
+    /// Recomputes it. A training run reads `data`, or without that the path that the receipt names.
+    pub fn verify(&self, model: &Model, data: Option<&Path>) -> Result<Verdict> {
+        if let Some(verdict) = self.unverifiable() {
+            return Ok(verdict);
+        }
+        let other_files = self.0.model.difference(&ModelFiles::of(model)?);
+        let replayed = match (&self.0.generation, &self.0.training) {
+            (Some(generation), _) => generation.replay(model),
+            (_, Some(training)) => training.replay(model, data.unwrap_or(training.data().as_ref())),
+            _ => Err(Error::invalid("the receipt is empty")),
+        };
+        let bounded = model.bounded_kernels();
+        ensure!(
+            bounded.is_empty(),
+            "verifying needs exact kernels, but these ran: {}",
+            bounded.join(", ")
+        );
+        // Another model explains every other difference, and any failure to replay.
+        match other_files {
+            Some(detail) => Ok(Verdict::Differs {
+                cause: Cause::Model,
+                step: replayed.ok().and_then(|verdict| verdict.step()),
+                detail,
+            }),
+            None => replayed,
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A training run's receipt. It is replayed by training again.
+
+use std::path::Path;
+
+use isobit_core::{Error, ErrorKind, Hasher, Result};
+use isobit_training::Optimizer;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Verdict;
+use crate::{Dataset, Model, TrainOptions, Trainer};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TrainingRecord {
+    data: String,
+    data_hash: String,
+    settings: Settings,
+    input_hash: String,
+    losses: Vec<f32>,
+    steps: Vec<String>,
+    hash: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    batch: usize,
+    tokens: usize,
+    /// As text, and absent if the data was not shuffled.
+    seed: Option<String>,
+    optimizer: Value,
+}
+
+impl TrainingRecord {
+    pub(super) fn of(trainer: &Trainer, data: &Dataset) -> Result<Self> {
+        let options = &trainer.options;
+        if options.loss.is_some() {
+            return Err(Error::unsupported("a receipt cannot record a custom loss"));
+        }
+        let optimizer = serde_json::from_str(&options.optimizer.to_json()?)
+            .map_err(|error| Error::invalid(error.to_string()))?;
+        let seed = data.seed.map(|seed| seed.to_string());
+        let record = Self {
+            data: data.path.clone(),
+            data_hash: data.hash().to_string(),
+            settings: Settings { batch: options.batch, tokens: options.tokens, seed, optimizer },
+            input_hash: String::new(),
+            losses: trainer.losses().to_vec(),
+            steps: trainer.history.steps.clone(),
+            hash: trainer.hash()?.to_string(),
+        };
+        Ok(Self { input_hash: record.hash_input(&options.optimizer), ..record })
+    }
+
+    fn hash_input(&self, optimizer: &Optimizer) -> String {
+        let (s, mut hasher) = (&self.settings, Hasher::default());
+        hasher.text(&self.data_hash).number(s.batch as u64).number(s.tokens as u64);
+        optimizer.write_to(hasher.text(s.seed.as_deref().unwrap_or_default()));
+        hasher.finish().to_string()
+    }
+
+    pub(super) fn data(&self) -> &str {
+        &self.data
+    }
+
+    pub(super) fn context(&self) -> usize {
+        self.settings.tokens.max(1)
+    }
+
+    fn options(&self) -> Result<(TrainOptions, Option<u64>)> {
+        let s = &self.settings;
+        let options = TrainOptions::new()
+            .batch(s.batch)
+            .tokens(s.tokens)
+            .optimizer(Optimizer::from_json(&s.optimizer.to_string())?);
+        let parse = |seed: &String| {
+            seed.parse().map_err(|_| Error::invalid(format!("`{seed}` is not a seed")))
+        };
+        options.check()?;
+        Ok((options, s.seed.as_ref().map(parse).transpose()?))
+    }
+
+    pub(super) fn replay(&self, model: &Model, path: &Path) -> Result<Verdict> {
+        let (options, seed) = match self.options() {
+            Ok(found) => found,
+            Err(error) => return Ok(Verdict::input(None, error)),
+        };
+        if self.hash_input(&options.optimizer) != self.input_hash {
+            return Ok(Verdict::input(None, "a setting is not what the receipt was made with"));
+        }
+        let data =
+            seed.into_iter().fold(Dataset::read(path, model, options.tokens)?, Dataset::shuffled);
+        let verdict = self.replay_steps(model, &options, &data)?;
+        if data.hash().to_string() != self.data_hash {
+            return Ok(Verdict::input(
+                verdict.step(),
+                format!("{} is not the data that the receipt was made with", path.display()),
+            ));
+        }
+        Ok(verdict)
+    }
+
+    fn replay_steps(
+        &self,
+        model: &Model,
+        options: &TrainOptions,
+        data: &Dataset,
+    ) -> Result<Verdict> {
+        let (mut trainer, steps) =
+            (Trainer::new(model, options)?, self.steps.len().max(self.losses.len()));
+        for (index, batch) in data.batches(options.batch, 0).take(steps).enumerate() {
+            let detail = match trainer.step(&batch) {
+                Err(error) if error.kind() == ErrorKind::Diverged => error.to_string(),
+                Err(error) => return Err(error),
+                Ok(report) if self.losses.get(index) != Some(&report.loss) => {
+                    format!("its loss is {}", report.loss)
+                }
+                Ok(_) if self.steps.get(index) != trainer.history.steps.last() => {
+                    "its hash differs".into()
+                }
+                Ok(_) => continue,
+            };
+            return Ok(Verdict::output(Some(index + 1), detail));
+        }
+        let (hash, bounded) = (trainer.hash()?, &trainer.history.bounded_kernels);
+        isobit_core::ensure!(
+            bounded.is_empty(),
+            "verifying needs exact kernels, but these ran: {bounded:?}"
+        );
+        if hash.to_string() != self.hash {
+            return Ok(Verdict::output(
+                None,
+                format!("the weights and the optimiser's state end with hash {hash}"),
+            ));
+        }
+        Ok(Verdict::Holds { steps })
+    }
+}

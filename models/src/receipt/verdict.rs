@@ -1,0 +1,89 @@
+//! What verifying a receipt found.
+
+use std::fmt;
+
+/// What verifying a [`Receipt`](crate::Receipt) found. It prints as a sentence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Every step gave what the receipt records.
+    #[non_exhaustive]
+    Holds {
+        /// How many there were.
+        steps: usize,
+    },
+    /// Something is not as the receipt records.
+    #[non_exhaustive]
+    Differs {
+        /// Which part is to blame.
+        cause: Cause,
+        /// The first step that differs, from 1. A change can leave every step as it was.
+        step: Option<usize>,
+        /// What differs.
+        detail: String,
+    },
+    /// It is from a run with bounded kernels, whose bits no other device need give.
+    #[non_exhaustive]
+    Unverifiable {
+        /// Their ids.
+        bounded_kernels: Vec<String>,
+    },
+}
+
+/// Why a receipt does not hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The model's files are not those that the receipt names.
+    Model,
+    /// The prompt, the data or a setting is not what the receipt was made with.
+    Input,
+    /// The output does not follow from the model and the input.
+    Output,
+}
+
+impl Verdict {
+    /// The first step that differs, from 1.
+    pub fn step(&self) -> Option<usize> {
+        if let Self::Differs { step, .. } = self { *step } else { None }
+    }
+
+    pub(super) fn output(step: Option<usize>, detail: impl Into<String>) -> Self {
+        Self::Differs { cause: Cause::Output, step, detail: detail.into() }
+    }
+
+    pub(super) fn input(step: Option<usize>, detail: impl ToString) -> Self {
+        Self::Differs { cause: Cause::Input, step, detail: detail.to_string() }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Model => "model",
+            Self::Input => "input",
+            Self::Output => "output",
+        })
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Holds { steps } => {
+                write!(f, "the receipt holds: every step gives its bits ({steps} in all)")
+            }
+            Self::Differs { cause, step, detail } => {
+                let from = step.map_or(String::new(), |step| format!(" from step {step}"));
+                write!(f, "the receipt does not hold{from}, and the {cause} is the cause: {detail}")
+            }
+            Self::Unverifiable { bounded_kernels } => {
+                write!(
+                    f,
+                    "the receipt cannot be verified, since its run used bounded kernels: {}",
+                    bounded_kernels.join(", ")
+                )
+            }
+        }
+    }
+}
