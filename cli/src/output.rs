@@ -22,6 +22,8 @@ pub(crate) fn print_line(text: impl Display) -> Result<()> {
 
 /// Writes a line to stderr. If that fails there is nowhere left to say so.
 pub(crate) fn note(text: impl Display) {
+    // Messages quote files, whose control characters must not reach a terminal.
+    let text = text.to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 

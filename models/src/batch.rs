@@ -1,6 +1,6 @@
 //! Several prompts decoded together, so that a step reads the weights once for all of them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use isobit_core::{Result, Tensor, ensure};
 use isobit_runtime::{Instance, State};
@@ -21,8 +21,10 @@ pub struct Batch {
     model: Model,
     state: State,
     width: usize,
-    completions: Vec<Completion>,
-    /// How many of those have been given a slot.
+    /// By number.
+    completions: BTreeMap<usize, Completion>,
+    added: usize,
+    /// The first number that has not been given a slot.
     started: usize,
     /// Each cache, and the number of the prompt that has it.
     slots: Vec<(Conversation, Option<usize>)>,
@@ -42,7 +44,8 @@ impl Model {
             model: self.clone(),
             state: self.new_state()?,
             width,
-            completions: Vec::new(),
+            completions: BTreeMap::new(),
+            added: 0,
             started: 0,
             slots: Vec::new(),
             step: None,
@@ -54,26 +57,32 @@ impl Model {
 impl Batch {
     /// Adds a prompt, at any time, and gives its number.
     pub fn add(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<usize> {
-        self.completions.push(Completion::new(&self.model, prompt, options)?);
-        Ok(self.completions.len() - 1)
+        self.completions.insert(self.added, Completion::new(&self.model, prompt, options)?);
+        self.added += 1;
+        Ok(self.added - 1)
     }
 
-    /// Each prompt, by number, with what has been computed for it. That may be ahead of the iterator.
-    pub fn completions(&self) -> &[Completion] {
-        &self.completions
+    /// A prompt, with what has been computed for it. That may be ahead of the iterator.
+    pub fn completion(&self, number: usize) -> Option<&Completion> {
+        self.completions.get(&number)
     }
 
-    /// Runs to the end, or to the first error.
+    /// Takes a prompt out, whether or not it has ended. Until then the batch keeps it.
+    pub fn remove(&mut self, number: usize) -> Option<Completion> {
+        self.completions.remove(&number)
+    }
+
+    /// Runs to the end or to the first error, and gives the prompts that it holds, in order.
     pub fn finish(mut self) -> Result<Vec<Completion>> {
         self.try_for_each(|(number, token)| {
             token.map(drop).map_err(|error| error.about(format_args!("prompt {number}")))
         })?;
-        Ok(self.completions)
+        Ok(self.completions.into_values().collect())
     }
 
     fn report(&mut self, number: usize, token: Result<Token>) {
-        if token.is_err() {
-            self.completions[number].stop = Some(Stop::Failed);
+        if let Some(completion) = self.completions.get_mut(&number).filter(|_| token.is_err()) {
+            completion.stop = Some(Stop::Failed);
         }
         self.ready.push_back((number, token));
     }
@@ -81,9 +90,11 @@ impl Batch {
     /// Gives waiting prompts the slots that are free, and gives the slots in use.
     fn fill_slots(&mut self) -> Vec<usize> {
         for (_, owner) in &mut self.slots {
-            owner.take_if(|number| self.completions[*number].has_ended());
+            owner.take_if(|number| {
+                self.completions.get_mut(number).is_none_or(Completion::has_ended)
+            });
         }
-        while let Some(completion) = self.completions.get_mut(self.started) {
+        for (&number, completion) in self.completions.range_mut(self.started..) {
             if !completion.has_ended() {
                 let slot = self.slots.iter().take_while(|(_, owner)| owner.is_some()).count();
                 if slot == self.width {
@@ -92,9 +103,9 @@ impl Batch {
                     self.slots.push((Conversation::in_slot(&self.model, &self.state, slot), None));
                 }
                 self.slots[slot].0.keep_start_of(completion.prompt());
-                self.slots[slot].1 = Some(self.started);
+                self.slots[slot].1 = Some(number);
             }
-            self.started += 1;
+            self.started = number + 1;
         }
         (0..self.slots.len()).filter(|&slot| self.slots[slot].1.is_some()).collect()
     }
@@ -105,8 +116,11 @@ impl Batch {
         let numbers: Vec<usize> = slots.iter().filter_map(|&slot| self.slots[slot].1).collect();
         // A prompt is read alone, since it has rows enough of its own.
         for (&slot, &number) in slots.iter().zip(&numbers) {
-            let (conversation, completion) =
-                (&mut self.slots[slot].0, &mut self.completions[number]);
+            let (conversation, Some(completion)) =
+                (&mut self.slots[slot].0, self.completions.get_mut(&number))
+            else {
+                continue;
+            };
             conversation.follow_weights();
             if completion.sequence.len() > conversation.cached().len() + 1 {
                 let token = conversation.advance(completion).transpose();
@@ -121,8 +135,8 @@ impl Batch {
         let draws = self.decode(&slots, &numbers);
         for (i, number) in numbers.into_iter().enumerate() {
             let draw = draws.as_ref().map(|draws| draws[i]).map_err(Clone::clone);
-            let token =
-                draw.and_then(|draw| self.completions[number].accept(draw, self.model.context()));
+            let Some(completion) = self.completions.get_mut(&number) else { continue };
+            let token = draw.and_then(|draw| completion.accept(draw, self.model.context()));
             self.report(number, token);
         }
         true
@@ -131,7 +145,7 @@ impl Batch {
     /// One token for each of these prompts, whose caches hold all but their last token.
     fn decode(&mut self, slots: &[usize], numbers: &[usize]) -> Result<Vec<Draw>> {
         let completions: Vec<&Completion> =
-            numbers.iter().map(|&number| &self.completions[number]).collect();
+            numbers.iter().map(|&number| &self.completions[&number]).collect();
         let head =
             Head::Next(completions.iter().map(|completion| completion.options.sampling).collect());
         let kept = self

@@ -55,7 +55,7 @@ impl Completion {
             options: options.clone(),
             sequence: prompt.to_vec(),
             prompt_len: prompt.len(),
-            stream: TextStream::after(prompt),
+            stream: TextStream::after(model.tokenizer(), prompt),
             text: String::new(),
             logprobs: Vec::new(),
             hashes: Vec::new(),

@@ -13,18 +13,14 @@ pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// It is only carried along, and not every copy of a model has it.
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The files that go with the weights.
-pub(crate) const DOCUMENTS: [&str; 6] = [
-    CONFIG,
-    GENERATION_CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    "special_tokens_map.json",
-    CHAT_TEMPLATE,
-];
+pub(crate) const DOCUMENTS: [&str; 6] =
+    [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
 
 /// The text of each of [`DOCUMENTS`] that a model has.
 pub(crate) type Documents = BTreeMap<String, String>;
@@ -79,8 +75,10 @@ impl Folder {
     /// The hash of each file on the disk, besides the weights, that a model is made from.
     pub(crate) fn hashes(&self) -> Result<BTreeMap<String, Hash>> {
         let index = Some(WEIGHTS_INDEX).filter(|_| !self.has(WEIGHTS));
-        let present =
-            DOCUMENTS.into_iter().chain(index).filter(|file| self.held.is_none() && self.has(file));
+        let present = DOCUMENTS
+            .into_iter()
+            .chain(index)
+            .filter(|file| self.held.is_none() && *file != SPECIAL_TOKENS && self.has(file));
         present
             .map(|file| Ok((file.into(), Hasher::default().bytes(&self.bytes(file)?).finish())))
             .collect()

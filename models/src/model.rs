@@ -38,8 +38,17 @@ pub(crate) struct Text {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     documents: Documents,
-    /// What it was loaded as, and the hashes of its files other than the weights.
-    pub(crate) origin: (String, BTreeMap<String, Hash>),
+    pub(crate) origin: Origin,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    /// What it was loaded as.
+    pub(crate) name: String,
+    /// For a hub model, its commit.
+    pub(crate) revision: Option<String>,
+    /// Those of its files other than the weights.
+    pub(crate) hashes: BTreeMap<String, Hash>,
 }
 
 struct Loaded {
@@ -253,7 +262,10 @@ fn read(model: &Path, options: &ModelOptions) -> Result<Parts> {
     };
     let mut parts = read_parts(&folder, weights, options)?;
     if let Some(text) = Arc::get_mut(&mut parts.text) {
-        text.origin.0 = model.to_string_lossy().into();
+        text.origin.name = model.to_string_lossy().into();
+        let snapshot = Some(folder.path("")).filter(|_| random.is_none() && !model.exists());
+        text.origin.revision =
+            snapshot.and_then(|snapshot| Some(snapshot.file_name()?.to_str()?.into()));
         random.inspect(|_| text.tokenizer = Tokenizer::Bytes);
     }
     Ok(parts)
@@ -269,7 +281,8 @@ pub(crate) fn read_parts(
         let context = context(&config, options)?;
         let network = Network::new(config, Parameters::fixed(weights), context)?;
         let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
-        let (documents, origin) = (folder.documents()?, (String::new(), folder.hashes()?));
+        let (documents, origin) =
+            (folder.documents()?, Origin { hashes: folder.hashes()?, ..Origin::default() });
         Ok(Parts { network, text: Arc::new(Text { tokenizer, template, documents, origin }) })
     })
 }
@@ -289,9 +302,26 @@ fn context(config: &Config, options: &ModelOptions) -> Result<usize> {
     Ok(context)
 }
 
+fn is_gguf(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
 fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
     if model.is_dir() {
-        return Ok(Folder::at(model));
+        let (folder, mut entries) =
+            (Folder::at(model), model.read_dir().into_iter().flatten().flatten());
+        let gguf = entries
+            .find(|entry| is_gguf(&entry.path()))
+            .filter(|_| !folder.has(crate::folder::CONFIG));
+        let advise = |entry: std::fs::DirEntry| {
+            Err(Error::io(
+                model,
+                format!("holds GGUF files; name one, such as {}", entry.path().display()),
+            ))
+        };
+        return gguf.map_or(Ok(folder), advise);
+    } else if is_gguf(model) {
+        return Err(Error::io(model, "there is no such file"));
     }
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())

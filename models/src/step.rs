@@ -17,7 +17,7 @@ pub(crate) enum Head {
     Score,
     /// For each sequence's last token: `logits`, a `token` drawn with `key` and its own settings, and its `logprobs`.
     Next(Vec<Sampling>),
-    /// For every token: `logits`, and a `token` drawn with `key`.
+    /// The same for every token of one sequence.
     Replay(Sampling),
 }
 
@@ -73,7 +73,8 @@ pub(crate) fn graph(
         }
         Head::Replay(sampling) => {
             let logits = network.logits(&mut g, hidden)?;
-            output_draws(&mut g, logits, &vec![*sampling; tokens])?;
+            let token = output_draws(&mut g, logits, &vec![*sampling; tokens])?;
+            output_logprobs(&mut g, logits, token)?;
         }
     }
     Ok(g)

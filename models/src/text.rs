@@ -1,6 +1,11 @@
 //! Between text and token ids.
 
-use isobit_core::{Error, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use isobit_core::internal::panic_message;
+use isobit_core::{Error, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::folder::{self, Folder, invalid};
 
@@ -12,12 +17,19 @@ pub(crate) enum Tokenizer {
 
 impl Tokenizer {
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
-        let mut tokenizer: tokenizers::Tokenizer = folder.json(folder::TOKENIZER)?;
+        let path = folder.path(folder::TOKENIZER);
+        folder
+            .json::<Outline>(folder::TOKENIZER)?
+            .check()
+            .map_err(|error| error.about(path.display()))?;
+        let parsed = guarded(|| Ok(folder.json(folder::TOKENIZER)))
+            .map_err(|error| error.about(path.display()))?;
+        let mut tokenizer: tokenizers::Tokenizer = parsed?;
         // Settings left over from training would cut or pad a prompt without a word.
         tokenizer
             .with_padding(None)
             .with_truncation(None)
-            .map_err(|error| invalid(&folder.path(folder::TOKENIZER), error))?;
+            .map_err(|error| invalid(&path, error))?;
         Ok(Self::Trained(Box::new(tokenizer)))
     }
 
@@ -26,7 +38,7 @@ impl Tokenizer {
         match self {
             Self::Bytes => Ok(text.bytes().map(u32::from).collect()),
             Self::Trained(tokenizer) => {
-                Ok(tokenizer.encode_fast(text, framed).map_err(failed)?.get_ids().to_vec())
+                Ok(guarded(|| tokenizer.encode_fast(text, framed))?.get_ids().to_vec())
             }
         }
     }
@@ -38,13 +50,53 @@ impl Tokenizer {
                 Ok(String::from_utf8_lossy(&ids.iter().map(|&id| id as u8).collect::<Vec<_>>())
                     .into())
             }
-            Self::Trained(tokenizer) => tokenizer.decode(ids, true).map_err(failed),
+            Self::Trained(tokenizer) => guarded(|| tokenizer.decode(ids, true)),
         }
     }
 }
 
-fn failed(error: tokenizers::Error) -> Error {
-    Error::invalid(format!("tokenizer: {error}"))
+/// The `tokenizers` crate panics on some damaged settings.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|panic| Err(panic_message(&*panic).into()));
+    result.map_err(|error| Error::invalid(format!("tokenizer: {error}")))
+}
+
+/// The part of `tokenizer.json` whose damage is the likeliest to cause such a panic.
+#[derive(Deserialize)]
+struct Outline {
+    model: Vocabulary,
+}
+
+#[derive(Deserialize)]
+struct Vocabulary {
+    #[serde(default)]
+    vocab: Value,
+    #[serde(default)]
+    merges: Vec<Value>,
+}
+
+impl Outline {
+    fn check(&self) -> Result<()> {
+        let Vocabulary { vocab, merges } = &self.model;
+        let longest = vocab
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(token, _)| token.len())
+            .max()
+            .unwrap_or(0);
+        let len = |part: &Value| part.as_str().map_or(0, str::len);
+        for merge in merges {
+            let joined = if merge.is_array() {
+                len(&merge[0]) + len(&merge[1])
+            } else {
+                len(merge).saturating_sub(1)
+            };
+            ensure!(joined <= longest, "the merge {merge} gives no token");
+        }
+        Ok(())
+    }
 }
 
 /// Text for tokens as they come. A character that spans tokens is held back until it is whole.
@@ -57,9 +109,16 @@ pub(crate) struct TextStream {
 }
 
 impl TextStream {
-    pub(crate) fn after(prompt: &[u32]) -> Self {
-        // Enough for a character of four one-byte tokens.
-        let window = prompt[prompt.len().saturating_sub(4)..].to_vec();
+    pub(crate) fn after(tokenizer: &Tokenizer, prompt: &[u32]) -> Self {
+        // A character takes up to four tokens. Starting inside one would spoil, for some tokenizers, every byte
+        // token that follows.
+        let last = |tokens: usize| &prompt[prompt.len().saturating_sub(tokens)..];
+        let starts_whole = |window: &&[u32]| {
+            tokenizer
+                .decode(window)
+                .is_ok_and(|text| !text.starts_with(char::REPLACEMENT_CHARACTER))
+        };
+        let window = (4..8).map(last).find(starts_whole).unwrap_or(last(4)).to_vec();
         Self { shown: window.len(), window }
     }
 
@@ -91,7 +150,7 @@ mod tests {
     use super::*;
 
     fn stream(prompt: &[u32], bytes: &[u8]) -> Vec<String> {
-        let mut stream = TextStream::after(prompt);
+        let mut stream = TextStream::after(&Tokenizer::Bytes, prompt);
         let push = |(i, &byte): (usize, &u8)| {
             stream.push(&Tokenizer::Bytes, Some(byte.into()), i + 1 == bytes.len())
         };
@@ -101,6 +160,21 @@ mod tests {
     #[test]
     fn a_character_that_spans_tokens_comes_out_whole() {
         assert_eq!(stream(&[65], "é🙂!".as_bytes()), ["", "é", "", "", "", "🙂", "!"]);
+    }
+
+    #[test]
+    fn a_prompt_that_ends_in_byte_tokens_does_not_spoil_those_that_follow() {
+        let vocab: serde_json::Map<_, _> =
+            (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
+        let model = serde_json::json!({ "type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true });
+        let file = serde_json::json!({ "model": model, "decoder": { "type": "ByteFallback" } });
+        let tokenizer =
+            Tokenizer::Trained(Box::new(serde_json::from_str(&file.to_string()).unwrap()));
+        for prompt in ["🙂\n", "鑫鑫"] {
+            let mut stream =
+                TextStream::after(&tokenizer, &tokenizer.encode(prompt, false).unwrap());
+            assert_eq!(stream.push(&tokenizer, Some(10), false).unwrap(), "\n");
+        }
     }
 
     #[test]

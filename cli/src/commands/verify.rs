@@ -1,13 +1,13 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use isobit::models::{Model, Receipt, Verdict};
-use isobit::{CompileOptions, Result};
+use isobit::{CompileOptions, Error, Result};
 use serde_json::json;
 
 use crate::options::{DeviceArgs, loading};
-use crate::output;
+use crate::output::{self, Draft};
 
 /// Recompute a receipt, and say whether it holds
 #[derive(clap::Args)]
@@ -47,6 +47,7 @@ impl Verify {
             output::print_line(json!({
                 "holds": holds,
                 "verifiable": receipt.unverifiable().is_none(),
+                "finished": matches!(verdict, Verdict::Holds { finished: true, .. }),
                 "cause": cause,
                 "step": verdict.step(),
                 "message": verdict.to_string(),
@@ -58,16 +59,29 @@ impl Verify {
         Ok(if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
+    /// A relative path that is not there from here, but is from the receipt's folder.
+    fn beside(&self, path: &str) -> Option<PathBuf> {
+        Some(self.receipt.parent()?.join(path))
+            .filter(|moved| !Path::new(path).exists() && moved.exists())
+    }
+
     fn recompute(&self, receipt: &Receipt) -> Result<(Verdict, f64)> {
-        let (name, device) =
-            (self.model.as_deref().unwrap_or(receipt.model().as_ref()), self.device.open()?);
+        if self.data.is_some() && receipt.data().is_none() {
+            return Err(Error::io(&self.receipt, "is of a generation, so --data does not apply"));
+        }
+        let name =
+            &self.model.clone().or(self.beside(receipt.model())).unwrap_or(receipt.model().into());
+        let (data, device) = (
+            self.data.clone().or(receipt.data().and_then(|data| self.beside(data))),
+            self.device.open()?,
+        );
         let options = loading(CompileOptions::new());
         let options = match self.context {
             Some(context) => options.context(context),
             None => options.context_up_to(receipt.context()),
         };
-        let hint = |error: isobit::Error| match self.model {
-            None => isobit::Error::new(
+        let hint = |error: Error| match self.model {
+            None => Error::new(
                 error.kind(),
                 format!("{error}; --model says where the receipt's model is"),
             ),
@@ -76,6 +90,16 @@ impl Verify {
         let (model, start) =
             (Model::load_with(name, &device, &options).map_err(hint)?, Instant::now());
         output::note(format_args!("{device}: recomputing with {}", name.display()));
-        Ok((receipt.verify(&model, self.data.as_deref())?, start.elapsed().as_secs_f64()))
+        Ok((receipt.verify(&model, data.as_deref())?, start.elapsed().as_secs_f64()))
     }
+}
+
+/// Where a receipt will go. It may replace another receipt, but nothing else, such as the model.
+pub(super) fn draft_receipt(path: &Path) -> Result<Draft<'_>> {
+    if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+        && Receipt::read(path).is_err()
+    {
+        return Err(Error::io(path, "exists and is not a receipt; give --receipt another file"));
+    }
+    Draft::new(path)
 }

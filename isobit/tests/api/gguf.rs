@@ -261,7 +261,16 @@ fn the_built_in_tokenizer_template_and_stop_token_are_used() -> Result<()> {
         (vec![3, 2, 1], "ab ab".into())
     );
 
-    let pieces = File::new("llama").with("tokenizer.ggml.model", "llama".into());
+    let mut ends = TOKENS;
+    ends[7] = "<|eot_id|>";
+    assert_eq!(
+        load(&File::new("llama").with("tokenizer.ggml.tokens", json!(ends)).bytes(), &cpu())?
+            .stop_tokens(),
+        [1, 7]
+    );
+
+    let mut pieces = File::new("llama").with("tokenizer.ggml.model", "llama".into());
+    pieces.metadata.remove("tokenizer.ggml.merges");
     let pieces = pieces
         .with("tokenizer.ggml.tokens", json!(["<s>", "</s>", "a", "b", "▁", "▁a", "ab", "<0x21>"]));
     let model = load(
@@ -296,6 +305,7 @@ fn what_is_not_implemented_or_is_absurd_is_refused_by_name() {
         (with("llama.rope.dimension_count", 32.into()), "`llama.rope.dimension_count` is 32"),
         (with("llama.expert_count", 8.into()), "`llama.expert_count`"),
         (with("llama.attention.sliding_window", 8.into()), "`llama.attention.sliding_window`"),
+        (with("tokenizer.ggml.merges", json!(["Ġab Ġab"])), "gives no token"),
         (with("split.count", 2.into()), "--merge"),
         (with("llama.block_count", 2_000_000_000.into()), "no tensor `blk.1."),
         (patched(b"token_embd.weight", 20, &[10]), "`token_embd.weight` is Q2_K"),

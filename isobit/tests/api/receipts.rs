@@ -37,6 +37,7 @@ fn a_receipt_holds_however_its_generation_ended() -> Result<()> {
         let receipt = Receipt::from_json(&receipt(&small, text, options, taken)?.to_json())?;
         for model in [&large, &tiny(receipt.context())?] {
             let verdict = receipt.verify(model, None)?;
+            assert_eq!(verdict.to_string().contains("unfinished"), taken == 7);
             assert!(
                 matches!(verdict, Verdict::Holds { steps: found, .. } if steps.contains(&found)),
                 "{verdict}"
@@ -91,7 +92,9 @@ fn a_changed_file_of_the_model_is_named_even_if_no_step_differs() -> Result<()> 
     let mut folder = Folder::new();
     let receipt =
         receipt(&folder.load(json!({}))?, "a b", GenerateOptions::new().max_tokens(3), 9)?;
-    assert_eq!(blame(receipt.verify(&Folder::new().load(json!({}))?, None)?), None);
+    let copy = Folder::new();
+    copy.write("special_tokens_map.json", "{}");
+    assert_eq!(blame(receipt.verify(&copy.load(json!({}))?, None)?), None);
     let verdict = receipt.verify(&folder.load(json!({ "note": 1 }))?, None)?;
     assert!(
         verdict.to_string().contains("config.json") && blame(verdict) == Some((Cause::Model, None))
@@ -112,9 +115,14 @@ fn what_cannot_be_verified_says_so() -> Result<()> {
     let model = Model::load("random:tiny", &cpu())?;
     let text = receipt(&model, "a", sampled(), 2)?.to_json();
     let bounded = Receipt::from_json(
-        &text.replace(r#""bounded_kernels": []"#, r#""bounded_kernels": ["x/y"]"#),
+        &text.replace(r#""bounded_kernels": []"#, r#""bounded_kernels": ["x/y\r\u001b"]"#),
     )?;
-    assert!(bounded.verify(&model, None)?.to_string().contains("cannot be verified"));
+    let sentence = bounded.verify(&model, None)?.to_string();
+    assert!(sentence.contains("cannot be verified") && !sentence.contains(char::is_control));
+    assert_error(
+        Receipt::from_json(&text.replace(r#""files": {"#, r#""files": {"a": "1", "a": "2""#)),
+        "duplicate field",
+    );
     assert_error(
         Receipt::from_json(&text.replace(r#""format": 1"#, r#""format": 2, "more": 1"#)),
         "use a newer one",

@@ -35,15 +35,13 @@ pub(super) fn convert(
     let embedding = tensors
         .find("token_embd.weight")
         .ok_or_else(|| Error::invalid("there is no tensor `token_embd.weight`"))?;
-    let stops = ["eos", "eot", "eom"]
-        .map(|kind| metadata.get::<u32>(&format!("tokenizer.ggml.{kind}_token_id")));
     let mut config = json!({
         "architectures": [architecture.class],
         "model_type": architecture.name,
         "vocab_size": embedding.ty().shape().first(),
         "tie_word_embeddings": tensors.find("output.weight").is_none(),
         "bos_token_id": metadata.get::<u32>("tokenizer.ggml.bos_token_id")?,
-        "eos_token_id": stops.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?,
+        "eos_token_id": super::tokenizer::stop_tokens(metadata)?,
     });
     for row in SETTINGS {
         let setting = row[1 + usize::from(is_gpt2)];

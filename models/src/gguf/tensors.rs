@@ -54,7 +54,7 @@ impl Tensors {
         architecture: &Architecture,
         entries: BTreeMap<String, Entry>,
     ) -> Result<Self> {
-        let mut constants = BTreeMap::new();
+        let (mut constants, mut bytes) = (BTreeMap::new(), 0);
         for (name, Entry { shape, kind, offset }) in entries {
             let ty = TensorType::new(dtype(&name, kind)?, shape)
                 .map_err(|error| error.about(format_args!("`{name}`")))?;
@@ -63,6 +63,9 @@ impl Tensors {
                 "`{name}` is a vector in blocks"
             );
             file.expect(offset.saturating_add(ty.byte_len() as u64))?;
+            // Tensors that overlap could ask for any amount of memory.
+            bytes += ty.byte_len() as u64;
+            isobit_core::ensure!(bytes <= file.len(), "its tensors claim more bytes than it has");
             constants.insert(name, file.constant(ty, offset));
         }
         Ok(Self {

@@ -97,7 +97,12 @@ fn byte_level(metadata: &Settings) -> Result<(Value, bool)> {
         );
         json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false })
     };
-    let name = metadata.require("tokenizer.ggml.pre")?;
+    let unnamed = || {
+        Error::unsupported(
+            "it has no `tokenizer.ggml.pre` to say how text is split; convert the model again",
+        )
+    };
+    let name = metadata.get("tokenizer.ggml.pre")?.ok_or_else(unnamed)?;
     let is_llama3 = ["llama-bpe", "llama3", "llama-v3"].contains(&name);
     let (steps, normalizer) = match name {
         "gpt-2" => (vec![bytes(true)], Value::Null),
@@ -123,13 +128,14 @@ fn byte_level(metadata: &Settings) -> Result<(Value, bool)> {
 }
 
 /// SentencePiece joins the neighbours whose result scores highest, which is BPE with merges in that order.
-fn sentence_piece(
+fn merges_by_score(
     metadata: &Settings,
     tokens: &[&str],
     ids: &HashMap<&str, usize>,
 ) -> Result<Value> {
     /// Longer pieces are never formed by merging, and trying each of their cuts would be slow.
     const LONGEST: usize = 256;
+    const MOST: usize = 2_000_000;
     let scores: Vec<f32> = metadata.require("tokenizer.ggml.scores")?;
     ensure!(
         scores.len() == tokens.len(),
@@ -137,15 +143,30 @@ fn sentence_piece(
         scores.len(),
         tokens.len()
     );
-    let mut order: Vec<usize> =
-        (0..tokens.len()).filter(|&id| tokens[id].len() <= LONGEST).collect();
+    let mut order: Vec<usize> = (0..tokens.len())
+        .filter(|&id| tokens[id].len() <= LONGEST && ids[tokens[id]] == id)
+        .collect();
     order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
     let mut merges = Vec::new();
     for token in order.into_iter().map(|id| tokens[id]) {
         let cuts = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
         merges
             .extend(cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+        ensure!(merges.len() <= MOST, "its vocabulary implies more than {MOST} merges");
     }
+    Ok(json!(merges))
+}
+
+fn sentence_piece(
+    metadata: &Settings,
+    tokens: &[&str],
+    ids: &HashMap<&str, usize>,
+) -> Result<Value> {
+    // A file that was converted from `tokenizer.json` has merges, and scores that mean nothing.
+    let listed =
+        metadata.get::<Vec<&str>>("tokenizer.ggml.merges")?.filter(|merges| !merges.is_empty());
+    let merges = listed
+        .map_or_else(|| merges_by_score(metadata, tokens, ids), |merges| Ok(json!(merges)))?;
     let has_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
     let replace =
         |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
@@ -160,4 +181,20 @@ fn sentence_piece(
         ] },
         "model": { "type": "BPE", "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": tokens.get(unknown) },
     }))
+}
+
+/// A file names one end of a text, but a chat model ends its turns with any of those that its folder lists.
+pub(super) fn stop_tokens(metadata: &Settings) -> Result<Vec<u32>> {
+    const ENDS: [&str; 5] =
+        ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+    let named =
+        ["eos", "eot", "eom"].map(|kind| metadata.get(&format!("tokenizer.ggml.{kind}_token_id")));
+    let mut stops =
+        named.into_iter().filter_map(Result::transpose).collect::<Result<Vec<u32>>>()?;
+    if metadata.get::<&str>("tokenizer.chat_template")?.is_some() {
+        for (token, id) in metadata.require::<Vec<&str>>("tokenizer.ggml.tokens")?.iter().zip(0..) {
+            stops.extend((ENDS.contains(token) && !stops.contains(&id)).then_some(id));
+        }
+    }
+    Ok(stops)
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Verdict;
 use crate::completion::Draw;
 use crate::conversation::PREFILL_CHUNK;
-use crate::step::{self, Head};
+use crate::step::Head;
 use crate::{Completion, GenerateOptions, Model, Stop};
 
 /// The most tokens in a step of the replay. Each has its logits in memory.
@@ -183,23 +183,20 @@ impl GenerationRecord {
                 Head::Replay(completion.options.sampling),
                 Some(("key", key)),
             )?;
-            for (&id, hash) in
-                step.get("token")?.values::<i32>()?.iter().zip(step::logit_hashes(step)?)
-            {
-                let (index, id) = (completion.tokens().len(), id as u32);
+            for draw in Draw::all(step, true)? {
+                let (index, id) = (completion.tokens().len(), draw.id);
+                let hash = draw.logits_hash.map(|hash| hash.to_string()).unwrap_or_default();
                 let detail = match completion.stop() {
                     Some(stop) => format!("the generation had already ended, by {}", stop.name()),
-                    None if self.steps.get(index) != Some(&hash.to_string()) => {
+                    None if self.steps.get(index) != Some(&hash) => {
                         format!("its logits have hash {hash}")
                     }
                     None if self.tokens[index] != id => {
                         format!("it gives token {id}, not {}", self.tokens[index])
                     }
+                    None if draw.logprob.is_nan() => "its logits are not finite".into(),
                     None => {
-                        completion.accept(
-                            Draw { id, logprob: 0.0, logits_hash: Some(hash) },
-                            self.settings.context,
-                        )?;
+                        completion.accept(draw, self.settings.context)?;
                         continue;
                     }
                 };
@@ -226,7 +223,7 @@ impl GenerationRecord {
         } else if completion.hash().is_none_or(|hash| hash.to_string() != self.hash) {
             Verdict::output(None, "its `hash` is not that of its steps")
         } else {
-            Verdict::Holds { steps }
+            Verdict::Holds { steps, finished: completion.stop().is_some() }
         }
     }
 }

@@ -5,9 +5,11 @@
 //! |---|---|
 //! | `generation`, `training` | Each kind's fields, and its replay |
 //! | `verdict` | What a replay found |
+//! | `unique` | Refusing keys that are given twice |
 
 mod generation;
 mod training;
+mod unique;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -52,6 +54,7 @@ struct Fields {
 #[serde(deny_unknown_fields)]
 pub(crate) struct ModelFiles {
     name: String,
+    revision: Option<String>,
     files: BTreeMap<String, String>,
 }
 
@@ -62,12 +65,13 @@ impl ModelFiles {
                 "a trainable model has no files for a receipt to name; save it and load that",
             ));
         };
-        let (name, mut hashes) = model.text().origin.clone();
+        let crate::model::Origin { name, revision, mut hashes } = model.text().origin.clone();
         for (file, data) in weights.files() {
             hashes.insert(file, data.hash()?);
         }
         Ok(Self {
             name,
+            revision,
             files: hashes.into_iter().map(|(file, hash)| (file, hash.to_string())).collect(),
         })
     }
@@ -77,6 +81,12 @@ impl ModelFiles {
         if self.files.is_empty() || found.files.is_empty() {
             return (self != found)
                 .then(|| format!("the model is {}, not the receipt's {}", found.name, self.name));
+        }
+        let is_gguf = |model: &Self| model.files.contains_key("model.gguf");
+        if is_gguf(self) != is_gguf(found) {
+            return Some(
+                "of the model and the receipt's, one is a GGUF file and the other a folder".into(),
+            );
         }
         let file = self
             .files
@@ -145,7 +155,7 @@ impl Receipt {
                  {CONTRACT_VERSION}; use a newer one"
             )));
         }
-        // From the text again, so that a field given twice is refused and not silently replaced.
+        serde_json::from_str::<unique::UniqueKeys>(text).map_err(malformed)?;
         let fields: Fields = serde_json::from_str(text).map_err(malformed)?;
         ensure!(
             fields.generation.is_some() != fields.training.is_some(),
@@ -212,7 +222,7 @@ impl Receipt {
         let other_files = self.0.model.difference(&ModelFiles::of(model)?);
         let replayed = match (&self.0.generation, &self.0.training) {
             (Some(generation), _) => generation.replay(model),
-            (_, Some(training)) => training.replay(model, data.unwrap_or(training.data().as_ref())),
+            (_, Some(training)) => training.replay(model, data),
             _ => Err(Error::invalid("the receipt is empty")),
         };
         let bounded = model.bounded_kernels();

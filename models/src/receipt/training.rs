@@ -70,10 +70,10 @@ impl TrainingRecord {
 
     fn options(&self) -> Result<(TrainOptions, Option<u64>)> {
         let s = &self.settings;
-        let options = TrainOptions::new()
-            .batch(s.batch)
-            .tokens(s.tokens)
-            .optimizer(Optimizer::from_json(&s.optimizer.to_string())?);
+        let options = TrainOptions::new().batch(s.batch).tokens(s.tokens).optimizer(
+            Optimizer::from_json(&s.optimizer.to_string())
+                .map_err(|error| error.about("`optimizer`"))?,
+        );
         let parse = |seed: &String| {
             seed.parse().map_err(|_| Error::invalid(format!("`{seed}` is not a seed")))
         };
@@ -81,18 +81,29 @@ impl TrainingRecord {
         Ok((options, s.seed.as_ref().map(parse).transpose()?))
     }
 
-    pub(super) fn replay(&self, model: &Model, path: &Path) -> Result<Verdict> {
+    pub(super) fn replay(&self, model: &Model, path: Option<&Path>) -> Result<Verdict> {
+        // A path that the receipt chose could be a device that never ends.
+        let named = Some(Path::new(&self.data)).filter(|path| path.is_file());
+        let missing =
+            || Error::io(self.data.as_ref(), "there is no such file; say where the run's data is");
+        let path = path.or(named).ok_or_else(missing)?;
         let (options, seed) = match self.options() {
             Ok(found) => found,
             Err(error) => return Ok(Verdict::input(None, error)),
         };
+        let replayed = Dataset::read(path, model, options.tokens).and_then(|data| {
+            let data = seed.into_iter().fold(data, Dataset::shuffled);
+            Ok((self.replay_steps(model, &options, &data)?, data.hash().to_string()))
+        });
         if self.hash_input(&options.optimizer) != self.input_hash {
-            return Ok(Verdict::input(None, "a setting is not what the receipt was made with"));
+            let step = replayed.ok().and_then(|(verdict, _)| verdict.step());
+            return Ok(Verdict::input(
+                step,
+                "a setting or the data's hash is not what the receipt was made with",
+            ));
         }
-        let data =
-            seed.into_iter().fold(Dataset::read(path, model, options.tokens)?, Dataset::shuffled);
-        let verdict = self.replay_steps(model, &options, &data)?;
-        if data.hash().to_string() != self.data_hash {
+        let (verdict, data_hash) = replayed?;
+        if data_hash != self.data_hash {
             return Ok(Verdict::input(
                 verdict.step(),
                 format!("{} is not the data that the receipt was made with", path.display()),
@@ -134,6 +145,6 @@ impl TrainingRecord {
                 format!("the weights and the optimiser's state end with hash {hash}"),
             ));
         }
-        Ok(Verdict::Holds { steps })
+        Ok(Verdict::Holds { steps, finished: true })
     }
 }

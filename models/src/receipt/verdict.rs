@@ -11,6 +11,8 @@ pub enum Verdict {
     Holds {
         /// How many there were.
         steps: usize,
+        /// False if the generation was broken off, or its end was cut from the receipt.
+        finished: bool,
     },
     /// Something is not as the receipt records.
     #[non_exhaustive]
@@ -69,21 +71,27 @@ impl fmt::Display for Cause {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Holds { steps } => {
-                write!(f, "the receipt holds: every step gives its bits ({steps} in all)")
+        let sentence = match self {
+            Self::Holds { steps, finished } => {
+                let caveat = if *finished {
+                    ""
+                } else {
+                    ", but it is unfinished: the model would have gone on"
+                };
+                format!("the receipt holds: every step gives its bits ({steps} in all){caveat}")
             }
             Self::Differs { cause, step, detail } => {
                 let from = step.map_or(String::new(), |step| format!(" from step {step}"));
-                write!(f, "the receipt does not hold{from}, and the {cause} is the cause: {detail}")
+                format!("the receipt does not hold{from}, and the {cause} is the cause: {detail}")
             }
             Self::Unverifiable { bounded_kernels } => {
-                write!(
-                    f,
+                format!(
                     "the receipt cannot be verified, since its run used bounded kernels: {}",
                     bounded_kernels.join(", ")
                 )
             }
-        }
+        };
+        // It quotes the receipt, whose control characters could redraw a terminal's line as another verdict.
+        f.write_str(&sentence.replace(char::is_control, "\u{fffd}"))
     }
 }

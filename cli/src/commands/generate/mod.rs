@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use self::request::{Request, about_line};
 use crate::options::ModelArgs;
-use crate::output::{self, Draft};
+use crate::output;
 
 /// Stream a model's answer to a prompt
 #[derive(clap::Args)]
@@ -60,7 +60,7 @@ impl Generate {
 
     fn run_one(&self) -> Result<()> {
         self.request.check()?;
-        let draft = self.receipt.as_deref().map(Draft::new).transpose()?;
+        let draft = self.receipt.as_deref().map(super::verify::draft_receipt).transpose()?;
         let model = self.load([&self.request].into_iter())?;
         let ((text, prompt), mut conversation) =
             (self.request.encode(&model)?, model.conversation());
@@ -122,28 +122,25 @@ impl Generate {
                 .and_then(|(_, ids)| batch.add(&ids, &request.options().hash(!self.no_hash)));
             added.map_err(|error| about_line(error, path, *line))?;
         }
-        let (start, mut printed) = (Instant::now(), 0);
-        while printed < requests.len() {
-            let completion = &batch.completions()[printed];
-            if completion.stop().is_none_or(|stop| stop == Stop::Failed) {
+        let (start, mut written) = (Instant::now(), 0);
+        for (number, (_, request)) in requests.iter().enumerate() {
+            let is_running =
+                |completion: &Completion| completion.stop().is_none_or(|stop| stop == Stop::Failed);
+            while batch.completion(number).is_some_and(is_running) {
                 if let Some((number, Err(error))) = batch.next() {
                     return Err(about_line(error, path, requests[number].0));
                 }
-                continue;
             }
-            let mut result = describe(completion, &model);
-            requests[printed].1.id.iter().for_each(|id| result["id"] = id.clone());
+            let Some(completion) = batch.remove(number) else { continue };
+            let mut result = describe(&completion, &model);
+            request.id.iter().for_each(|id| result["id"] = id.clone());
             if !output::print(format_args!("{result}\n"))? {
                 return Ok(());
             }
-            printed += 1;
+            written += completion.tokens().len();
         }
-        let written: usize =
-            batch.completions().iter().map(|completion| completion.tokens().len()).sum();
         let (device, rate) = (model.device(), written as f64 / start.elapsed().as_secs_f64());
-        output::note(format_args!(
-            "{device}: wrote {written} tokens for {printed} prompts at {rate:.1} tokens/s"
-        ));
+        output::note(format_args!("{device}: wrote {written} tokens in all at {rate:.1} tokens/s"));
         Ok(())
     }
 }

@@ -106,7 +106,7 @@ impl Train {
             (self.output.join(CHECKPOINT), [("data", &*data_hash), ("order", &*order)]);
         let done = trainer.losses().len();
         let _lock = self.claim_output()?;
-        let draft = self.receipt.as_deref().map(output::Draft::new).transpose()?;
+        let draft = self.receipt.as_deref().map(super::verify::draft_receipt).transpose()?;
         let mut log = self
             .stats
             .as_deref()
@@ -187,6 +187,12 @@ impl Train {
                     format!("has the name of a model's file; give {flag} another"),
                 ));
             }
+        }
+        if self.receipt.is_some() && is_same_file(&self.model.source.model, &self.output) {
+            return Err(Error::io(
+                &self.output,
+                "holds the model that verifying the receipt needs; choose another folder",
+            ));
         }
         let own = self.output.join(CHECKPOINT);
         if self.overwrite || self.resumed_path().is_some_and(|path| is_same_file(&path, &own)) {
