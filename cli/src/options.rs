@@ -108,7 +108,12 @@ pub(crate) struct ModelArgs {
 
 impl ModelArgs {
     pub(crate) fn load(&self) -> Result<Model> {
-        let model = self.source.load(&self.device.open()?, self.device.compile())?;
+        self.load_for_receipts(false)
+    }
+
+    pub(crate) fn load_for_receipts(&self, for_receipts: bool) -> Result<Model> {
+        let options = self.source.options(self.device.compile()).for_receipts(for_receipts);
+        let model = Model::load_with(&self.source.model, &self.device.open()?, &options)?;
         note_bounded(model.decode_program());
         Ok(model)
     }

@@ -33,7 +33,10 @@ pub(crate) struct Draw {
 impl Draw {
     pub(crate) fn all(step: &Instance, hashed: bool) -> Result<Vec<Self>> {
         let (ids, logprobs) = (step.get("token")?, step.get("logprobs")?);
-        let hashes = if hashed { step::logit_hashes(step)? } else { Vec::new() };
+        let hash = |logits: isobit_core::Tensor| {
+            step::logit_hashes(logits.values()?, logits.ty().row_len())
+        };
+        let hashes = if hashed { step.get("logits").and_then(hash)? } else { Vec::new() };
         let draws = ids.values::<i32>()?.iter().zip(logprobs.values::<f32>()?).enumerate();
         Ok(draws
             .map(|(i, (&id, &logprob))| Self {

@@ -75,7 +75,18 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        Self::new(read(model.as_ref(), options)?, device, &options.compile)
+        let parts = read(model.as_ref(), options)?;
+        let files = match &parts.network.parameters {
+            Parameters::Fixed(weights, _) if options.for_receipts => weights.files(),
+            _ => Vec::new(),
+        };
+        std::thread::scope(|scope| {
+            // Each file keeps its hash. What fails here is tried again, and reported, when a receipt needs it.
+            let hash = || files.iter().try_for_each(|(_, file)| file.hash().map(drop));
+            let _thread =
+                (!files.is_empty()).then(|| std::thread::Builder::new().spawn_scoped(scope, hash));
+            Self::new(parts, device, &options.compile)
+        })
     }
 
     pub(crate) fn new(

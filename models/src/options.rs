@@ -11,6 +11,7 @@ use isobit_runtime::CompileOptions;
 pub struct ModelOptions {
     pub(crate) context: Option<usize>,
     pub(crate) context_up_to: Option<usize>,
+    pub(crate) for_receipts: bool,
     pub(crate) compile: CompileOptions,
     pub(crate) on_download: Option<Arc<OnDownload>>,
 }
@@ -46,6 +47,13 @@ impl ModelOptions {
     #[must_use]
     pub fn context_up_to(self, tokens: usize) -> Self {
         Self { context: None, context_up_to: Some(tokens), ..self }
+    }
+
+    /// Hashes the model's files on another thread as it loads. A receipt otherwise does that when it is first made or
+    /// verified.
+    #[must_use]
+    pub fn for_receipts(self, for_receipts: bool) -> Self {
+        Self { for_receipts, ..self }
     }
 
     /// How the model's graphs are compiled.

@@ -17,7 +17,7 @@ pub(crate) enum Head {
     Score,
     /// For each sequence's last token: `logits`, a `token` drawn with `key` and its own settings, and its `logprobs`.
     Next(Vec<Sampling>),
-    /// The same for every token of one sequence.
+    /// For every token of one sequence: `logits`, a `token` drawn with `key`, and the `largest` logit.
     Replay(Sampling),
 }
 
@@ -73,8 +73,9 @@ pub(crate) fn graph(
         }
         Head::Replay(sampling) => {
             let logits = network.logits(&mut g, hidden)?;
-            let token = output_draws(&mut g, logits, &vec![*sampling; tokens])?;
-            output_logprobs(&mut g, logits, token)?;
+            output_draws(&mut g, logits, &vec![*sampling; tokens])?;
+            let largest = g.max(logits, -1)?;
+            g.output("largest", largest)?;
         }
     }
     Ok(g)
@@ -120,12 +121,16 @@ pub(crate) fn ids(tokens: &[u32]) -> Result<Tensor> {
     Tensor::new([tokens.len()], &tokens.iter().map(|&token| token as i32).collect::<Vec<_>>())
 }
 
-/// The hash of each row of a step's logits.
-pub(crate) fn logit_hashes(step: &Instance) -> Result<Vec<isobit_core::Hash>> {
-    let logits = step.get("logits")?;
-    let row = isobit_core::TensorType::new(DType::F32, [logits.ty().row_len()])?;
-    let hash = |bytes| isobit_core::Hasher::default().tensor_type(&row).bytes(bytes).finish();
-    Ok(logits.bytes().chunks(row.byte_len()).map(hash).collect())
+/// The hash of each row of some logits.
+pub(crate) fn logit_hashes(logits: &[f32], vocabulary: usize) -> Result<Vec<isobit_core::Hash>> {
+    let row = isobit_core::TensorType::new(DType::F32, [vocabulary])?;
+    let hash = |values| {
+        isobit_core::Hasher::default()
+            .tensor_type(&row)
+            .bytes(bytemuck::cast_slice(values))
+            .finish()
+    };
+    Ok(logits.chunks(vocabulary).map(hash).collect())
 }
 
 /// The only element of an output.

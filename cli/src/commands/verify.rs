@@ -75,7 +75,7 @@ impl Verify {
             self.data.clone().or(receipt.data().and_then(|data| self.beside(data))),
             self.device.open()?,
         );
-        let options = loading(CompileOptions::new());
+        let options = loading(CompileOptions::new()).for_receipts(true);
         let options = match self.context {
             Some(context) => options.context(context),
             None => options.context_up_to(receipt.context()),

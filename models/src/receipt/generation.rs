@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::Verdict;
 use crate::completion::Draw;
 use crate::conversation::PREFILL_CHUNK;
-use crate::step::Head;
+use crate::step::{self, Head};
 use crate::{Completion, GenerateOptions, Model, Stop};
 
 /// The most tokens in a step of the replay. Each has its logits in memory.
-const REPLAY_CHUNK: usize = 96;
+const REPLAY_CHUNK: usize = 132;
 const UNFINISHED: &str = "unfinished";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -169,7 +169,7 @@ impl GenerationRecord {
         fed[..first]
             .chunks(PREFILL_CHUNK)
             .try_for_each(|tokens| conversation.feed(tokens, Head::None, None).map(drop))?;
-        let steps = fed.len() - first;
+        let (steps, mut logits) = (fed.len() - first, Vec::new());
         for tokens in
             fed[first..].chunks(steps.div_ceil(steps.div_ceil(REPLAY_CHUNK).max(1)).max(1))
         {
@@ -183,20 +183,29 @@ impl GenerationRecord {
                 Head::Replay(completion.options.sampling),
                 Some(("key", key)),
             )?;
-            for draw in Draw::all(step, true)? {
-                let (index, id) = (completion.tokens().len(), draw.id);
-                let hash = draw.logits_hash.map(|hash| hash.to_string()).unwrap_or_default();
+            logits.resize(tokens.len() * model.vocabulary(), 0.0);
+            step.get_values("logits", &mut logits)?;
+            let (drawn, largest) = (step.get("token")?, step.get("largest")?);
+            for (row, hash) in
+                step::logit_hashes(&logits, model.vocabulary())?.into_iter().enumerate()
+            {
+                let (index, id) = (completion.tokens().len(), drawn.values::<i32>()?[row] as u32);
                 let detail = match completion.stop() {
                     Some(stop) => format!("the generation had already ended, by {}", stop.name()),
-                    None if self.steps.get(index) != Some(&hash) => {
+                    None if self.steps.get(index) != Some(&hash.to_string()) => {
                         format!("its logits have hash {hash}")
                     }
                     None if self.tokens[index] != id => {
                         format!("it gives token {id}, not {}", self.tokens[index])
                     }
-                    None if draw.logprob.is_nan() => "its logits are not finite".into(),
+                    None if !largest.values::<f32>()?[row].is_finite() => {
+                        "its logits are not finite".into()
+                    }
                     None => {
-                        completion.accept(draw, self.settings.context)?;
+                        completion.accept(
+                            Draw { id, logprob: 0.0, logits_hash: Some(hash) },
+                            self.settings.context,
+                        )?;
                         continue;
                     }
                 };

@@ -49,7 +49,7 @@ impl Generate {
     }
 
     fn load<'a>(&self, mut requests: impl Iterator<Item = &'a Request>) -> Result<Model> {
-        let model = self.model.load()?;
+        let model = self.model.load_for_receipts(self.receipt.is_some())?;
         if requests.any(|request| request.lacks_template(&model)) {
             output::note(
                 "note: the model has no chat template, so the prompt is continued as plain text",
