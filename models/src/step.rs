@@ -17,8 +17,8 @@ pub(crate) enum Head {
     Score,
     /// For each sequence's last token: `logits`, a `token` drawn with `key` and its own settings, and its `logprobs`.
     Next(Vec<Sampling>),
-    /// For every token of one sequence: `logits`, a `token` drawn with `key`, and the `largest` logit.
-    Replay(Sampling),
+    /// For this many of one sequence's last tokens: `logits`, a `token` drawn with `key`, and the `largest` logit.
+    Replay(usize, Sampling),
 }
 
 impl Head {
@@ -71,9 +71,10 @@ pub(crate) fn graph(
             let token = output_draws(&mut g, logits, each)?;
             output_logprobs(&mut g, logits, token)?;
         }
-        Head::Replay(sampling) => {
-            let logits = network.logits(&mut g, hidden)?;
-            output_draws(&mut g, logits, &vec![*sampling; tokens])?;
+        Head::Replay(rows, sampling) => {
+            let last = g.slice(hidden, 0, (tokens - rows) as i64, tokens as i64)?;
+            let logits = network.logits(&mut g, last)?;
+            output_draws(&mut g, logits, &vec![*sampling; *rows])?;
             let largest = g.max(logits, -1)?;
             g.output("largest", largest)?;
         }

@@ -164,7 +164,8 @@ pub(super) fn tiled(draft: &mut Draft<'_>, product: &Product) -> Result<()> {
         (true, false) => SMALL,
         (true, true) => LARGE,
     };
-    draft.pass("matmul_tiled", (groups(tiling), tiling.threads()), || {
+    let name = if draft.input(1).dtype.is_block() { "matmul_blocks_tiled" } else { "matmul_tiled" };
+    draft.pass(name, (groups(tiling), tiling.threads()), || {
         // Groups that run together share their columns of `b`, which is usually the larger operand.
         let (rest, tile_row) = group().div_rem(param(tiles(tiling)[0]));
         let (batch, tile_column) = rest.div_rem(param(tiles(tiling)[1]));

@@ -10,8 +10,6 @@ use crate::conversation::PREFILL_CHUNK;
 use crate::step::{self, Head};
 use crate::{Completion, GenerateOptions, Model, Stop};
 
-/// The most tokens in a step of the replay. Each has its logits in memory.
-const REPLAY_CHUNK: usize = 132;
 const UNFINISHED: &str = "unfinished";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,25 +163,24 @@ impl GenerationRecord {
         let possible = self.tokens.iter().take_while(|&&id| (id as usize) < model.vocabulary());
         let fed: Vec<u32> = self.prompt_tokens.iter().chain(possible).copied().collect();
         let fed = &fed[..fed.len().min(first + self.tokens.len()).min(model.context())];
-        let mut conversation = model.conversation();
-        fed[..first]
-            .chunks(PREFILL_CHUNK)
-            .try_for_each(|tokens| conversation.feed(tokens, Head::None, None).map(drop))?;
-        let (steps, mut logits) = (fed.len() - first, Vec::new());
+        let (mut conversation, mut logits) = (model.conversation(), Vec::new());
         for tokens in
-            fed[first..].chunks(steps.div_ceil(steps.div_ceil(REPLAY_CHUNK).max(1)).max(1))
+            fed.chunks(fed.len().div_ceil(fed.len().div_ceil(PREFILL_CHUNK).max(1)).max(1))
         {
-            let keys: Vec<_> = (conversation.cached().len() + 1..)
-                .take(tokens.len())
-                .map(|at| completion.key(at))
-                .collect();
-            let key = Tensor::new([keys.len(), 4], keys.as_flattened())?;
-            let step = conversation.feed(
-                tokens,
-                Head::Replay(completion.options.sampling),
-                Some(("key", key)),
-            )?;
-            logits.resize(tokens.len() * model.vocabulary(), 0.0);
+            // Only the prompt's last token and those after it need logits.
+            let end = conversation.cached().len() + tokens.len();
+            let keys: Vec<_> =
+                (first.max(end - tokens.len())..end).map(|at| completion.key(at + 1)).collect();
+            if keys.is_empty() {
+                conversation.feed(tokens, Head::None, None)?;
+                continue;
+            }
+            let (head, key) = (
+                Head::Replay(keys.len(), completion.options.sampling),
+                Tensor::new([keys.len(), 4], keys.as_flattened())?,
+            );
+            let step = conversation.feed(tokens, head, Some(("key", key)))?;
+            logits.resize(keys.len() * model.vocabulary(), 0.0);
             step.get_values("logits", &mut logits)?;
             let (drawn, largest) = (step.get("token")?, step.get("largest")?);
             for (row, hash) in
