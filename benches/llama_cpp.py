@@ -34,7 +34,7 @@ def run(command: list[str]) -> tuple[Any, float]:
 def isobit(args: argparse.Namespace) -> Round:
     sizes = ["--prefill", "512", "--decode", "128", "--repeat", "1"]
     options = ["--model", args.model, "--threads", args.threads, "--json"]
-    result, memory = run([args.isobit, "bench", *sizes, *options])
+    result, memory = run([args.isobit, "bench", "--no-energy", *sizes, *options])
     return Round(result["prefill_tok_s"], result["decode_tok_s"], memory)
 
 

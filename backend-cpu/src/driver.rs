@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use isobit_core::{
-    Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Launch, Result,
-    RunContext, Usage, register_backend,
+    Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch,
+    Result, RunContext, Usage, register_backend,
 };
 
 use crate::memory::{Memory, Slabs};
@@ -65,6 +65,7 @@ impl Driver for Cpu {
     fn info(&self) -> DeviceInfo {
         let plural = if self.threads == 1 { "" } else { "s" };
         DeviceInfo::new(format!("{}, {} thread{plural}", self.isa.name(), self.threads))
+            .on(Hardware::Cpu(self.threads))
     }
 
     fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute};
 use isobit_core::{
-    Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Launch, Result, Usage,
+    Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch, Result, Usage,
 };
 use isobit_gpu_kernels::self_test;
 
@@ -21,7 +21,7 @@ pub(crate) struct Gpu {
     context: Arc<Context>,
     heap: Arc<Heap>,
     modules: Modules,
-    description: String,
+    info: DeviceInfo,
 }
 
 /// A device, its name and its compute capability.
@@ -38,6 +38,16 @@ fn identify(index: i32) -> Result<(sys::CUdevice, String, i32)> {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         Ok((device, name.into(), 10 * major + minor))
     }
+}
+
+/// NVML numbers GPUs in another order, so its meter is found by PCI address.
+fn hardware(device: sys::CUdevice) -> Hardware {
+    let mut address = [0u8; 32];
+    // SAFETY: the buffer is longer than stated.
+    let code = unsafe { sys::cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), 31, device) };
+    let address = CStr::from_bytes_until_nul(&address).unwrap_or_default().to_string_lossy();
+    check("asking about the GPU", code)
+        .map_or(Hardware::Other, |()| Hardware::NvidiaGpu(address.into()))
 }
 
 impl Gpu {
@@ -67,14 +77,15 @@ impl Gpu {
     fn new(device: sys::CUdevice, description: &str) -> Result<Self> {
         let context = Context::new(device)?;
         let (heap, modules) = (Heap::new(&context)?, Modules::new(&context)?);
-        let gpu = Self { context, heap, modules, description: description.into() };
+        let info = DeviceInfo::new(description).on(hardware(device));
+        let gpu = Self { context, heap, modules, info };
         self_test(&gpu, crate::TARGET).map(|()| gpu)
     }
 }
 
 impl Driver for Gpu {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new(&self.description)
+        self.info.clone()
     }
 
     fn allocate(&self, bytes: usize, usage: Usage) -> Result<Arc<dyn Buffer>> {

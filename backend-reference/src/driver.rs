@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use bytemuck::Pod;
 use isobit_core::{
     Backend, Binding, Buffer, Call, DType, DeviceInfo, DeviceOptions, Driver, Error, Executable,
-    Kernel, Launch, Lowering, Result, RunContext, Site, Usage, float, register_backend,
+    Hardware, Kernel, Launch, Lowering, Result, RunContext, Site, Usage, float, register_backend,
 };
 
 const NAME: &str = "reference";
@@ -92,7 +92,7 @@ impl Backend for Reference {
 
 impl Driver for Reference {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new("plain loops, 1 thread")
+        DeviceInfo::new("plain loops, 1 thread").on(Hardware::Cpu(1))
     }
 
     fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {

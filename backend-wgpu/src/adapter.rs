@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use isobit_core::{Error, ErrorKind, Result};
+use isobit_core::{Error, ErrorKind, Hardware, Result};
 use wgpu::{Adapter, AdapterInfo, DeviceType};
 
 /// Every adapter, likeliest to be fast first. The list is not kept: on DX12 an adapter holds its device, and
@@ -59,6 +59,40 @@ pub(crate) fn describe(info: &AdapterInfo) -> String {
     let api = format!("{:?}", info.backend);
     let parts = [&info.name, &info.driver_info, &api, software];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+}
+
+pub(crate) fn hardware(info: &AdapterInfo) -> Hardware {
+    const NVIDIA: u32 = 0x10de;
+    match (info.device_type, info.vendor) {
+        (DeviceType::Cpu, _) => {
+            Hardware::Cpu(std::thread::available_parallelism().map_or(1, usize::from))
+        }
+        (_, NVIDIA) if info.device_pci_bus_id.is_empty() => Hardware::NvidiaGpu(info.name.clone()),
+        (_, NVIDIA) => Hardware::NvidiaGpu(info.device_pci_bus_id.clone()),
+        (DeviceType::IntegratedGpu, _) => Hardware::IntegratedGpu,
+        _ => Hardware::Other,
+    }
+}
+
+#[test]
+fn an_adapter_is_metered_as_the_chip_that_runs_it() {
+    let found = |device_type, vendor, address: &str| {
+        let (name, device_pci_bus_id) = ("A GPU".into(), address.into());
+        hardware(&AdapterInfo {
+            name,
+            vendor,
+            device_pci_bus_id,
+            ..AdapterInfo::new(device_type, wgpu::Backend::Vulkan)
+        })
+    };
+    assert!(matches!(found(DeviceType::Cpu, 0x10005, ""), Hardware::Cpu(1..)));
+    assert_eq!(
+        found(DeviceType::DiscreteGpu, 0x10de, "0000:01:00.0"),
+        Hardware::NvidiaGpu("0000:01:00.0".into())
+    );
+    assert_eq!(found(DeviceType::DiscreteGpu, 0x10de, ""), Hardware::NvidiaGpu("A GPU".into()));
+    assert_eq!(found(DeviceType::IntegratedGpu, 0x8086, "0000:00:02.0"), Hardware::IntegratedGpu);
+    assert_eq!(found(DeviceType::DiscreteGpu, 0x1002, "0000:03:00.0"), Hardware::Other);
 }
 
 #[test]

@@ -68,6 +68,7 @@ impl Gpu {
         let name = adapter::describe(&adapter.get_info());
         Context::new(&adapter)
             .and_then(|context| Self::new(context, &name, wanted))
+            .map(|gpu| Self { info: gpu.info.on(adapter::hardware(&adapter.get_info())), ..gpu })
             .map_err(|error| Error::new(ErrorKind::Unavailable, format!("{name}: {error}")))
     }
 

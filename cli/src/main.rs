@@ -4,10 +4,12 @@
 //! |---|---|
 //! | `commands` | One file for each command |
 //! | `options`, `single_op` | The options that several commands share |
+//! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `npy`, `output` | NumPy files, and writing that is whole or not at all |
 
 mod commands;
+mod metering;
 mod npy;
 mod options;
 mod output;
@@ -18,7 +20,9 @@ mod vendor;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bench, conform, devices, diff, export, generate, logits, op, train, verify};
+use commands::{
+    bench, conform, devices, diff, energy, export, generate, logits, op, train, verify,
+};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]
@@ -42,6 +46,7 @@ enum Command {
     Conform(conform::Conform),
     Diff(diff::Diff),
     Bench(bench::Bench),
+    Energy(energy::Energy),
     Export(export::Export),
     Devices(devices::Devices),
 }
@@ -56,6 +61,7 @@ fn main() -> ExitCode {
         Command::Conform(command) => command.run(),
         Command::Diff(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Energy(command) => command.run(),
         Command::Export(command) => command.run(),
         Command::Devices(command) => command.run(),
     };

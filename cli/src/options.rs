@@ -7,6 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use isobit::models::{Download, Model, ModelOptions};
 use isobit::{Attrs, CompileOptions, Device, DeviceOptions, Error, Result};
 
+use crate::metering::MeterArgs;
 use crate::output;
 
 #[derive(Args)]
@@ -108,12 +109,17 @@ pub(crate) struct ModelArgs {
 
 impl ModelArgs {
     pub(crate) fn load(&self) -> Result<Model> {
-        self.load_for_receipts(false)
+        self.load_on(&self.device.open()?, false)
     }
 
-    pub(crate) fn load_for_receipts(&self, for_receipts: bool) -> Result<Model> {
+    /// The meter finds its period while the model loads.
+    pub(crate) fn load_metered(&self, meter: &MeterArgs, for_receipts: bool) -> Result<Model> {
+        self.load_on(&meter.prepare(self.device.open()?)?, for_receipts)
+    }
+
+    fn load_on(&self, device: &Device, for_receipts: bool) -> Result<Model> {
         let options = self.source.options(self.device.compile()).for_receipts(for_receipts);
-        let model = Model::load_with(&self.source.model, &self.device.open()?, &options)?;
+        let model = Model::load_with(&self.source.model, device, &options)?;
         note_bounded(model.decode_program());
         Ok(model)
     }

@@ -131,6 +131,8 @@ enum Coverage {
     Limit,
     /// Ordinary data, only when thorough.
     Thorough,
+    /// Ordinary data, in benchmarks and when thorough.
+    Timed,
 }
 
 type Build = dyn Fn(&[usize], &mut Draw) -> Result<Example> + Send + Sync;
@@ -214,6 +216,17 @@ impl Cases {
         self.add(sizes, Coverage::Thorough)
     }
 
+    /// The sizes that benchmarks use. A thorough run also checks them.
+    #[must_use]
+    pub fn timed<const N: usize>(self, sizes: impl IntoIterator<Item = [usize; N]>) -> Self {
+        self.add(sizes, Coverage::Timed)
+    }
+
+    pub(crate) fn timed_cases(&self) -> impl Iterator<Item = Case<'_>> {
+        let timed = self.sizes.iter().filter(|(_, coverage)| *coverage == Coverage::Timed);
+        timed.map(|(sizes, _)| Case { family: self, sizes: sizes.clone(), data: Data::Ordinary })
+    }
+
     /// Also tries sizes drawn from the seed, each from 1 to its limit.
     #[must_use]
     pub fn up_to<const N: usize>(self, limits: [usize; N]) -> Self {
@@ -241,8 +254,8 @@ impl Cases {
                 Coverage::One if !thorough => &Data::ALL[draw.below(Data::ALL.len())..][..1],
                 Coverage::One | Coverage::Every => &Data::ALL[..],
                 Coverage::Model => &[Data::Sparse, Data::Ordinary],
-                Coverage::Thorough if !thorough => &[],
-                Coverage::Limit | Coverage::Thorough => &[Data::Ordinary],
+                Coverage::Thorough | Coverage::Timed if !thorough => &[],
+                Coverage::Limit | Coverage::Thorough | Coverage::Timed => &[Data::Ordinary],
             };
             cases.extend(kinds.iter().map(|&data| Case {
                 family: self,

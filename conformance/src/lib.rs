@@ -7,6 +7,7 @@
 //! | `checks` | One kernel on one case, and the checks of a whole device |
 //! | `oracle` | What the right answer is: bits, bounds, and f64 |
 //! | `shrink` | From a failing case to a small one |
+//! | `workload` | What each kernel is timed on |
 //! | `report` | Outcomes, as a table, JSON, JUnit and HTML |
 //! | `diff`, `sweep`, `support` | Two devices on one graph; functions on every input; ops by backend |
 
@@ -21,6 +22,7 @@ mod shrink;
 mod suite;
 mod support;
 mod sweep;
+mod workload;
 
 pub use case::{Cases, Example};
 pub use cases::case_graphs;
@@ -28,9 +30,10 @@ pub use diff::{Divergence, first_divergence};
 pub use draw::Draw;
 // The oracle.
 use isobit_backend_reference as _;
-pub use report::{Errors, Failure, Outcome, Report, Status};
+pub use report::{Benchmark, DeviceEnergy, Errors, Failure, Outcome, Report, Spread, Status};
 pub use suite::{Progress, Suite};
 pub use support::support_table;
 pub use sweep::{FUNCTIONS, Sweep, sweep};
+pub use workload::{Workload, workloads};
 
 const REFERENCE: &str = "reference";

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Call, Error, Kernel, Lowering, Result, ensure};
+use crate::{Call, EnergyCounter, Error, Hardware, Kernel, Lowering, Result, ensure};
 
 /// A family of devices that share kernels.
 pub trait Backend: Send + Sync {
@@ -90,12 +90,41 @@ impl DeviceOptions {
 pub struct DeviceInfo {
     description: String,
     details: Vec<String>,
+    hardware: Hardware,
+    counter: Option<Arc<dyn EnergyCounter>>,
 }
 
 impl DeviceInfo {
     /// A device described in a few words, such as `avx2, 2 threads`.
     pub fn new(description: impl Into<String>) -> Self {
-        Self { description: description.into(), details: Vec::new() }
+        Self {
+            description: description.into(),
+            details: Vec::new(),
+            hardware: Hardware::Other,
+            counter: None,
+        }
+    }
+
+    /// Says what runs its launches, which decides the meter that is read for it.
+    #[must_use]
+    pub fn on(self, hardware: Hardware) -> Self {
+        Self { hardware, ..self }
+    }
+
+    /// Gives it a meter of its own. The host's is added to that, unless the hardware is the CPU.
+    #[must_use]
+    pub fn with_energy_counter(self, counter: Arc<dyn EnergyCounter>) -> Self {
+        Self { counter: Some(counter), ..self }
+    }
+
+    /// What runs its launches.
+    pub fn hardware(&self) -> &Hardware {
+        &self.hardware
+    }
+
+    /// Its own meter, if it has one.
+    pub fn energy_counter(&self) -> Option<&Arc<dyn EnergyCounter>> {
+        self.counter.as_ref()
     }
 
     /// Adds a line about the device, such as how it computes and why.
@@ -105,7 +134,7 @@ impl DeviceInfo {
         self
     }
 
-    /// Those lines.
+    /// The lines that were added.
     pub fn details(&self) -> &[String] {
         &self.details
     }

@@ -6,6 +6,7 @@
 //! | `graph`, `attr` | The graph builder and the attributes of a node |
 //! | `op`, `backward`, `bound` | What an op means ([`Op`]), its gradient, and how far a bounded kernel may stray |
 //! | `kernel`, `backend` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
+//! | `cost`, `hardware` | How much work a call is, and what draws a device's power |
 //! | `registry` | Where ops, kernels and backends are found |
 //! | `hash`, `error` | BLAKE3 hashes and the error type |
 //! | [`float`] | Single values under rules 1 and 2 of the contract |
@@ -17,10 +18,12 @@ mod backward;
 pub mod blocks;
 mod bound;
 mod constant;
+mod cost;
 mod dtype;
 mod error;
 pub mod float;
 mod graph;
+mod hardware;
 mod hash;
 mod kernel;
 mod op;
@@ -35,9 +38,11 @@ pub use backend::{
 pub use backward::Backward;
 pub use bound::{Bound, Interval, Rounding};
 pub use constant::Constant;
+pub use cost::Cost;
 pub use dtype::{DType, TensorType};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Node, Source, Value};
+pub use hardware::{EnergyCounter, Hardware};
 pub use hash::{Hash, Hasher};
 pub use kernel::{FloatFormat, Grade, Kernel, Layout, Lowering, Precision, Site};
 pub use op::{Call, IndexRange, Op, OpKind};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use crate::{
-    AttrSpec, Attrs, Backward, Bound, Error, FromAttr, Graph, Interval, Result, Rounding,
+    AttrSpec, Attrs, Backward, Bound, Cost, Error, FromAttr, Graph, Interval, Result, Rounding,
     TensorType, Value,
 };
 
@@ -87,6 +87,17 @@ pub trait Op: Any + Send + Sync {
             OpKind::View => Bound::Movement,
             _ => Bound::Exact,
         })
+    }
+
+    /// The work of a call, for rates and energy estimates. No result depends on it.
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        Ok(Cost::of_one_pass(call))
+    }
+
+    /// An [index input](Self::index_ranges) that the work is proportional to, such as a count of visible keys.
+    /// [`Self::cost`] is then for the top of its range.
+    fn cost_follows(&self) -> Option<usize> {
+        None
     }
 
     /// How many leading inputs are changed in place, into the outputs with the same numbers.

@@ -33,6 +33,7 @@
 //! | `ISOBIT_EMULATOR_DEVICES` | The number of devices | 1 |
 //! | `ISOBIT_EMULATOR_JIT_ERROR` | Text with which every module load fails | |
 //! | `ISOBIT_EMULATOR_LOG` | A file that gains a line with the name of each call | |
+//! | `ISOBIT_EMULATOR_WATTS` | The power of device 0, of which device n draws n + 1 times. With 0 there is no energy counter | 100 |
 
 mod api;
 mod context;

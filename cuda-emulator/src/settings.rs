@@ -12,6 +12,7 @@ pub(crate) struct Settings {
     pub(crate) driver_version: u32,
     pub(crate) capability: u32,
     pub(crate) devices: u8,
+    pub(crate) watts: u64,
     pub(crate) jit_error: Option<String>,
     log: Option<File>,
 }
@@ -27,6 +28,7 @@ impl Settings {
             driver_version: number("ISOBIT_EMULATOR_DRIVER_VERSION", 12040)?,
             capability: number("ISOBIT_EMULATOR_CAPABILITY", 75)?,
             devices: number("ISOBIT_EMULATOR_DEVICES", 1)?,
+            watts: number("ISOBIT_EMULATOR_WATTS", 100)?,
             jit_error: env::var("ISOBIT_EMULATOR_JIT_ERROR").ok(),
             log,
         })

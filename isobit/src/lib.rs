@@ -21,6 +21,7 @@
 //! | the root | `cpu`, `wgpu` and `cuda` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
+//! | [`energy`] | `wgpu` and `cuda` add NVIDIA's meter | Joules and timelines |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
 
@@ -33,8 +34,8 @@ use isobit_backend_reference as _;
 #[cfg(feature = "wgpu")]
 use isobit_backend_wgpu as _;
 pub use isobit_core::{
-    Artifact, Attr, Attrs, CONTRACT_VERSION, Constant, DType, DeviceInfo, DeviceOptions, Element,
-    Error, ErrorKind, Graph, Hash, Result, Tensor, TensorType, Value,
+    Artifact, Attr, Attrs, CONTRACT_VERSION, Constant, Cost, DType, DeviceInfo, DeviceOptions,
+    Element, Error, ErrorKind, Graph, Hash, Result, Tensor, TensorType, Value,
 };
 pub use isobit_ops::host::{Random, RopeTable, random_key};
 pub use isobit_ops::{Ops, Sampling};
@@ -60,22 +61,32 @@ pub mod train {
     pub use isobit_training::{Clip, Init, Optimizer, Update};
 }
 
+/// Joules, each figure with its source: [record](Device::record) a device's steps, or read its [meter](Device::meter).
+pub mod energy {
+    pub use isobit_energy::{
+        Activity, Coefficients, Energy, EnergyModel, Fit, Joules, Meter, MeterOptions, MeterStatus,
+        Part, Processor, Source, Watts, Window,
+    };
+    pub use isobit_runtime::{Detail, Profile, Recording};
+}
+
 /// Checks kernels against the reference: run a [`Suite`](conformance::Suite).
 #[cfg(feature = "conformance")]
 pub mod conformance {
     pub use isobit_conformance::{
-        Cases, Divergence, Draw, Errors, Example, FUNCTIONS, Failure, Outcome, Progress, Report,
-        Status, Suite, Sweep, case_graphs, first_divergence, support_table, sweep,
+        Benchmark, Cases, DeviceEnergy, Divergence, Draw, Errors, Example, FUNCTIONS, Failure,
+        Outcome, Progress, Report, Spread, Status, Suite, Sweep, Workload, case_graphs,
+        first_divergence, support_table, sweep, workloads,
     };
 }
 
 /// The traits and the registry, for writing an op, a kernel or a backend.
 pub mod extend {
     pub use isobit_core::{
-        AttrKind, AttrSpec, Backend, Backward, Binding, Bound, Buffer, Call, Driver, Executable,
-        FloatFormat, FromAttr, Grade, IndexRange, Interval, Kernel, Launch, Layout, Lowering, Node,
-        Op, OpKind, Precision, Registry, Rounding, RunContext, Site, Source, Usage,
-        register_backend, register_kernel, register_op,
+        AttrKind, AttrSpec, Backend, Backward, Binding, Bound, Buffer, Call, Driver, EnergyCounter,
+        Executable, FloatFormat, FromAttr, Grade, Hardware, IndexRange, Interval, Kernel, Launch,
+        Layout, Lowering, Node, Op, OpKind, Precision, Registry, Rounding, RunContext, Site,
+        Source, Usage, register_backend, register_kernel, register_op,
     };
     pub use isobit_ops::shape;
 
@@ -93,6 +104,7 @@ pub mod extend {
 #[doc = include_str!("../../docs/receipts.md")]
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/conformance.md")]
+#[doc = include_str!("../../docs/energy.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "wgpu"))]

@@ -9,7 +9,9 @@ use isobit_core::{
     Attrs, Buffer, Constant, DeviceInfo, DeviceOptions, Driver, Graph, Layout, Registry, Result,
     Tensor, TensorType,
 };
+use isobit_energy::{Meter, MeterOptions};
 
+use crate::recording::Logs;
 use crate::region::Region;
 use crate::{CompileOptions, Program, lock};
 
@@ -23,6 +25,9 @@ struct Inner {
     registry: Registry,
     driver: Arc<dyn Driver>,
     constants: Mutex<Constants>,
+    /// Opened when it is first needed.
+    meter: Mutex<Option<Meter>>,
+    logs: Logs,
 }
 
 /// A constant's id and, if it is packed, the layout's key and the shape that it was packed as.
@@ -72,6 +77,8 @@ impl Device {
             registry: registry.clone(),
             driver,
             constants: Mutex::default(),
+            meter: Mutex::default(),
+            logs: Logs::default(),
         })))
     }
 
@@ -88,6 +95,20 @@ impl Device {
     /// What the device is.
     pub fn info(&self) -> DeviceInfo {
         self.0.driver.info()
+    }
+
+    /// The meter of its traces and recordings. Unless one was set, the first call opens the default.
+    pub fn meter(&self) -> Result<Meter> {
+        let mut meter = lock(&self.0.meter);
+        let open = || Meter::open(&self.info(), &MeterOptions::new());
+        let found = meter.take().map_or_else(open, Ok)?;
+        Ok(meter.insert(found).clone())
+    }
+
+    /// Opens its meter afresh, with these options.
+    pub fn open_meter(&self, options: &MeterOptions) -> Result<Meter> {
+        let meter = Meter::open(&self.info(), options)?;
+        Ok(lock(&self.0.meter).insert(meter).clone())
     }
 
     /// Compiles a graph with exact kernels, and packs its constants.
@@ -114,6 +135,10 @@ impl Device {
 
     pub(crate) fn registry(&self) -> &Registry {
         &self.0.registry
+    }
+
+    pub(crate) fn logs(&self) -> &Logs {
+        &self.0.logs
     }
 
     pub(crate) fn driver(&self) -> &dyn Driver {

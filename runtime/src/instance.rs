@@ -28,9 +28,11 @@ pub struct Instance {
 
 pub(crate) struct Input {
     pub(crate) name: String,
-    value: Value,
+    pub(crate) value: Value,
     pub(crate) region: Region,
     is_set: bool,
+    /// If it holds indices, their mean. The work of a step may follow it.
+    pub(crate) mean_index: f64,
     /// In an audited program, the bytes that it was set to.
     pub(crate) given: Vec<u8>,
 }
@@ -67,6 +69,7 @@ impl Instance {
                         value,
                         region,
                         is_set: false,
+                        mean_index: 0.0,
                         given: Vec::new(),
                     });
                 }
@@ -142,17 +145,19 @@ impl Instance {
 
     fn write_input(&mut self, index: usize, bytes: &[u8]) -> Result<()> {
         let input = &mut self.inputs[index];
+        let mut mean_index = 0.0;
         for check in
             self.program.plan().input_checks.iter().filter(|check| check.value == input.value)
         {
             let indices = bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word));
+            mean_index = crate::costs::mean(indices.clone());
             check
                 .check(indices)
                 .map_err(|error| error.about(format_args!("input `{}`", input.name)))?;
         }
         // SAFETY: only this instance has the region, and it is borrowed mutably.
         unsafe { input.region.write(bytes)? };
-        input.is_set = true;
+        (input.is_set, input.mean_index) = (true, mean_index);
         if input.region.band > 0 {
             input.given = bytes.into();
         }
@@ -164,7 +169,7 @@ impl Instance {
     /// An index that the graph itself computes can only be checked afterwards. If one was out of range,
     /// this is an error and there are no outputs, but state has been updated, with the index clamped.
     pub fn step(&mut self) -> Result<()> {
-        self.run(&mut RunContext::default())
+        self.run_recorded(None)
     }
 
     pub(crate) fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {

@@ -9,9 +9,12 @@
 //! | `plan` | Shares memory among values, and prints the result |
 //! | `program`, `state`, `instance` | Binding a plan to memory, and running it |
 //! | `region`, `audit` | Device memory, and the checks that conformance makes on it |
-//! | `trace` | Hashes and times of a step |
+//! | `trace` | Hashes, times and joules of a step |
+//! | `recording`, `costs` | Recording a device's steps, and the work of each launch |
+//! | `profile`, `timeline` | Sharing time and joules among ops, and drawing them |
 
 mod audit;
+mod costs;
 mod device;
 mod fuse;
 mod instance;
@@ -19,18 +22,23 @@ mod lower;
 mod options;
 mod place;
 mod plan;
+mod profile;
 mod program;
+mod recording;
 mod region;
 mod state;
+mod timeline;
 mod trace;
 
 pub use device::Device;
 pub use instance::Instance;
 pub use options::CompileOptions;
 pub use plan::Plan;
+pub use profile::{OpTime, Profile};
 pub use program::Program;
+pub use recording::{Detail, Recording};
 pub use state::State;
-pub use trace::{NodeTrace, OpTime, Trace};
+pub use trace::{NodeTrace, Trace};
 
 /// Locks a mutex whose contents stay whole even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

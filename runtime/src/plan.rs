@@ -153,7 +153,7 @@ impl Plan {
     }
 
     /// The op of the user's graph that a step is part of, and its label.
-    pub(crate) fn origin<'a>(&'a self, step: &'a Step) -> (&'a str, &'a str) {
+    pub(crate) fn origin<'a>(&'a self, step: &'a Step) -> (&'static str, &'a str) {
         let node = step.origin.map(|node| &self.graph.nodes()[node]);
         node.map_or((step.call.op().name(), ""), |node| (node.call().op().name(), node.label()))
     }

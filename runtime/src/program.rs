@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use isobit_core::{Artifact, Graph, Hash, Result, Source, Tensor};
 
 use crate::audit::GUARD_BAND;
+use crate::costs::Costs;
 use crate::region::Region;
 use crate::{CompileOptions, Device, Instance, Plan, State};
 
@@ -23,6 +24,7 @@ pub(crate) struct Compiled {
     pub(crate) node_results: Vec<usize>,
     pub(crate) band: usize,
     hash: OnceLock<Hash>,
+    costs: OnceLock<Result<Costs>>,
 }
 
 impl Program {
@@ -58,6 +60,7 @@ impl Program {
             node_results,
             band,
             hash: OnceLock::new(),
+            costs: OnceLock::new(),
         })))
     }
 
@@ -73,6 +76,10 @@ impl Program {
         }
         let hash = self.0.graph.hash()?;
         Ok(*self.0.hash.get_or_init(|| hash))
+    }
+
+    pub(crate) fn costs(&self) -> Result<&Costs> {
+        self.0.costs.get_or_init(|| Costs::new(self.plan())).as_ref().map_err(Clone::clone)
     }
 
     /// An instance with state of its own.

@@ -1,14 +1,15 @@
-//! What a step computed, and where its time went.
+//! What a step computed, and where its time and energy went.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use isobit_core::{Hash, Result, RunContext};
+use isobit_core::{Hash, Result};
+use isobit_energy::Energy;
 
-use crate::Instance;
+use crate::profile::Log;
+use crate::{Detail, Instance, OpTime, Profile};
 
-/// The hashes and times of one step. No hash depends on the device or the compiler's choices.
+/// The hashes, times and joules of one step. No hash depends on the device or the compiler's choices.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trace {
@@ -20,7 +21,9 @@ pub struct Trace {
     pub nodes: Vec<NodeTrace>,
     /// The time of the step, without hashing.
     pub wall: Duration,
-    /// The time by op kind, longest first. A decomposed op keeps its own name.
+    /// Its energy. A step that is too short for the meter is estimated.
+    pub energy: Energy,
+    /// The time and the joules by op kind, longest first. A decomposed op keeps its own name.
     pub ops: Vec<OpTime>,
     /// The bounded kernels that ran. With any, the hashes are not the reference's.
     pub bounded_kernels: Vec<String>,
@@ -38,41 +41,18 @@ pub struct NodeTrace {
     pub hashes: Vec<Hash>,
 }
 
-/// The time that one kind of op took.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct OpTime {
-    /// The op's name.
-    pub op: String,
-    /// How many kernels were launched for it.
-    pub launches: usize,
-    /// Their total time.
-    pub time: Duration,
-}
-
 impl Instance {
     /// Runs the program once, timing each launch and hashing the results.
     pub fn step_traced(&mut self) -> Result<Trace> {
         let program = self.program.clone();
         let (graph, plan) = (&program.0.graph, program.plan());
-        let mut times = vec![Duration::ZERO; plan.steps.len()];
-        let start = Instant::now();
-        self.run(&mut RunContext::timed(&mut times))?;
-        let wall = start.elapsed();
-
-        let mut by_op = BTreeMap::new();
-        for (step, time) in plan.steps.iter().zip(times) {
-            let (op, _) = plan.origin(step);
-            let total = by_op.entry(op).or_insert_with(|| OpTime {
-                op: op.into(),
-                launches: 0,
-                time: Duration::ZERO,
-            });
-            total.launches += 1;
-            total.time += time;
-        }
-        let mut ops: Vec<_> = by_op.into_values().collect();
-        ops.sort_by_key(|total| std::cmp::Reverse(total.time));
+        let meter = program.0.device.meter()?;
+        program.costs()?;
+        let (window, mut log) = (meter.start(), Log::new(Detail::Ops));
+        self.run_recorded(Some(&mut log))?;
+        let wall = log.activity.busy;
+        let Profile { energy, ops, .. } =
+            Profile::new(window.energy(log.activity), log, &meter, String::new());
 
         let names = graph.outputs().iter().map(|(name, _)| name.clone());
         let outputs = names.zip(self.outputs()?.iter().map(|tensor| tensor.hash())).collect();
@@ -90,6 +70,7 @@ impl Instance {
             outputs,
             nodes,
             wall,
+            energy,
             ops,
             bounded_kernels: plan.bounded_kernels(),
         })
@@ -115,8 +96,7 @@ impl fmt::Display for Trace {
             writeln!(f, "not exact: ran the bounded kernels {}", self.bounded_kernels.join(", "))?;
         }
         writeln!(f, "wall    {:.1?}", self.wall)?;
-        self.ops.iter().try_for_each(|op| {
-            writeln!(f, "  {:<14} {:>9.1?}  {:>4} launches", op.op, op.time, op.launches)
-        })
+        self.ops.iter().try_for_each(|op| writeln!(f, "  {op}"))?;
+        writeln!(f, "energy  {}", self.energy)
     }
 }

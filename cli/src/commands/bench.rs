@@ -1,17 +1,19 @@
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use isobit::energy::{Detail, Joules};
 use isobit::models::{Conversation, GenerateOptions};
-use isobit::{Random, Result};
-use serde_json::json;
+use isobit::{Device, OpTime, Random, Result};
+use serde_json::{Value, json};
 
 use super::bench_op::{BenchOp, median};
+use crate::metering::{MeterArgs, Spent};
 use crate::options::ModelArgs;
 use crate::output;
 
-/// Measure prefill and decode speed, each from an empty cache, or one op
+/// Measure prefill and decode speed and energy, each from an empty cache, or one op
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  isobit bench --model random:135m --backend wgpu\n  \
+#[command(after_help = "Examples:\n  isobit bench --model random:135m --backend wgpu --by-op\n  \
 isobit bench --backend cuda --op matmul --shape 4096x4096 --shape 4096x4096 --against cublas")]
 pub(crate) struct Bench {
     /// Tokens in the prompt; 0 skips it
@@ -20,9 +22,15 @@ pub(crate) struct Bench {
     /// Tokens decoded one at a time; 0 skips it
     #[arg(long, value_name = "N", default_value_t = 128, conflicts_with = "op")]
     decode: usize,
-    /// Timed runs of each, after one to warm up; the median is reported
+    /// Timed runs of each, after one to warm up, or more if the meter needs them; the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
+    /// Meter each for at least this many seconds
+    #[arg(long, value_name = "S", default_value = "0", value_parser = seconds)]
+    seconds: Duration,
+    /// Also show joules by op kind, as --json always does
+    #[arg(long, conflicts_with_all = ["op", "no_energy"])]
+    by_op: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -30,14 +38,48 @@ pub(crate) struct Bench {
     op: BenchOp,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    meter: MeterArgs,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.ok_or("give a number of seconds, 0 or more")
+}
+
+/// Prefill or decode.
+struct Phase<'a> {
+    name: &'static str,
+    prompt: &'a [u32],
+    generated: usize,
+    /// The tokens that go through the model in a run.
+    counted: usize,
+}
+
+struct Found {
+    tokens_per_second: f64,
+    spent: Option<Spent>,
+    /// Each op kind with its share of the total.
+    ops: Vec<(String, Joules)>,
+}
+
+impl Phase<'_> {
+    /// The rate of one run, sampling and decoding text included.
+    fn run(&self, conversation: &mut Conversation, generated: usize) -> Result<f64> {
+        conversation.truncate(0);
+        let (start, options) =
+            (Instant::now(), GenerateOptions::new().max_tokens(generated).ignore_stops(true));
+        conversation.complete(self.prompt, &options)?.text()?;
+        Ok(self.counted as f64 / start.elapsed().as_secs_f64())
+    }
 }
 
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        if self.op.run(&self.model.device, self.repeat, self.json)? {
+        if self.op.run(&self.model.device, &self.meter, self.repeat, self.seconds, self.json)? {
             return Ok(ExitCode::SUCCESS);
         }
-        let model = self.model.load()?;
+        let model = self.model.load_metered(&self.meter, false)?;
         let (longest, context) = (self.prefill.max(self.decode), model.context());
         if longest > context {
             return Err(isobit::Error::invalid(format!(
@@ -47,61 +89,99 @@ impl Bench {
         let mut random = Random::new(0, 0);
         let prompt: Vec<u32> =
             (0..self.prefill.max(1)).map(|_| random.below(model.vocabulary()) as u32).collect();
-        let mut conversation = model.conversation();
-        let prefill = self.speed(&mut conversation, &prompt, 1, self.prefill)?;
-        let decode = self.speed(&mut conversation, &prompt[..1], self.decode, self.decode)?;
+        let mut phases = vec![
+            Phase { name: "prefill", prompt: &prompt, generated: 1, counted: self.prefill },
+            Phase {
+                name: "decode",
+                prompt: &prompt[..1],
+                generated: self.decode,
+                counted: self.decode,
+            },
+        ];
+        phases.retain(|phase| phase.counted > 0);
 
-        if self.json {
-            output::print_line(json!({
-                "model": self.model.source.model.display().to_string(),
-                "device": model.device().to_string(),
-                "prefill": self.prefill,
-                "decode": self.decode,
-                "prefill_tok_s": prefill,
-                "decode_tok_s": decode,
-            }))?;
-        } else {
-            output::print_line(format_args!(
-                "{} on {}",
-                self.model.source.model.display(),
-                model.device()
-            ))?;
-            for (name, tokens, speed) in
-                [("prefill", self.prefill, prefill), ("decode", self.decode, decode)]
-            {
-                speed
-                    .map(|speed| {
-                        output::print_line(format_args!(
-                            "{name:<7} {tokens:>5} tokens {speed:>9.1} tokens/s"
-                        ))
-                    })
-                    .transpose()?;
-            }
+        let (device, mut conversation) = (model.device(), model.conversation());
+        let idle =
+            self.meter.is_on().then(|| device.meter().map(|meter| meter.idle())).transpose()?;
+        let found = phases.iter().map(|phase| self.measure(device, &mut conversation, phase));
+        let found = found.collect::<Result<Vec<_>>>()?;
+        if let Some(trace) = self.meter.trace(device)? {
+            phases
+                .iter()
+                .try_for_each(|phase| phase.run(&mut conversation, phase.generated).map(drop))?;
+            self.meter.write_trace(Some(trace.finish()))?;
         }
+
+        let name = self.model.source.model.display().to_string();
+        let mut text = format!("{name} on {device}");
+        let mut object = json!({
+            "model": name, "device": device.to_string(), "prefill": self.prefill, "decode": self.decode,
+            "prefill_tok_s": null, "decode_tok_s": null,
+            "energy": idle.map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
+        });
+        for (phase, found) in phases.iter().zip(&found) {
+            object[format!("{}_tok_s", phase.name)] = found.tokens_per_second.into();
+            found.json().into_iter().for_each(|energy| object["energy"][phase.name] = energy);
+            text += &format!("\n{:<7} {:>5} tokens {found}", phase.name, phase.counted);
+        }
+        text.extend(idle.map(|idle| format!("\nidle {idle}, which is part of those")));
+        output::print_line(if self.json { object.to_string() } else { text })?;
         Ok(ExitCode::SUCCESS)
     }
 
-    /// The median rate at which `counted` tokens go through the model, sampling and decoding text included.
-    fn speed(
+    fn measure(
         &self,
+        device: &Device,
         conversation: &mut Conversation,
-        prompt: &[u32],
-        generated: usize,
-        counted: usize,
-    ) -> Result<Option<f64>> {
-        if counted == 0 {
-            return Ok(None);
+        phase: &Phase<'_>,
+    ) -> Result<Found> {
+        let needed =
+            self.meter.is_on().then(|| device.meter().map(|meter| meter.shortest_window()));
+        let at_least = self.seconds.max(needed.transpose()?.unwrap_or_default());
+        phase.run(conversation, 1)?;
+        let (recording, start, mut rates) =
+            (self.meter.record(device)?, Instant::now(), Vec::new());
+        while rates.len() < self.repeat as usize || start.elapsed() < at_least {
+            rates.push(phase.run(conversation, phase.generated)?);
         }
-        let mut run = |generated| {
-            conversation.truncate(0);
-            let start = Instant::now();
-            conversation
-                .complete(prompt, &GenerateOptions::new().max_tokens(generated).ignore_stops(true))?
-                .text()?;
-            Ok(counted as f64 / start.elapsed().as_secs_f64())
-        };
-        run(1)?;
-        let mut rates = (0..self.repeat).map(|_| run(generated)).collect::<Result<Vec<f64>>>()?;
-        Ok(Some(median(&mut rates)))
+        let spent = Spent::of(recording, rates.len() * phase.counted, "token");
+
+        // Timing each launch slows a GPU, so that run gives only the proportions.
+        let mut ops = Vec::new();
+        if let Some(spent) = spent.as_ref().filter(|_| self.json || self.by_op) {
+            let recording = device.record(Detail::Ops)?;
+            phase.run(conversation, phase.generated)?;
+            let profile = recording.finish();
+            let fraction = |op: &OpTime| match profile.energy.total.value() {
+                0.0 => op.time.div_duration_f64(profile.energy.time),
+                total => op.joules.value() / total,
+            };
+            ops.extend(
+                profile
+                    .ops
+                    .iter()
+                    .map(|op| (op.op.clone(), spent.energy.total.share(fraction(op)))),
+            );
+        }
+        Ok(Found { tokens_per_second: median(&mut rates), spent, ops })
+    }
+}
+
+impl Found {
+    fn json(&self) -> Option<Value> {
+        let row = |(op, joules): &(String, Joules)| json!({ "op": op, "joules": joules.value(), "source": joules.source() });
+        let mut object = self.spent.as_ref()?.json();
+        object["ops"] = self.ops.iter().map(row).collect();
+        Some(object)
+    }
+}
+
+impl std::fmt::Display for Found {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:>9.1} tokens/s", self.tokens_per_second)?;
+        let Some(spent) = &self.spent else { return Ok(()) };
+        write!(f, "  {spent}")?;
+        let each = self.ops.iter().filter_map(|(op, joules)| Some((op, joules.per(spent.count)?)));
+        each.into_iter().try_for_each(|(op, joules)| write!(f, "\n    {op:<18} {joules:8}"))
     }
 }

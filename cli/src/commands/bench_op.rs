@@ -1,12 +1,13 @@
 //! `bench --op`: one op, interleaved with peers.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use isobit::extend::Call;
 use isobit::extend::shape::MatmulShape;
-use isobit::{CompileOptions, DType, Device, Error, Random, Result, Tensor, TensorType};
+use isobit::{CompileOptions, Cost, DType, Device, Error, Random, Result, Tensor, TensorType};
 use serde_json::json;
 
+use crate::metering::{MeterArgs, Spent};
 use crate::options::DeviceArgs;
 use crate::output;
 use crate::single_op::{SingleOp, Workload};
@@ -70,24 +71,35 @@ fn ours(
 
 impl BenchOp {
     /// Gives false if no op was asked for.
-    pub(super) fn run(&self, args: &DeviceArgs, rounds: u32, json: bool) -> Result<bool> {
+    pub(super) fn run(
+        &self,
+        args: &DeviceArgs,
+        meter: &MeterArgs,
+        rounds: u32,
+        at_least: Duration,
+        json: bool,
+    ) -> Result<bool> {
         let Some(workload) = self.single.workload(self.copies, ordinary)? else { return Ok(false) };
-        let size = |call: &Call| {
-            call.inputs().iter().chain(call.outputs()).map(TensorType::byte_len).sum::<usize>()
-        };
         // The builder may add casts and reshapes round the op.
         let is_view = |call: &&Call| call.op().kind() == isobit::extend::OpKind::View;
         let call =
             workload.graph.nodes().iter().map(|node| node.call()).rfind(|call| !is_view(call));
         let call = call.ok_or_else(|| Error::invalid("the op computes nothing at these shapes"))?;
         let product = (call.op().name() == "matmul").then(|| MatmulShape::of(call)).transpose()?;
-        let flops = product.as_ref().map(|s| 2.0 * (s.batches * s.m * s.n) as f64 * s.k as f64);
+        let cost = call.op().cost(call)?;
+        let flops = product.as_ref().map(|_| cost.operations);
 
-        let device = args.open()?;
+        let device = meter.prepare(args.open()?)?;
         let (runner, bounded) = ours(&device, &workload, &args.compile())?;
         let mut runners = vec![(if bounded.is_empty() { "exact" } else { "bounded" }, runner)];
         for &peer in &self.against {
-            runners.push(self.peer(peer, &device, &workload, product.as_ref(), size(call))?);
+            runners.push(self.peer(
+                peer,
+                &device,
+                &workload,
+                product.as_ref(),
+                cost.bytes as usize,
+            )?);
         }
         let mut times = vec![Vec::new(); runners.len()];
         for round in 0..=rounds {
@@ -102,13 +114,19 @@ impl BenchOp {
 
         let (own, mut results) = (median(&mut times[0]), Vec::new());
         let mut text = format!("{call} on {device}");
-        for ((name, _), times) in runners.iter().zip(&mut times) {
+        for ((name, run), times) in runners.iter_mut().zip(&mut times) {
+            let cost = if *name == "memcpy" { Cost::new(0.0, cost.bytes) } else { cost };
+            let spent = meter
+                .is_on()
+                .then(|| self.spent(&device, at_least, cost, run))
+                .transpose()?
+                .flatten();
             let (seconds, least, most) = (median(times), times[0], times[times.len() - 1]);
             let (gb_s, gflop_s) = (
-                size(call) as f64 / seconds / 1e9,
+                cost.bytes / seconds / 1e9,
                 flops.filter(|_| *name != "memcpy").map(|flops| flops / seconds / 1e9),
             );
-            results.push(json!({ "name": name, "seconds": seconds, "least": least, "most": most, "gb_s": gb_s, "gflop_s": gflop_s, "our_time_over_its": own / seconds }));
+            results.push(json!({ "name": name, "seconds": seconds, "least": least, "most": most, "gb_s": gb_s, "gflop_s": gflop_s, "our_time_over_its": own / seconds, "energy": spent.as_ref().map(Spent::json) }));
             text += &format!(
                 "\n{name:<12} {:>10.3} ms ({:.3} to {:.3}) {gb_s:>9.2} GB/s",
                 1e3 * seconds,
@@ -120,10 +138,29 @@ impl BenchOp {
                 (results.len() > 1)
                     .then(|| format!("   ours takes {:.2} times as long", own / seconds)),
             );
+            text.extend(
+                spent.map(|spent| format!("\n  {}", spent.to_string().replace('\n', "\n  "))),
+            );
+        }
+        if let Some(trace) = meter.trace(&device)? {
+            runners[0].1()?;
+            meter.write_trace(Some(trace.finish()))?;
         }
         let object =
             json!({ "call": call.to_string(), "device": device.to_string(), "results": results });
         output::print_line(if json { object.to_string() } else { text }).map(|()| true)
+    }
+
+    /// Timed rounds take turns, and are too short for a meter, so each runner then has a window of its own.
+    fn spent(
+        &self,
+        device: &Device,
+        at_least: Duration,
+        cost: Cost,
+        run: &mut Runner,
+    ) -> Result<Option<Spent>> {
+        let (steps, energy) = device.meter()?.repeat(at_least, cost * self.copies.into(), run)?;
+        Ok(Spent::new(energy, steps * self.copies as usize, "call"))
     }
 
     fn peer(

@@ -34,8 +34,11 @@ pub(crate) struct Conform {
     /// Every kind of data at every size and thread count, and the largest shapes
     #[arg(long)]
     thorough: bool,
+    /// Also time and meter each kernel that passes
+    #[arg(long)]
+    energy: bool,
     /// Instead, check exp, log, tanh, erf, sin and cos on all 2^32 inputs [default backend: cpu]
-    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "junit", "html", "save"])]
+    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "energy", "junit", "html", "save"])]
     sweep: bool,
     /// Print JSON instead of the table
     #[arg(long)]
@@ -60,7 +63,7 @@ fn exit_code(passed: bool) -> ExitCode {
 impl Conform {
     fn suite(&self) -> Result<Suite> {
         let names = Registry::linked()?.backends().map(|backend| backend.name());
-        let suite = Suite::new().seed(self.seed).thorough(self.thorough);
+        let suite = Suite::new().seed(self.seed).thorough(self.thorough).energy(self.energy);
         let suite = names.fold(suite, |suite, name| suite.options(name, self.tuning.options(name)));
         let suite = self.backend.iter().fold(suite, |suite, backend| suite.backend(backend));
         let suite = self.op.iter().fold(suite, |suite, op| suite.op(op));

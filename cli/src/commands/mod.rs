@@ -5,6 +5,7 @@ pub(crate) mod bench_op;
 pub(crate) mod conform;
 pub(crate) mod devices;
 pub(crate) mod diff;
+pub(crate) mod energy;
 pub(crate) mod export;
 pub(crate) mod generate;
 pub(crate) mod logits;

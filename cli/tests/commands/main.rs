@@ -1,5 +1,6 @@
 //! The command as a script sees it.
 
+mod energy;
 mod prompts;
 mod receipts;
 mod train;

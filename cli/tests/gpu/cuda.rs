@@ -162,3 +162,34 @@ fn bench_times_an_op_in_turn_with_its_peers() {
     assert!((flops * 1e9 - 4096.0).abs() < 0.1);
     expect_error(driver.isobit(line).arg("relaxed"), "has no bounded kernel");
 }
+
+#[test]
+fn nvml_meters_the_gpu_in_use_unless_it_has_no_counter() {
+    let driver = Driver::emulated();
+    let parts = |settings: &[(&str, &str)]| {
+        let mut bench =
+            driver.isobit("bench --backend cuda --device 1 --op neg --shape 8 --seconds 1");
+        bench
+            .env("ISOBIT_NVML", driver.0.path().join("libcuda.so"))
+            .env("ISOBIT_POWERCAP", driver.0.path());
+        let energy = json(
+            bench.env("ISOBIT_EMULATOR_DEVICES", "2").envs(settings.iter().copied()),
+            0,
+        )["results"][0]["energy"]
+            .take();
+        // The host has no meter.
+        assert_eq!(energy["total"]["source"], "estimated");
+        (energy["parts"][1].clone(), energy["seconds"].as_f64().unwrap())
+    };
+    let (gpu, seconds) = parts(&[]);
+    let watts = gpu["joules"].as_f64().unwrap() / seconds;
+    assert!(gpu["source"] == "measured" && (watts - 200.0).abs() < 20.0, "{gpu} in {seconds} s");
+    for (setting, words) in [
+        (("ISOBIT_EMULATOR_WATTS", "0"), "NVML has no energy counter for this GPU"),
+        (("ISOBIT_NVML", "absent.so"), "NVML was not found"),
+    ] {
+        let (gpu, _) = parts(&[setting]);
+        assert!(gpu["unavailable"].as_str().unwrap().contains(words), "{gpu}");
+        assert!(gpu["source"] == "estimated" && gpu["joules"].as_f64() > Some(0.0), "{gpu}");
+    }
+}

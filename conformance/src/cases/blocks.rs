@@ -4,6 +4,8 @@ use isobit_core::DType;
 
 use crate::{Cases, Example};
 
+const TIMED: [DType; 2] = [DType::Q8_0, DType::Q4K];
+
 pub(super) fn cases() -> Vec<Cases> {
     DType::BLOCKS.iter().flat_map(|&dtype| [matmul(dtype), gather(dtype)]).collect()
 }
@@ -25,6 +27,12 @@ fn matmul(dtype: DType) -> Cases {
     .sizes([[2, 2, 5, 0], [13, 1, 17, 0]])
     .edges([[3, 0, 4, 0], [14, 2, 13, 1], [1, long, 31, 0], [1, 1, 33, 0], [6, 3, 65, 0]])
     .model_shapes([[1, long, 130, 0], [13, long, 70, 0]])
+    .timed(
+        [1, 64]
+            .map(|rows| [rows, 1024 / dtype.block_len(), 1024, 0])
+            .into_iter()
+            .filter(|_| TIMED.contains(&dtype)),
+    )
     .thorough([[200, long, 1100, 0], [1, 4096 / dtype.block_len(), 4096, 0]])
 }
 
@@ -37,4 +45,5 @@ fn gather(dtype: DType) -> Cases {
     })
     .sizes([[5, 2, 9]])
     .edges([[1, 1, 1], [17, 1, 20], [70, 3, 40]])
+    .timed((dtype == TIMED[0]).then_some([1024, 32, 128]))
 }

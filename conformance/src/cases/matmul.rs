@@ -44,6 +44,8 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     if !weights && !activations {
         return cases.thorough([[200, 576, 192]]);
     }
+    let is_timed = if weights { dtype == BF16 } else { !transpose_b };
+    let cases = cases.timed([[1, 576, 1536], [128, 576, 1536]].into_iter().filter(|_| is_timed));
     // Enough outputs for a GPU's largest tiles. Two chunks are needed only once.
     let cases = cases.limits([[129, if weights && dtype == BF16 { 136 } else { 9 }, 8065]]);
     let cases = cases

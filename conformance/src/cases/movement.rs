@@ -112,6 +112,7 @@ fn three_axes(
     Cases::new(op, dtype.name(), move |[a, b, c, form], draw| build([a, b, c], form, draw))
         .sizes([[3, 5, 7, 1]])
         .model_shapes([[4, 5, 6], [9, 40, 64]].into_iter().flat_map(forms))
+        .timed((dtype == F32).then_some([128, 24, 64, 0]))
         .edges(forms([2, 0, 3]))
         .edges((1..=66).chain(around(&[128, 256])).map(|n| [2, 3, n, n % 6]))
         .limits([[65_536, 2, 2, 0], [2, 2, 65_537, 2]])
@@ -135,6 +136,7 @@ fn gather(dtype: DType, constant: bool) -> Cases {
     .sizes([[37, 21, 50]])
     .edges((0..=66).map(|size| [size + 1, size, 9]).chain([[4, 3, 0]]))
     .model_shapes([[300, 576, 40]])
+    .timed((constant && dtype == DType::BF16).then_some([1024, 1024, 128]))
     .limits([[151_936, 2, 65_537]])
     .up_to([100, 100, 100])
 }

@@ -82,6 +82,7 @@ fn scatter_add(dtype: DType) -> Cases {
     .edges((0..=34).map(|size| [size + 1, size, 9]).chain([[4, 3, 0]]))
     .edges(around(&[1024]).map(|ids| [3, 2, ids]))
     .model_shapes([[300, 576, 40], [1, 300, 4]])
+    .timed((dtype == DType::F32).then_some([300, 576, 512]))
     .limits([[151_936, 2, 2100]])
     .thorough([[500, 3, 65_537]])
     .up_to([100, 200, 100])
@@ -93,6 +94,7 @@ fn mul_sum() -> Cases {
     })
     .sizes([[9, 67], [3, 1025]])
     .edges((0..=40).chain(around(&[1024])).map(|n| [2, n]))
+    .timed([[128, 1536]])
     .limits([[65_536, 2], [1, 151_936]])
     .up_to([40, 700])
 }
@@ -111,6 +113,7 @@ fn add_products() -> Cases {
     .edges(around(&[128, 256]).map(|k| [2, 5, k, 9]))
     .edges(around(&[192]).map(|m| [2, m, 3, 17]).chain(around(&[288, 576]).map(|n| [2, 7, 3, n])))
     .model_shapes([[2, 200, 100, 300]])
+    .timed([[2, 576, 128, 576]])
     .up_to([4, 60, 300, 60])
 }
 

@@ -39,7 +39,7 @@ impl Report {
             with_errors.filter(|(_, errors)| errors.worst_ulps() > 0.0).map(plot).collect();
         render(
             include_str!("page.html"),
-            context! { report => self.json(), pass => self.is_pass(), devices, rows, cells, plots },
+            context! { report => self.json(), pass => self.is_pass(), devices, rows, cells, plots, energy => super::energy::plots(&self.energy) },
         )
     }
 }

@@ -1,9 +1,11 @@
 //! What a run found.
 
+mod energy;
 mod errors;
 mod markup;
 mod table;
 
+pub use energy::{Benchmark, DeviceEnergy, Spread};
 pub use errors::Errors;
 use isobit_core::{Grade, Tensor};
 use serde_json::{Value, json};
@@ -15,6 +17,7 @@ pub struct Report {
     /// The name and the description of each device that opened.
     devices: Vec<(String, String)>,
     outcomes: Vec<Outcome>,
+    energy: Vec<DeviceEnergy>,
 }
 
 /// One kernel or check on one device.
@@ -155,8 +158,18 @@ impl Outcome {
 type Row<'a> = (&'a str, Vec<Option<usize>>);
 
 impl Report {
-    pub(crate) fn new(seed: u64, devices: Vec<(String, String)>, outcomes: Vec<Outcome>) -> Self {
-        Self { seed, devices, outcomes }
+    pub(crate) fn new(
+        seed: u64,
+        devices: Vec<(String, String)>,
+        outcomes: Vec<Outcome>,
+        energy: Vec<DeviceEnergy>,
+    ) -> Self {
+        Self { seed, devices, outcomes, energy }
+    }
+
+    /// Each device's benchmarks, if [they were asked for](crate::Suite::energy).
+    pub fn energy(&self) -> &[DeviceEnergy] {
+        &self.energy
     }
 
     /// Every outcome.
@@ -203,11 +216,12 @@ impl Report {
         json!({
             "contract": isobit_core::CONTRACT_VERSION,
             "seed": self.seed,
-        "devices": self.devices.iter().cloned().collect::<std::collections::BTreeMap<_, _>>(),
+            "devices": self.devices.iter().cloned().collect::<std::collections::BTreeMap<_, _>>(),
             "passed": self.passed(),
             "failed": self.failed(),
             "skipped": self.skipped(),
             "results": self.outcomes.iter().map(Outcome::json).collect::<Vec<_>>(),
+            "energy": self.energy.iter().map(DeviceEnergy::json).collect::<Vec<_>>(),
         })
     }
 

@@ -54,6 +54,9 @@ impl fmt::Display for Report {
         self.devices
             .iter()
             .try_for_each(|(name, description)| writeln!(text, "{name}: {description}"))?;
+        if !self.energy.is_empty() {
+            super::energy::write_table(&mut text, &self.energy)?;
+        }
         for outcome in &self.outcomes {
             outcome
                 .skip()

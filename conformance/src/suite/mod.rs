@@ -1,5 +1,6 @@
 //! The suite: what to check, and on which devices.
 
+mod benchmarks;
 mod device_checks;
 mod op_checks;
 
@@ -34,6 +35,7 @@ pub struct Suite {
     extra: Vec<Cases>,
     seed: u64,
     thorough: bool,
+    energy: bool,
 }
 
 /// How far a run has come.
@@ -131,6 +133,12 @@ impl Suite {
         Self { thorough, ..self }
     }
 
+    /// Also times and meters each kernel that passes, for [`Report::energy`].
+    #[must_use]
+    pub fn energy(self, energy: bool) -> Self {
+        Self { energy, ..self }
+    }
+
     /// Runs it. An error means that it could not run as asked; a kernel's faults are in the report.
     pub fn run(&self) -> Result<Report> {
         self.run_with_progress(|_| ())
@@ -150,6 +158,10 @@ impl Suite {
             families: [cases::built_in(), self.extra.clone()].concat(),
         };
         run.check_names()?;
+        if self.energy {
+            // A wrong energy model is found before the checks, not after them.
+            run.targets.iter().try_for_each(|target| target.device.meter().map(drop))?;
+        }
 
         let whole_devices = self.ops.is_empty() && self.kernels.is_empty();
         let checks =
@@ -169,9 +181,11 @@ impl Suite {
         if whole_devices && self.cases.is_empty() {
             outcomes.extend(run.check_registry());
         }
+        let energy =
+            if self.energy { run.benchmark(&mut outcomes, &progress)? } else { Vec::new() };
         let describe =
             |target: &Target| (target.name.clone(), target.device.info().description().into());
-        Ok(Report::new(self.seed, run.targets.iter().map(describe).collect(), outcomes))
+        Ok(Report::new(self.seed, run.targets.iter().map(describe).collect(), outcomes, energy))
     }
 
     fn wants_case(&self, name: &str) -> bool {

@@ -9,7 +9,11 @@ use crate::kernel::Space;
 use crate::machine::{MAX_BLOCK, MAX_GRID, MAX_THREADS};
 use crate::settings::Settings;
 
-const NAME: &str = "isobit PTX emulator";
+pub(super) const NAME: &str = "isobit PTX emulator";
+
+pub(super) fn pci_address(device: u32) -> String {
+    format!("0000:{:02X}:00.0", 0x0a + device)
+}
 
 export! {
     /// Starts the driver. The first call reads the environment.
@@ -43,6 +47,15 @@ export! {
         require!(!name.is_null() && capacity > 0, InvalidValue, "there is no room for the name");
         // SAFETY: the caller gives a buffer of this capacity.
         unsafe { write_text(NAME, name, capacity as usize) };
+        Ok(())
+    }
+
+    /// Writes the device's PCI address, cut to fit.
+    fn cuDeviceGetPCIBusId(address: *mut c_char, capacity: i32, device: i32) {
+        settings_of(device)?;
+        require!(!address.is_null() && capacity > 0, InvalidValue, "there is no room for the address");
+        // SAFETY: the caller gives a buffer of this capacity.
+        unsafe { write_text(&pci_address(device as u32), address, capacity as usize) };
         Ok(())
     }
 

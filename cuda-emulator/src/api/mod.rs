@@ -7,6 +7,7 @@
 //! | `memory` | Allocations, copies and fills |
 //! | `module` | Modules and launches |
 //! | `stream` | Streams, graphs and events |
+//! | `nvml` | The part of `libnvidia-ml.so` that an energy meter calls |
 
 /// Exports functions whose bodies give a `Result`, each behind [`report::call`].
 macro_rules! export {
@@ -26,6 +27,7 @@ macro_rules! export {
 mod device;
 mod memory;
 mod module;
+mod nvml;
 mod report;
 mod stream;
 
@@ -34,6 +36,7 @@ use std::sync::Arc;
 pub use device::*;
 pub use memory::*;
 pub use module::*;
+pub use nvml::*;
 pub use report::*;
 pub use stream::*;
 

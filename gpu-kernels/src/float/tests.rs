@@ -37,8 +37,16 @@ fn integer_casts_give_the_bits_of_rule_2() {
     let mut random = Random::new(2, 0);
     for bits in (0..100_000).flat_map(|_| hard_triple(&mut random, 0..=255)) {
         let (word, x) = (U32::from(bits), f32::from_bits(bits));
-        assert_eq!(known(convert::narrow_half(word)), float::narrow_f16(x).into(), "{bits:08x}");
-        assert_eq!(known(convert::narrow_brain(word)), float::narrow_bf16(x).into(), "{bits:08x}");
+        assert_eq!(
+            known(convert::narrow_half(word)),
+            u32::from(float::narrow_f16(x)),
+            "{bits:08x}"
+        );
+        assert_eq!(
+            known(convert::narrow_brain(word)),
+            u32::from(float::narrow_bf16(x)),
+            "{bits:08x}"
+        );
         assert_eq!(known(convert::float_to_int(word)), x as i32 as u32, "{bits:08x}");
         let int = bits as i32 >> (bits % 32);
         assert_eq!(known(convert::int_to_float((int as u32).into())), (int as f32).to_bits());

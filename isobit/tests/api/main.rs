@@ -5,6 +5,7 @@ mod batches;
 mod checkpoints;
 mod conversations;
 mod datasets;
+mod energy;
 mod extending;
 mod folders;
 mod fusing;

@@ -124,6 +124,16 @@ impl Op for Attention {
         Ok(vec![IndexRange::new(3, "visible key count", 0..=AttentionShape::of(call)?.keys as i32)])
     }
 
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        let s = AttentionShape::of(call)?;
+        let scores = (s.batches * s.heads * s.queries) as f64 * s.keys as f64;
+        Ok(Cost::of_one_pass(call).with_products(scores * (s.size + s.value_size) as f64))
+    }
+
+    fn cost_follows(&self) -> Option<usize> {
+        Some(3)
+    }
+
     fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
         super::attention_gradient::gradient(g, b)
     }

@@ -13,6 +13,7 @@ pub(super) struct Formula {
     attributes: &'static [AttrSpec],
     in_place: usize,
     discrete: bool,
+    cost: fn(&Call) -> Cost,
     program: Program,
 }
 
@@ -29,6 +30,7 @@ impl Formula {
             attributes: &[],
             in_place: 0,
             discrete: false,
+            cost: Cost::of_one_pass,
             program,
         }
     }
@@ -44,6 +46,10 @@ impl Formula {
 
     pub(super) const fn changing(self, in_place: usize) -> Self {
         Self { in_place, ..self }
+    }
+
+    pub(super) const fn costing(self, cost: fn(&Call) -> Cost) -> Self {
+        Self { cost, ..self }
     }
 
     /// It counts, so even a bounded kernel must give the reference's result.
@@ -86,6 +92,10 @@ impl Op for Formula {
 
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
         (self.program)(g, call, inputs)
+    }
+
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        Ok((self.cost)(call))
     }
 
     fn bound(&self, _: &Call, _: &[&[Interval]], _: &Rounding) -> Result<Bound> {

@@ -27,6 +27,10 @@ impl Op for Gather {
         Ok(vec![IndexRange::new(1, "index", -rows..=rows - 1)])
     }
 
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        Ok(Cost::of_copying(&call.outputs()[0]))
+    }
+
     fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
         let zeros = g.full(b.call().inputs()[0].shape(), 0.0)?;
         b.give(0, g.scatter_add(zeros, b.inputs()[1], b.upstream()[0])?);

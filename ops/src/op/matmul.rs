@@ -143,6 +143,11 @@ impl Op for Matmul {
         Ok(())
     }
 
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        let products = call.outputs()[0].len() as f64 * MatmulShape::of(call)?.k as f64;
+        Ok(Cost::of_one_pass(call).with_products(products))
+    }
+
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
         let s = MatmulShape::of(call)?;
         let element = |index: usize| {

@@ -83,7 +83,7 @@ mod write;
 mod prelude {
     pub(super) use isobit_core::DType::{Bool, F32, I32};
     pub(super) use isobit_core::{
-        AttrKind, AttrSpec, Attrs, Backward, Bound, Call, DType, Error, Graph, IndexRange,
+        AttrKind, AttrSpec, Attrs, Backward, Bound, Call, Cost, DType, Error, Graph, IndexRange,
         Interval, Op, OpKind, Result, Rounding, Tensor, TensorType, Value, ensure, register_op,
     };
 

@@ -23,10 +23,15 @@ fn add_products(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Valu
     Ok(vec![g.reshape(sum, total)?])
 }
 
+fn products(call: &Call) -> Cost {
+    let (a, columns) = (&call.inputs()[1], call.inputs()[0].shape()[1]);
+    Cost::of_one_pass(call).with_products(a.len() as f64 * columns as f64)
+}
+
 register_op! {
     const {
         Formula::new("mul_sum", 2..=2, mul_sum)
             .with(const { &[AttrSpec::new("keepdims", AttrKind::Bool).or("false")] })
     },
-    const { Formula::new("add_products", 3..=3, add_products).changing(1) },
+    const { Formula::new("add_products", 3..=3, add_products).changing(1).costing(products) },
 }

@@ -25,6 +25,11 @@ impl Op for ScatterAdd {
         Ok(vec![IndexRange::new(1, "index", -rows..=rows - 1)])
     }
 
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        let source = &call.inputs()[2];
+        Ok(Cost::new(source.len() as f64, 3.0 * source.byte_len() as f64))
+    }
+
     fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
         let (upstream, ids) = (b.upstream()[0], b.inputs()[1]);
         b.give(0, upstream);

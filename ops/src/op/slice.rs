@@ -40,6 +40,10 @@ impl Op for Slice {
         Ok((call.inputs() == call.outputs()).then(|| inputs.to_vec()))
     }
 
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        Ok(Cost::of_copying(&call.outputs()[0]))
+    }
+
     fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
         let (range, shape) = (SliceRange::of(b.call())?, b.call().inputs()[0].shape().to_vec());
         let (outer, size, inner) = shape::around(&shape, range.axis);

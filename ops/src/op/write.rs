@@ -26,6 +26,10 @@ impl Op for Write {
         Ok(vec![IndexRange::new(2, "position", 0..=room as i32)])
     }
 
+    fn cost(&self, call: &Call) -> Result<Cost> {
+        Ok(Cost::of_copying(&call.inputs()[1]))
+    }
+
     fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
         let (axis, part) = (shape::axis_of(b.call())?, b.call().inputs()[1].shape().to_vec());
         let (up, position, zeros) = (b.upstream()[0], b.inputs()[2], g.full(&part, 0.0)?);

@@ -7,10 +7,12 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use isobit::Result;
+use isobit::energy::Recording;
 use isobit::models::{Completion, Model, Receipt, Stop};
 use serde_json::{Value, json};
 
 use self::request::{Request, about_line};
+use crate::metering::{MeterArgs, Spent};
 use crate::options::ModelArgs;
 use crate::output;
 
@@ -40,6 +42,8 @@ pub(crate) struct Generate {
     json: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    meter: MeterArgs,
 }
 
 impl Generate {
@@ -49,7 +53,7 @@ impl Generate {
     }
 
     fn load<'a>(&self, mut requests: impl Iterator<Item = &'a Request>) -> Result<Model> {
-        let model = self.model.load_for_receipts(self.receipt.is_some())?;
+        let model = self.model.load_metered(&self.meter, self.receipt.is_some())?;
         if requests.any(|request| request.lacks_template(&model)) {
             output::note(
                 "note: the model has no chat template, so the prompt is continued as plain text",
@@ -66,17 +70,25 @@ impl Generate {
             (self.request.encode(&model)?, model.conversation());
         let mut generation =
             conversation.complete(&prompt, &self.request.options().hash(!self.no_hash))?;
+        let (device, mut reading) = (model.device(), None);
+        let (trace, mut recording) = (self.meter.trace(device)?, self.meter.record(device)?);
         let (start, mut first, mut last) = (Instant::now(), None, Duration::ZERO);
         for token in generation.by_ref() {
             let token = token?;
             last = start.elapsed();
-            first.get_or_insert(last);
-            // A receipt is still wanted when the reader of the text has gone.
-            if !self.json && !output::print(&token.text)? && draft.is_none() {
+            if first.is_none() {
+                first = Some(last);
+                reading = Spent::of(recording.take(), prompt.len(), "token");
+                recording = self.meter.record(device)?;
+            }
+            // A receipt or a timeline is still wanted when the reader of the text has gone.
+            if !self.json && !output::print(&token.text)? && draft.is_none() && trace.is_none() {
                 return Ok(());
             }
         }
         let (completion, written) = (generation.completion(), generation.tokens().len());
+        let writing = Spent::of(recording, written.saturating_sub(1), "token");
+        let trace = trace.map(Recording::finish);
         if let Some(draft) = draft {
             let receipt = Receipt::of_generation(completion, Some(&text))?;
             draft.finish(|file| file.write_all(receipt.to_json().as_bytes()))?;
@@ -90,7 +102,11 @@ impl Generate {
         if self.json {
             let mut result = describe(completion, &model);
             (result["prefill_tok_s"], result["decode_tok_s"]) = (prefill.into(), decode.into());
-            return output::print_line(result);
+            let [prefill, decode] =
+                [&reading, &writing].map(|spent| spent.as_ref().map(Spent::json));
+            result["energy"] =
+                self.meter.is_on().then(|| json!({ "prefill": prefill, "decode": decode })).into();
+            return output::print_line(result).and_then(|()| self.meter.write_trace(trace));
         }
         output::print_line("")?;
         let speed = |rate: Option<f64>| {
@@ -101,14 +117,22 @@ impl Generate {
             Some(Stop::ContextFull) => "; the context is full",
             _ => "",
         };
-        let (read, device) = (prompt.len(), model.device());
+        let read = prompt.len();
         output::note(format_args!(
             "\n{device}: read {read}{}, wrote {written}{}{remark}",
             speed(prefill),
             speed(decode)
         ));
+        match (reading, writing) {
+            (Some(read), Some(wrote)) => output::note(format_args!(
+                "energy: read at {} a token, wrote at {wrote}",
+                read.each
+            )),
+            (Some(read), None) => output::note(format_args!("energy: read at {read}")),
+            _ => {}
+        }
         completion.hash().inspect(|hash| output::note(format_args!("hash {hash}")));
-        Ok(())
+        self.meter.write_trace(trace)
     }
 
     /// Results are printed in the file's order, each as soon as it and those before it have ended.
@@ -122,6 +146,8 @@ impl Generate {
                 .and_then(|(_, ids)| batch.add(&ids, &request.options().hash(!self.no_hash)));
             added.map_err(|error| about_line(error, path, *line))?;
         }
+        let (trace, recording) =
+            (self.meter.trace(model.device())?, self.meter.record(model.device())?);
         let (start, mut written) = (Instant::now(), 0);
         for (number, (_, request)) in requests.iter().enumerate() {
             let is_running =
@@ -141,7 +167,9 @@ impl Generate {
         }
         let (device, rate) = (model.device(), written as f64 / start.elapsed().as_secs_f64());
         output::note(format_args!("{device}: wrote {written} tokens in all at {rate:.1} tokens/s"));
-        Ok(())
+        Spent::of(recording, written, "token")
+            .inspect(|spent| output::note(format_args!("energy, prompts included: {spent}")));
+        self.meter.write_trace(trace.map(Recording::finish))
     }
 }
 

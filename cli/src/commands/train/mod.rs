@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
+use isobit::energy::Recording;
 use isobit::train::{Checkpoint, Dataset, TrainOptions, Trainer};
 use isobit::{Error, ErrorKind, Hash, Result};
 use serde_json::json;
@@ -21,6 +22,7 @@ use self::progress::Progress;
 use self::settings::RunSettings;
 use self::stats::StatsLog;
 use super::bench_op::median;
+use crate::metering::{MeterArgs, Spent};
 use crate::options::ModelArgs;
 use crate::output;
 
@@ -65,6 +67,8 @@ pub(crate) struct Train {
     settings: RunSettings,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    meter: MeterArgs,
 }
 
 impl Train {
@@ -116,6 +120,8 @@ impl Train {
 
         let (mut progress, mut seconds, mut is_idle) =
             (Progress::new(done, steps), Vec::new(), false);
+        let device = self.meter.prepare(trainer.model().device().clone())?;
+        let (trace, recording) = (self.meter.trace(&device)?, self.meter.record(&device)?);
         for batch in data.batches(options.get_batch(), done).take(steps - done) {
             let (start, report) = (Instant::now(), trainer.step(&batch)?);
             seconds.push(start.elapsed().as_secs_f64());
@@ -132,6 +138,8 @@ impl Train {
                 *saved = Some(report.step);
             }
         }
+        let (spent, trace) =
+            (Spent::of(recording, seconds.len(), "step"), trace.map(Recording::finish));
         drop(progress);
         let hash = trainer.save_checkpoint(&path, &notes)?;
         trainer.model().save(&self.output)?;
@@ -139,7 +147,8 @@ impl Train {
             let receipt = isobit::models::Receipt::of_training(&trainer, &data)?;
             draft.finish(|file| file.write_all(receipt.to_json().as_bytes()))?;
         }
-        self.summarise(&trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)))
+        self.summarise(&trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)), spent)?;
+        self.meter.write_trace(trace).map(|()| ExitCode::SUCCESS)
     }
 
     /// The file that `--resume` means.
@@ -173,7 +182,11 @@ impl Train {
         if self.output.exists() && !self.output.is_dir() {
             return Err(Error::io(&self.output, "is a file; give a folder"));
         }
-        for (flag, path) in [("--stats", &self.stats), ("--receipt", &self.receipt)] {
+        for (flag, path) in [
+            ("--stats", self.stats.as_deref()),
+            ("--receipt", self.receipt.as_deref()),
+            ("--trace", self.meter.trace_path()),
+        ] {
             let Some(path) = path else { continue };
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             if is_same_file(path, &self.data) {
@@ -268,25 +281,33 @@ impl Train {
         Ok((trainer, data))
     }
 
-    fn summarise(&self, trainer: &Trainer, hash: Hash, seconds: Option<f64>) -> Result<ExitCode> {
+    fn summarise(
+        &self,
+        trainer: &Trainer,
+        hash: Hash,
+        seconds: Option<f64>,
+        spent: Option<Spent>,
+    ) -> Result<()> {
         let losses = trainer.losses();
         if self.json {
             output::print_line(json!({
                 "losses": losses,
                 "hash": hash.to_string(),
                 "seconds_per_step": seconds,
+                "energy": spent.as_ref().map(Spent::json),
                 "bounded_kernels": trainer.program().plan().bounded_kernels(),
             }))?;
         } else {
             let speed =
                 seconds.map_or(String::new(), |seconds| format!(", at {seconds:.3} s a step"));
+            let energy = spent.map_or(String::new(), |spent| format!("\nenergy: {spent}"));
             let (curve, folder) = (progress::curve(losses), self.output.display());
             output::print_line(format_args!(
-                "{curve}wrote {folder} after step {}{speed}\nhash {hash}",
+                "{curve}wrote {folder} after step {}{speed}{energy}\nhash {hash}",
                 losses.len()
             ))?;
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(())
     }
 }
 

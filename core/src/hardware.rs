@@ -1,0 +1,47 @@
+//! What draws a device's power, so that the right meter is read for it.
+
+use std::fmt;
+
+use crate::Result;
+
+/// The hardware that runs a device's launches.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hardware {
+    /// The host's processor, on this many threads.
+    Cpu(usize),
+    /// A GPU in the processor's package, such as Apple's.
+    IntegratedGpu,
+    /// An NVIDIA GPU: its PCI address, such as `0000:01:00.0`, or else its name.
+    NvidiaGpu(String),
+    /// Apple's Neural Engine.
+    NeuralEngine,
+    /// Anything else. It is estimated as a GPU, unless its driver has an [`EnergyCounter`].
+    #[default]
+    Other,
+}
+
+/// A running total of energy, which is all that a meter has to offer.
+pub trait EnergyCounter: Send + Sync {
+    /// What it covers, such as `package-0`.
+    fn name(&self) -> &str;
+
+    /// Microjoules since some time in the past. An error's message gives the remedy, if there is one.
+    fn read(&self) -> Result<u64>;
+
+    /// The microjoules at which it starts again from 0, if that is known.
+    fn range(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether its maker calls it a model's output. Its figures are then labelled `estimated`.
+    fn is_modelled(&self) -> bool {
+        false
+    }
+}
+
+impl fmt::Debug for dyn EnergyCounter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,73 @@
+//! NVIDIA's energy counter, which covers a whole board. Its power reading is not used: on A100 and H100 that
+//! samples only a quarter of the time.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use isobit_core::{EnergyCounter, Error, Result};
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+
+use crate::gauge::{Gauge, Kind};
+use crate::unavailable;
+use crate::zone::{Role, Zone};
+
+struct Board {
+    library: Nvml,
+    index: u32,
+}
+
+fn failed(error: NvmlError) -> Error {
+    unavailable(match error {
+        NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) => {
+            "NVML has no energy counter for this GPU; that takes Volta or later, and not a virtual GPU".into()
+        }
+        NvmlError::LibloadingError(_) => {
+            "NVML was not found; install NVIDIA's driver utilities, or set ISOBIT_NVML to the library".into()
+        }
+        other => format!("NVML: {other}; see whether nvidia-smi works"),
+    })
+}
+
+/// `which` is a PCI address or a name. Indices are no use, since CUDA, Vulkan and NVML each have their own order.
+pub(super) fn open(which: &str, library: Option<&Path>) -> Result<Gauge> {
+    let library = library
+        .map_or_else(Nvml::init, |path| Nvml::builder().lib_path(path.as_os_str()).init())
+        .map_err(failed)?;
+    let index = find(&library, which)?;
+    let zone = Zone::new(Arc::new(Board { library, index }), Role::Needed)?;
+    let if_stuck = "a virtual GPU may hide it, so use a whole one";
+    Gauge::new(Kind { name: "NVML", patience: Duration::from_secs(1), if_stuck }, vec![zone])
+}
+
+fn find(library: &Nvml, which: &str) -> Result<u32> {
+    if which.chars().all(|c| c.is_ascii_hexdigit() || ":.".contains(c)) {
+        let index = library.device_by_pci_bus_id(which).and_then(|device| device.index());
+        return index.map_err(|error| failed(error).about(format_args!("the GPU at {which}")));
+    }
+    let is_named = |&index: &u32| {
+        library
+            .device_by_index(index)
+            .and_then(|device| device.name())
+            .is_ok_and(|name| name == which)
+    };
+    match (0..library.device_count().map_err(failed)?).filter(is_named).collect::<Vec<_>>()[..] {
+        [index] => Ok(index),
+        ref named => Err(unavailable(format!(
+            "NVML lists {} GPUs named {which}, and the driver gave no PCI address; use the cuda backend",
+            named.len()
+        ))),
+    }
+}
+
+impl EnergyCounter for Board {
+    fn name(&self) -> &str {
+        "gpu"
+    }
+
+    fn read(&self) -> Result<u64> {
+        let device = self.library.device_by_index(self.index).map_err(failed)?;
+        Ok(device.total_energy_consumption().map_err(failed)?.saturating_mul(1000))
+    }
+}

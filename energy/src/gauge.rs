@@ -1,0 +1,172 @@
+//! The counters of one meter, with a thread that finds their period and then reads them often enough to see
+//! every wrap. Nobody waits for that thread unless they ask for the period.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use isobit_core::{Error, Result};
+
+use crate::zone::{Role, Tally, Zone};
+use crate::{Joules, Part, Source, lock, unavailable};
+
+/// A window's ends may each miss a period, so this many keep the error near 2%.
+pub(crate) const PERIODS: u32 = 50;
+
+/// What is known of a meter beforehand.
+#[derive(Clone, Copy)]
+pub(crate) struct Kind {
+    pub(crate) name: &'static str,
+    /// The longest that its counter may take to step.
+    pub(crate) patience: Duration,
+    /// The remedy for a counter that does not.
+    pub(crate) if_stuck: &'static str,
+}
+
+impl Kind {
+    fn stuck(self, zone: &str, time: Duration) -> Error {
+        unavailable(format!(
+            "{}'s counter for {zone} did not move in {time:.1?}; {}",
+            self.name, self.if_stuck
+        ))
+    }
+}
+
+pub(crate) struct Gauge {
+    pub(crate) kind: Kind,
+    shared: Arc<Shared>,
+    /// Dropping it ends the thread.
+    stop: Option<mpsc::Sender<()>>,
+    thread: Option<std::thread::JoinHandle<()>>,
+}
+
+struct Shared {
+    zones: Mutex<Vec<Zone>>,
+    period: OnceLock<Result<Duration>>,
+}
+
+/// What a gauge found between two readings.
+pub(crate) struct Found {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) apart: Vec<Part>,
+}
+
+impl Gauge {
+    /// The first zone sets the period.
+    pub(crate) fn new(kind: Kind, zones: Vec<Zone>) -> Result<Self> {
+        let soonest = zones.iter().filter_map(Zone::soonest_wrap).min();
+        let interval = soonest
+            .map_or(Duration::MAX, |soonest| soonest / 4)
+            .clamp(Duration::from_millis(2), Duration::from_secs(1));
+        let shared = Arc::new(Shared { zones: Mutex::new(zones), period: OnceLock::new() });
+        let ((stop, stopped), watched) = (mpsc::channel(), shared.clone());
+        let watch = move || {
+            let sleep = |time| stopped.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
+            // A counter from elsewhere may panic, and `period` must not then wait for ever.
+            let find = std::panic::AssertUnwindSafe(|| watched.find_period(kind, sleep));
+            let period = std::panic::catch_unwind(find).unwrap_or(Err(unavailable("it panicked")));
+            if watched.period.get_or_init(|| period).is_ok() {
+                while sleep(interval) {
+                    watched.poll();
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("isobit-meter".into()).spawn(watch);
+        let thread =
+            thread.map_err(|error| unavailable(format!("cannot start a thread: {error}")))?;
+        Ok(Self { kind, shared, stop: Some(stop), thread: Some(thread) })
+    }
+
+    /// The time between the counter's steps. This waits until that is known.
+    pub(crate) fn period(&self) -> Result<Duration> {
+        self.shared.period.wait().clone()
+    }
+
+    /// The names of the zones that are added, and whether any is a model's output.
+    pub(crate) fn describe(&self) -> (Vec<String>, bool) {
+        let zones = lock(&self.shared.zones);
+        let added = || zones.iter().filter(|zone| zone.role != Role::Apart);
+        let names = added().map(|zone| zone.counter.name().into()).collect();
+        (names, added().any(|zone| zone.counter.is_modelled()))
+    }
+
+    pub(crate) fn read(&self) -> Vec<Tally> {
+        self.shared.poll()
+    }
+
+    /// What each zone gained from `start` to `end`, which were `time` apart, or why that is unknown.
+    pub(crate) fn between(&self, start: &[Tally], end: &[Tally], time: Duration) -> Result<Found> {
+        let too_short = |needed: String| {
+            unavailable(format!("{time:.1?} is too short for {}; run for {needed}", self.kind.name))
+        };
+        let period = self.shared.period.get().ok_or_else(|| too_short("longer".into()))?.clone()?;
+        if time < PERIODS * period {
+            return Err(too_short(format!("{:.1?} or more", PERIODS * period)));
+        }
+        let mut found = Found { parts: Vec::new(), apart: Vec::new() };
+        for (zone, (start, end)) in lock(&self.shared.zones).iter().zip(start.iter().zip(end)) {
+            let (name, gained) =
+                (zone.counter.name(), end.microjoules.wrapping_sub(start.microjoules));
+            let source =
+                if zone.counter.is_modelled() { Source::Estimated } else { Source::Measured };
+            let part = Part {
+                name: name.into(),
+                joules: Joules::new(gained as f64 / 1e6, source),
+                meter: Some(self.kind.name.into()),
+                unavailable: None,
+            };
+            match (zone.role, start.faults == end.faults, gained > 0) {
+                (Role::Apart, true, true) => found.apart.push(part),
+                (Role::Apart, ..) | (Role::Optional, true, false) => {}
+                (_, false, _) => return Err(unavailable(&zone.fault)),
+                (_, _, false) => return Err(self.kind.stuck(name, time)),
+                _ => found.parts.push(part),
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Shared {
+    fn poll(&self) -> Vec<Tally> {
+        let mut zones = lock(&self.zones);
+        zones.iter_mut().for_each(Zone::poll);
+        zones.iter().map(|zone| zone.tally).collect()
+    }
+
+    /// The median time between steps. A counter that is faster than the polling gets the polling's period.
+    fn find_period(&self, kind: Kind, sleep: impl Fn(Duration) -> bool) -> Result<Duration> {
+        const STEPS: usize = 6;
+        let (mut steps, mut last, mut since) = (Vec::new(), self.poll()[0], Instant::now());
+        while steps.len() < STEPS {
+            // Slow counters are slow to read too, so the polling eases off.
+            if !sleep((since.elapsed() / 16).max(Duration::from_micros(250))) {
+                return Err(unavailable("it was closed"));
+            }
+            let (waited, tally) = (since.elapsed(), self.poll()[0]);
+            if tally.microjoules != last.microjoules {
+                steps.push(std::mem::replace(&mut since, Instant::now()).elapsed());
+                last = tally;
+            } else if waited > kind.patience {
+                let zone = &lock(&self.zones)[0];
+                let is_whole = tally.faults == last.faults;
+                return Err(if is_whole {
+                    kind.stuck(zone.counter.name(), kind.patience)
+                } else {
+                    unavailable(&zone.fault)
+                });
+            }
+        }
+        // The first wait began part-way through a period.
+        steps[1..].sort();
+        Ok(steps[STEPS / 2])
+    }
+}
+
+impl Drop for Gauge {
+    fn drop(&mut self) {
+        self.stop = None;
+        // A counter's own cleaning up, such as ending a child process, must happen before the program exits.
+        let _ = self.thread.take().map(std::thread::JoinHandle::join);
+    }
+}

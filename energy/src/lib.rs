@@ -1,0 +1,37 @@
+//! Joules, each figure with its source. `docs/energy.md` explains the labels and the meters.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `figure`, `energy` | A number with its [`Source`], and the [`Energy`] of a stretch of time |
+//! | `meter`, `options`, `status` | Which counters cover a device, and when an estimate stands in |
+//! | `counters` | RAPL, NVML and `powermetrics` |
+//! | `gauge`, `zone` | Watching counters: their period, their wraps and their faults |
+//! | `coefficients`, `fit` | The estimate, and fitting it to a meter |
+
+mod coefficients;
+mod counters;
+mod energy;
+mod figure;
+mod fit;
+mod gauge;
+mod meter;
+mod options;
+mod status;
+mod zone;
+
+pub use coefficients::{Activity, Coefficients, EnergyModel, Processor};
+pub use energy::{Energy, Part};
+pub use figure::{Joules, Source, Watts};
+pub use fit::Fit;
+pub use meter::{Meter, Window};
+pub use options::MeterOptions;
+pub use status::MeterStatus;
+
+/// Locks a mutex whose contents stay whole even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn unavailable(reason: impl Into<String>) -> isobit_core::Error {
+    isobit_core::Error::new(isobit_core::ErrorKind::Unavailable, reason)
+}

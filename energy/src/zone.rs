@@ -1,0 +1,112 @@
+//! One counter, turned into a total that never wraps.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use isobit_core::{EnergyCounter, Result};
+
+/// More than any one zone draws. It sets how soon a counter could wrap.
+const MOST_WATTS: f64 = 2000.0;
+
+/// What a counter counts for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Added, and must advance.
+    Needed,
+    /// Added if it advances. Some machines list a `dram` zone that stays at 0.
+    Optional,
+    /// Shown, and not added.
+    Apart,
+}
+
+/// A counter's total, and how often it has lost count. Two tallies with the same faults can be subtracted.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    pub(crate) microjoules: u64,
+    pub(crate) faults: u64,
+}
+
+pub(crate) struct Zone {
+    pub(crate) counter: Arc<dyn EnergyCounter>,
+    pub(crate) role: Role,
+    last: Option<(u64, Instant)>,
+    pub(crate) tally: Tally,
+    /// Why it last lost count.
+    pub(crate) fault: String,
+}
+
+impl Zone {
+    /// Fails if the counter cannot be read.
+    pub(crate) fn new(counter: Arc<dyn EnergyCounter>, role: Role) -> Result<Self> {
+        let last = Some((counter.read()?, Instant::now()));
+        Ok(Self { counter, role, last, tally: Tally::default(), fault: String::new() })
+    }
+
+    /// The soonest that it could pass its whole range.
+    pub(crate) fn soonest_wrap(&self) -> Option<Duration> {
+        self.counter.range().map(|range| Duration::from_secs_f64(1e-6 * range as f64 / MOST_WATTS))
+    }
+
+    pub(crate) fn poll(&mut self) {
+        self.accept(self.counter.read(), Instant::now());
+    }
+
+    fn accept(&mut self, reading: Result<u64>, now: Instant) {
+        let before =
+            std::mem::replace(&mut self.last, reading.as_ref().ok().map(|&value| (value, now)));
+        let gained = match (reading, before) {
+            (Err(error), _) => Err(error.to_string()),
+            (Ok(_), None) => Err(self.fault.clone()),
+            (Ok(value), Some((before, then))) => self.gain(before, value, now - then),
+        };
+        match gained {
+            Ok(gained) => self.tally.microjoules = self.tally.microjoules.wrapping_add(gained),
+            Err(reason) => (self.tally.faults, self.fault) = (self.tally.faults + 1, reason),
+        }
+    }
+
+    fn gain(&self, before: u64, value: u64, gap: Duration) -> Result<u64, String> {
+        /// Any gap may be this long, since a thread is not always on time.
+        const GRACE: Duration = Duration::from_secs(10);
+        let name = self.counter.name();
+        if self.soonest_wrap().is_some_and(|soonest| gap > soonest.max(GRACE)) {
+            return Err(format!("{name} went unread for {gap:.0?}, so it may have wrapped unseen"));
+        }
+        let wrapped = || self.counter.range()?.checked_sub(before)?.checked_add(value);
+        value.checked_sub(before).or_else(wrapped).ok_or_else(|| {
+            format!("{name} went back from {before} to {value} µJ, and its range is unknown")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Package;
+
+    impl EnergyCounter for Package {
+        fn name(&self) -> &str {
+            "package-0"
+        }
+
+        fn read(&self) -> Result<u64> {
+            Ok(0)
+        }
+
+        fn range(&self) -> Option<u64> {
+            Some(262_143_328_850)
+        }
+    }
+
+    #[test]
+    fn a_process_that_was_stopped_for_long_loses_count() {
+        let (mut zone, start) =
+            (Zone::new(Arc::new(Package), Role::Needed).unwrap(), Instant::now());
+        zone.accept(Ok(5), start + Duration::from_secs(100));
+        assert_eq!((zone.tally.microjoules, zone.tally.faults), (5, 0));
+        zone.accept(Ok(9), start + Duration::from_secs(300));
+        assert_eq!((zone.tally.microjoules, zone.tally.faults), (5, 1));
+        assert_eq!(zone.fault, "package-0 went unread for 200s, so it may have wrapped unseen");
+    }
+}
