@@ -65,7 +65,7 @@ impl Driver for Cpu {
     fn info(&self) -> DeviceInfo {
         let plural = if self.threads == 1 { "" } else { "s" };
         DeviceInfo::new(format!("{}, {} thread{plural}", self.isa.name(), self.threads))
-            .on(Hardware::Cpu(self.threads))
+            .on(Hardware::cpu(self.threads))
     }
 
     fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {

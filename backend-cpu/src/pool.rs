@@ -20,7 +20,7 @@ use isobit_core::{Error, ErrorKind, Result};
 const SPIN: Duration = Duration::from_millis(1);
 
 /// Takes a task's number and the running thread's.
-type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
+type Job<'a> = dyn Fn(usize, usize) -> Result<()> + Sync + 'a;
 
 pub(crate) struct Pool {
     shared: Arc<Shared>,
@@ -40,8 +40,8 @@ struct Shared {
     /// The job and its number of tasks. Written only while no task is unfinished, and read only by a
     /// thread that holds a task.
     job: UnsafeCell<Option<(&'static Job<'static>, usize)>>,
-    /// The message of a task's panic.
-    panic: Mutex<Option<String>>,
+    /// A task's error or panic.
+    failure: Mutex<Option<Error>>,
     closing: AtomicBool,
 }
 
@@ -85,8 +85,7 @@ impl Pool {
             shared.work(0);
             while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {}
         }
-        let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-        panic.map_or(Ok(()), |message| Err(Error::new(ErrorKind::Device, message)))
+        shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }
 }
 
@@ -119,10 +118,13 @@ impl Shared {
     }
 
     fn attempt(&self, job: &Job<'_>, task: usize, thread: usize) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(task, thread))) {
-            let message = format!("the kernel panicked: {}", panic_message(&*panic));
-            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(message);
-        }
+        let message = match catch_unwind(AssertUnwindSafe(|| job(task, thread))) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => format!("the kernel panicked: {}", panic_message(&*panic)),
+        };
+        *self.failure.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(Error::new(ErrorKind::Device, message));
     }
 }
 
@@ -166,7 +168,11 @@ mod tests {
             if round % 500 == 0 {
                 std::thread::sleep(3 * SPIN);
             }
-            pool.run(round % 10, &|task, _| _ = runs[task].fetch_add(1, Relaxed)).unwrap();
+            pool.run(round % 10, &|task, _| {
+                runs[task].fetch_add(1, Relaxed);
+                Ok(())
+            })
+            .unwrap();
         }
         let counts: Vec<usize> = runs.iter().map(|count| count.load(Relaxed)).collect();
         assert_eq!(counts, [1800, 1600, 1400, 1200, 1000, 800, 600, 400, 200]);
@@ -175,15 +181,17 @@ mod tests {
     #[test]
     fn a_panicking_task_is_an_error_and_the_pool_goes_on() {
         let mut pool = Pool::new(2).unwrap();
-        let error = pool.run(8, &|task, _| assert!(task != 5, "not five")).unwrap_err();
+        let error = pool
+            .run(8, &|task, _| if task == 5 { panic!("not five") } else { Ok(()) })
+            .unwrap_err();
         assert_eq!(error.to_string(), "the kernel panicked: not five");
-        assert!(pool.run(8, &|_, _| ()).is_ok());
+        assert!(pool.run(8, &|_, _| Ok(())).is_ok());
     }
 
     #[test]
     fn idle_workers_sleep() {
         let mut pool = Pool::new(3).unwrap();
-        pool.run(8, &|_, _| ()).unwrap();
+        pool.run(8, &|_, _| Ok(())).unwrap();
         let asleep = (0..5000).any(|_| {
             std::thread::sleep(SPIN);
             pool.shared.sleepers.0.load(SeqCst) == 2

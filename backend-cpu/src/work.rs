@@ -23,12 +23,25 @@ pub(crate) use sealed::Word;
 pub struct Work {
     tasks: usize,
     scratch: usize,
-    run: Box<dyn Fn(&mut Task<'_>) + Send + Sync>,
+    run: Box<Run>,
 }
+
+type Run = dyn Fn(&mut Task<'_>) -> Result<()> + Send + Sync;
 
 impl Work {
     /// Work that calls `run` once for each of `tasks`. A panic in it becomes the step's error.
     pub fn new(tasks: usize, run: impl Fn(&mut Task<'_>) + Send + Sync + 'static) -> Self {
+        Self::fallible(tasks, move |task| {
+            run(task);
+            Ok(())
+        })
+    }
+
+    /// Work whose tasks can fail. One such error becomes the step's.
+    pub fn fallible(
+        tasks: usize,
+        run: impl Fn(&mut Task<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
         Self { tasks, scratch: 0, run: Box::new(run) }
     }
 
@@ -172,12 +185,12 @@ impl BoundWork {
     /// # Safety
     /// The duties of `Executable::run` are met, each task runs once, and `thread` is below the device's
     /// count and is not in use by another thread.
-    pub(crate) unsafe fn run(&self, index: usize, thread: usize) {
+    pub(crate) unsafe fn run(&self, index: usize, thread: usize) -> Result<()> {
         let len = self.work.scratch;
         let scratch = self.scratch.as_ref().map_or(&mut [][..], |scratch| {
             // SAFETY: `new` checked that every thread has its part, and this one is the caller's alone.
             unsafe { std::slice::from_raw_parts_mut(scratch.start.add(thread * len), len) }
         });
-        (self.work.run)(&mut Task { index, launch: self, scratch });
+        (self.work.run)(&mut Task { index, launch: self, scratch })
     }
 }

@@ -41,13 +41,12 @@ fn identify(index: i32) -> Result<(sys::CUdevice, String, i32)> {
 }
 
 /// NVML numbers GPUs in another order, so its meter is found by PCI address.
-fn hardware(device: sys::CUdevice) -> Hardware {
+fn hardware(device: sys::CUdevice, name: &str) -> Hardware {
     let mut address = [0u8; 32];
     // SAFETY: the buffer is longer than stated.
     let code = unsafe { sys::cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), 31, device) };
     let address = CStr::from_bytes_until_nul(&address).unwrap_or_default().to_string_lossy();
-    check("asking about the GPU", code)
-        .map_or(Hardware::Other, |()| Hardware::NvidiaGpu(address.into()))
+    Hardware::nvidia_gpu(name, check("asking about the GPU", code).map_or("", |()| &address))
 }
 
 impl Gpu {
@@ -71,13 +70,13 @@ impl Gpu {
                 "{name}: sm_{capability} is too old; sm_{OLDEST_CAPABILITY} or later is needed"
             )));
         }
-        Self::new(device, &description).map_err(|error| unavailable(error.about(description)))
+        Self::new(device, DeviceInfo::new(&description).on(hardware(device, &name)))
+            .map_err(|error| unavailable(error.about(description)))
     }
 
-    fn new(device: sys::CUdevice, description: &str) -> Result<Self> {
+    fn new(device: sys::CUdevice, info: DeviceInfo) -> Result<Self> {
         let context = Context::new(device)?;
         let (heap, modules) = (Heap::new(&context)?, Modules::new(&context)?);
-        let info = DeviceInfo::new(description).on(hardware(device));
         let gpu = Self { context, heap, modules, info };
         self_test(&gpu, crate::TARGET).map(|()| gpu)
     }

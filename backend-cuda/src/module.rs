@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUjit_option};
 use isobit_core::{Error, Result};
+use isobit_gpu_kernels::Code;
 use isobit_gpu_kernels::ir::Shader;
 
 use crate::context::{Context, Owned};
@@ -66,12 +67,31 @@ pub(crate) struct Modules {
     context: Arc<Context>,
     pub(crate) transfer: Arc<Function>,
     compiled: Mutex<HashMap<Shader, Arc<Function>>>,
+    /// PTX from outside, by its text and its entry.
+    outside: Mutex<HashMap<[String; 2], Arc<Function>>>,
 }
 
 impl Modules {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let transfer = Function::compile(context, TRANSFER, "isobit_transfer")?;
-        Ok(Self { context: context.clone(), transfer, compiled: Mutex::default() })
+        Ok(Self {
+            context: context.clone(),
+            transfer,
+            compiled: Mutex::default(),
+            outside: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn of_code(&self, code: &Code) -> Result<Arc<Function>> {
+        let (mut known, key) = (
+            self.outside.lock().unwrap_or_else(PoisonError::into_inner),
+            [code.text.clone(), code.entry.clone()],
+        );
+        let function = known
+            .get(&key)
+            .cloned()
+            .map_or_else(|| Function::compile(&self.context, &code.text, &code.entry), Ok)?;
+        Ok(known.entry(key).or_insert(function).clone())
     }
 
     pub(crate) fn get(&self, shader: &Shader) -> Result<Arc<Function>> {

@@ -6,8 +6,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
-use isobit_core::{Buffer, Executable, Launch, Result, RunContext, Usage};
-use isobit_gpu_kernels::Job;
+use isobit_core::{Binding, Buffer, Executable, Launch, Result, RunContext, Usage};
+use isobit_gpu_kernels::{Code, Job};
 
 use crate::context::{Context, Owned, Stream};
 use crate::library::{check, get};
@@ -19,8 +19,8 @@ const RUNNING: &str = "running a step";
 /// One kernel launch.
 struct Call {
     function: Arc<Function>,
-    blocks: u32,
-    threads: u32,
+    blocks: [u32; 3],
+    threads: [u32; 3],
     addresses: Vec<u64>,
     /// The last argument, if there are any.
     params: Vec<u32>,
@@ -42,12 +42,12 @@ unsafe fn queue<'a>(
         check("launching a kernel", unsafe {
             sys::cuLaunchKernel(
                 function,
-                call.blocks,
-                1,
-                1,
-                call.threads,
-                1,
-                1,
+                call.blocks[0],
+                call.blocks[1],
+                call.blocks[2],
+                call.threads[0],
+                call.threads[1],
+                call.threads[2],
                 0,
                 stream,
                 arguments,
@@ -77,22 +77,34 @@ impl Step {
     ) -> Result<Self> {
         let (mut used, mut linked) = (BTreeMap::new(), Vec::new());
         for launch in launches {
+            let mut address = |binding: &Binding| {
+                let memory = binding.buffer::<Memory>()?;
+                Ok(used.entry(memory.address()).or_insert(memory).address()
+                    + binding.offset() as u64)
+            };
+            if let Ok(code) = launch.lowering.payload::<Code>() {
+                linked.push(vec![Call {
+                    function: modules.of_code(&code)?,
+                    blocks: code.groups,
+                    threads: code.threads,
+                    addresses: Code::operands(launch)
+                        .map(|(binding, _)| address(binding))
+                        .collect::<Result<_>>()?,
+                    params: code.params.clone(),
+                }]);
+                continue;
+            }
             let mut calls = Vec::new();
             for pass in &launch.lowering.payload::<Job>()?.passes {
-                let mut addresses = Vec::new();
-                for operand in &pass.operands {
-                    let binding = operand.binding(launch)?;
-                    let memory = binding.buffer::<Memory>()?;
-                    addresses.push(memory.address() + binding.offset() as u64);
-                    used.insert(memory.address(), memory);
-                }
+                let addresses =
+                    pass.operands.iter().map(|operand| address(operand.binding(launch)?));
                 let (function, mut params) = (modules.get(&pass.shader)?, pass.params.clone());
                 params.resize(pass.shader.param_words().max(1), 0);
                 calls.push(Call {
                     function,
-                    blocks: pass.groups,
-                    threads: pass.shader.threads,
-                    addresses,
+                    blocks: [pass.groups, 1, 1],
+                    threads: [pass.shader.threads, 1, 1],
+                    addresses: addresses.collect::<Result<_>>()?,
                     params,
                 });
             }
@@ -132,8 +144,8 @@ fn transfers(
         let (function, addresses) = (modules.transfer.clone(), vec![lists.address() + start]);
         Some(Call {
             function,
-            blocks: inward.len() as u32,
-            threads: TRANSFER_THREADS,
+            blocks: [inward.len() as u32, 1, 1],
+            threads: [TRANSFER_THREADS, 1, 1],
             addresses,
             params: Vec::new(),
         })

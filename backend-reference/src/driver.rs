@@ -92,7 +92,7 @@ impl Backend for Reference {
 
 impl Driver for Reference {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new("plain loops, 1 thread").on(Hardware::Cpu(1))
+        DeviceInfo::new("plain loops, 1 thread").on(Hardware::cpu(1))
     }
 
     fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {

@@ -65,10 +65,9 @@ pub(crate) fn hardware(info: &AdapterInfo) -> Hardware {
     const NVIDIA: u32 = 0x10de;
     match (info.device_type, info.vendor) {
         (DeviceType::Cpu, _) => {
-            Hardware::Cpu(std::thread::available_parallelism().map_or(1, usize::from))
+            Hardware::cpu(std::thread::available_parallelism().map_or(1, usize::from))
         }
-        (_, NVIDIA) if info.device_pci_bus_id.is_empty() => Hardware::NvidiaGpu(info.name.clone()),
-        (_, NVIDIA) => Hardware::NvidiaGpu(info.device_pci_bus_id.clone()),
+        (_, NVIDIA) => Hardware::nvidia_gpu(&info.name, &info.device_pci_bus_id),
         (DeviceType::IntegratedGpu, _) => Hardware::IntegratedGpu,
         _ => Hardware::Other,
     }
@@ -85,12 +84,15 @@ fn an_adapter_is_metered_as_the_chip_that_runs_it() {
             ..AdapterInfo::new(device_type, wgpu::Backend::Vulkan)
         })
     };
-    assert!(matches!(found(DeviceType::Cpu, 0x10005, ""), Hardware::Cpu(1..)));
+    assert!(matches!(found(DeviceType::Cpu, 0x10005, ""), Hardware::Cpu { threads: 1.., .. }));
     assert_eq!(
         found(DeviceType::DiscreteGpu, 0x10de, "0000:01:00.0"),
-        Hardware::NvidiaGpu("0000:01:00.0".into())
+        Hardware::nvidia_gpu("A GPU", "0000:01:00.0")
     );
-    assert_eq!(found(DeviceType::DiscreteGpu, 0x10de, ""), Hardware::NvidiaGpu("A GPU".into()));
+    assert!(matches!(
+        found(DeviceType::DiscreteGpu, 0x10de, ""),
+        Hardware::NvidiaGpu { pci_address: None, .. }
+    ));
     assert_eq!(found(DeviceType::IntegratedGpu, 0x8086, "0000:00:02.0"), Hardware::IntegratedGpu);
     assert_eq!(found(DeviceType::DiscreteGpu, 0x1002, "0000:03:00.0"), Hardware::Other);
 }

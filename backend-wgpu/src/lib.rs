@@ -7,8 +7,10 @@
 //! | `driver` | Opening one: the probe, the choice of arithmetic and the self-test |
 //! | `context`, `memory` | Submissions and errors, and buffers |
 //! | `pipeline`, `step` | Compiled shaders, and a linked step |
+//! | `code` | WGSL from outside |
 
 mod adapter;
+mod code;
 mod context;
 mod driver;
 mod memory;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use isobit_core::Result;
 use isobit_gpu_kernels::ir::Shader;
 
+use crate::code::CodePipelines;
 use crate::context::Context;
 use crate::wgsl::{self, Paging};
 
@@ -18,7 +19,10 @@ pub(crate) struct Pipeline {
 type Slot = Arc<OnceLock<Pipeline>>;
 
 #[derive(Default)]
-pub(crate) struct Pipelines(Mutex<HashMap<Shader, HashMap<Paging, Slot>>>);
+pub(crate) struct Pipelines {
+    own: Mutex<HashMap<Shader, HashMap<Paging, Slot>>>,
+    pub(crate) outside: CodePipelines,
+}
 
 impl Pipelines {
     pub(crate) fn get(
@@ -28,7 +32,7 @@ impl Pipelines {
         paging: Paging,
     ) -> Result<Pipeline> {
         let slot = {
-            let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut all = self.own.lock().unwrap_or_else(PoisonError::into_inner);
             let known = all.get(shader).and_then(|by_paging| by_paging.get(&paging)).cloned();
             known.unwrap_or_else(|| {
                 all.entry(shader.clone()).or_default().entry(paging.clone()).or_default().clone()

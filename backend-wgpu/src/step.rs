@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use isobit_core::{Error, Executable, Launch, Result, RunContext, Usage};
-use isobit_gpu_kernels::{Job, Pass};
+use isobit_gpu_kernels::{Code, Job, Pass};
 
 use crate::context::Context;
 use crate::memory::{ALIGNMENT, Memory, submit_and_fetch};
-use crate::pipeline::Pipelines;
+use crate::pipeline::{Pipeline, Pipelines};
 use crate::wgsl::{self, Paging};
 
 /// The words between uniform bindings, which start at multiples of 256 bytes.
@@ -18,10 +18,37 @@ const UNIFORM_STRIDE: usize = 64;
 /// The most steps with commands recorded ahead. Metal allows only so many that are not yet submitted.
 const MOST_AHEAD: usize = 64;
 
-struct Dispatch {
+pub(crate) struct Dispatch {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
-    grid: [u32; 2],
+    grid: [u32; 3],
+}
+
+impl Dispatch {
+    /// `ranges` are the bindings in order: a buffer, an offset and a size.
+    pub(crate) fn new(
+        context: &Context,
+        pipeline: Pipeline,
+        ranges: &[(wgpu::Buffer, u64, u64)],
+        grid: [u32; 3],
+    ) -> Result<Self> {
+        let entry = |(binding, (buffer, offset, size))| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer,
+                offset,
+                size: NonZeroU64::new(size),
+            }),
+        };
+        let entries: Vec<_> = (0..)
+            .zip(ranges.iter().map(|(buffer, offset, size)| (buffer, *offset, *size)))
+            .map(entry)
+            .collect();
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+        let bindings = context.checked(|| context.device.create_bind_group(&descriptor))?;
+        Ok(Self { pipeline: pipeline.pipeline, bindings, grid })
+    }
 }
 
 pub(crate) struct Step {
@@ -37,9 +64,9 @@ pub(crate) struct Step {
 }
 
 /// Groups along one axis are limited, so they fill rows.
-fn grid(context: &Context, groups: u32) -> [u32; 2] {
+fn grid(context: &Context, groups: u32) -> [u32; 3] {
     let rows = groups.div_ceil(context.limits.max_compute_workgroups_per_dimension);
-    [groups.div_ceil(rows), rows]
+    [groups.div_ceil(rows), rows, 1]
 }
 
 impl Step {
@@ -48,10 +75,12 @@ impl Step {
         pipelines: &Pipelines,
         launches: &[Launch],
     ) -> Result<Self> {
-        let jobs = launches
-            .iter()
-            .map(|launch| launch.lowering.payload::<Job>())
-            .collect::<Result<Vec<_>>>()?;
+        let job = |launch: &Launch| {
+            let outside =
+                || launch.lowering.payload::<Code>().map(|_| Arc::new(Job { passes: Vec::new() }));
+            launch.lowering.payload::<Job>().or_else(|_| outside())
+        };
+        let jobs = launches.iter().map(job).collect::<Result<Vec<_>>>()?;
         let (mut words, mut starts) = (Vec::new(), Vec::new());
         for pass in jobs.iter().flat_map(|job| &job.passes) {
             let start = words.len();
@@ -75,7 +104,10 @@ impl Step {
         for (launch, job) in launches.iter().zip(jobs) {
             let link =
                 |(pass, start)| dispatch(context, pipelines, launch, pass, (&uniforms, start));
-            let dispatches = job.passes.iter().zip(&mut starts).map(link).collect::<Result<_>>();
+            let code = launch.lowering.payload::<Code>().ok();
+            let outside = code.iter().map(|code| pipelines.outside.dispatch(context, launch, code));
+            let dispatches =
+                job.passes.iter().zip(&mut starts).map(link).chain(outside).collect::<Result<_>>();
             linked.push(dispatches.map_err(|error| error.about(&launch.call))?);
             for output in launch.outputs.iter().filter(|output| output.byte_len() > 0) {
                 let memory = output.buffer::<Memory>()?;
@@ -129,22 +161,7 @@ fn dispatch(
     }
 
     let pipeline = pipelines.get(context, &pass.shader, paging)?;
-    let entry = |(binding, (buffer, offset, size))| wgpu::BindGroupEntry {
-        binding,
-        resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-            buffer,
-            offset,
-            size: NonZeroU64::new(size),
-        }),
-    };
-    let entries: Vec<_> = (0..)
-        .zip(ranges.iter().map(|(buffer, offset, size)| (buffer, *offset, *size)))
-        .map(entry)
-        .collect();
-    let descriptor =
-        wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-    let bindings = context.checked(|| context.device.create_bind_group(&descriptor))?;
-    Ok(Dispatch { pipeline: pipeline.pipeline, bindings, grid: grid(context, pass.groups) })
+    Dispatch::new(context, pipeline, &ranges, grid(context, pass.groups))
 }
 
 fn record(context: &Context, launches: &[Vec<Dispatch>]) -> Result<wgpu::CommandBuffer> {
@@ -153,7 +170,7 @@ fn record(context: &Context, launches: &[Vec<Dispatch>]) -> Result<wgpu::Command
         for Dispatch { pipeline, bindings, grid } in launches.iter().flatten() {
             pass.set_pipeline(pipeline);
             pass.set_bind_group(0, bindings, &[]);
-            pass.dispatch_workgroups(grid[0], grid[1], 1);
+            pass.dispatch_workgroups(grid[0], grid[1], grid[2]);
         }
     })
 }

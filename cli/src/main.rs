@@ -3,12 +3,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `commands` | One file for each command |
-//! | `options`, `single_op` | The options that several commands share |
+//! | `options`, `device_options`, `single_op` | The options that several commands share |
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `npy`, `output` | NumPy files, and writing that is whole or not at all |
 
 mod commands;
+mod device_options;
 mod metering;
 mod npy;
 mod options;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use isobit::energy::{Detail, Energy, Joules, Profile, Recording};
+use isobit::extend::Hardware;
 use isobit::{Device, Result};
 use serde_json::{Value, json};
 
@@ -42,6 +43,11 @@ impl MeterArgs {
 
     /// Records the timeline, if one was asked for.
     pub(crate) fn trace(&self, device: &Device) -> Result<Option<Recording>> {
+        if self.trace.is_some() && !matches!(device.info().hardware(), Hardware::Cpu { .. }) {
+            output::note(
+                "note: --trace waits for each launch, so the traced steps take more time and energy than usual",
+            );
+        }
         self.trace.as_ref().map(|_| device.record(Detail::Timeline)).transpose()
     }
 

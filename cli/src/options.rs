@@ -5,72 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use isobit::models::{Download, Model, ModelOptions};
-use isobit::{Attrs, CompileOptions, Device, DeviceOptions, Error, Result};
+use isobit::{Attrs, CompileOptions, Device, Error, Result};
 
+use crate::device_options::DeviceArgs;
 use crate::metering::MeterArgs;
 use crate::output;
-
-#[derive(Args)]
-#[command(next_help_heading = "Device")]
-pub(crate) struct DeviceArgs {
-    /// The backend; `isobit devices` lists them
-    #[arg(long, default_value = "cpu")]
-    pub(crate) backend: String,
-    #[command(flatten)]
-    pub(crate) tuning: Tuning,
-    /// Let kernels run that are only within an error bound of the reference
-    #[arg(long)]
-    allow_bounded: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Tuning {
-    /// Threads of the cpu backend [default: one for each core]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// Instruction set of the cpu backend [default: the best here]
-    #[arg(long, value_parser = ["scalar", "avx2", "avx512", "neon"])]
-    isa: Option<String>,
-    /// Adapter of the wgpu backend, by index or by part of its name [default: the first]
-    #[arg(long, value_name = "NAME")]
-    adapter: Option<String>,
-    /// Exact arithmetic of the wgpu backend [default: auto, the fastest that is exact there]
-    #[arg(long, value_parser = ["auto", "guarded", "integer"])]
-    arithmetic: Option<String>,
-    /// GPU of the cuda backend, by index [default: 0]
-    #[arg(long, value_name = "N")]
-    device: Option<u16>,
-}
-
-impl Tuning {
-    /// The settings that apply to `backend`. A script may then pass the same flags to every backend.
-    pub(crate) fn options(&self, backend: &str) -> DeviceOptions {
-        let given = [
-            ("cpu", "threads", self.threads.map(|threads| threads.to_string())),
-            ("cpu", "isa", self.isa.clone()),
-            ("wgpu", "adapter", self.adapter.clone()),
-            ("wgpu", "arithmetic", self.arithmetic.clone()),
-            ("cuda", "device", self.device.map(|index| index.to_string())),
-        ];
-        let given = given.into_iter().filter(|(owner, ..)| *owner == backend);
-        let given = given.filter_map(|(_, name, value)| Some((name, value?)));
-        given.fold(DeviceOptions::new(), |options, (name, value)| options.with(name, value))
-    }
-}
-
-impl DeviceArgs {
-    pub(crate) fn open(&self) -> Result<Device> {
-        self.open_other(&self.backend)
-    }
-
-    pub(crate) fn open_other(&self, backend: &str) -> Result<Device> {
-        Device::open_with(backend, &self.tuning.options(backend))
-    }
-
-    pub(crate) fn compile(&self) -> CompileOptions {
-        CompileOptions::new().allow_bounded(self.allow_bounded)
-    }
-}
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]

@@ -32,6 +32,36 @@ pub(crate) fn is_stream(path: &Path) -> bool {
     path.exists() && !path.is_file()
 }
 
+/// An error if two options name one file, which need not exist yet.
+pub(crate) fn expect_distinct(options: &[(&str, Option<&Path>)]) -> Result<()> {
+    let resolve = |path: &Path| {
+        let beside = || {
+            Some(
+                std::path::absolute(path)
+                    .ok()?
+                    .parent()?
+                    .canonicalize()
+                    .ok()?
+                    .join(path.file_name()?),
+            )
+        };
+        path.canonicalize().ok().or_else(beside).unwrap_or_else(|| path.into())
+    };
+    let mut seen = std::collections::HashMap::new();
+    for (flag, path) in options
+        .iter()
+        .filter_map(|&(flag, path)| Some((flag, path.filter(|path| !is_stream(path))?)))
+    {
+        if let Some(other) = seen.insert(resolve(path), flag) {
+            return Err(Error::io(
+                path,
+                format_args!("is given to both {other} and {flag}; use two files"),
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// A file that appears whole or not at all. Naming it early finds a bad path before the work is done.
 pub(crate) struct Draft<'a>(&'a Path);
 

@@ -222,6 +222,21 @@ impl Cases {
         self.add(sizes, Coverage::Timed)
     }
 
+    /// The family cut down for admission: every kind of data at a few sizes, and a spread of the other small ones.
+    pub(crate) fn sample(&self) -> Self {
+        let of = |coverage, most: usize| {
+            let all: Vec<_> =
+                self.sizes.iter().filter(|(_, own)| *own == coverage).cloned().collect();
+            let step = all.len().div_ceil(most).max(1);
+            all.into_iter().step_by(step)
+        };
+        let sizes = of(Coverage::Every, 2)
+            .chain(of(Coverage::One, 6))
+            .chain(of(Coverage::Model, 3))
+            .collect();
+        Self { sizes, ..self.clone() }
+    }
+
     pub(crate) fn timed_cases(&self) -> impl Iterator<Item = Case<'_>> {
         let timed = self.sizes.iter().filter(|(_, coverage)| *coverage == Coverage::Timed);
         timed.map(|(sizes, _)| Case { family: self, sizes: sizes.clone(), data: Data::Ordinary })

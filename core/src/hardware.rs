@@ -8,17 +8,42 @@ use crate::Result;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Hardware {
-    /// The host's processor, on this many threads.
-    Cpu(usize),
+    /// The host's processor. Make it with [`Self::cpu`].
+    #[non_exhaustive]
+    Cpu {
+        /// How many threads run a step.
+        threads: usize,
+    },
     /// A GPU in the processor's package, such as Apple's.
     IntegratedGpu,
-    /// An NVIDIA GPU: its PCI address, such as `0000:01:00.0`, or else its name.
-    NvidiaGpu(String),
+    /// An NVIDIA GPU. Make it with [`Self::nvidia_gpu`].
+    #[non_exhaustive]
+    NvidiaGpu {
+        /// As its driver gives it.
+        name: String,
+        /// Such as `0000:01:00.0`.
+        pci_address: Option<String>,
+    },
     /// Apple's Neural Engine.
     NeuralEngine,
     /// Anything else. It is estimated as a GPU, unless its driver has an [`EnergyCounter`].
     #[default]
     Other,
+}
+
+impl Hardware {
+    /// The host's processor, on this many threads.
+    pub fn cpu(threads: usize) -> Self {
+        Self::Cpu { threads }
+    }
+
+    /// An NVIDIA GPU. Its meter is found by its address or, if that is empty, by its name.
+    pub fn nvidia_gpu(name: &str, pci_address: &str) -> Self {
+        Self::NvidiaGpu {
+            name: name.into(),
+            pci_address: (!pci_address.is_empty()).then(|| pci_address.into()),
+        }
+    }
 }
 
 /// A running total of energy, which is all that a meter has to offer.

@@ -169,6 +169,17 @@ pub struct Call {
 }
 
 impl Call {
+    /// A call that another copy of this library has already checked.
+    #[doc(hidden)]
+    pub fn new(
+        op: &'static dyn Op,
+        attrs: Attrs,
+        inputs: Vec<TensorType>,
+        outputs: Vec<TensorType>,
+    ) -> Self {
+        Self { op, attrs, inputs, outputs }
+    }
+
     /// The op.
     pub fn op(&self) -> &'static dyn Op {
         self.op

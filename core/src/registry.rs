@@ -1,9 +1,9 @@
 //! Where ops, kernels and backends are found.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use crate::{Backend, Error, ErrorKind, Kernel, Op, Result, ensure};
+use crate::{Backend, DeviceOptions, Error, ErrorKind, Kernel, Op, Result, ensure};
 
 /// What a registration macro submits.
 pub enum Entry {
@@ -13,6 +13,8 @@ pub enum Entry {
     Kernel(&'static dyn Kernel),
     #[allow(missing_docs)]
     Backend(&'static dyn Backend),
+    /// A backend whose cargo feature, of the same name, is off.
+    Absent(&'static str),
 }
 
 inventory::collect!(Entry);
@@ -45,13 +47,30 @@ macro_rules! register_backend {
     };
 }
 
+/// Runs before a device opens, on that device's own copy of the registry, with its backend and its options.
+type Gate = Arc<dyn Fn(&mut Registry, &str, &DeviceOptions) -> Result<()> + Send + Sync>;
+
 /// A set of ops, kernels and backends. It is kept sorted, so link order never matters.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Registry {
     ops: BTreeMap<&'static str, &'static dyn Op>,
     backends: BTreeMap<&'static str, &'static dyn Backend>,
     /// By backend, op, falling priority and name.
     kernels: Vec<&'static dyn Kernel>,
+    absent: Vec<&'static str>,
+    gates: Vec<Gate>,
+}
+
+impl std::fmt::Debug for Registry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "Registry({} ops, {} kernels, backends {})",
+            self.ops.len(),
+            self.kernels.len(),
+            names(&self.backends)
+        )
+    }
 }
 
 impl Registry {
@@ -67,6 +86,7 @@ impl Registry {
                     Entry::Op(op) => registry.add_op(op)?,
                     Entry::Kernel(kernel) => registry.add_kernel(kernel)?,
                     Entry::Backend(backend) => registry.add_backend(backend)?,
+                    Entry::Absent(name) => registry.absent.push(name),
                 }
             }
             Ok(registry)
@@ -85,6 +105,7 @@ impl Registry {
     pub fn add_backend(&mut self, backend: &'static dyn Backend) -> Result<()> {
         let name = backend.name();
         ensure!(!self.backends.contains_key(name), "two backends are named `{name}`");
+        ensure!(!self.absent.contains(&name), "`{name}` is the name of a built-in backend");
         self.backends.insert(name, backend);
         backend.kernels().into_iter().try_for_each(|kernel| self.add_kernel(kernel))
     }
@@ -103,6 +124,30 @@ impl Registry {
         Ok(())
     }
 
+    /// Removes the kernels for which `keep` is false.
+    pub fn retain_kernels(&mut self, mut keep: impl FnMut(&dyn Kernel) -> bool) {
+        self.kernels.retain(|&kernel| keep(kernel));
+    }
+
+    #[doc(hidden)]
+    pub fn add_gate(&mut self, gate: Gate) {
+        self.gates.push(gate);
+    }
+
+    /// A copy whose devices open unchecked, for checking them.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn ungated(&self) -> Self {
+        Self { gates: Vec::new(), ..self.clone() }
+    }
+
+    /// The copy that a device gets, once it has passed every gate.
+    #[doc(hidden)]
+    pub fn for_device(&self, backend: &str, options: &DeviceOptions) -> Result<Self> {
+        let mut own = self.ungated();
+        self.gates.iter().try_for_each(|gate| gate(&mut own, backend, options)).map(|()| own)
+    }
+
     /// The op with this name.
     pub fn op(&self, name: &str) -> Result<&'static dyn Op> {
         self.ops.get(name).copied().ok_or_else(|| {
@@ -113,8 +158,12 @@ impl Registry {
     /// The backend with this name.
     pub fn backend(&self, name: &str) -> Result<&'static dyn Backend> {
         self.backends.get(name).copied().ok_or_else(|| {
-            let message =
-                format!("there is no backend `{name}`; this build has {}", names(&self.backends));
+            let built = names(&self.backends);
+            let message = if self.absent.contains(&name) {
+                format!("the backend `{name}` was not built; turn on isobit's cargo feature `{name}`, or use one of {built}")
+            } else {
+                format!("there is no backend `{name}`; this build has {built}")
+            };
             Error::new(ErrorKind::Unavailable, message)
         })
     }

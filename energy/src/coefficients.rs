@@ -142,6 +142,7 @@ impl EnergyModel {
             "its version is {version}, and this build reads {}",
             Self::VERSION
         );
+        given.remove("note");
         let mut model = Self::default();
         for processor in Processor::ALL {
             let Some(own) = given.remove(processor.name()) else { continue };
@@ -152,14 +153,16 @@ impl EnergyModel {
             model.set(processor, serde_json::from_value(merged).map_err(wrong)?)?;
         }
         let unknown =
-            |name| Err(Error::invalid(format!("`{name}` is not cpu, gpu, ane or version")));
+            |name| Err(Error::invalid(format!("`{name}` is not cpu, gpu, ane, version or note")));
         given.keys().next().map_or(Ok(model), unknown)
     }
 
-    /// Every coefficient, as JSON.
-    pub fn to_json(&self) -> String {
-        let mut object = serde_json::json!({ "version": Self::VERSION });
-        for processor in Processor::ALL {
+    /// As JSON, without the processors that have their defaults. `note` says where the rest came from.
+    pub fn to_json(&self, note: &str) -> String {
+        let mut object = serde_json::json!({ "version": Self::VERSION, "note": note });
+        for processor in
+            Processor::ALL.into_iter().filter(|&own| self.get(own) != Self::default().get(own))
+        {
             object[processor.name()] = serde_json::json!(self.get(processor));
         }
         format!("{object:#}\n")
@@ -175,7 +178,8 @@ mod tests {
         let model = EnergyModel::from_json("\u{feff}{\"gpu\": {\"idle_watts\": 7}}\r\n").unwrap();
         assert_eq!(model.get(Processor::Gpu).to_array(), [7.0, 60.0, 5.0, 60.0]);
         assert_eq!(model.get(Processor::Cpu), EnergyModel::default().get(Processor::Cpu));
-        assert_eq!(EnergyModel::from_json(&model.to_json()).unwrap(), model);
+        assert_eq!(EnergyModel::from_json(&model.to_json("mine")).unwrap(), model);
+        assert!(!model.to_json("mine").contains("cpu"));
     }
 
     #[test]

@@ -1,11 +1,12 @@
 //! What a meter found over a stretch of time.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Serialize, Serializer};
 
-use crate::{Activity, Joules};
+use crate::{Activity, Joules, Watts};
 
 /// The energy of a stretch of time. It prints as the total, and then a line for each part.
 ///
@@ -43,6 +44,38 @@ pub struct Part {
     pub meter: Option<String>,
     /// Why the meter was not used, with the remedy.
     pub unavailable: Option<String>,
+}
+
+/// A mean power. It prints as the total, with any parts that are better known.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Power {
+    /// The sum of the parts, with the weakest one's label.
+    #[serde(flatten)]
+    pub total: Watts,
+    /// By the name of each [`Part`].
+    pub parts: BTreeMap<String, Watts>,
+}
+
+impl Energy {
+    /// Its mean power.
+    pub fn power(&self) -> Power {
+        let parts = self
+            .parts
+            .iter()
+            .map(|part| (part.name.clone(), part.joules.over(self.time)))
+            .collect();
+        Power { total: self.total.over(self.time), parts }
+    }
+}
+
+impl fmt::Display for Power {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.total.fmt(f)?;
+        let mut better =
+            self.parts.iter().filter(|(_, watts)| watts.source() > self.total.source());
+        better.try_for_each(|(name, watts)| write!(f, " ({name}: {watts})"))
+    }
 }
 
 fn seconds<S: Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {

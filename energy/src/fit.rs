@@ -23,7 +23,7 @@ impl Meter {
     pub fn fit(&self, samples: &[Energy]) -> Result<Fit> {
         let (processor, supply) = self.worker();
         let about = |error: isobit_core::Error| error.about("fitting needs a meter");
-        let name = supply.working().map_err(about)?.0.kind.name;
+        let name = supply.working().map_err(about)?.0.name();
         ensure!(samples.len() >= 3, "fitting takes 3 or more samples, not {}", samples.len());
         // What the meter gave, less the estimates for the other processors that it covers.
         let own = |energy: &Energy| {

@@ -24,7 +24,7 @@ pub(crate) struct Kind {
 }
 
 impl Kind {
-    fn stuck(self, zone: &str, time: Duration) -> Error {
+    pub(crate) fn stuck(self, zone: &str, time: Duration) -> Error {
         unavailable(format!(
             "{}'s counter for {zone} did not move in {time:.1?}; {}",
             self.name, self.if_stuck
@@ -33,7 +33,6 @@ impl Kind {
 }
 
 pub(crate) struct Gauge {
-    pub(crate) kind: Kind,
     shared: Arc<Shared>,
     /// Dropping it ends the thread.
     stop: Option<mpsc::Sender<()>>,
@@ -41,6 +40,7 @@ pub(crate) struct Gauge {
 }
 
 struct Shared {
+    kind: Kind,
     zones: Mutex<Vec<Zone>>,
     period: OnceLock<Result<Duration>>,
 }
@@ -57,13 +57,13 @@ impl Gauge {
         let soonest = zones.iter().filter_map(Zone::soonest_wrap).min();
         let interval = soonest
             .map_or(Duration::MAX, |soonest| soonest / 4)
-            .clamp(Duration::from_millis(2), Duration::from_secs(1));
-        let shared = Arc::new(Shared { zones: Mutex::new(zones), period: OnceLock::new() });
+            .clamp(Duration::from_millis(2), kind.patience / 2);
+        let shared = Arc::new(Shared { kind, zones: Mutex::new(zones), period: OnceLock::new() });
         let ((stop, stopped), watched) = (mpsc::channel(), shared.clone());
         let watch = move || {
             let sleep = |time| stopped.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
             // A counter from elsewhere may panic, and `period` must not then wait for ever.
-            let find = std::panic::AssertUnwindSafe(|| watched.find_period(kind, sleep));
+            let find = std::panic::AssertUnwindSafe(|| watched.find_period(sleep));
             let period = std::panic::catch_unwind(find).unwrap_or(Err(unavailable("it panicked")));
             if watched.period.get_or_init(|| period).is_ok() {
                 while sleep(interval) {
@@ -74,7 +74,11 @@ impl Gauge {
         let thread = std::thread::Builder::new().name("isobit-meter".into()).spawn(watch);
         let thread =
             thread.map_err(|error| unavailable(format!("cannot start a thread: {error}")))?;
-        Ok(Self { kind, shared, stop: Some(stop), thread: Some(thread) })
+        Ok(Self { shared, stop: Some(stop), thread: Some(thread) })
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.shared.kind.name
     }
 
     /// The time between the counter's steps. This waits until that is known.
@@ -85,7 +89,12 @@ impl Gauge {
     /// The names of the zones that are added, and whether any is a model's output.
     pub(crate) fn describe(&self) -> (Vec<String>, bool) {
         let zones = lock(&self.shared.zones);
-        let added = || zones.iter().filter(|zone| zone.role != Role::Apart);
+        let added = || {
+            zones.iter().filter(|zone| {
+                zone.role == Role::Needed
+                    || zone.role == Role::Optional && zone.tally.microjoules > 0
+            })
+        };
         let names = added().map(|zone| zone.counter.name().into()).collect();
         (names, added().any(|zone| zone.counter.is_modelled()))
     }
@@ -96,12 +105,17 @@ impl Gauge {
 
     /// What each zone gained from `start` to `end`, which were `time` apart, or why that is unknown.
     pub(crate) fn between(&self, start: &[Tally], end: &[Tally], time: Duration) -> Result<Found> {
-        let too_short = |needed: String| {
-            unavailable(format!("{time:.1?} is too short for {}; run for {needed}", self.kind.name))
+        let name = self.name();
+        let unknown = || {
+            unavailable(format!(
+                "{name} has not yet been seen to advance steadily; `isobit energy` checks it"
+            ))
         };
-        let period = self.shared.period.get().ok_or_else(|| too_short("longer".into()))?.clone()?;
-        if time < PERIODS * period {
-            return Err(too_short(format!("{:.1?} or more", PERIODS * period)));
+        let needed = PERIODS * self.shared.period.get().ok_or_else(unknown)?.clone()?;
+        if time < needed {
+            return Err(unavailable(format!(
+                "{time:.1?} is too short for {name}; run for {needed:.1?} or more"
+            )));
         }
         let mut found = Found { parts: Vec::new(), apart: Vec::new() };
         for (zone, (start, end)) in lock(&self.shared.zones).iter().zip(start.iter().zip(end)) {
@@ -112,14 +126,14 @@ impl Gauge {
             let part = Part {
                 name: name.into(),
                 joules: Joules::new(gained as f64 / 1e6, source),
-                meter: Some(self.kind.name.into()),
+                meter: Some(self.name().into()),
                 unavailable: None,
             };
             match (zone.role, start.faults == end.faults, gained > 0) {
                 (Role::Apart, true, true) => found.apart.push(part),
                 (Role::Apart, ..) | (Role::Optional, true, false) => {}
                 (_, false, _) => return Err(unavailable(&zone.fault)),
-                (_, _, false) => return Err(self.kind.stuck(name, time)),
+                (_, _, false) => return Err(self.shared.kind.stuck(name, time)),
                 _ => found.parts.push(part),
             }
         }
@@ -130,12 +144,12 @@ impl Gauge {
 impl Shared {
     fn poll(&self) -> Vec<Tally> {
         let mut zones = lock(&self.zones);
-        zones.iter_mut().for_each(Zone::poll);
+        zones.iter_mut().for_each(|zone| zone.poll(self.kind));
         zones.iter().map(|zone| zone.tally).collect()
     }
 
     /// The median time between steps. A counter that is faster than the polling gets the polling's period.
-    fn find_period(&self, kind: Kind, sleep: impl Fn(Duration) -> bool) -> Result<Duration> {
+    fn find_period(&self, sleep: impl Fn(Duration) -> bool) -> Result<Duration> {
         const STEPS: usize = 6;
         let (mut steps, mut last, mut since) = (Vec::new(), self.poll()[0], Instant::now());
         while steps.len() < STEPS {
@@ -147,14 +161,8 @@ impl Shared {
             if tally.microjoules != last.microjoules {
                 steps.push(std::mem::replace(&mut since, Instant::now()).elapsed());
                 last = tally;
-            } else if waited > kind.patience {
-                let zone = &lock(&self.zones)[0];
-                let is_whole = tally.faults == last.faults;
-                return Err(if is_whole {
-                    kind.stuck(zone.counter.name(), kind.patience)
-                } else {
-                    unavailable(&zone.fault)
-                });
+            } else if waited > self.kind.patience && tally.faults > last.faults {
+                return Err(unavailable(&lock(&self.zones)[0].fault));
             }
         }
         // The first wait began part-way through a period.

@@ -20,7 +20,7 @@ mod status;
 mod zone;
 
 pub use coefficients::{Activity, Coefficients, EnergyModel, Processor};
-pub use energy::{Energy, Part};
+pub use energy::{Energy, Part, Power};
 pub use figure::{Joules, Source, Watts};
 pub use fit::Fit;
 pub use meter::{Meter, Window};

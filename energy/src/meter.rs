@@ -9,8 +9,8 @@ use crate::coefficients::terms;
 use crate::gauge::{Found, Gauge, PERIODS};
 use crate::zone::Tally;
 use crate::{
-    Activity, Energy, EnergyModel, Joules, MeterOptions, MeterStatus, Part, Processor, Source,
-    Watts, counters,
+    Activity, Energy, EnergyModel, Joules, MeterOptions, MeterStatus, Part, Power, Processor,
+    Source, counters,
 };
 
 /// Gives the energy of a device and its host. Clones share its counters.
@@ -44,7 +44,7 @@ impl Meter {
     pub fn open(device: &DeviceInfo, options: &MeterOptions) -> Result<Self> {
         let (model, hardware) = (options.energy_model()?, device.hardware());
         let worker = match *hardware {
-            Hardware::Cpu(threads) => (Processor::Cpu, threads),
+            Hardware::Cpu { threads, .. } => (Processor::Cpu, threads),
             Hardware::NeuralEngine => (Processor::Ane, 1),
             _ => (Processor::Gpu, 1),
         };
@@ -52,14 +52,16 @@ impl Meter {
         let host = |covers: &[Processor]| supply(covers, counters::host(covers, options));
         let beside_host = |gauge| vec![host(&[Processor::Cpu]), supply(&[worker.0], gauge)];
         let supplies = match (device.energy_counter(), hardware) {
-            (Some(own), Hardware::Cpu(_)) => {
+            (Some(own), Hardware::Cpu { .. }) => {
                 vec![supply(&[Processor::Cpu], counters::own(Some(own)))]
             }
-            (None, Hardware::Cpu(_)) => vec![host(&[Processor::Cpu])],
+            (None, Hardware::Cpu { .. }) => vec![host(&[Processor::Cpu])],
             (None, Hardware::IntegratedGpu | Hardware::NeuralEngine) => {
                 vec![host(&[Processor::Cpu, worker.0])]
             }
-            (None, Hardware::NvidiaGpu(which)) => beside_host(counters::nvml(which, options)),
+            (None, Hardware::NvidiaGpu { name, pci_address, .. }) => {
+                beside_host(counters::nvml(name, pci_address.as_deref(), options))
+            }
             (own, _) => beside_host(counters::own(own)),
         };
         Ok(Self(Arc::new(Inner { model, worker, supplies })))
@@ -80,7 +82,7 @@ impl Meter {
                 source: if is_measured { Source::Measured } else { Source::Estimated },
                 period: working.as_ref().ok().map(|&(_, period)| period),
                 description: working.map(|(gauge, _)| {
-                    format!("{} ({})", gauge.kind.name, gauge.describe().0.join(", "))
+                    format!("{} ({})", gauge.name(), gauge.describe().0.join(", "))
                 }),
             }
         };
@@ -117,9 +119,8 @@ impl Meter {
     }
 
     /// The power drawn while this thread sleeps for the shortest window.
-    pub fn idle(&self) -> Watts {
-        let energy = self.rest();
-        energy.total.over(energy.time)
+    pub fn idle(&self) -> Power {
+        self.rest().power()
     }
 
     pub(crate) fn rest(&self) -> Energy {

@@ -60,7 +60,9 @@ impl MeterOptions {
     }
 
     pub(crate) fn powermetrics_file(&self) -> Option<PathBuf> {
+        // A folder that was set outranks the environment.
         or_variable(&self.powermetrics, "ISOBIT_POWERMETRICS")
+            .filter(|_| self.powermetrics.is_some() || self.powercap.is_none())
     }
 
     pub(crate) fn energy_model(&self) -> Result<EnergyModel> {

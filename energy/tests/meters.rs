@@ -17,14 +17,14 @@ const PACKAGE: &str = "intel-rapl:0";
 
 struct Tree(tempfile::TempDir);
 
-/// Calls `tick` every millisecond until the meter has found its periods.
+/// Calls `tick` again and again until the meter has found its periods.
 fn calibrated(meter: Meter, mut tick: impl FnMut(u64) + Send) -> Meter {
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for count in (1..).take_while(|_| !done.load(Relaxed)) {
                 tick(count);
-                sleep(Duration::from_millis(1));
+                sleep(Duration::from_micros(300));
             }
         });
         meter.status();
@@ -95,7 +95,7 @@ impl Tree {
 }
 
 fn cpu() -> DeviceInfo {
-    DeviceInfo::new("a CPU").on(Hardware::Cpu(2))
+    DeviceInfo::new("a CPU").on(Hardware::cpu(2))
 }
 
 #[test]
@@ -114,6 +114,20 @@ fn a_wrap_is_unknown_without_the_range_and_later_windows_are_measured() {
         during(&meter, || tree.set(PACKAGE, 1_500_000)).total.to_string(),
         "1.00 J measured"
     );
+}
+
+#[test]
+fn a_reset_a_leap_and_a_stall_are_not_measurements() {
+    let tree = Tree::package(Some(RANGE));
+    let meter = tree.meter(PACKAGE, 90_000_000);
+    expect_unavailable(&during(&meter, || tree.set(PACKAGE, 5)), "as after a reset");
+    expect_unavailable(&during(&meter, || tree.set(PACKAGE, RANGE / 2)), "as after a reset");
+    let stall = || {
+        tree.set(PACKAGE, RANGE / 2 + 1_000_000);
+        sleep(Duration::from_millis(1500));
+        tree.set(PACKAGE, RANGE / 2 + 2_000_000);
+    };
+    expect_unavailable(&during(&meter, stall), "did not move");
 }
 
 #[test]
@@ -212,7 +226,7 @@ fn the_estimate_is_the_documented_sum() {
         let meter = tree.open(&DeviceInfo::new("any").on(hardware));
         meter.estimate(2 * second, Activity::new(second, Cost::new(1e11, 1e10))).value()
     };
-    assert!((estimate(Hardware::Cpu(3)) - (20.0 + 12.0 + 4.0 + 1.0)).abs() < 1e-9);
+    assert!((estimate(Hardware::cpu(3)) - (20.0 + 12.0 + 4.0 + 1.0)).abs() < 1e-9);
     assert!((estimate(Hardware::Other) - ((20.0 + 4.0) + (60.0 + 60.0 + 0.5 + 0.6))).abs() < 1e-9);
 }
 
@@ -237,6 +251,17 @@ fn a_measured_device_beside_an_estimated_host_is_estimated_in_all() {
     let energy = during(&meter, || _ = own.0.fetch_add(5_000_000, Relaxed));
     assert_eq!(energy.parts[1].to_string(), "board: 5.00 J measured by its driver");
     assert_eq!((energy.parts[0].joules.source(), energy.total.source()), (Estimated, Estimated));
+    let stop = AtomicBool::new(false);
+    let idle = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(Relaxed) {
+                own.0.fetch_add(1, Relaxed);
+                sleep(Duration::from_millis(1));
+            }
+        });
+        (meter.idle(), stop.store(true, Relaxed)).0
+    });
+    assert_eq!((idle.parts["board"].source(), idle.total.source()), (Measured, Estimated));
 }
 
 #[test]
@@ -261,9 +286,14 @@ fn powermetrics_gives_the_chips_in_use_and_is_labelled_an_estimate() {
     let options = MeterOptions::new().powermetrics(file.lock().unwrap().path());
     let meter =
         Meter::open(&DeviceInfo::new("a Mac").on(Hardware::NeuralEngine), &options).unwrap();
-    let energy = during(&calibrated(meter, |_| sample()), sample);
+    let meter = calibrated(meter, |_| sample());
+    let energy = during(&meter, sample);
     assert_eq!(figures(&energy.parts), [("cpu", 1.0), ("ane", 3.0)]);
     assert_eq!(energy.parts[1].to_string(), "ane: 3.00 J estimated by powermetrics");
+    expect_unavailable(
+        &during(&meter, || file.lock().unwrap().as_file().set_len(0).unwrap()),
+        "began its file again",
+    );
 }
 
 /// A board that draws 20 W at rest, and whatever is added to it.
@@ -293,7 +323,7 @@ fn a_fit_recovers_a_boards_coefficients() {
         meter.repeat(Duration::ZERO, Cost::new(operations, bytes), work).unwrap().1
     };
     let fit =
-        meter.fit(&[[1e14, 1e10], [1e11, 1e13], [1e12, 1e11], [5e13, 1e12]].map(sample)).unwrap();
+        meter.fit(&[[2e12, 2e8], [2e9, 1e11], [2e11, 1e10], [1e12, 2e10]].map(sample)).unwrap();
     let found = fit.model.get(Processor::Gpu);
     for (found, wanted) in [
         (found.idle_watts, 20.0),

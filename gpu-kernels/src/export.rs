@@ -9,7 +9,7 @@ use isobit_core::{
 };
 
 use crate::ir::Shader;
-use crate::{Job, Target};
+use crate::{Code, Job, Target};
 
 /// What [`Backend::open_for_export`](isobit_core::Backend::open_for_export) gives.
 ///
@@ -77,6 +77,16 @@ impl Driver for Exporter {
         for launch in launches {
             list +=
                 &format!("{}, with {} bytes of scratch\n", launch.call, launch.lowering.scratch());
+            if let Ok(code) = launch.lowering.payload::<Code>() {
+                let name = format!(
+                    "outside-{}.{}",
+                    &Hasher::default().text(&code.text).finish().to_string()[..8],
+                    self.extension
+                );
+                list += &format!("  {name}: {:?} groups, params {:?}\n", code.groups, code.params);
+                files.insert(name, code.text.clone());
+                continue;
+            }
             for pass in &launch.lowering.payload::<Job>()?.passes {
                 let text = (self.print)(&pass.shader);
                 let hash = Hasher::default().text(&text).finish().to_string();

@@ -23,6 +23,7 @@
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
 //! | [`energy`] | `wgpu` and `cuda` add NVIDIA's meter | Joules and timelines |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
+//! | `plugins` | `plugins` | Loading kernels and backends from shared libraries |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
 
 // Linking a backend is what registers it.
@@ -42,6 +43,18 @@ pub use isobit_ops::{Ops, Sampling};
 pub use isobit_runtime::{
     CompileOptions, Device, Instance, NodeTrace, OpTime, Plan, Program, State, Trace,
 };
+
+#[cfg(not(feature = "cpu"))]
+isobit_core::register_entry!(Absent, *"cpu");
+#[cfg(not(feature = "cuda"))]
+isobit_core::register_entry!(Absent, *"cuda");
+#[cfg(not(feature = "wgpu"))]
+isobit_core::register_entry!(Absent, *"wgpu");
+
+#[cfg(feature = "plugins")]
+mod admission;
+#[cfg(feature = "plugins")]
+pub mod plugins;
 
 /// Language models: load a [`Model`](models::Model), and stream from its conversations.
 #[cfg(feature = "models")]
@@ -65,7 +78,7 @@ pub mod train {
 pub mod energy {
     pub use isobit_energy::{
         Activity, Coefficients, Energy, EnergyModel, Fit, Joules, Meter, MeterOptions, MeterStatus,
-        Part, Processor, Source, Watts, Window,
+        Part, Power, Processor, Source, Watts, Window,
     };
     pub use isobit_runtime::{Detail, Profile, Recording};
 }
@@ -89,6 +102,15 @@ pub mod extend {
         Source, Usage, register_backend, register_kernel, register_op,
     };
     pub use isobit_ops::shape;
+    pub use isobit_plugin::{
+        ABI_VERSION as PLUGIN_ABI_VERSION, HEADER as PLUGIN_HEADER, export_plugin,
+    };
+
+    /// What a kernel of the `cuda` or `wgpu` backend lowers to.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub mod gpu {
+        pub use isobit_gpu_kernels::Code;
+    }
 
     /// What a kernel of the `cpu` backend lowers to.
     #[cfg(feature = "cpu")]

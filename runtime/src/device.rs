@@ -54,18 +54,24 @@ impl Device {
 
     /// Opens a device that takes its backend and kernels from `registry`.
     pub fn open_in(registry: &Registry, backend: &str, options: &DeviceOptions) -> Result<Self> {
-        let found = registry.backend(backend)?;
+        let (found, registry) =
+            (registry.backend(backend)?, registry.for_device(backend, options)?);
         Self::new(registry, backend, options, with_standard_mode(|| found.open(options)))
     }
 
     /// Opens a stand-in that needs no hardware. Its programs can be [exported](Program::export), not run.
     pub fn open_for_export(backend: &str, options: &DeviceOptions) -> Result<Self> {
         let registry = Registry::linked()?;
-        Self::new(registry, backend, options, registry.backend(backend)?.open_for_export(options))
+        Self::new(
+            registry.clone(),
+            backend,
+            options,
+            registry.backend(backend)?.open_for_export(options),
+        )
     }
 
     fn new(
-        registry: &Registry,
+        registry: Registry,
         backend: &str,
         options: &DeviceOptions,
         driver: Result<Arc<dyn Driver>>,
@@ -74,7 +80,7 @@ impl Device {
         Ok(Self(Arc::new(Inner {
             backend: backend.into(),
             options: options.clone(),
-            registry: registry.clone(),
+            registry,
             driver,
             constants: Mutex::default(),
             meter: Mutex::default(),

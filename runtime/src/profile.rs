@@ -77,7 +77,7 @@ impl Log {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OpTime {
-    /// The op's name. The rest of the time has a row too, named `(between launches)`.
+    /// The op's name. The rest of the time has the last row, with no launches, named `(between launches)`.
     pub op: String,
     /// How many kernels were launched for it.
     pub launches: usize,

@@ -76,6 +76,10 @@ impl Phase<'_> {
 
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        output::expect_distinct(&[
+            ("--model", Some(&self.model.source.model)),
+            ("--trace", self.meter.trace_path()),
+        ])?;
         if self.op.run(&self.model.device, &self.meter, self.repeat, self.seconds, self.json)? {
             return Ok(ExitCode::SUCCESS);
         }
@@ -117,7 +121,7 @@ impl Bench {
         let mut object = json!({
             "model": name, "device": device.to_string(), "prefill": self.prefill, "decode": self.decode,
             "prefill_tok_s": null, "decode_tok_s": null,
-            "energy": idle.map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
+            "energy": idle.as_ref().map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
         });
         for (phase, found) in phases.iter().zip(&found) {
             object[format!("{}_tok_s", phase.name)] = found.tokens_per_second.into();

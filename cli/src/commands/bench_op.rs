@@ -7,8 +7,8 @@ use isobit::extend::shape::MatmulShape;
 use isobit::{CompileOptions, Cost, DType, Device, Error, Random, Result, Tensor, TensorType};
 use serde_json::json;
 
+use crate::device_options::DeviceArgs;
 use crate::metering::{MeterArgs, Spent};
-use crate::options::DeviceArgs;
 use crate::output;
 use crate::single_op::{SingleOp, Workload};
 

@@ -1,13 +1,15 @@
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
 
-use isobit::conformance::{FUNCTIONS, Report, Suite, sweep};
+use isobit::conformance::{FUNCTIONS, Progress, Report, Suite, sweep};
 use isobit::extend::Registry;
-use isobit::{Device, Error, Result};
+use isobit::{Error, Result};
 use serde_json::json;
 
+use crate::device_options::Tuning;
 use crate::npy;
-use crate::options::{Tuning, progress_bar};
+use crate::options::progress_bar;
 use crate::output::{self, Draft};
 
 /// Check every kernel against the reference
@@ -52,6 +54,12 @@ pub(crate) struct Conform {
     /// Save each failure's inputs and expected outputs in this folder, as .npy
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
+    /// With --plugin, the seconds after which a case has hung [default: 60, or 600 with --thorough]
+    #[arg(long, value_name = "S", requires = "plugin", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: Option<u32>,
+    /// Run one task for another `isobit conform`
+    #[arg(long, hide = true)]
+    worker: bool,
     #[command(flatten)]
     tuning: Tuning,
 }
@@ -61,25 +69,59 @@ fn exit_code(passed: bool) -> ExitCode {
 }
 
 impl Conform {
-    fn suite(&self) -> Result<Suite> {
-        let names = Registry::linked()?.backends().map(|backend| backend.name());
-        let suite = Suite::new().seed(self.seed).thorough(self.thorough).energy(self.energy);
+    fn suite(&self, registry: &Registry) -> Suite {
+        let names = registry.backends().map(|backend| backend.name());
+        let paths: Vec<_> =
+            self.tuning.plugins.plugin.iter().map(|path| path.to_string_lossy()).collect();
+        let suite = Suite::new()
+            .registry(registry.clone())
+            .replay_with(paths.iter().flat_map(|path| ["--plugin", path]))
+            .seed(self.seed)
+            .thorough(self.thorough)
+            .energy(self.energy);
         let suite = names.fold(suite, |suite, name| suite.options(name, self.tuning.options(name)));
         let suite = self.backend.iter().fold(suite, |suite, backend| suite.backend(backend));
         let suite = self.op.iter().fold(suite, |suite, op| suite.op(op));
         let suite = self.kernel.iter().fold(suite, |suite, kernel| suite.kernel(kernel));
-        Ok(self.case.iter().fold(suite, |suite, case| suite.case(case)))
+        self.case.iter().fold(suite, |suite, case| suite.case(case))
+    }
+
+    /// Plug-ins run in copies of this command, so that their crashes and hangs can be reported.
+    fn report(&self, progress: impl Fn(&Progress<'_>) + Sync) -> Result<Report> {
+        let plugins = &self.tuning.plugins;
+        if plugins.plugin.is_empty() {
+            return self.suite(plugins.registry()?).run_with_progress(progress);
+        }
+        let program =
+            std::env::current_exe().map_err(|error| Error::io(Path::new("isobit"), error))?;
+        let worker = || {
+            let mut command = Command::new(&program);
+            command.args(["conform", "--worker"]).args(std::env::args_os().skip(2));
+            command
+        };
+        let timeout = Duration::from_secs(
+            self.timeout.unwrap_or(if self.thorough { 600 } else { 60 }).into(),
+        );
+        let registry = if self.energy { plugins.registry()? } else { Registry::linked()? };
+        self.suite(registry).run_isolated(worker, timeout, progress)
     }
 
     pub(crate) fn run(self) -> Result<ExitCode> {
-        if self.sweep {
+        if self.worker {
+            Suite::serve(|| Ok(self.suite(self.tuning.plugins.registry()?)));
+            return Ok(ExitCode::SUCCESS);
+        } else if self.sweep {
             return self.run_sweep();
         }
+        output::expect_distinct(&[
+            ("--junit", self.junit.as_deref()),
+            ("--html", self.html.as_deref()),
+        ])?;
         let [junit, html] =
             [&self.junit, &self.html].map(|path| path.as_deref().map(Draft::new).transpose());
         let (junit, html) = (junit?, html?);
         let bar = progress_bar("{wide_bar} {pos}/{len} {msg:20}");
-        let report = self.suite()?.run_with_progress(|progress| {
+        let report = self.report(|progress| {
             bar.set_length(progress.total as u64);
             bar.set_position(progress.done as u64);
             bar.set_message(progress.name.to_string());
@@ -105,7 +147,7 @@ impl Conform {
             [backend] => backend,
             _ => return Err(Error::invalid("--sweep takes one backend")),
         };
-        let device = Device::open_with(backend, &self.tuning.options(backend))?;
+        let device = self.tuning.open(backend)?;
         let names = if self.op.is_empty() {
             FUNCTIONS.into()
         } else {

@@ -1,9 +1,10 @@
 use std::process::ExitCode;
 
 use isobit::extend::{Grade, Registry};
-use isobit::{Device, Result};
+use isobit::{Device, DeviceOptions, Result};
 use serde_json::json;
 
+use crate::device_options::Plugins;
 use crate::output;
 
 /// List each device with its grade, or why it is unavailable
@@ -15,11 +16,13 @@ pub(crate) struct Devices {
     /// Print a Markdown table of the ops, and how each backend computes them
     #[arg(long, conflicts_with = "json")]
     ops: bool,
+    #[command(flatten)]
+    plugins: Plugins,
 }
 
 impl Devices {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let (registry, mut rows) = (Registry::linked()?, Vec::new());
+        let (registry, mut rows) = (self.plugins.registry()?, Vec::new());
         if self.ops {
             return output::print(isobit::conformance::support_table(registry))
                 .map(|_| ExitCode::SUCCESS);
@@ -33,13 +36,13 @@ impl Devices {
                 .any(|kernel| kernel.backend() == name && kernel.grade() == Grade::Exact);
             let grade = if exact { "exact" } else { "bounded" };
             // Opening a GPU runs its probe and self-test, so an only device is not opened twice.
-            let default = Device::open(name);
+            let default = Device::open_in(registry, name, &DeviceOptions::new());
             let devices = backend.devices();
             for options in &devices {
                 let device = if devices.len() == 1 {
                     default.clone()
                 } else {
-                    Device::open_with(name, options)
+                    Device::open_in(registry, name, options)
                 };
                 let is_default = device
                     .as_ref()
@@ -59,13 +62,20 @@ impl Devices {
                         "default": is_default,
                         "grade": grade,
                         "description": detail.as_ref().ok(),
-                    "details": details,
+                        "details": details,
                         "reason": detail.as_ref().err().map(ToString::to_string),
                     }));
                     continue;
                 }
-                let flags: String =
-                    options.iter().map(|(name, value)| format!(" --{name} {value}")).collect();
+                let is_built_in = Registry::linked()?.backend(name).is_ok();
+                let flag = |(name, value)| {
+                    if is_built_in {
+                        format!(" --{name} {value}")
+                    } else {
+                        format!(" --option {name}={value}")
+                    }
+                };
+                let flags: String = options.iter().map(flag).collect();
                 let status = match detail {
                     Ok(description) => format!(
                         "{grade:<12} {description}{}",

@@ -7,7 +7,7 @@ use isobit::{Attrs, DType, Device, Graph, Instance, Result, TensorType};
 use serde_json::json;
 
 use super::bench_op::ordinary;
-use crate::options::DeviceArgs;
+use crate::device_options::DeviceArgs;
 use crate::output::{self, Draft};
 
 /// Show a device's energy meters and idle power, or fit the estimate to them
@@ -67,12 +67,18 @@ impl Energy {
             samples.push(meter.repeat(time, cost, || instance.step())?.1);
         }
         let fit = meter.fit(&samples)?;
-        draft.finish(|file| file.write_all(fit.model.to_json().as_bytes()))?;
+        draft.finish(|file| {
+            file.write_all(
+                fit.model
+                    .to_json(&format!("{} was fitted on {device}", fit.processor.name()))
+                    .as_bytes(),
+            )
+        })?;
 
         let (processor, found) = (fit.processor.name(), fit.model.get(fit.processor));
         let (mut text, mut loads) = (format!("{processor}: {}", json!(found)), Vec::new());
         for ((name, ..), (sample, error)) in LOADS.iter().zip(samples.iter().zip(fit.errors)) {
-            let power = sample.total.over(sample.time);
+            let power = sample.power();
             text += &format!("\n  {name:<18} {power:8}; the fit is off by {:+.1}%", 100.0 * error);
             loads.push(json!({ "name": name, "power": power, "error": error }));
         }

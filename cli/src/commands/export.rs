@@ -17,9 +17,11 @@ enum Format {
     Wgsl,
     /// The kernels of the cuda backend
     Ptx,
+    /// isobit_plugin.h, for writing a plug-in in C
+    Header,
 }
 
-/// Write the code that a backend would run; no GPU is needed
+/// Write the code that a backend would run, which needs no GPU, or the header for plug-ins
 #[derive(clap::Args)]
 #[command(
     after_help = "Without --op or --all, it writes the model's steps into DIR/decode and DIR/prefill.\n\n\
@@ -54,6 +56,12 @@ impl Export {
         let backend = match self.format {
             Format::Wgsl => "wgpu",
             Format::Ptx => "cuda",
+            Format::Header => {
+                return self.write([(
+                    self.output.join("isobit_plugin.h"),
+                    isobit::extend::PLUGIN_HEADER.into(),
+                )]);
+            }
         };
         let options = self
             .arithmetic
@@ -71,6 +79,10 @@ impl Export {
             // One list of launches cannot stand for thousands of programs.
             files.retain(|path, _| !path.ends_with("launches.txt"));
         }
+        self.write(files)
+    }
+
+    fn write(&self, files: impl IntoIterator<Item = (PathBuf, Vec<u8>)>) -> Result<ExitCode> {
         for (path, bytes) in files {
             let folder = path.parent().unwrap_or(&self.output);
             std::fs::create_dir_all(folder).map_err(|error| Error::io(folder, error))?;

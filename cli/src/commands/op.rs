@@ -4,8 +4,9 @@ use std::process::ExitCode;
 use isobit::{Error, Graph, Result};
 use serde_json::json;
 
+use crate::device_options::DeviceArgs;
 use crate::npy;
-use crate::options::{DeviceArgs, Settings};
+use crate::options::Settings;
 use crate::output::{self, Draft};
 
 /// Run one op on NumPy files: ground truth for kernel authors

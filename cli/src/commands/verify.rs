@@ -6,7 +6,8 @@ use isobit::models::{Model, Receipt, Verdict};
 use isobit::{CompileOptions, Error, Result};
 use serde_json::json;
 
-use crate::options::{DeviceArgs, loading};
+use crate::device_options::DeviceArgs;
+use crate::options::loading;
 use crate::output::{self, Draft};
 
 /// Recompute a receipt, and say whether it holds

@@ -211,6 +211,13 @@ fn the_users_coefficients_are_used_and_bad_settings_are_refused() {
         ("energy --fit fitted.json", "{}", "fitting needs a meter: . has no RAPL zone"),
         (&format!("{GENERATE} --trace absent/trace.json"), "{}", "its folder does not exist"),
         (&format!("{TRAIN} --trace data.txt"), "{}", "is the training data"),
+        (&format!("{TRAIN} --trace same --receipt ./same"), "{}", "both --receipt and --trace"),
+        (&format!("{GENERATE} --trace same --receipt same"), "{}", "both --receipt and --trace"),
+        (
+            "generate --prompts prompts.jsonl --trace prompts.jsonl",
+            "{}",
+            "both --prompts and --trace",
+        ),
         (&format!("{BENCH} --seconds nan"), "{}", "give a number of seconds"),
     ] {
         let (code, text) = run(line, model);

@@ -186,7 +186,7 @@ fn nvml_meters_the_gpu_in_use_unless_it_has_no_counter() {
     assert!(gpu["source"] == "measured" && (watts - 200.0).abs() < 20.0, "{gpu} in {seconds} s");
     for (setting, words) in [
         (("ISOBIT_EMULATOR_WATTS", "0"), "NVML has no energy counter for this GPU"),
-        (("ISOBIT_NVML", "absent.so"), "NVML was not found"),
+        (("ISOBIT_NVML", "absent.so"), "absent.so does not start as NVML"),
     ] {
         let (gpu, _) = parts(&[setting]);
         assert!(gpu["unavailable"].as_str().unwrap().contains(words), "{gpu}");

@@ -1,11 +1,11 @@
 //! The times and joules of the kernels that passed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Write};
 use std::time::Duration;
 
 use isobit_core::Grade;
-use isobit_energy::{Joules, MeterStatus, Part, Source, Watts};
+use isobit_energy::{Joules, MeterStatus, Part, Power, Source};
 use serde_json::{Value, json};
 
 /// One device's meters and benchmarks.
@@ -17,7 +17,7 @@ pub struct DeviceEnergy {
     /// Whether each meter works.
     pub meters: Vec<MeterStatus>,
     /// The power with nothing running.
-    pub idle: Watts,
+    pub idle: Power,
     /// Each kernel that passed, on each of its timed cases.
     pub benchmarks: Vec<Benchmark>,
 }
@@ -44,10 +44,10 @@ pub struct Benchmark {
     pub gb_s: f64,
     /// The energy, idle power included.
     pub joules: Spread<Joules>,
-    /// The median, less idle power.
+    /// The median, less idle power. Noise can make it negative.
     pub above_idle: Joules,
-    /// The parts of the median.
-    pub parts: Vec<Part>,
+    /// The parts of the median, each with what is left after its idle power.
+    pub parts: Vec<(Part, Option<Joules>)>,
 }
 
 /// A figure over several windows.
@@ -91,22 +91,27 @@ impl Benchmark {
 
     /// The parts that are better known than the total, such as a GPU beside a host with no meter.
     fn measured_parts(&self) -> String {
-        let is_better = |part: &&Part| part.joules.source() > self.joules.median.source();
-        self.parts
-            .iter()
-            .filter(is_better)
-            .map(|part| format!("  ({}: {})", part.name, part.joules))
-            .collect()
+        let show = |(part, above): &(Part, Option<Joules>)| {
+            let above = above.map(|above| format!(", {above} above idle")).unwrap_or_default();
+            (part.joules.source() > self.joules.median.source())
+                .then(|| format!("  ({}: {}{above})", part.name, part.joules))
+        };
+        self.parts.iter().filter_map(show).collect()
     }
 
     fn json(&self) -> Value {
         let (seconds, joules) = (self.seconds, self.joules);
+        let part = |(part, above): &(Part, Option<Joules>)| {
+            let mut object = json!(part);
+            object["above_idle"] = json!(above);
+            object
+        };
         json!({
             "kernel": self.kernel, "grade": self.grade.to_string(), "case": self.case, "call": self.call, "calls": self.calls,
             "seconds": { "median": seconds.median, "least": seconds.least, "most": seconds.most },
             "gflop_s": self.gflop_s, "gb_s": self.gb_s,
             "per_call": { "median": joules.median, "least": joules.least, "most": joules.most },
-            "above_idle": self.above_idle, "parts": self.parts,
+            "above_idle": self.above_idle, "parts": self.parts.iter().map(part).collect::<Vec<_>>(),
         })
     }
 }
@@ -116,11 +121,17 @@ impl DeviceEnergy {
         let benchmarks: Vec<_> = self.benchmarks.iter().map(Benchmark::json).collect();
         json!({ "device": self.device, "meters": self.meters, "idle": self.idle, "benchmarks": benchmarks })
     }
+}
 
-    fn summary(&self) -> String {
-        let meters = self.meters.iter().map(|meter| format!("\n  {meter}"));
-        format!("{}: idle {}{}", self.device, self.idle, meters.collect::<String>())
-    }
+/// Each device's idle power, and then each meter once.
+fn summary(devices: &[DeviceEnergy]) -> String {
+    let idle = devices.iter().map(|device| format!("{}: idle {}\n", device.device, device.idle));
+    let meters =
+        devices.iter().flat_map(|device| &device.meters).map(|meter| match &meter.description {
+            Ok(name) => format!("{} by {name}\n", meter.source),
+            Err(_) => format!("{meter}\n"),
+        });
+    idle.chain(meters.collect::<BTreeSet<_>>()).collect()
 }
 
 /// For each case, every device's kernels that ran it.
@@ -157,8 +168,11 @@ pub(super) fn write_table(text: &mut String, devices: &[DeviceEnergy]) -> fmt::R
             )?;
         }
     }
-    writeln!(text)?;
-    devices.iter().try_for_each(|device| writeln!(text, "{}", device.summary()))
+    write!(
+        text,
+        "An op that a device decomposes has no kernel to time there.\n\n{}",
+        summary(devices)
+    )
 }
 
 /// What the web page plots. Backends differ by orders of magnitude, so bars have one logarithmic scale for each case.
@@ -185,6 +199,5 @@ pub(super) fn plots(devices: &[DeviceEnergy]) -> Value {
         };
         json!({ "call": rows[0].1.call, "decade": 100.0 / span, "bars": rows.iter().map(bar).collect::<Vec<_>>() })
     };
-    let summaries: Vec<_> = devices.iter().map(DeviceEnergy::summary).collect();
-    json!({ "devices": summaries, "cases": by_case(devices).values().map(plot).collect::<Vec<_>>() })
+    json!({ "summary": summary(devices), "cases": by_case(devices).values().map(plot).collect::<Vec<_>>() })
 }

@@ -7,8 +7,9 @@ use crate::oracle::{format_of, numbers, ulps};
 const BUCKETS: usize = 14;
 
 /// How far finite results were from what they were compared with, in ULPs of the output's format.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Errors {
+    #[serde(with = "super::wire::bits")]
     worst: f64,
     counts: [u64; BUCKETS],
 }

@@ -4,10 +4,12 @@ mod energy;
 mod errors;
 mod markup;
 mod table;
+pub(crate) mod wire;
 
 pub use energy::{Benchmark, DeviceEnergy, Spread};
 pub use errors::Errors;
 use isobit_core::{Grade, Tensor};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// The outcomes of a run. It prints as a table, followed by each skip and each failure.
@@ -21,7 +23,7 @@ pub struct Report {
 }
 
 /// One kernel or check on one device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
     /// The backend, and which of its devices.
@@ -31,6 +33,7 @@ pub struct Outcome {
     /// The op, unless the check is of the whole device.
     pub op: Option<String>,
     /// The oracle that judged it.
+    #[serde(with = "wire::grade")]
     pub grade: Grade,
     /// The verdict.
     pub status: Status,
@@ -45,7 +48,7 @@ pub struct Outcome {
 }
 
 /// A verdict.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Status {
     /// Every case that it took was right.
@@ -57,26 +60,33 @@ pub enum Status {
 }
 
 /// The smallest failing case that was found.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Failure {
     /// The case's name, for [`Suite::case`](crate::Suite::case). Empty if no case is to blame.
     pub case: String,
     /// The op with its types and attributes.
     pub call: Option<String>,
-    /// Which check failed, such as `bits`, `bound`, `repeat`, `threads`, `batch` or `chunking`.
+    /// Which check failed, such as `bits`, `bound`, `repeat`, `threads`, `batch`, `chunking`, `crash` or `hang`.
     pub check: String,
     /// What it saw.
     pub detail: String,
     /// The command that runs the case again.
     pub replay: String,
     /// The case's inputs.
+    #[serde(with = "wire::tensors")]
     pub inputs: Vec<Tensor>,
     /// The reference's outputs.
+    #[serde(with = "wire::tensors")]
     pub expected: Vec<Tensor>,
 }
 
 impl Failure {
+    /// Whether the kernel took no case, so that nothing is known of it.
+    pub fn is_unreached(&self) -> bool {
+        self.check == "reach"
+    }
+
     pub(crate) fn new(case: &str, check: &str, detail: String, replay: String) -> Self {
         Self {
             case: case.into(),

@@ -25,7 +25,6 @@ impl Run<'_> {
         let total = outcomes.iter().filter(|outcome| self.passed_kernel(outcome).is_some()).count();
         let (mut found, mut done) = (Vec::new(), 0);
         for target in &self.targets {
-            // Variations have threads of their own, but those sleep.
             let meter = target.device.meter()?;
             let mut device = DeviceEnergy {
                 device: target.name.clone(),
@@ -90,10 +89,12 @@ fn measure(
         .collect();
     each.sort_by(|a, b| a.0.value().total_cmp(&b.0.value()));
     let (joules, calls, energy) = each[each.len() / 2];
+    let time = energy.time.div_f64(calls as f64);
     let per_call = |part: &isobit_energy::Part| {
         let mut part = part.clone();
         part.joules = part.joules.per(calls)?;
-        Some(part)
+        let above = device.idle.parts.get(&part.name).map(|&idle| part.joules.above(idle, time));
+        Some((part, above))
     };
     Ok(Benchmark {
         kernel: kernel.name().into(),
@@ -105,7 +106,7 @@ fn measure(
         gflop_s: is_product.then(|| cost.operations / seconds.median / 1e9),
         gb_s: cost.bytes / seconds.median / 1e9,
         joules: Spread { median: joules, least: each[0].0, most: each[each.len() - 1].0 },
-        above_idle: joules.above(device.idle, energy.time.div_f64(calls as f64)),
+        above_idle: joules.above(device.idle.total, time),
         parts: energy.parts.iter().filter_map(per_call).collect(),
     })
 }

@@ -3,6 +3,7 @@
 use isobit_core::OpKind;
 use isobit_runtime::Device;
 
+use super::isolation::Doing;
 use super::{Run, guarded};
 use crate::checks::{Miss, Verdict, gradients, graphs, known, pinned, statistics, training};
 use crate::{FUNCTIONS, Failure, Outcome, Status, sweep};
@@ -58,7 +59,17 @@ impl Run<'_> {
                 Outcome::new(&target.name, name, Status::Failed(Box::new(failure)))
             }
         };
-        self.targets.iter().map(on_target).collect()
+        let announced = |target: &super::Target| {
+            self.announce(|| {
+                Doing::whole(&target.name, name, name, self.replay(target, None, name))
+            });
+            on_target(target)
+        };
+        self.targets
+            .iter()
+            .filter(|target| !self.is_culprit(&target.name, name))
+            .map(announced)
+            .collect()
     }
 
     /// Failures that no case can show: a backend with no kernels, or a kernel that no node can reach.

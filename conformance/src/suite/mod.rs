@@ -1,18 +1,25 @@
 //! The suite: what to check, and on which devices.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `run` | A suite with its devices open, and its tasks |
+//! | `op_checks`, `device_checks`, `benchmarks` | Those tasks |
+//! | `admission`, `isolation` | For plug-ins: the short run before use, and the full one in worker processes |
 
+mod admission;
 mod benchmarks;
 mod device_checks;
+mod isolation;
 mod op_checks;
+mod run;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use isobit_core::float::with_standard_mode;
-use isobit_core::{DeviceOptions, Error, ErrorKind, Op, Registry, Result, ensure};
+use isobit_core::{DeviceOptions, ErrorKind, Registry, Result};
 use isobit_runtime::Device;
 
-use self::device_checks::DEVICE_CHECKS;
-use crate::{Cases, Outcome, REFERENCE, Report, Status, cases};
+use self::run::{Run, Target, Task, guarded, run_all};
+use crate::{Cases, Outcome, Report, Status};
 
 /// A conformance run. With no choices made, it checks every kernel of every backend on every device.
 ///
@@ -36,6 +43,7 @@ pub struct Suite {
     seed: u64,
     thorough: bool,
     energy: bool,
+    replay_with: Vec<String>,
 }
 
 /// How far a run has come.
@@ -48,23 +56,6 @@ pub struct Progress<'a> {
     pub done: usize,
     /// How many there are.
     pub total: usize,
-}
-
-/// An open device under test.
-struct Target {
-    name: String,
-    device: Device,
-    /// The same device opened in ways that must not matter.
-    variations: Vec<Device>,
-}
-
-/// A suite with its devices open.
-struct Run<'a> {
-    suite: &'a Suite,
-    registry: &'a Registry,
-    reference: Device,
-    targets: Vec<Target>,
-    families: Vec<Cases>,
 }
 
 impl Suite {
@@ -139,6 +130,13 @@ impl Suite {
         Self { energy, ..self }
     }
 
+    /// Adds arguments to the command that a failure gives for running its case again, such as `--plugin PATH`.
+    #[must_use]
+    pub fn replay_with<'a>(mut self, arguments: impl IntoIterator<Item = &'a str>) -> Self {
+        self.replay_with.extend(arguments.into_iter().map(String::from));
+        self
+    }
+
     /// Runs it. An error means that it could not run as asked; a kernel's faults are in the report.
     pub fn run(&self) -> Result<Report> {
         self.run_with_progress(|_| ())
@@ -146,46 +144,19 @@ impl Suite {
 
     /// Runs it, calling `progress` as each op or check starts.
     pub fn run_with_progress(&self, progress: impl Fn(&Progress<'_>) + Sync) -> Result<Report> {
-        let registry =
-            if let Some(registry) = &self.registry { registry } else { Registry::linked()? };
-        let reference = Device::open_in(registry, REFERENCE, &DeviceOptions::new())?;
-        let (targets, mut outcomes) = self.open(registry)?;
-        let run = Run {
-            suite: self,
-            registry,
-            reference,
-            targets,
-            families: [cases::built_in(), self.extra.clone()].concat(),
-        };
+        let registry = self.ungated()?;
+        let (targets, mut outcomes) = self.open(&registry)?;
+        let run = Run::new(self, &registry, targets)?;
         run.check_names()?;
-        if self.energy {
-            // A wrong energy model is found before the checks, not after them.
-            run.targets.iter().try_for_each(|target| target.device.meter().map(drop))?;
-        }
-
-        let whole_devices = self.ops.is_empty() && self.kernels.is_empty();
-        let checks =
-            DEVICE_CHECKS.iter().filter(|(name, _)| whole_devices && self.wants_case(name));
-        let mut jobs: Vec<(&str, Job<'_>)> = Vec::new();
-        let run = &run;
-        jobs.extend(
-            registry
-                .ops()
-                .filter(|&op| run.wants_op(op))
-                .map(|op| (op.name(), Box::new(move || run.check_op(op)) as Job<'_>)),
-        );
-        jobs.extend(checks.map(|&(name, check)| {
-            (name, Box::new(move || Ok(run.check_devices(name, check))) as Job<'_>)
-        }));
-        outcomes.extend(run_all(&jobs, &progress)?);
-        if whole_devices && self.cases.is_empty() {
-            outcomes.extend(run.check_registry());
-        }
+        outcomes.extend(run_all(&run.tasks(), &|task| run.perform(task), &progress)?);
         let energy =
             if self.energy { run.benchmark(&mut outcomes, &progress)? } else { Vec::new() };
-        let describe =
-            |target: &Target| (target.name.clone(), target.device.info().description().into());
-        Ok(Report::new(self.seed, run.targets.iter().map(describe).collect(), outcomes, energy))
+        Ok(Report::new(self.seed, run.devices(), outcomes, energy))
+    }
+
+    /// Admission would refuse the very kernels whose faults are to be reported.
+    fn ungated(&self) -> Result<Registry> {
+        Ok(self.registry.as_ref().map_or_else(|| Registry::linked(), Ok)?.ungated())
     }
 
     fn wants_case(&self, name: &str) -> bool {
@@ -238,107 +209,4 @@ impl Suite {
         }
         Ok((targets, absent))
     }
-}
-
-impl Run<'_> {
-    /// A name that matches nothing would leave a run that checks less than was asked.
-    fn check_names(&self) -> Result<()> {
-        self.suite.ops.iter().try_for_each(|op| self.registry.op(op).map(drop))?;
-        for id in &self.suite.kernels {
-            let on_a_target = |backend: &str| {
-                self.targets.iter().any(|target| target.device.backend() == backend)
-            };
-            let found = self
-                .registry
-                .kernels()
-                .iter()
-                .any(|kernel| kernel.id() == *id && on_a_target(kernel.backend()));
-            ensure!(found, "the backends being checked have no kernel `{id}`");
-        }
-        for name in &self.suite.cases {
-            let checks = DEVICE_CHECKS.map(|(name, _)| name);
-            let found = checks.contains(&name.as_str())
-                || self.families.iter().any(|family| family.parse(name).is_some());
-            ensure!(
-                found,
-                "there is no case `{name}`; give a name that a failure printed, or one of {}",
-                checks.join(", ")
-            );
-        }
-        Ok(())
-    }
-
-    fn wants_op(&self, op: &dyn Op) -> bool {
-        let Suite { ops, kernels, cases, .. } = self.suite;
-        let has_kernel = || {
-            self.registry
-                .kernels()
-                .iter()
-                .any(|kernel| kernel.op() == op.name() && kernels.contains(&kernel.id()))
-        };
-        (ops.is_empty() || ops.iter().any(|name| name == op.name()))
-            && (kernels.is_empty() || has_kernel())
-            && (cases.is_empty()
-                || cases.iter().any(|case| case.split('/').next() == Some(op.name())))
-    }
-
-    /// The command that runs one case again.
-    fn replay(&self, target: &Target, kernel: Option<&str>, case: &str) -> String {
-        let quote = |word: &str| {
-            let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.".contains(c));
-            if plain { word.to_string() } else { format!("'{}'", word.replace('\'', r"'\''")) }
-        };
-        let (device, seed) = (&target.device, self.suite.seed.to_string());
-        let flags = [("backend", device.backend())].into_iter().chain(device.options().iter());
-        let flags = flags
-            .chain(kernel.map(|id| ("kernel", id)))
-            .chain([("seed", seed.as_str()), ("case", case)]);
-        flags.fold("isobit conform".into(), |command, (flag, value)| {
-            format!("{command} --{flag} {}", quote(value))
-        })
-    }
-}
-
-type Job<'a> = Box<dyn Fn() -> Result<Vec<Outcome>> + Sync + 'a>;
-
-/// Runs jobs side by side, since the reference has one thread. The outcomes keep the jobs' order.
-fn run_all(
-    jobs: &[(&str, Job<'_>)],
-    progress: &(dyn Fn(&Progress<'_>) + Sync),
-) -> Result<Vec<Outcome>> {
-    /// Each may hold a gigabyte at the largest cases.
-    const MAX_WORKERS: usize = 4;
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&done| done < jobs.len());
-        let run = |done: usize| {
-            progress(&Progress { name: jobs[done].0, done, total: jobs.len() });
-            (done, with_standard_mode(&jobs[done].1))
-        };
-        std::iter::from_fn(claim).map(run).collect::<Vec<_>>()
-    };
-    let mut results: Vec<_> = std::thread::scope(|scope| {
-        let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
-        let workers: Vec<_> = (0..workers).map(|_| scope.spawn(work)).collect();
-        workers
-            .into_iter()
-            .flat_map(|worker| {
-                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect()
-    });
-    results.sort_by_key(|&(job, _)| job);
-    Ok(results
-        .into_iter()
-        .map(|(_, outcomes)| outcomes)
-        .collect::<Result<Vec<_>, Error>>()?
-        .concat())
-}
-
-/// Runs a check, turning a backend's panic into its failure.
-fn guarded<T>(check: impl FnOnce() -> crate::checks::Verdict<T>) -> crate::checks::Verdict<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or_else(|panic| {
-        let message = isobit_core::internal::panic_message(&*panic);
-        Err(crate::checks::Miss::Failed("running", format!("it panicked: {message}")))
-    })
 }

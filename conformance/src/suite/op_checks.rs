@@ -2,6 +2,7 @@
 
 use isobit_core::{Grade, Kernel, Op, OpKind, Result};
 
+use super::isolation::Doing;
 use super::{Run, Target, guarded};
 use crate::case::{Case, sole_call};
 use crate::checks::{Miss, Trial, Verdict, kernel, reference};
@@ -51,6 +52,7 @@ impl Run<'_> {
                 let variations = &tally.target.variations[..];
                 let every =
                     self.suite.thorough || !self.suite.cases.is_empty() || variations.is_empty();
+                self.announce(|| self.doing(tally, op, &case));
                 let verdict = tally.check(
                     if every { variations } else { &variations[number % variations.len()..][..1] },
                     &trial,
@@ -116,7 +118,26 @@ impl Run<'_> {
             errors: Errors::default(),
             failure: None,
         };
-        subjects.into_iter().map(tally).collect()
+        subjects
+            .into_iter()
+            .map(tally)
+            .filter(|tally| !self.is_culprit(&target.name, &tally.row(op).0))
+            .collect()
+    }
+
+    fn doing(&self, tally: &Tally<'_>, op: &dyn Op, case: &Case<'_>) -> Doing {
+        let ((row, grade), kernel, case) =
+            (tally.row(op), tally.kernel().map(|kernel| kernel.id()), case.to_string());
+        let replay = self.replay(tally.target, kernel.as_deref(), &case);
+        Doing {
+            device: tally.target.name.clone(),
+            row,
+            op: Some(op.name().into()),
+            kernel,
+            grade,
+            case,
+            replay,
+        }
     }
 
     fn cases(&self, op: &dyn Op) -> Vec<Case<'_>> {
@@ -156,6 +177,7 @@ impl Run<'_> {
             Err(Miss::Failed(check, detail)) => {
                 let fails = |case: &Case<'_>| {
                     let trial = self.trial(op, case).ok().filter(|trial| tally.applies(trial))?;
+                    self.announce(|| self.doing(tally, op, case));
                     match tally.check(&tally.target.variations, &trial) {
                         Err(Miss::Failed(check, detail)) if trial.expected().is_ok() => {
                             Some((check, detail))
@@ -205,11 +227,7 @@ impl Run<'_> {
             }
             (.., reason) => Status::Skipped(reason.unwrap_or_else(|| "no case applies".into())),
         };
-        let (name, grade) = match tally.subject {
-            Subject::Kernel(kernel) => (kernel.name().to_string(), kernel.grade()),
-            Subject::Reference => (op.name().into(), Grade::Exact),
-            Subject::Decomposed => (format!("{} (decomposed)", op.name()), Grade::Exact),
-        };
+        let (name, grade) = tally.row(op);
         let (op, errors) =
             (Some(op.name().into()), (tally.errors.elements() > 0).then(|| tally.errors.clone()));
         Some(Outcome {
@@ -231,6 +249,15 @@ fn reaches_kernels(trial: &Trial<'_>) -> bool {
 }
 
 impl Tally<'_> {
+    /// Its name and its oracle.
+    fn row(&self, op: &dyn Op) -> (String, Grade) {
+        match self.subject {
+            Subject::Kernel(kernel) => (kernel.name().to_string(), kernel.grade()),
+            Subject::Reference => (op.name().into(), Grade::Exact),
+            Subject::Decomposed => (format!("{} (decomposed)", op.name()), Grade::Exact),
+        }
+    }
+
     fn kernel(&self) -> Option<&'static dyn Kernel> {
         if let Subject::Kernel(kernel) = self.subject { Some(kernel) } else { None }
     }

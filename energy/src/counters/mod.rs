@@ -19,21 +19,21 @@ pub(crate) fn host(covers: &[Processor], options: &MeterOptions) -> Result<Gauge
     match (options.powermetrics_file(), options.powercap_folder()) {
         (Some(file), _) => powermetrics::follow(&file, covers),
         (_, Some(folder)) => rapl::open(&folder),
-        _ if cfg!(target_os = "linux") => rapl::open("/sys/class/powercap".as_ref()),
+        _ if cfg!(target_os = "linux") => rapl::open(rapl::SYSTEM.as_ref()),
         _ if cfg!(target_os = "macos") => powermetrics::start(covers),
         _ => Err(unavailable("this system has none that isobit reads; fit the estimate on Linux")),
     }
 }
 
-pub(crate) fn nvml(which: &str, options: &MeterOptions) -> Result<Gauge> {
+pub(crate) fn nvml(name: &str, address: Option<&str>, options: &MeterOptions) -> Result<Gauge> {
     let library = options.nvml_library();
     #[cfg(all(feature = "nvml", any(target_os = "linux", windows)))]
-    return nvml::open(which, library.as_deref());
+    return nvml::open(name, address, library.as_deref());
     #[cfg(not(all(feature = "nvml", any(target_os = "linux", windows))))]
     {
-        drop(library);
+        drop((library, address));
         Err(unavailable(format!(
-            "GPU {which} needs NVML, which comes with the features `cuda` and `wgpu`"
+            "{name} needs NVML, which comes with the features `cuda` and `wgpu`"
         )))
     }
 }

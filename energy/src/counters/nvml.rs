@@ -20,7 +20,7 @@ struct Board {
 
 fn failed(error: NvmlError) -> Error {
     unavailable(match error {
-        NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) => {
+        NvmlError::NotSupported => {
             "NVML has no energy counter for this GPU; that takes Volta or later, and not a virtual GPU".into()
         }
         NvmlError::LibloadingError(_) => {
@@ -30,21 +30,27 @@ fn failed(error: NvmlError) -> Error {
     })
 }
 
-/// `which` is a PCI address or a name. Indices are no use, since CUDA, Vulkan and NVML each have their own order.
-pub(super) fn open(which: &str, library: Option<&Path>) -> Result<Gauge> {
-    let library = library
-        .map_or_else(Nvml::init, |path| Nvml::builder().lib_path(path.as_os_str()).init())
-        .map_err(failed)?;
-    let index = find(&library, which)?;
+/// Indices are no use, since CUDA, Vulkan and NVML each have their own order.
+pub(super) fn open(name: &str, address: Option<&str>, library: Option<&Path>) -> Result<Gauge> {
+    let library = match library {
+        None => Nvml::init().map_err(failed)?,
+        Some(path) => Nvml::builder().lib_path(path.as_os_str()).init().map_err(|error| {
+            unavailable(format!(
+                "{} does not start as NVML ({error}); check ISOBIT_NVML",
+                path.display()
+            ))
+        })?,
+    };
+    let index = find(&library, name, address)?;
     let zone = Zone::new(Arc::new(Board { library, index }), Role::Needed)?;
     let if_stuck = "a virtual GPU may hide it, so use a whole one";
     Gauge::new(Kind { name: "NVML", patience: Duration::from_secs(1), if_stuck }, vec![zone])
 }
 
-fn find(library: &Nvml, which: &str) -> Result<u32> {
-    if which.chars().all(|c| c.is_ascii_hexdigit() || ":.".contains(c)) {
-        let index = library.device_by_pci_bus_id(which).and_then(|device| device.index());
-        return index.map_err(|error| failed(error).about(format_args!("the GPU at {which}")));
+fn find(library: &Nvml, which: &str, address: Option<&str>) -> Result<u32> {
+    if let Some(address) = address {
+        let index = library.device_by_pci_bus_id(address).and_then(|device| device.index());
+        return index.map_err(|error| failed(error).about(format_args!("the GPU at {address}")));
     }
     let is_named = |&index: &u32| {
         library

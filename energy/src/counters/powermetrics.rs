@@ -105,7 +105,15 @@ impl EnergyCounter for Counter {
 
     fn read(&self) -> Result<u64> {
         match &mut *lock(&self.feed) {
-            Feed::File(file) => drain(file, &self.parser),
+            Feed::File(file) => {
+                if file.stream_position().ok() > file.metadata().ok().map(|about| about.len()) {
+                    file.seek(SeekFrom::End(0)).map_err(remedy)?;
+                    return Err(unavailable(
+                        "powermetrics began its file again, so samples were lost",
+                    ));
+                }
+                drain(file, &self.parser);
+            }
             Feed::Child(child) => {
                 if !matches!(child.try_wait(), Ok(None)) {
                     return Err(remedy("powermetrics ended, as it does without root"));

@@ -15,6 +15,8 @@ use crate::gauge::{Gauge, Kind};
 use crate::unavailable;
 use crate::zone::{Role, Zone};
 
+pub(super) const SYSTEM: &str = "/sys/class/powercap";
+
 struct Counter {
     name: String,
     file: PathBuf,
@@ -60,6 +62,12 @@ fn find(folder: &Path, depth: usize, found: &mut BTreeMap<String, PathBuf>) {
 }
 
 pub(super) fn open(root: &Path) -> Result<Gauge> {
+    if !root.is_dir() && root != Path::new(SYSTEM) {
+        return Err(unavailable(format!(
+            "{} is not a folder; check ISOBIT_POWERCAP",
+            root.display()
+        )));
+    }
     let mut folders = BTreeMap::new();
     find(root, 3, &mut folders);
     let name_of = |id: &str| {

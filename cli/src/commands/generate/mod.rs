@@ -48,6 +48,12 @@ pub(crate) struct Generate {
 
 impl Generate {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        output::expect_distinct(&[
+            ("--model", Some(&self.model.source.model)),
+            ("--prompts", self.prompts.as_deref()),
+            ("--receipt", self.receipt.as_deref()),
+            ("--trace", self.meter.trace_path()),
+        ])?;
         self.prompts.as_deref().map_or_else(|| self.run_one(), |path| self.run_many(path))?;
         Ok(ExitCode::SUCCESS)
     }
@@ -124,6 +130,9 @@ impl Generate {
             speed(decode)
         ));
         match (reading, writing) {
+            (Some(read), Some(wrote)) if read.each.source() != wrote.each.source() => {
+                output::note(format_args!("energy: read at {read}\nenergy: wrote at {wrote}"))
+            }
             (Some(read), Some(wrote)) => output::note(format_args!(
                 "energy: read at {} a token, wrote at {wrote}",
                 read.each

@@ -201,6 +201,12 @@ impl Train {
                 ));
             }
         }
+        output::expect_distinct(&[
+            ("--model", Some(&self.model.source.model)),
+            ("--stats", self.stats.as_deref()),
+            ("--receipt", self.receipt.as_deref()),
+            ("--trace", self.meter.trace_path()),
+        ])?;
         if self.receipt.is_some() && is_same_file(&self.model.source.model, &self.output) {
             return Err(Error::io(
                 &self.output,

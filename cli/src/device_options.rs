@@ -1,0 +1,118 @@
+//! The options that choose a device, and the plug-ins that it may come from.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use clap::Args;
+use isobit::extend::Registry;
+use isobit::plugins::Plugin;
+use isobit::{CompileOptions, Device, DeviceOptions, Error, Result};
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceArgs {
+    /// The backend; `isobit devices` lists them
+    #[arg(long, default_value = "cpu")]
+    pub(crate) backend: String,
+    #[command(flatten)]
+    pub(crate) tuning: Tuning,
+    /// Let kernels run that are only within an error bound of the reference
+    #[arg(long)]
+    allow_bounded: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Tuning {
+    /// Threads of the cpu backend [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Instruction set of the cpu backend [default: the best here]
+    #[arg(long, value_parser = ["scalar", "avx2", "avx512", "neon"])]
+    isa: Option<String>,
+    /// Adapter of the wgpu backend, by index or by part of its name [default: the first]
+    #[arg(long, value_name = "NAME")]
+    adapter: Option<String>,
+    /// Exact arithmetic of the wgpu backend [default: auto, the fastest that is exact there]
+    #[arg(long, value_parser = ["auto", "guarded", "integer"])]
+    arithmetic: Option<String>,
+    /// GPU of the cuda backend, by index [default: 0]
+    #[arg(long, value_name = "N")]
+    device: Option<u16>,
+    /// An option of a plug-in's backend; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", requires = "plugin", value_parser = key_and_value)]
+    option: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) plugins: Plugins,
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(key, value)| (key.trim().into(), value.into()))
+        .ok_or("give KEY=VALUE")
+}
+
+#[derive(Args)]
+pub(crate) struct Plugins {
+    /// Load kernels or backends from a shared library, which is native code with your rights; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub(crate) plugin: Vec<PathBuf>,
+    #[arg(skip)]
+    loaded: OnceLock<Result<Registry>>,
+}
+
+impl Plugins {
+    /// What is linked, and the plug-ins.
+    pub(crate) fn registry(&self) -> Result<&Registry> {
+        let load = || {
+            let mut registry = Registry::linked()?.clone();
+            for path in &self.plugin {
+                // SAFETY: the user named this library, to have it run.
+                unsafe { Plugin::load(path) }?.add_to(&mut registry)?;
+            }
+            Ok(registry)
+        };
+        self.loaded.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+}
+
+impl Tuning {
+    /// The settings that apply to `backend`. A script may then pass the same flags to every backend.
+    pub(crate) fn options(&self, backend: &str) -> DeviceOptions {
+        let given = [
+            ("cpu", "threads", self.threads.map(|threads| threads.to_string())),
+            ("cpu", "isa", self.isa.clone()),
+            ("wgpu", "adapter", self.adapter.clone()),
+            ("wgpu", "arithmetic", self.arithmetic.clone()),
+            ("cuda", "device", self.device.map(|index| index.to_string())),
+        ];
+        let given = given.into_iter().filter(|(owner, ..)| *owner == backend);
+        let given = given.filter_map(|(_, name, value)| Some((name, value?)));
+        let is_plug_in = Registry::linked().is_ok_and(|linked| linked.backend(backend).is_err());
+        let others = self
+            .option
+            .iter()
+            .filter(|_| is_plug_in)
+            .map(|(name, value)| (name.as_str(), value.clone()));
+        given
+            .chain(others)
+            .fold(DeviceOptions::new(), |options, (name, value)| options.with(name, value))
+    }
+
+    pub(crate) fn open(&self, backend: &str) -> Result<Device> {
+        Device::open_in(self.plugins.registry()?, backend, &self.options(backend))
+    }
+}
+
+impl DeviceArgs {
+    pub(crate) fn open(&self) -> Result<Device> {
+        self.open_other(&self.backend)
+    }
+
+    pub(crate) fn open_other(&self, backend: &str) -> Result<Device> {
+        self.tuning.open(backend)
+    }
+
+    pub(crate) fn compile(&self) -> CompileOptions {
+        CompileOptions::new().allow_bounded(self.allow_bounded)
+    }
+}

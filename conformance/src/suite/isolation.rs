@@ -1,0 +1,233 @@
+//! Running each task in a process of its own, so that a kernel that crashes or hangs fails alone.
+//!
+//! A worker reads one request from stdin. It writes a line before each case, and a last one with its result. When it
+//! dies or falls silent, its latest line names the culprit, and the task starts again without that.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use isobit_core::{Error, ErrorKind, Grade, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Progress, Run, Suite, Task, run_all};
+use crate::report::wire;
+use crate::{Failure, Outcome, Report, Status};
+
+/// Starts the lines that are ours, since a plug-in may print too.
+const MARK: &str = "\u{1}isobit ";
+/// A check of a whole device is hundreds of cases under one name.
+const WHOLE_DEVICE: u32 = 20;
+
+/// What a worker is about to run.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Doing {
+    pub(super) device: String,
+    pub(super) row: String,
+    pub(super) op: Option<String>,
+    /// Its id.
+    pub(super) kernel: Option<String>,
+    #[serde(with = "wire::grade")]
+    pub(super) grade: Grade,
+    pub(super) case: String,
+    pub(super) replay: String,
+}
+
+impl Doing {
+    /// A row that is about a whole device.
+    pub(super) fn whole(device: &str, row: &str, case: &str, replay: String) -> Self {
+        Self {
+            device: device.into(),
+            row: row.into(),
+            op: None,
+            kernel: None,
+            grade: Grade::Exact,
+            case: case.into(),
+            replay,
+        }
+    }
+
+    /// Loading, opening and closing, which no task can do without.
+    fn setting_up() -> Self {
+        Self::whole("plug-in", "loading, opening or closing", "", String::new())
+    }
+
+    fn failed(&self, check: &str, detail: String) -> Outcome {
+        let failure = Failure::new(&self.case, check, detail, self.replay.clone());
+        let outcome = Outcome::new(&self.device, &self.row, Status::Failed(Box::new(failure)));
+        Outcome { op: self.op.clone(), grade: self.grade, ..outcome }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    /// With none, the worker only opens the devices and lists the tasks.
+    task: Option<Task>,
+    culprits: Vec<Doing>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Reply {
+    outcomes: Vec<Outcome>,
+    devices: Vec<(String, String)>,
+    tasks: Vec<Task>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Line {
+    Doing(Doing),
+    Done(Result<Reply, String>),
+}
+
+fn say(line: &Line) {
+    let said = serde_json::to_string(line).map_err(std::io::Error::from);
+    if said.and_then(|text| writeln!(std::io::stdout(), "{MARK}{text}")).is_err() {
+        // Whoever asked has gone.
+        std::process::exit(2);
+    }
+}
+
+impl Run<'_> {
+    /// Whether a row has crashed or hung before.
+    pub(super) fn is_culprit(&self, device: &str, row: &str) -> bool {
+        self.culprits
+            .into_iter()
+            .flatten()
+            .any(|culprit| culprit.device == device && culprit.row == row)
+    }
+
+    pub(super) fn announce(&self, doing: impl FnOnce() -> Doing) {
+        if self.culprits.is_some() {
+            say(&Line::Doing(doing()));
+        }
+    }
+}
+
+impl Suite {
+    /// The whole life of a worker. `make` loads the plug-ins, and gives the suite that was asked for.
+    #[doc(hidden)]
+    pub fn serve(make: impl FnOnce() -> Result<Self>) {
+        let work = || {
+            let request = serde_json::from_reader(std::io::stdin().lock());
+            let Request { task, culprits } =
+                request.map_err(|error| Error::invalid(format!("not a request: {error}")))?;
+            let suite = make()?;
+            let mut registry = suite.ungated()?;
+            registry.retain_kernels(|kernel| {
+                culprits.iter().all(|culprit| culprit.kernel != Some(kernel.id()))
+            });
+            let (targets, absent) = suite.open(&registry)?;
+            let run = Run { culprits: Some(&culprits), ..Run::new(&suite, &registry, targets)? };
+            let reply = match task {
+                Some(task) => Reply { outcomes: run.perform(&task)?, ..Reply::default() },
+                None => run.check_names().map(|()| Reply {
+                    outcomes: absent,
+                    devices: run.devices(),
+                    tasks: run.tasks(),
+                })?,
+            };
+            run.announce(Doing::setting_up);
+            Ok(reply)
+        };
+        say(&Line::Done(work().map_err(|error: Error| error.to_string())));
+    }
+
+    /// [`Self::run_with_progress`], in processes that `worker` starts and that call [`Self::serve`]. A case that takes
+    /// longer than `timeout` has hung. Only benchmarks, of kernels that passed, run in this process.
+    #[doc(hidden)]
+    pub fn run_isolated(
+        &self,
+        worker: impl Fn() -> Command + Sync,
+        timeout: Duration,
+        progress: impl Fn(&Progress<'_>) + Sync,
+    ) -> Result<Report> {
+        let Reply { mut outcomes, devices, tasks } =
+            match ask(worker(), &Request { task: None, culprits: Vec::new() }, timeout)? {
+                Ok(reply) => reply,
+                Err(lost) => {
+                    return Ok(Report::new(self.seed, Vec::new(), vec![lost.1], Vec::new()));
+                }
+            };
+        let culprits = Mutex::new(Vec::<Doing>::new());
+        let culprits = || culprits.lock().unwrap_or_else(PoisonError::into_inner);
+        let perform = |task: &Task| {
+            let mut failures = Vec::new();
+            loop {
+                let request = Request { task: Some(task.clone()), culprits: culprits().clone() };
+                let (doing, failure) = match ask(worker(), &request, timeout)? {
+                    Ok(reply) => return Ok([failures, reply.outcomes].concat()),
+                    Err(lost) => *lost,
+                };
+                failures.push(failure);
+                if doing.case.is_empty() {
+                    return Ok(failures);
+                }
+                culprits().push(doing);
+            }
+        };
+        // Later stages run on the kernels of earlier ones, so they wait until the culprits among those are known.
+        let mut before = 0;
+        for stage in tasks.chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b)) {
+            let progress = |own: &Progress<'_>| {
+                progress(&Progress { done: before + own.done, total: tasks.len(), ..*own })
+            };
+            outcomes.extend(run_all(stage, &perform, &progress)?);
+            before += stage.len();
+        }
+        let mut energy = Vec::new();
+        if self.energy {
+            let registry = self.ungated()?;
+            energy = Run::new(self, &registry, self.open(&registry)?.0)?
+                .benchmark(&mut outcomes, &progress)?;
+        }
+        Ok(Report::new(self.seed, devices, outcomes, energy))
+    }
+}
+
+/// A worker's reply, or what it was doing when it was lost, and that as a failure.
+fn ask(
+    mut command: Command,
+    request: &Request,
+    timeout: Duration,
+) -> Result<Result<Reply, Box<(Doing, Outcome)>>> {
+    let cannot = |error: std::io::Error| {
+        Error::new(ErrorKind::Io, format!("cannot run a worker process: {error}"))
+    };
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(cannot)?;
+    // A worker that has died already is found out below.
+    let _ = child
+        .stdin
+        .take()
+        .map(|stdin| serde_json::to_writer(std::io::BufWriter::new(stdin), request));
+    let ((send, lines), stdout) = (mpsc::channel(), child.stdout.take());
+    std::thread::spawn(move || {
+        let texts = stdout
+            .into_iter()
+            .flat_map(|stdout| BufReader::new(stdout).split(b'\n').map_while(Result::ok));
+        let mut ours = texts.filter_map(|text| {
+            serde_json::from_str::<Line>(String::from_utf8_lossy(&text).split_once(MARK)?.1).ok()
+        });
+        ours.try_for_each(|line| send.send(line).ok())
+    });
+
+    let mut doing = Doing::setting_up();
+    let (reply, silence) = loop {
+        let is_whole_device = doing.op.is_none() && !doing.case.is_empty();
+        let limit = timeout.saturating_mul(if is_whole_device { WHOLE_DEVICE } else { 1 });
+        match lines.recv_timeout(limit) {
+            Ok(Line::Doing(next)) => doing = next,
+            Ok(Line::Done(reply)) => break (Some(reply), None),
+            Err(error) => break (None, (error == RecvTimeoutError::Timeout).then_some(limit)),
+        }
+    };
+    // One that has ended keeps its own status.
+    let status = child.kill().and_then(|()| child.wait()).map_err(cannot)?;
+    let failure = match (reply, silence) {
+        (Some(reply), _) => return reply.map(Ok).map_err(Error::invalid),
+        (None, Some(limit)) => doing.failed("hang", format!("it had not finished after {limit:?}")),
+        (None, None) => doing.failed("crash", format!("its process ended with {status}")),
+    };
+    Ok(Err(Box::new((doing, failure))))
+}
