@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs what the checks need, on Debian 12 as root. Sourced by .ci/run and .ci/full.
+# Installs what the checks need, on Debian 12 as root. Sourced by .ci/run, .ci/full and scripts/matrix.
 
 tools=${ISOBIT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/isobit-ci}
 mkdir -p "$tools"
@@ -33,6 +33,12 @@ conda() {
         exit 2
     }
     once "$1" micromamba create -y -q -p "$tools/$1" -c conda-forge "${@:2}"
+}
+
+# Puts the oldest supported Rust first on the PATH, with the libraries of other systems.
+oldest_rust() {
+    conda rust rust=1.94.0 rust-std-aarch64-unknown-linux-gnu rust-std-aarch64-apple-darwin rust-std-x86_64-pc-windows-msvc
+    export PATH=$tools/rust/bin:$PATH
 }
 
 make_venv() { python3 -m venv "$1" && "$1/bin/pip" install -q "${@:2}"; }

@@ -28,6 +28,8 @@ pub trait Backend: Send + Sync {
 
     /// Opens a device. One that this machine lacks is an [`ErrorKind::Unavailable`] error.
     ///
+    /// The calling thread is in the standard floating-point mode, so threads that it starts are too.
+    ///
     /// [`ErrorKind::Unavailable`]: crate::ErrorKind::Unavailable
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>>;
 
@@ -79,7 +81,12 @@ impl DeviceOptions {
     /// An error if any setting is not among `known`.
     pub fn expect_only(&self, known: &[&str]) -> Result<()> {
         for name in self.0.keys() {
-            ensure!(known.contains(&name.as_str()), "there is no option `{name}`");
+            let others = if known.is_empty() {
+                "it has none".into()
+            } else {
+                format!("it has {}", known.join(", "))
+            };
+            ensure!(known.contains(&name.as_str()), "there is no option `{name}`; {others}");
         }
         Ok(())
     }
@@ -145,7 +152,9 @@ impl DeviceInfo {
     }
 }
 
-/// An open device.
+/// An open device. Its buffers and its steps may outlive it.
+///
+/// Failures are errors. A panic reaches the caller, or from a plug-in becomes an error.
 pub trait Driver: Any + Send + Sync {
     /// What it is.
     fn info(&self) -> DeviceInfo;
@@ -169,7 +178,7 @@ pub trait Driver: Any + Send + Sync {
         Ok(buffer)
     }
 
-    /// Prepares a whole step, so that running it is one submission with no allocation.
+    /// Prepares a whole step, so that running it can be one submission with no allocation.
     ///
     /// A backend that compiles whole graphs does so here: each launch carries its [`Call`].
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>>;
@@ -191,7 +200,7 @@ pub enum Usage {
     Intermediate,
 }
 
-/// Memory on a device.
+/// Memory on a device. Dropping it frees it.
 pub trait Buffer: Any + Send + Sync {
     /// Copies bytes to the device.
     ///
@@ -253,7 +262,7 @@ pub struct Launch {
     pub inputs: Vec<Binding>,
     /// Where the outputs go.
     pub outputs: Vec<Binding>,
-    /// The scratch memory, if the kernel asked for any.
+    /// The scratch memory, in a buffer of its own, if the kernel asked for one byte or more.
     pub scratch: Option<Binding>,
 }
 

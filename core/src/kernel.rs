@@ -109,7 +109,7 @@ impl Precision {
     }
 }
 
-/// A node as it is offered to a kernel. At least one of its outputs has elements.
+/// A node as it is offered to a kernel. At least one of its outputs has elements, but an input may have none.
 pub struct Site<'a> {
     call: &'a Call,
     constants: &'a [bool],
@@ -141,7 +141,7 @@ impl<'a> Site<'a> {
 
 /// An arrangement of a constant's bytes that suits a kernel.
 pub trait Layout: Send + Sync {
-    /// Layouts with equal keys pack alike, so their kernels share one copy on the device.
+    /// Layouts with equal keys pack alike, so their kernels share one copy on the device. It need not hold the tensor's type.
     fn key(&self) -> String;
 
     /// The size of the packed form.

@@ -16,6 +16,8 @@ mod export;
 mod load;
 mod options;
 mod status;
+#[cfg(all(test, feature = "load"))]
+mod tests;
 
 #[cfg(feature = "load")]
 pub use load::Library;

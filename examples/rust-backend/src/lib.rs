@@ -4,7 +4,7 @@
 //! memory, and the host reaches it only through a command queue. It has an exact kernel for each
 //! primitive op and for nothing else, so every other op runs as its decomposition.
 //!
-//! Linking the crate registers the backend. Its one option, `memory`, is a limit in MiB.
+//! Linking the crate registers the backend, and its shared library is a plug-in. Its one option, `memory`, is a limit in MiB.
 //!
 //! ```
 //! use isobit::{Device, DeviceOptions};
@@ -42,6 +42,8 @@ const NAME: &str = "vault";
 pub struct Vault;
 
 register_backend!(Vault);
+#[cfg(feature = "export")]
+isobit::extend::export_plugin!(Vault);
 
 impl Backend for Vault {
     fn name(&self) -> &str {

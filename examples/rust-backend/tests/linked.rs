@@ -11,8 +11,16 @@ fn open(option: &str, value: &str) -> Result<Device> {
 }
 
 #[test]
+#[ignore = "slow; scripts/matrix runs the same suite on the plug-in"]
 fn it_conforms() -> Result<()> {
     let report = Suite::new().backend("vault").run()?;
+    assert!(report.is_complete_pass(), "{report}");
+    Ok(())
+}
+
+#[test]
+fn it_gives_the_contracts_pinned_hashes() -> Result<()> {
+    let report = Suite::new().backend("vault").case("pinned-hashes").run()?;
     assert!(report.is_complete_pass(), "{report}");
     Ok(())
 }

@@ -11,15 +11,22 @@ struct Attention;
 /// `[batches, kv_heads, keys, value_size]` and `visible` is `[batches, queries]`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct AttentionShape {
+    /// The product of the batch axes.
     pub batches: usize,
+    /// The query heads.
     pub heads: usize,
+    /// The heads of keys and values, which divides `heads`.
     pub kv_heads: usize,
+    /// The queries of one head.
     pub queries: usize,
+    /// The keys of one head, hidden ones included.
     pub keys: usize,
+    /// The length of a query or a key.
     pub size: usize,
+    /// The length of a value.
     pub value_size: usize,
+    /// What scores are multiplied by.
     pub scale: f32,
 }
 

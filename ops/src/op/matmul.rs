@@ -7,11 +7,14 @@ struct Matmul;
 /// The dimensions of a matmul: for each batch, `[m, k] × [k, n]`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct MatmulShape {
+    /// The product of the output's batch axes.
     pub batches: usize,
+    /// The rows of one product.
     pub m: usize,
+    /// Its inner size, which may be 0.
     pub k: usize,
+    /// Its columns.
     pub n: usize,
     /// The distance between elements of `a` along `m` and along `k`.
     pub a_strides: [usize; 2],

@@ -54,7 +54,7 @@ impl Library {
 
     /// # Safety
     /// As for [`Self::open`].
-    unsafe fn read(table: &'static abi::Plugin, path: &Path) -> Result<Self> {
+    pub(crate) unsafe fn read(table: &'static abi::Plugin, path: &Path) -> Result<Self> {
         let mut library = Self { path: path.into(), backends: Vec::new(), kernels: Vec::new() };
         // SAFETY: the caller's duty.
         unsafe {

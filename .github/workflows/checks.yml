@@ -1,0 +1,37 @@
+name: Checks
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "0 3 * * 0"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  linux:
+    name: ${{ matrix.command }}
+    runs-on: ubuntu-latest
+    # The scripts install their tools as root, from Debian 12 and conda-forge.
+    container: rust:1.95-bookworm
+    timeout-minutes: 300
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - .ci/run --no-matrix
+          - ${{ github.event_name == 'schedule' && 'scripts/matrix all' || 'scripts/matrix quick' }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Install what the scripts start from
+        run: |
+          apt-get update -qq
+          apt-get install -y -qq python3-venv
+          rustup component add clippy rustfmt
+      - run: ${{ matrix.command }}
