@@ -49,7 +49,7 @@ cuda() { LD_LIBRARY_PATH=$(emulated_cuda debug/deps) scripts/check-gpu cuda $iso
 
 rust_example() {
     local plugin=target/debug/deps/libisobit_example_backend.so
-    scripts/check-gpu vault $isobit "" --plugin $plugin
+    scripts/check-gpu vault $isobit "device thread" --plugin $plugin
     same_hash --plugin $plugin --backend vault
 }
 
@@ -59,11 +59,14 @@ c_plugin() {
 }
 
 openblas() {
-    local plugin=target/matrix/openblas.so trace=target/matrix/openblas.json status=0 refusal
+    local plugin=target/matrix/openblas.so trace=target/matrix/openblas.json status=0 report refusal
     debian libopenblas-dev
     unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
     c_plugin openblas.c $plugin -lopenblas
-    conform --plugin $plugin --backend cpu --kernel cpu/openblas | tee /dev/stderr | grep '^openblas  *bounded'
+    report=$(conform --plugin $plugin --backend cpu --kernel cpu/openblas) || status=$?
+    echo "$report"
+    ((status == 0))
+    grep '^openblas  *bounded' <<<"$report"
     same_hash --plugin $plugin
     # In a step, 30 layers have 7 projections each, and there is one head.
     $isobit generate "Why is the sky blue?" --max-tokens 4 --plugin $plugin --allow-bounded --trace $trace | grep 'The sky is blue'

@@ -99,6 +99,11 @@ impl Tuning {
     }
 
     pub(crate) fn open(&self, backend: &str) -> Result<Device> {
+        if !self.plugins.plugin.is_empty() {
+            crate::output::note(format_args!(
+                "admitting plug-ins on {backend}; if that crashes, `isobit conform --plugin` names the kernel"
+            ));
+        }
         Device::open_in(self.plugins.registry()?, backend, &self.options(backend))
     }
 }

@@ -222,7 +222,7 @@ impl Cases {
         self.add(sizes, Coverage::Timed)
     }
 
-    /// The family cut down for admission: every kind of data at a few sizes, and a spread of the other small ones.
+    /// The family cut down: every kind of data at a few sizes, a spread of the others, and one that is large.
     pub(crate) fn sample(&self) -> Self {
         let of = |coverage, most: usize| {
             let all: Vec<_> =
@@ -233,6 +233,7 @@ impl Cases {
         let sizes = of(Coverage::Every, 2)
             .chain(of(Coverage::One, 6))
             .chain(of(Coverage::Model, 3))
+            .chain(of(Coverage::Limit, 1))
             .collect();
         Self { sizes, ..self.clone() }
     }
@@ -314,6 +315,7 @@ impl Case<'_> {
         let example = (self.family.build)(&self.sizes, &mut draw)?;
         Ok(match self.data {
             Data::Constant => example.with_some_constants(&mut draw),
+            Data::Packed => (0..example.inputs.len()).fold(example, Example::constant),
             Data::Aliased => example.with_aliases(),
             _ => example,
         })

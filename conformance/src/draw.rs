@@ -30,16 +30,18 @@ pub(crate) enum Data {
     Bits,
     /// Ordinary values, with some inputs made constants.
     Constant,
+    /// Ordinary values, with every input a constant, so that whatever can be packed is.
+    Packed,
     /// Ordinary values, with float inputs of one type all being the same tensor.
     Aliased,
 }
 
 impl Data {
-    pub(crate) const ALL: [Data; 12] = {
+    pub(crate) const ALL: [Data; 13] = {
         use Data::*;
         [
             Ordinary, Sparse, Wide, Cancelling, Offset, Tiny, Special, Edges, Ties, Bits, Constant,
-            Aliased,
+            Packed, Aliased,
         ]
     };
 

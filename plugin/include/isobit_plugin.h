@@ -23,7 +23,8 @@
 extern "C" {
 #endif
 
-/* A host loads plug-ins of its own version and of every earlier one. */
+/* A host loads plug-ins of its own version and of every earlier one. A version fixes the ops, their attributes, the set of
+ * primitives and every number below: a plug-in is never offered anything from a later version. */
 #define ISOBIT_ABI_VERSION 1
 
 /* ---- Errors ---- */

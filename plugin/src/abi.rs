@@ -160,7 +160,8 @@ pub(crate) fn numbered<T: Copy>(list: &[T], what: &str, number: u32) -> Result<T
     found.ok_or_else(|| Error::unsupported(format!("there is no {what} number {number}")))
 }
 
-/// A table from the other side, if it is long enough.
+/// A table from the other side, if it is long enough. Every table still has its size of version 1; one that grows must be
+/// copied over zeros instead.
 ///
 /// # Safety
 /// `table` is null, or points to as many bytes as its first word says, which last for `'a`.

@@ -32,7 +32,11 @@ impl Instance {
             unsafe { region.read(&mut bytes)? };
             watched.push(("a constant".into(), region.clone(), Some(bytes)));
         }
-        watched.extend(self.slots.iter().map(|region| ("an output".into(), region.clone(), None)));
+        watched.extend(
+            self.slots
+                .iter()
+                .map(|region| ("an output or scratch memory".into(), region.clone(), None)),
+        );
 
         let mut before = Vec::new();
         for (_, region, contents) in &mut watched {

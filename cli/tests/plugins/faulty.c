@@ -25,6 +25,10 @@ static IsobitStatus run(void *is_neg, const IsobitTask *task, char *error) {
     return ISOBIT_OK;
 }
 
+static IsobitStatus pack_nothing(void *state, const IsobitCall *call, size_t input, const void *tensor, void *packed, char *error) {
+    return ISOBIT_OK;
+}
+
 static IsobitStatus lower(void *is_neg, const IsobitSite *site, IsobitLowering *lowering, char *error) {
     size_t n = site->call->outputs[0]->elements;
     if (site->call->inputs[0]->dtype != ISOBIT_F32) return isobit_fail(ISOBIT_UNSUPPORTED, error, "not f32");

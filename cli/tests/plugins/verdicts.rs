@@ -68,7 +68,17 @@ fn a_kernel_that_takes_no_case_never_computes() {
     folder.json(&format!("{NEG} 8"), 0);
     folder.expect_error(&format!("{NEG} 777777 --plugin plugin.so"), "but no conformance case");
     // This size is only among the cases that the short run leaves out.
-    Folder::with(FAULTY, &[&only(65_537)]).json(&format!("{NEG} 65537"), 0);
+    Folder::with(FAULTY, &[&only(4097)]).json(&format!("{NEG} 4097"), 0);
+}
+
+#[test]
+fn admission_reaches_large_sizes_and_packed_constants() {
+    let packs_nothing = "-DON_LOWER=static IsobitLayout l = {sizeof l, 0, \"k\", 1 << 20, pack_nothing}; \
+        static const IsobitLayout *all = &l; lowering->layouts = &all, lowering->layout_count = site->call->inputs[0]->is_constant";
+    for fault in ["-DON_RUN=if (n > 60000) y[60000] = 0", packs_nothing] {
+        Folder::with(FAULTY, &[fault])
+            .expect_error(&format!("{NEG} 8 --plugin plugin.so"), "claims to be exact, and fails");
+    }
 }
 
 #[test]
@@ -105,6 +115,8 @@ fn whatever_a_kernel_does_it_fails_alone_and_the_run_goes_on() {
 fn a_crash_while_loading_or_in_a_whole_devices_check_is_reported() {
     let report = Folder::with(FAULTY, &["-DON_LOAD=abort()"]).json(CONFORM, 1);
     assert_eq!(report["results"][0]["failure"]["check"], "crash");
+    let report = Folder::with(FAULTY, &["-DON_LOAD=atexit(abort)"]).json(CONFORM, 1);
+    assert_eq!(report["results"][0]["failure"]["check"], "crash");
     let checks = "conform --backend cpu --isa scalar --case pinned-hashes --case chunked-cache";
     let report = Folder::with(FAULTY, &["-DON_RUN=abort()"]).json(checks, 1);
     assert_eq!(rows(&report, "pinned-hashes")[0]["failure"]["check"], "crash");
@@ -117,7 +129,14 @@ fn workers_report_what_one_process_does_and_passing_kernels_are_timed() {
     let line = "conform --backend reference --backend cpu --isa scalar --op exp --op cumsum --case exp/f32/99/ordinary --case cumsum/i32/2x9/bits";
     let alone: serde_json::Value =
         serde_json::from_str(&folder.run(&format!("{line} --json")).1).unwrap();
-    assert_eq!(folder.json(line, 0), alone);
+    let mut results = folder.json(line, 1)["results"].as_array().unwrap().clone();
+    assert!(
+        results.pop().unwrap()["failure"]["detail"]
+            .as_str()
+            .unwrap()
+            .starts_with("this run checks none of its kernels")
+    );
+    assert_eq!(results, *alone["results"].as_array().unwrap());
     let timed = folder.json("conform --backend cpu --isa scalar --kernel cpu/my-neg --energy", 0);
     assert_eq!(timed["energy"][0]["benchmarks"][0]["kernel"], "my-neg");
 }

@@ -7,9 +7,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use isobit_core::{Error, ErrorKind, Grade, Result};
+use isobit_core::{Error, ErrorKind, Grade, Registry, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Progress, Run, Suite, Task, run_all};
@@ -73,6 +73,8 @@ struct Reply {
     outcomes: Vec<Outcome>,
     devices: Vec<(String, String)>,
     tasks: Vec<Task>,
+    /// The backend and the name of each kernel that is not linked.
+    loaded: Vec<[String; 2]>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -110,7 +112,14 @@ impl Suite {
     #[doc(hidden)]
     pub fn serve(make: impl FnOnce() -> Result<Self>) {
         let work = || {
-            let request = serde_json::from_reader(std::io::stdin().lock());
+            let request = serde_json::from_str(
+                &std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default(),
+            );
+            // Stdin closes when whoever asked has gone, which a kernel that hangs would not notice.
+            std::thread::spawn(|| {
+                std::io::stdin().lines().for_each(drop);
+                std::process::exit(2)
+            });
             let Request { task, culprits } =
                 request.map_err(|error| Error::invalid(format!("not a request: {error}")))?;
             let suite = make()?;
@@ -120,12 +129,18 @@ impl Suite {
             });
             let (targets, absent) = suite.open(&registry)?;
             let run = Run { culprits: Some(&culprits), ..Run::new(&suite, &registry, targets)? };
+            let linked: Vec<_> =
+                Registry::linked()?.kernels().iter().map(|kernel| kernel.id()).collect();
+            let loaded = registry.kernels().iter().filter(|kernel| !linked.contains(&kernel.id()));
+            let loaded =
+                loaded.map(|kernel| [kernel.backend(), kernel.name()].map(String::from)).collect();
             let reply = match task {
                 Some(task) => Reply { outcomes: run.perform(&task)?, ..Reply::default() },
                 None => run.check_names().map(|()| Reply {
                     outcomes: absent,
                     devices: run.devices(),
                     tasks: run.tasks(),
+                    loaded,
                 })?,
             };
             run.announce(Doing::setting_up);
@@ -143,7 +158,7 @@ impl Suite {
         timeout: Duration,
         progress: impl Fn(&Progress<'_>) + Sync,
     ) -> Result<Report> {
-        let Reply { mut outcomes, devices, tasks } =
+        let Reply { mut outcomes, devices, tasks, loaded } =
             match ask(worker(), &Request { task: None, culprits: Vec::new() }, timeout)? {
                 Ok(reply) => reply,
                 Err(lost) => {
@@ -161,6 +176,17 @@ impl Suite {
                     Err(lost) => *lost,
                 };
                 failures.push(failure);
+                let others = devices
+                    .iter()
+                    .map(|(name, _)| name)
+                    .filter(|&name| *name != doing.device && doing.kernel.is_some());
+                for other in others.filter(|other| backend_of(other) == backend_of(&doing.device)) {
+                    let reason = Status::Skipped(format!("it was lost on {}", doing.device));
+                    failures.push(Outcome {
+                        op: doing.op.clone(),
+                        ..Outcome::new(other, &doing.row, reason)
+                    });
+                }
                 if doing.case.is_empty() {
                     return Ok(failures);
                 }
@@ -176,6 +202,21 @@ impl Suite {
             outcomes.extend(run_all(stage, &perform, &progress)?);
             before += stage.len();
         }
+        let is_loaded = |outcome: &Outcome| {
+            loaded.iter().any(|[backend, name]| {
+                backend == backend_of(&outcome.device) && *name == outcome.name
+            })
+        };
+        if !outcomes.iter().any(is_loaded)
+            && !tasks.iter().any(|task| matches!(task, Task::Device(_)))
+        {
+            let ids: Vec<_> = loaded.iter().map(|id| id.join("/")).collect();
+            let detail =
+                format!("this run checks none of its kernels, which are {}", ids.join(", "));
+            outcomes.push(
+                Doing::whole("plug-in", "kernels", "", String::new()).failed("reach", detail),
+            );
+        }
         let mut energy = Vec::new();
         if self.energy {
             let registry = self.ungated()?;
@@ -184,6 +225,11 @@ impl Suite {
         }
         Ok(Report::new(self.seed, devices, outcomes, energy))
     }
+}
+
+/// A device's name starts with its backend's.
+fn backend_of(device: &str) -> &str {
+    device.split(' ').next().unwrap_or(device)
 }
 
 /// A worker's reply, or what it was doing when it was lost, and that as a failure.
@@ -197,10 +243,10 @@ fn ask(
     };
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(cannot)?;
     // A worker that has died already is found out below.
-    let _ = child
-        .stdin
-        .take()
-        .map(|stdin| serde_json::to_writer(std::io::BufWriter::new(stdin), request));
+    let mut stdin = child.stdin.take();
+    let _ = stdin
+        .as_mut()
+        .map(|stdin| writeln!(stdin, "{}", serde_json::to_string(request).unwrap_or_default()));
     let ((send, lines), stdout) = (mpsc::channel(), child.stdout.take());
     std::thread::spawn(move || {
         let texts = stdout
@@ -212,22 +258,27 @@ fn ask(
         ours.try_for_each(|line| send.send(line).ok())
     });
 
-    let mut doing = Doing::setting_up();
-    let (reply, silence) = loop {
+    let (mut doing, mut reply) = (Doing::setting_up(), None);
+    let silence = loop {
         let is_whole_device = doing.op.is_none() && !doing.case.is_empty();
         let limit = timeout.saturating_mul(if is_whole_device { WHOLE_DEVICE } else { 1 });
         match lines.recv_timeout(limit) {
             Ok(Line::Doing(next)) => doing = next,
-            Ok(Line::Done(reply)) => break (Some(reply), None),
-            Err(error) => break (None, (error == RecvTimeoutError::Timeout).then_some(limit)),
+            Ok(Line::Done(result)) => reply = Some(result),
+            Err(error) => break (error == RecvTimeoutError::Timeout).then_some(limit),
         }
     };
-    // One that has ended keeps its own status.
+    // A process that has closed stdout is ending, or has already.
+    let deadline = Instant::now() + if silence.is_some() { Duration::ZERO } else { timeout };
+    while child.try_wait().map_err(cannot)?.is_none() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     let status = child.kill().and_then(|()| child.wait()).map_err(cannot)?;
     let failure = match (reply, silence) {
-        (Some(reply), _) => return reply.map(Ok).map_err(Error::invalid),
-        (None, Some(limit)) => doing.failed("hang", format!("it had not finished after {limit:?}")),
-        (None, None) => doing.failed("crash", format!("its process ended with {status}")),
+        (Some(Err(error)), _) => return Err(Error::invalid(error)),
+        (Some(Ok(reply)), None) if status.success() => return Ok(Ok(reply)),
+        (_, Some(limit)) => doing.failed("hang", format!("it had not finished after {limit:?}")),
+        (_, None) => doing.failed("crash", format!("its process ended with {status}")),
     };
     Ok(Err(Box::new((doing, failure))))
 }
