@@ -45,7 +45,17 @@ def main() -> int:
     hashes, sources = set(), set()
     for number in range(args.rounds):
         for name in sorted(arms, reverse=number % 2 == 1):
-            result = run([args.isobit, "generate", PROMPT, "--max-tokens", "128", "--json", *arms[name]])[0]
+            result = run(
+                [
+                    args.isobit,
+                    "generate",
+                    PROMPT,
+                    "--max-tokens",
+                    "128",
+                    "--json",
+                    *arms[name],
+                ]
+            )[0]
             rates[name].append(result["decode_tok_s"])
             hashes.add(result["hash"])
             if result["energy"]:
@@ -54,7 +64,9 @@ def main() -> int:
     for name, found in rates.items():
         print(f"{name:<12} {summary(found)} tokens/s")
     metered, plain = (statistics.median(found) for found in rates.values())
-    print(f"metering takes {plain / metered:.3f} times as long; {len(hashes)} hash, labelled {', '.join(sources)}")
+    print(
+        f"metering takes {plain / metered:.3f} times as long; {len(hashes)} hash, labelled {', '.join(sources)}"
+    )
     return int(len(hashes) != 1 or sources != {"measured"})
 
 

@@ -41,11 +41,29 @@ bochs() {
 wgpu() {
     export VK_ICD_FILENAMES=${vulkan[$1]}
     scripts/check-gpu wgpu $isobit "$@"
-    cargo test --locked --workspace --lib --test gpu -- --ignored
+    cargo test --locked --workspace --lib --test gpu -- --ignored --skip coremltools
     if [[ $1 == "Mesa 26.2.3" ]]; then same_hash --backend wgpu; fi
 }
 
 cuda() { LD_LIBRARY_PATH=$(emulated_cuda debug/deps) scripts/check-gpu cuda $isobit emulator "$@"; }
+
+use_evaluator() {
+    venv coremltools coremltools==9.0 numpy==2.2.6
+    export ISOBIT_EVALUATOR=$tools/coremltools/bin/python
+}
+
+# Ops that have no lowering are skipped, but every lowering must pass.
+ane() {
+    use_evaluator
+    conform --backend ane --evaluator "$ISOBIT_EVALUATOR" "$@"
+    cargo test --locked --workspace --lib -- --ignored coremltools
+    cargo test --locked --workspace --test ane -- --ignored --skip real_models
+}
+
+ane_real_models() {
+    use_evaluator
+    cargo test --locked --workspace --test ane -- --ignored --nocapture real_models
+}
 
 rust_example() {
     local plugin=target/debug/deps/libisobit_example_backend.so
@@ -92,7 +110,7 @@ gpu_example() {
 feature_alone() {
     local flags=(--locked -p isobit --no-default-features --features "${1/none/}") found
     local -A marks=(
-        [none]="" [cpu]="isobit-backend-cpu" [cuda]="cudarc libloading nvml-wrapper" [wgpu]="libloading nvml-wrapper wgpu"
+        [none]="" [ane]="prost" [cpu]="isobit-backend-cpu" [cuda]="cudarc libloading nvml-wrapper" [wgpu]="libloading nvml-wrapper wgpu"
         [conformance]="isobit-conformance minijinja" [plugins]="isobit-conformance libloading minijinja"
         [models]="minijinja tokenizers" [hub]="minijinja tokenizers ureq"
     )
@@ -107,7 +125,7 @@ feature_alone() {
 type_check() {
     oldest_rust
     CARGO_TARGET_DIR=target/arm cargo clippy --locked --target "$1" -p isobit -p isobit-core --no-default-features \
-        --features cpu,cuda,wgpu,plugins,models,blake3/pure -- -D warnings
+        --features cpu,cuda,wgpu,ane,plugins,models,blake3/pure -- -D warnings
 }
 
 # outside FEATURES BACKENDS

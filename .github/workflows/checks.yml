@@ -35,3 +35,15 @@ jobs:
           apt-get install -y -qq python3-venv
           rustup component add clippy rustfmt
       - run: ${{ matrix.command }}
+
+  # Hosted Macs are virtual machines with no Neural Engine, so there Core ML computes on the CPU.
+  macos:
+    name: Core ML
+    runs-on: macos-15
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup update stable
+      - run: cargo run --locked -p isobit-cli -- devices
+      - run: cargo run --locked -p isobit-cli -- conform --backend ane --sample
+      - run: cargo test --locked -p isobit-cli --test ane -- --include-ignored --nocapture

@@ -38,6 +38,9 @@ pub(crate) struct Tuning {
     /// GPU of the cuda backend, by index [default: 0]
     #[arg(long, value_name = "N")]
     device: Option<u16>,
+    /// For the ane backend, compute with coremltools in this Python, and not with Core ML
+    #[arg(long, value_name = "PYTHON")]
+    evaluator: Option<String>,
     /// An option of a plug-in's backend; may be repeated
     #[arg(long, value_name = "KEY=VALUE", requires = "plugin", value_parser = key_and_value)]
     option: Vec<(String, String)>,
@@ -83,6 +86,7 @@ impl Tuning {
             ("cpu", "isa", self.isa.clone()),
             ("wgpu", "adapter", self.adapter.clone()),
             ("wgpu", "arithmetic", self.arithmetic.clone()),
+            ("ane", "evaluator", self.evaluator.clone()),
             ("cuda", "device", self.device.map(|index| index.to_string())),
         ];
         let given = given.into_iter().filter(|(owner, ..)| *owner == backend);

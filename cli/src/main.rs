@@ -49,6 +49,8 @@ enum Command {
     Bench(bench::Bench),
     Energy(energy::Energy),
     Export(export::Export),
+    #[cfg(feature = "ane")]
+    Chain(commands::chain::Chain),
     Devices(devices::Devices),
 }
 
@@ -64,6 +66,8 @@ fn main() -> ExitCode {
         Command::Bench(command) => command.run(),
         Command::Energy(command) => command.run(),
         Command::Export(command) => command.run(),
+        #[cfg(feature = "ane")]
+        Command::Chain(command) => command.run(),
         Command::Devices(command) => command.run(),
     };
     result.unwrap_or_else(|error| {

@@ -17,9 +17,18 @@ pub(crate) struct ModelSource {
     /// A Hugging Face id, a folder, a GGUF file, random:tiny or random:135m
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
-    /// The most tokens in a sequence [default: the model's limit, up to 8192]
+    /// The most tokens in a sequence [default: the model's limit, up to 8192, or 1024 on ane]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
+    /// For the ane backend, the most MiB of weights in a shard [default: 900]
+    #[arg(long, value_name = "N", value_parser = mebibytes)]
+    shard_mb: Option<usize>,
+}
+
+/// Gives bytes.
+fn mebibytes(text: &str) -> Result<usize, &'static str> {
+    let size = text.parse().ok().filter(|&size: &f64| size >= 0.0);
+    size.map(|size| (size * 1048576.0) as usize).ok_or("give a number, 0 or more")
 }
 
 impl ModelSource {
@@ -28,7 +37,8 @@ impl ModelSource {
     }
 
     pub(crate) fn options(&self, compile: CompileOptions) -> ModelOptions {
-        self.context.into_iter().fold(loading(compile), ModelOptions::context)
+        let options = self.context.into_iter().fold(loading(compile), ModelOptions::context);
+        self.shard_mb.into_iter().fold(options, ModelOptions::shard_bytes)
     }
 }
 
@@ -59,13 +69,13 @@ impl ModelArgs {
     fn load_on(&self, device: &Device, for_receipts: bool) -> Result<Model> {
         let options = self.source.options(self.device.compile()).for_receipts(for_receipts);
         let model = Model::load_with(&self.source.model, device, &options)?;
-        note_bounded(model.decode_program());
+        note_bounded(&model.bounded_kernels());
         Ok(model)
     }
 }
 
-pub(crate) fn note_bounded(program: &isobit::Program) {
-    let bounded = program.plan().bounded_kernels().join(", ");
+pub(crate) fn note_bounded(kernels: &[String]) {
+    let bounded = kernels.join(", ");
     if !bounded.is_empty() {
         output::note(format_args!(
             "note: results are not exact, since these bounded kernels run: {bounded}"

@@ -18,11 +18,12 @@
 //!
 //! | Module | Cargo feature | For |
 //! |---|---|---|
-//! | the root | `cpu`, `wgpu` and `cuda` add those backends | Graphs, devices and traces |
+//! | the root | `cpu`, `wgpu`, `cuda` and `ane` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
 //! | [`energy`] | `wgpu` and `cuda` add NVIDIA's meter | Joules and timelines |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
+//! | `ane` | `ane` | Folders of Core ML shards |
 //! | `plugins` | `plugins` | Loading kernels and backends from shared libraries |
 //! | [`extend`] | | Writing an op, a kernel or a backend |
 
@@ -44,6 +45,8 @@ pub use isobit_runtime::{
     CompileOptions, Device, Instance, NodeTrace, OpTime, Plan, Program, State, Trace,
 };
 
+#[cfg(not(feature = "ane"))]
+isobit_core::register_entry!(Absent, *"ane");
 #[cfg(not(feature = "cpu"))]
 isobit_core::register_entry!(Absent, *"cpu");
 #[cfg(not(feature = "cuda"))]
@@ -72,6 +75,12 @@ pub mod train {
         Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
     };
     pub use isobit_training::{Clip, Init, Optimizer, Update};
+}
+
+/// Apple's Neural Engine: a [`Chain`](ane::Chain) runs the shards that `Model::export_coreml` writes.
+#[cfg(feature = "ane")]
+pub mod ane {
+    pub use isobit_backend_ane::{Chain, ChainInput, ChainStep, Placement};
 }
 
 /// Joules, each figure with its source: [record](Device::record) a device's steps, or read its [meter](Device::meter).
@@ -132,3 +141,7 @@ struct Manual;
 #[cfg(all(doctest, feature = "wgpu"))]
 #[doc = include_str!("../../docs/wgpu.md")]
 struct WgpuManual;
+
+#[cfg(all(doctest, feature = "ane", feature = "models"))]
+#[doc = include_str!("../../docs/ane.md")]
+struct AneManual;

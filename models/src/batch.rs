@@ -114,7 +114,7 @@ impl Batch {
     fn advance(&mut self) -> bool {
         let slots = self.fill_slots();
         let numbers: Vec<usize> = slots.iter().filter_map(|&slot| self.slots[slot].1).collect();
-        // A prompt is read alone, since it has rows enough of its own.
+        // A prompt is read alone, since it has rows enough of its own. Shards take one sequence at a time.
         for (&slot, &number) in slots.iter().zip(&numbers) {
             let (conversation, Some(completion)) =
                 (&mut self.slots[slot].0, self.completions.get_mut(&number))
@@ -122,7 +122,9 @@ impl Batch {
                 continue;
             };
             conversation.follow_weights();
-            if completion.sequence.len() > conversation.cached().len() + 1 {
+            if completion.sequence.len() > conversation.cached().len() + 1
+                || self.model.sharded().is_some()
+            {
                 let token = conversation.advance(completion).transpose();
                 conversation.release_memory();
                 token.into_iter().for_each(|token| self.report(number, token));

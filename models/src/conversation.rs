@@ -6,6 +6,7 @@ use isobit_runtime::{Instance, State};
 use crate::attention::in_slots;
 use crate::completion::Draw;
 use crate::recent::Recent;
+use crate::sharded::Sequence;
 use crate::step::{self, Head};
 use crate::{Completion, GenerateOptions, Generation, Message, Model, Token};
 
@@ -24,6 +25,8 @@ pub struct Conversation {
     pub(crate) model: Model,
     /// Made at the first step.
     state: Option<State>,
+    /// In its place, if the model is sharded.
+    sequence: Option<Sequence>,
     /// Which of the state's caches is its own.
     slot: usize,
     /// That of the weights that filled the cache.
@@ -35,7 +38,15 @@ pub struct Conversation {
 impl Conversation {
     pub(crate) fn new(model: &Model) -> Self {
         let (revision, instances) = (model.revision(), Recent::new(CACHED_INSTANCES));
-        Self { model: model.clone(), state: None, slot: 0, revision, instances, cached: Vec::new() }
+        Self {
+            model: model.clone(),
+            state: None,
+            sequence: None,
+            slot: 0,
+            revision,
+            instances,
+            cached: Vec::new(),
+        }
     }
 
     /// One whose cache is among others in `state`.
@@ -162,17 +173,27 @@ impl Conversation {
         head: Head,
         extra: Option<(&'static str, Tensor)>,
     ) -> Result<&Instance> {
+        let (rows, inputs) = match self.model.sharded() {
+            Some(sharded) => {
+                let rows = head.rows(tokens.len());
+                (
+                    rows,
+                    vec![(
+                        "rows".into(),
+                        sharded.feed(&mut self.sequence, tokens, self.cached.len(), rows)?,
+                    )],
+                )
+            }
+            None => (tokens.len(), step::inputs(&[(tokens, self.cached.len())])?),
+        };
         let state = self.state.take().map_or_else(|| self.model.new_state(), Ok)?;
         let state = self.state.insert(state);
-        let bind = || {
-            self.model
-                .program(tokens.len(), &head)?
-                .bind_renamed(state, |name| in_slots(name, &[self.slot]))
+        let bind = || match self.model.program(rows, &head)? {
+            on_host if self.model.sharded().is_some() => on_host.instance(),
+            program => program.bind_renamed(state, |name| in_slots(name, &[self.slot])),
         };
-        let instance = self.instances.get_or((tokens.len(), head.clone()), bind)?;
-        step::inputs(&[(tokens, self.cached.len())])?
-            .iter()
-            .try_for_each(|(name, tensor)| instance.set(name, tensor))?;
+        let instance = self.instances.get_or((rows, head.clone()), bind)?;
+        inputs.iter().try_for_each(|(name, tensor)| instance.set(name, tensor))?;
         extra.map(|(name, tensor)| instance.set(name, &tensor)).transpose()?;
         instance.step()?;
         self.model.expect_revision(self.revision)?;

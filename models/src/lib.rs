@@ -9,6 +9,7 @@
 //! | `architecture` | Llama, Qwen2, Qwen3 and GPT-2 |
 //! | `network`, `attention`, `parameters` | The layers that those are written in, and their tensors |
 //! | `step` | The graph of one step of generation |
+//! | `sharded` | The same on the Neural Engine |
 //! | `trainable`, `train`, `save` | Weights that can change, fine-tuning, and writing a folder |
 //! | `folder`, `config`, `weights`, `data_file` | Reading a Hugging Face folder |
 //! | `gguf` | Reading a GGUF file as such a folder |
@@ -37,6 +38,8 @@ mod random;
 mod receipt;
 mod recent;
 mod save;
+#[cfg_attr(not(feature = "ane"), path = "sharded_absent.rs")]
+mod sharded;
 mod step;
 mod text;
 mod train;

@@ -15,6 +15,7 @@ use crate::folder::{Documents, Folder};
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::recent::Recent;
+use crate::sharded::Sharded;
 use crate::step::{self, Head};
 use crate::text::Tokenizer;
 use crate::weights::{Safetensors, Weights};
@@ -56,6 +57,7 @@ struct Loaded {
     text: Arc<Text>,
     device: Device,
     compile: CompileOptions,
+    sharded: Option<Sharded>,
     /// Greedy decoding. Holding it keeps the packed weights on the device.
     decode: Program,
     programs: Mutex<Recent<(usize, Head), Program>>,
@@ -75,7 +77,7 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let parts = read(model.as_ref(), options)?;
+        let parts = read(model.as_ref(), &Sharded::options(device, options))?;
         let files = match &parts.network.parameters {
             Parameters::Fixed(weights, _) if options.for_receipts => weights.files(),
             _ => Vec::new(),
@@ -85,7 +87,7 @@ impl Model {
             let hash = || files.iter().try_for_each(|(_, file)| file.hash().map(drop));
             let _thread =
                 (!files.is_empty()).then(|| std::thread::Builder::new().spawn_scoped(scope, hash));
-            Self::new(parts, device, &options.compile)
+            Self::new(parts, device, &options.compile, options.shard_bytes)
         })
     }
 
@@ -93,13 +95,32 @@ impl Model {
         Parts { network, text }: Parts,
         device: &Device,
         compile: &CompileOptions,
+        shard_bytes: Option<usize>,
     ) -> Result<Self> {
-        let decode =
-            device.compile_with(&step::graph(&network, network.context, 1, &greedy())?, compile)?;
+        let sharded = Sharded::new(&network, device, compile, shard_bytes)?;
+        let decode = match &sharded {
+            Some(sharded) => sharded.host.compile(&step::from_logits(
+                network.config.vocabulary,
+                1,
+                &greedy(),
+            )?)?,
+            None => device
+                .compile_with(&step::graph(&network, network.context, 1, &greedy())?, compile)?,
+        };
         let (device, compile) = (device.clone(), compile.clone());
-        let bounded = Mutex::new(decode.plan().bounded_kernels().into_iter().collect());
+        let in_shards = sharded.iter().flat_map(|sharded| sharded.kernels.clone());
+        let bounded = Mutex::new(in_shards.chain(decode.plan().bounded_kernels()).collect());
         let programs = Mutex::new(Recent::new(CACHED_PROGRAMS));
-        Ok(Self(Arc::new(Loaded { network, text, device, compile, decode, programs, bounded })))
+        Ok(Self(Arc::new(Loaded {
+            network,
+            text,
+            device,
+            compile,
+            sharded,
+            decode,
+            programs,
+            bounded,
+        })))
     }
 
     /// Starts a sequence with an empty cache of its own.
@@ -175,7 +196,8 @@ impl Model {
         ))
     }
 
-    /// The program that decodes one token greedily. Its plan shows the kernels in use.
+    /// The program that decodes one token greedily. Its plan shows the kernels in use. On `ane` it is only the
+    /// sampling, which the host does.
     pub fn decode_program(&self) -> &Program {
         &self.0.decode
     }
@@ -187,6 +209,10 @@ impl Model {
 
     pub(crate) fn network(&self) -> &Network {
         &self.0.network
+    }
+
+    pub(crate) fn sharded(&self) -> Option<&Sharded> {
+        self.0.sharded.as_ref()
     }
 
     pub(crate) fn text(&self) -> &Arc<Text> {
@@ -224,7 +250,12 @@ impl Model {
         if (tokens, head) == (1, &greedy()) {
             return Ok(self.0.decode.clone());
         }
-        let compile = || self.compile(&step::graph(&self.0.network, self.context(), tokens, head)?);
+        let compile = || match self.sharded() {
+            Some(sharded) => {
+                sharded.host.compile(&step::from_logits(self.vocabulary(), tokens, head)?)
+            }
+            None => self.compile(&step::graph(&self.0.network, self.context(), tokens, head)?),
+        };
         self.0
             .programs
             .lock()
@@ -256,7 +287,7 @@ impl Model {
     }
 }
 
-fn read(model: &Path, options: &ModelOptions) -> Result<Parts> {
+pub(crate) fn read(model: &Path, options: &ModelOptions) -> Result<Parts> {
     let random = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX));
     let (folder, weights): (_, Box<dyn Weights>) = match random {
         Some(name) => (random::folder(name)?, Box::new(random::RandomWeights)),

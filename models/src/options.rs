@@ -11,6 +11,7 @@ use isobit_runtime::CompileOptions;
 pub struct ModelOptions {
     pub(crate) context: Option<usize>,
     pub(crate) context_up_to: Option<usize>,
+    pub(crate) shard_bytes: Option<usize>,
     pub(crate) for_receipts: bool,
     pub(crate) compile: CompileOptions,
     pub(crate) on_download: Option<Arc<OnDownload>>,
@@ -47,6 +48,12 @@ impl ModelOptions {
     #[must_use]
     pub fn context_up_to(self, tokens: usize) -> Self {
         Self { context: None, context_up_to: Some(tokens), ..self }
+    }
+
+    /// On `ane`, the most bytes of weights in a shard, which always holds at least one layer. The default is 900 MiB.
+    #[must_use]
+    pub fn shard_bytes(self, bytes: usize) -> Self {
+        Self { shard_bytes: Some(bytes), ..self }
     }
 
     /// Hashes the model's files on another thread as it loads. A receipt otherwise does that when it is first made or

@@ -22,6 +22,16 @@ pub(crate) enum Head {
 }
 
 impl Head {
+    /// How many of a sequence's last `tokens` it needs logits for.
+    pub(crate) fn rows(&self, tokens: usize) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Logits | Self::Score => tokens,
+            Self::Next(_) => 1,
+            Self::Replay(rows, _) => *rows,
+        }
+    }
+
     fn sequences(&self) -> usize {
         if let Self::Next(each) = self { each.len() } else { 1 }
     }
@@ -52,28 +62,46 @@ pub(crate) fn graph(
     };
     let caches = (0..sequences).map(cache).collect::<Result<_>>()?;
     let hidden = network.hidden(&mut g, ids, Span { sequences, positions, caches })?;
+    add_head(g, hidden, tokens, head, &|g, hidden| network.logits(g, hidden))
+}
+
+/// The head alone, for one sequence whose input `rows` holds the logits of its last `tokens`.
+pub(crate) fn from_logits(vocabulary: usize, tokens: usize, head: &Head) -> Result<Graph> {
+    let mut g = Graph::new();
+    let rows = g.input("rows", DType::F32, [tokens, vocabulary])?;
+    add_head(g, rows, tokens, head, &|_, rows| Ok(rows))
+}
+
+fn add_head(
+    mut g: Graph,
+    hidden: Value,
+    tokens: usize,
+    head: &Head,
+    logits: &dyn Fn(&mut Graph, Value) -> Result<Value>,
+) -> Result<Graph> {
+    let (sequences, width) = (head.sequences(), g.ty(hidden)?.row_len());
     match head {
         Head::None => {}
         Head::Logits => {
-            let logits = network.logits(&mut g, hidden)?;
+            let logits = logits(&mut g, hidden)?;
             g.output("logits", logits)?;
         }
         Head::Score => {
             let (logits, targets) =
-                (network.logits(&mut g, hidden)?, g.input("targets", DType::I32, [tokens])?);
+                (logits(&mut g, hidden)?, g.input("targets", DType::I32, [tokens])?);
             output_logprobs(&mut g, logits, targets)?;
         }
         Head::Next(each) => {
-            let split = g.reshape(hidden, &[sequences, tokens, network.config.width])?;
+            let split = g.reshape(hidden, &[sequences, tokens, width])?;
             let last = g.slice(split, 1, tokens as i64 - 1, tokens as i64)?;
-            let last = g.reshape(last, &[sequences, network.config.width])?;
-            let logits = network.logits(&mut g, last)?;
+            let last = g.reshape(last, &[sequences, width])?;
+            let logits = logits(&mut g, last)?;
             let token = output_draws(&mut g, logits, each)?;
             output_logprobs(&mut g, logits, token)?;
         }
         Head::Replay(rows, sampling) => {
             let last = g.slice(hidden, 0, (tokens - rows) as i64, tokens as i64)?;
-            let logits = network.logits(&mut g, last)?;
+            let logits = logits(&mut g, last)?;
             output_draws(&mut g, logits, &vec![*sampling; *rows])?;
             let largest = g.max(logits, -1)?;
             g.output("largest", largest)?;

@@ -13,11 +13,13 @@ use crate::{Model, ModelOptions};
 impl Model {
     /// A copy whose weights are f32 [state](Self::weights) on the device. It gives the same bits until they change.
     pub fn trainable(&self) -> Result<Self> {
+        ensure!(self.sharded().is_none(), "ane needs constant weights, so it cannot train");
         let network = live(self.network(), self.device())?;
         Self::new(
             Parts { network, text: self.text().clone() },
             self.device(),
             self.compile_options(),
+            None,
         )
     }
 
@@ -33,7 +35,7 @@ impl Model {
         let mut g = Graph::new();
         let tokens = g.input("tokens", isobit_core::DType::I32, [1, 1])?;
         network.forward(&mut g, tokens)?;
-        Self::new(Parts { network: live(&network, device)?, text }, device, &options.compile)
+        Self::new(Parts { network: live(&network, device)?, text }, device, &options.compile, None)
     }
 
     /// A [trainable](Self::trainable) model's weights, by their Hugging Face names. Bind a graph that holds the model

@@ -22,6 +22,11 @@ impl CompileOptions {
         Self { allow_bounded: allow, ..self }
     }
 
+    /// Whether bounded kernels may run.
+    pub fn allows_bounded(&self) -> bool {
+        self.allow_bounded
+    }
+
     /// Offers nodes to the kernel with this id, such as `cpu/matmul`, before any other.
     #[must_use]
     pub fn pin(mut self, kernel: &str) -> Self {

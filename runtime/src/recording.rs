@@ -40,6 +40,16 @@ impl Device {
         lock(self.logs()).push(log.clone());
         Ok(Recording { device: self.clone(), meter, window, log })
     }
+
+    /// Adds to its recordings a step that was run by other means than an [`Instance`].
+    #[doc(hidden)]
+    pub fn note_step(&self, time: Duration, cost: isobit_core::Cost) {
+        for log in lock(self.logs()).iter() {
+            let mut log = lock(log);
+            log.activity += Activity::new(time, cost);
+            log.count += 1;
+        }
+    }
 }
 
 impl Recording {

@@ -36,6 +36,9 @@ pub(crate) struct Conform {
     /// Every kind of data at every size and thread count, and the largest shapes
     #[arg(long)]
     thorough: bool,
+    /// Only a sample of the cases, for a device that is very slow
+    #[arg(long, conflicts_with_all = ["thorough", "energy", "sweep"])]
+    sample: bool,
     /// Also time and meter each kernel that passes
     #[arg(long)]
     energy: bool,
@@ -78,6 +81,7 @@ impl Conform {
             .replay_with(paths.iter().flat_map(|path| ["--plugin", path]))
             .seed(self.seed)
             .thorough(self.thorough)
+            .sample(self.sample)
             .energy(self.energy);
         let suite = names.fold(suite, |suite, name| suite.options(name, self.tuning.options(name)));
         let suite = self.backend.iter().fold(suite, |suite, backend| suite.backend(backend));

@@ -17,6 +17,9 @@ enum Format {
     Wgsl,
     /// The kernels of the cuda backend
     Ptx,
+    /// A model as the shards of the ane backend
+    #[cfg(feature = "ane")]
+    Coreml,
     /// isobit_plugin.h, for writing a plug-in in C
     Header,
 }
@@ -24,7 +27,7 @@ enum Format {
 /// Write the code that a backend would run, which needs no GPU, or the header for plug-ins
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without --op or --all, it writes the model's steps into DIR/decode and DIR/prefill.\n\n\
+    after_help = "For wgsl and ptx, without --op or --all, it writes the model's steps into DIR/decode and DIR/prefill.\n\n\
 Examples:\n  isobit export wgsl --model random:tiny -o shaders\n  \
 isobit export ptx --op matmul --shape 512x576 --shape 576x1536:bf16:constant -o shaders"
 )]
@@ -56,6 +59,8 @@ impl Export {
         let backend = match self.format {
             Format::Wgsl => "wgpu",
             Format::Ptx => "cuda",
+            #[cfg(feature = "ane")]
+            Format::Coreml => return self.write_shards(),
             Format::Header => {
                 return self.write([(
                     self.output.join("isobit_plugin.h"),
@@ -89,6 +94,30 @@ impl Export {
             Draft::new(&path)?.finish(|file| file.write_all(&bytes))?;
             output::print_line(path.display())?;
         }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    #[cfg(feature = "ane")]
+    fn write_shards(&self) -> Result<ExitCode> {
+        if self.all
+            || self.arithmetic.is_some()
+            || self.single.workload(1, Tensor::zeros)?.is_some()
+        {
+            return Err(Error::invalid(
+                "coreml exports only whole models, so it takes no --all, --op or --arithmetic",
+            ));
+        }
+        isobit::models::Model::export_coreml(
+            &self.model.model,
+            &self.model.options(CompileOptions::new()),
+            &self.output,
+        )?;
+        let written =
+            self.output.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        written
+            .collect::<std::collections::BTreeSet<_>>()
+            .iter()
+            .try_for_each(|path| output::print_line(path.display()))?;
         Ok(ExitCode::SUCCESS)
     }
 

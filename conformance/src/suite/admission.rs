@@ -4,7 +4,7 @@ use isobit_core::{DeviceOptions, Kernel, Result};
 use isobit_runtime::Device;
 
 use super::{Run, Suite, Target, run_all};
-use crate::{Cases, Failure, Outcome};
+use crate::{Failure, Outcome};
 
 impl Suite {
     /// Checks kernels of one backend on the device that `options` opens, and gives those that fail.
@@ -28,16 +28,15 @@ impl Suite {
                 .map(open)
                 .collect::<Result<_>>()?,
         };
-        let failures = |kernels: Vec<String>, choose: fn(&Cases) -> Cases| {
-            let suite = Self { kernels, ..self.clone() };
-            let mut run = Run::new(&suite, &registry, vec![target.clone()])?;
-            run.families = run.families.iter().map(choose).collect();
+        let failures = |kernels: Vec<String>, sample: bool| {
+            let suite = Self { kernels, sample, ..self.clone() };
+            let run = Run::new(&suite, &registry, vec![target.clone()])?;
             let mut outcomes = run_all(&run.tasks(), &|task| run.perform(task), &|_| ())?;
             outcomes.retain(|outcome| outcome.failure().is_some());
             Ok(outcomes)
         };
         let failed: Vec<Outcome> =
-            failures(kernels.iter().map(|kernel| kernel.id()).collect(), Cases::sample)?;
+            failures(kernels.iter().map(|kernel| kernel.id()).collect(), true)?;
         if failed.is_empty()
             || !failed.iter().filter_map(Outcome::failure).all(Failure::is_unreached)
         {
@@ -45,7 +44,7 @@ impl Suite {
         }
         failures(
             failed.iter().map(|outcome| format!("{backend}/{}", outcome.name)).collect(),
-            Cases::clone,
+            false,
         )
     }
 }

@@ -42,6 +42,7 @@ pub struct Suite {
     extra: Vec<Cases>,
     seed: u64,
     thorough: bool,
+    sample: bool,
     energy: bool,
     replay_with: Vec<String>,
 }
@@ -122,6 +123,12 @@ impl Suite {
     #[must_use]
     pub fn thorough(self, thorough: bool) -> Self {
         Self { thorough, ..self }
+    }
+
+    /// Runs only the sample of each op's cases that admission does, for a device that is very slow.
+    #[must_use]
+    pub fn sample(self, sample: bool) -> Self {
+        Self { sample, ..self }
     }
 
     /// Also times and meters each kernel that passes, for [`Report::energy`].

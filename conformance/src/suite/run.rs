@@ -62,15 +62,11 @@ impl<'a> Run<'a> {
             // A wrong energy model is found before the checks, not after them.
             targets.iter().try_for_each(|target| target.device.meter().map(drop))?;
         }
+        let families = cases::built_in().into_iter().chain(suite.extra.clone());
+        let families =
+            families.map(|family| if suite.sample { family.sample() } else { family }).collect();
         let reference = Device::open_in(registry, REFERENCE, &DeviceOptions::new())?;
-        Ok(Self {
-            suite,
-            registry,
-            reference,
-            targets,
-            families: [cases::built_in(), suite.extra.clone()].concat(),
-            culprits: None,
-        })
+        Ok(Self { suite, registry, reference, targets, families, culprits: None })
     }
 
     /// Each device's name and description.
@@ -163,7 +159,7 @@ impl<'a> Run<'a> {
             [&self.suite.replay_with[..], &["--backend".into(), device.backend().into()]].concat();
         for (name, value) in device.options().iter() {
             // Only the built-in backends' options have flags of their own.
-            let has_flag = ["cpu", "wgpu", "cuda"].contains(&device.backend());
+            let has_flag = ["cpu", "wgpu", "cuda", "ane"].contains(&device.backend());
             words.extend(if has_flag {
                 [format!("--{name}"), value.into()]
             } else {

@@ -275,7 +275,7 @@ impl Train {
             let data = Dataset::read(&self.data, &model, options.get_tokens())?;
             (Trainer::new(&model, options)?, data)
         };
-        crate::options::note_bounded(trainer.program());
+        crate::options::note_bounded(&trainer.program().plan().bounded_kernels());
         let (longest, tokens) = (data.longest_record(), options.get_tokens());
         if longest > tokens {
             output::note(format_args!(

@@ -1,0 +1,157 @@
+//! `chain.json`, which says how a folder's shards fit together, and `tables.bin`, which the host looks rows up in.
+
+use std::path::Path;
+
+use half::f16;
+use isobit_core::{Error, Result, TensorType, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::lower::Feed;
+
+pub(super) const MANIFEST: &str = "chain.json";
+pub(super) const TABLES: &str = "tables.bin";
+pub(super) const VERSION: u32 = 1;
+/// Every shard's first input, and the output of one that holds layers. Both are `[1, width, 1, 1]`.
+pub(super) const HIDDEN_IN: &str = "hidden";
+pub(super) const HIDDEN_OUT: &str = "hidden_out";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Manifest {
+    pub(super) version: u32,
+    pub(super) width: usize,
+    pub(super) context: usize,
+    /// The rows that add up to the first layer's input.
+    pub(super) embedding: Vec<Lookup>,
+    /// The inputs that every shard of layers has.
+    pub(super) shared: Vec<Shared>,
+    pub(super) shards: Vec<Shard>,
+}
+
+/// A row of an fp16 table.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Lookup {
+    /// Whether the token picks it, and not the position.
+    pub(super) by_token: bool,
+    /// In elements.
+    pub(super) start: usize,
+    pub(super) rows: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Shared {
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) source: SharedSource,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum SharedSource {
+    Table(Lookup),
+    Mask(Feed),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Shard {
+    /// Without `.mlpackage` or `.mlmodelc`.
+    pub(super) name: String,
+    pub(super) layers: usize,
+    /// The sizes of its outputs `logits_0`, `logits_1` and so on, each `[1, size, 1, 1]`.
+    pub(super) logits: Vec<usize>,
+}
+
+impl Manifest {
+    pub(super) fn vocabulary(&self) -> usize {
+        self.shards
+            .iter()
+            .flat_map(|shard| &shard.logits)
+            .fold(0, |all, &size| all.saturating_add(size))
+    }
+
+    /// It and its tables.
+    pub(super) fn read(folder: &Path) -> Result<(Self, Vec<f16>)> {
+        let (path, tables) = (folder.join(MANIFEST), folder.join(TABLES));
+        let absent = |error: std::io::Error| {
+            Error::io(
+                &path,
+                format_args!("{}; give a folder that `export coreml` wrote", error.kind()),
+            )
+        };
+        let json: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(&path).map_err(absent)?)
+                .map_err(|error| Error::io(&path, error))?;
+        if json["version"] != VERSION {
+            return Err(Error::io(
+                &path,
+                format_args!("its version is {}, and this build reads {VERSION}", json["version"]),
+            ));
+        }
+        let manifest: Self =
+            serde_json::from_value(json).map_err(|error| Error::io(&path, error))?;
+        let bytes = std::fs::read(&tables).map_err(|error| Error::io(&tables, error.kind()))?;
+        let tables: Vec<f16> =
+            bytes.as_chunks().0.iter().map(|&pair| f16::from_le_bytes(pair)).collect();
+        manifest.check(tables.len()).map_err(|error| error.about(path.display()))?;
+        Ok((manifest, tables))
+    }
+
+    /// After this, a step cannot index out of range.
+    fn check(&self, table_len: usize) -> Result<()> {
+        const MOST: usize = 1 << 24;
+        let mut sizes = self.shards.iter().flat_map(|shard| shard.logits.clone()).chain([
+            self.width,
+            self.context,
+            self.vocabulary(),
+        ]);
+        ensure!(sizes.all(|size| (1..=MOST).contains(&size)), "a size is not from 1 to {MOST}");
+        let check_table = |lookup: &Lookup, width: usize| {
+            let (needed, end) = (
+                if lookup.by_token { self.vocabulary() } else { self.context },
+                lookup.rows.saturating_mul(width).saturating_add(lookup.start),
+            );
+            ensure!(
+                lookup.rows >= needed && end <= table_len,
+                "a table is not all in {TABLES}, which may be cut off"
+            );
+            Ok(())
+        };
+        self.embedding.iter().try_for_each(|lookup| check_table(lookup, self.width))?;
+        for Shared { name, shape, source } in &self.shared {
+            let len = TensorType::new(isobit_core::DType::F16, &shape[..])?.len();
+            match source {
+                SharedSource::Table(lookup) if !lookup.by_token && len > 0 => {
+                    check_table(lookup, len)?
+                }
+                SharedSource::Mask(Feed::OneHot) if len == self.context => {}
+                SharedSource::Mask(Feed::Seen { repeats: 1 })
+                    if *shape == [1, 1, 1, self.context] => {}
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "the shared input `{name}` is not a table or a mask of the context"
+                    )));
+                }
+            }
+        }
+        let with_layers = self.shards.iter().take_while(|shard| shard.layers > 0).count();
+        for (place, Shard { name, layers, logits }) in self.shards.iter().enumerate() {
+            let fits = if place < with_layers {
+                logits.is_empty() || self.shards.len() == 1
+            } else {
+                *layers == 0 && !logits.is_empty()
+            };
+            ensure!(
+                fits && with_layers > 0 && *layers <= MOST,
+                "`{name}` is out of place: layers come first, and then the head"
+            );
+            ensure!(
+                name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+                "{name:?} is not a shard's name"
+            );
+        }
+        Ok(())
+    }
+}

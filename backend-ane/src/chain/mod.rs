@@ -1,0 +1,309 @@
+//! A language model as a chain of shards.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `cut` | From a model's graph to a folder of shards |
+//! | `manifest` | What else that folder holds |
+
+mod cut;
+mod manifest;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use cut::Decoder;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use isobit_core::{DeviceInfo, DeviceOptions, Error, Result, Tensor, ensure};
+use manifest::{HIDDEN_IN, HIDDEN_OUT, Lookup, Manifest, SharedSource};
+
+use crate::Placement;
+use crate::engine::{self, Array, Engine, Loaded, Session};
+use crate::lower::Feed;
+
+/// One sequence through a folder of shards, a position at a step. Its KV cache stays inside Core ML.
+pub struct Chain {
+    shards: Arc<Shards>,
+    sessions: Vec<Box<dyn Session>>,
+    /// A shard reads the first and writes the second, and then they change places.
+    hidden: [Array; 2],
+    shared: Vec<Array>,
+    /// Each shard's.
+    logits: Vec<Vec<Array>>,
+    /// For each position so far, how many layers have cached it.
+    depths: Vec<usize>,
+}
+
+struct Shards {
+    manifest: Manifest,
+    tables: Vec<f16>,
+    programs: Vec<Arc<dyn Loaded>>,
+    info: DeviceInfo,
+}
+
+/// What a step starts from.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum ChainInput<'a> {
+    /// A token, which the host embeds.
+    Token(u32),
+    /// The first layer's input, with any learned position already added.
+    Hidden(&'a [f32]),
+}
+
+/// What a step gave.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ChainStep {
+    /// The output of the last layer that ran.
+    pub hidden: Vec<f32>,
+    /// Empty if only layers were asked for.
+    pub logits: Vec<f32>,
+    /// The whole step's time.
+    pub time: Duration,
+    /// Calls to Core ML: one for each shard that ran.
+    pub submissions: usize,
+    /// Outputs that had to be copied, since they were not written into our buffers.
+    pub copied_outputs: usize,
+    /// The largest magnitude that any operation gave, or infinity after an overflow. Only the evaluator can tell.
+    pub peak: Option<f32>,
+}
+
+impl Chain {
+    /// Opens a folder that `export coreml` wrote, with the options of an `ane` device. A shard's `.mlmodelc` is used if it is
+    /// there, and otherwise its `.mlpackage`.
+    pub fn open(folder: impl AsRef<Path>, options: &DeviceOptions) -> Result<Self> {
+        Self::open_on(folder.as_ref(), || engine::open(options))
+    }
+
+    fn open_on(folder: &Path, engine: impl FnOnce() -> Result<Arc<dyn Engine>>) -> Result<Self> {
+        let (manifest, tables) = Manifest::read(folder)?;
+        let find = |shard: &manifest::Shard| {
+            let paths =
+                ["mlmodelc", "mlpackage"].map(|kind| folder.join(format!("{}.{kind}", shard.name)));
+            paths.into_iter().find(|path| path.is_dir()).ok_or_else(|| {
+                Error::io(folder, format_args!("the shard {} is missing", shard.name))
+            })
+        };
+        let (paths, engine) =
+            (manifest.shards.iter().map(find).collect::<Result<Vec<_>>>()?, engine()?);
+        let programs = paths
+            .iter()
+            .map(|path| engine.load(path, true).map_err(|error| error.about(path.display())))
+            .collect::<Result<_>>()?;
+        Self::new(Arc::new(Shards { manifest, tables, programs, info: engine.info() }))
+    }
+
+    fn new(shards: Arc<Shards>) -> Result<Self> {
+        let manifest = &shards.manifest;
+        let channels = |name: &str, size| Array::new(name, &[1, size, 1, 1], false);
+        let logits = |shard: &manifest::Shard| {
+            (0..)
+                .zip(&shard.logits)
+                .map(|(part, &size)| channels(&format!("logits_{part}"), size))
+                .collect()
+        };
+        Ok(Self {
+            sessions: shards
+                .programs
+                .iter()
+                .map(|program| program.clone().session())
+                .collect::<Result<_>>()?,
+            hidden: [channels(HIDDEN_IN, manifest.width)?, channels(HIDDEN_OUT, manifest.width)?],
+            shared: manifest
+                .shared
+                .iter()
+                .map(|shared| Array::new(&shared.name, &shared.shape, false))
+                .collect::<Result<_>>()?,
+            logits: manifest.shards.iter().map(logits).collect::<Result<_>>()?,
+            depths: Vec::new(),
+            shards,
+        })
+    }
+
+    /// Another sequence on the same shards, with an empty cache of its own.
+    pub fn fresh(&self) -> Result<Self> {
+        Self::new(self.shards.clone())
+    }
+
+    /// Replaces the cache by an empty one.
+    pub fn reset(&mut self) -> Result<()> {
+        self.fresh().map(|fresh| *self = fresh)
+    }
+
+    /// Forgets all but the first `positions`.
+    pub fn truncate(&mut self, positions: usize) {
+        self.depths.truncate(positions);
+    }
+
+    /// The position of the next step.
+    pub fn position(&self) -> usize {
+        self.depths.len()
+    }
+
+    /// The model's layers.
+    pub fn layers(&self) -> usize {
+        self.shards.manifest.shards.iter().map(|shard| shard.layers).sum()
+    }
+
+    /// The length of a hidden state.
+    pub fn width(&self) -> usize {
+        self.shards.manifest.width
+    }
+
+    /// What runs it.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.shards.info
+    }
+
+    /// Where each operation of each shard is expected to run.
+    pub fn placements(&self) -> Result<Vec<Placement>> {
+        let mut all = Vec::new();
+        for (shard, program) in self.shards.manifest.shards.iter().zip(&self.shards.programs) {
+            all.extend(
+                program
+                    .placements()?
+                    .into_iter()
+                    .map(|placement| Placement { shard: shard.name.clone(), ..placement }),
+            );
+        }
+        Ok(all)
+    }
+
+    /// Runs every layer and the head. After an error the position is unchanged.
+    pub fn step(&mut self, input: ChainInput<'_>) -> Result<ChainStep> {
+        self.run(input, self.layers(), true)
+    }
+
+    /// Runs the first `layers` alone, which must be where a shard ends. Later steps can go no deeper until this one is forgotten.
+    pub fn step_layers(&mut self, input: ChainInput<'_>, layers: usize) -> Result<ChainStep> {
+        self.run(input, layers, false)
+    }
+
+    fn run(
+        &mut self,
+        input: ChainInput<'_>,
+        layers: usize,
+        wants_logits: bool,
+    ) -> Result<ChainStep> {
+        let (start, shards, mut step) = (Instant::now(), self.shards.clone(), ChainStep::default());
+        let count = self.shards_for(layers)?;
+        self.prepare(input)?;
+        let wanted = if wants_logits { shards.programs.len() } else { count };
+        for ((shard, session), logits) in
+            shards.manifest.shards.iter().zip(&mut self.sessions).zip(&mut self.logits).take(wanted)
+        {
+            let ([from, to], has_layers) = (&mut self.hidden, shard.layers > 0);
+            let inputs: Vec<&Array> =
+                [&*from].into_iter().chain(self.shared.iter().filter(|_| has_layers)).collect();
+            let mut outputs: Vec<&mut Array> =
+                has_layers.then_some(&mut *to).into_iter().chain(logits.iter_mut()).collect();
+            let notes =
+                session.predict(&inputs, &mut outputs).map_err(|error| error.about(&shard.name))?;
+            if has_layers {
+                std::mem::swap(&mut from.name, &mut to.name);
+                std::mem::swap(from, to);
+            }
+            step.logits.extend(
+                logits.iter().filter(|_| wants_logits).flat_map(|part| part.halves().to_f32_vec()),
+            );
+            (step.submissions, step.copied_outputs) =
+                (step.submissions + 1, step.copied_outputs + notes.copied);
+            step.peak = notes.peak.map(|peak| peak.max(step.peak.unwrap_or(0.0)));
+        }
+        self.depths.push(layers);
+        Ok(ChainStep {
+            hidden: self.hidden[0].halves().to_f32_vec(),
+            time: start.elapsed(),
+            ..step
+        })
+    }
+
+    /// How many shards hold the first `layers`.
+    fn shards_for(&self, layers: usize) -> Result<usize> {
+        let (context, cached) =
+            (self.shards.manifest.context, self.depths.last().copied().unwrap_or(layers));
+        ensure!(self.position() < context, "the context of {context} positions is full");
+        let own = self
+            .shards
+            .manifest
+            .shards
+            .iter()
+            .map(|shard| shard.layers)
+            .take_while(|&layers| layers > 0);
+        let ends: Vec<usize> =
+            own.scan(0, |end, layers| Some(*end + layers).inspect(|&next| *end = next)).collect();
+        let place = ends.iter().position(|&end| end == layers);
+        let wrong = || {
+            Error::invalid(format!(
+                "no shard ends after {layers} layers; they end after {ends:?}, and smaller shards give more choice"
+            ))
+        };
+        let count = place.ok_or_else(wrong)? + 1;
+        ensure!(
+            layers <= cached,
+            "earlier positions ran only {cached} layers; reset the chain first"
+        );
+        Ok(count)
+    }
+
+    fn prepare(&mut self, input: ChainInput<'_>) -> Result<()> {
+        let (Shards { manifest, tables, .. }, position) = (&*self.shards, self.position());
+        let row = |lookup: &Lookup, token: usize, width: usize| {
+            &tables[lookup.start + width * if lookup.by_token { token } else { position }..]
+                [..width]
+        };
+        let hidden = self.hidden[0].halves_mut();
+        match input {
+            ChainInput::Token(token) => {
+                ensure!(
+                    (token as usize) < manifest.vocabulary(),
+                    "token id {token} is out of range 0 to {}",
+                    manifest.vocabulary() - 1
+                );
+                hidden.fill(f16::ZERO);
+                for lookup in &manifest.embedding {
+                    hidden
+                        .iter_mut()
+                        .zip(row(lookup, token as usize, manifest.width))
+                        .for_each(|(sum, &part)| *sum += part);
+                }
+            }
+            ChainInput::Hidden(values) => {
+                ensure!(
+                    values.len() == hidden.len(),
+                    "the hidden state has {} values, not {}",
+                    values.len(),
+                    hidden.len()
+                );
+                hidden.convert_from_f32_slice(values);
+                ensure!(
+                    hidden.iter().all(|value| value.is_finite()),
+                    "the hidden state is not finite in fp16"
+                );
+            }
+        }
+        for (shared, array) in manifest.shared.iter().zip(&mut self.shared) {
+            match &shared.source {
+                SharedSource::Table(lookup) => {
+                    let to = array.halves_mut();
+                    to.copy_from_slice(row(lookup, 0, to.len()));
+                }
+                SharedSource::Mask(feed) => feed.fill(
+                    &Tensor::scalar(position as i32 + i32::from(*feed != Feed::OneHot)),
+                    array,
+                )?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Chain {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Chain({} shards at position {})", self.sessions.len(), self.position())
+    }
+}

@@ -1,0 +1,315 @@
+//! Core ML, through its public API.
+//!
+//! Every method of its bindings is `unsafe`. The blocks here call them with live objects and as Apple documents, and say
+//! whatever more they rely on.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use block2::RcBlock;
+use isobit_core::{DeviceInfo, Error, Hardware, Result};
+use objc2::rc::{Retained, autoreleasepool};
+use objc2::runtime::{AnyClass, AnyObject, ProtocolObject};
+use objc2::{AnyThread, available};
+use objc2_core_ml::{
+    MLAllComputeDevices, MLComputeDeviceProtocol, MLComputePlan, MLComputeUnits,
+    MLDictionaryFeatureProvider, MLFeatureProvider, MLModel, MLModelConfiguration, MLMultiArray,
+    MLMultiArrayDataType, MLPredictionOptions, MLState,
+};
+use objc2_foundation::{
+    NSArray, NSDictionary, NSError, NSNumber, NSObjectProtocol, NSString, NSURL,
+};
+
+use super::{Array, Engine, Loaded, Notes, Placement, Session, cache, failure, unavailable};
+
+pub(super) struct CoreMl {
+    has_neural_engine: bool,
+}
+
+fn refused(error: Retained<NSError>) -> Error {
+    failure(format!("Core ML: {}", error.localizedDescription()))
+}
+
+fn url(path: &Path) -> Retained<NSURL> {
+    NSURL::fileURLWithPath(&NSString::from_str(&path.to_string_lossy()))
+}
+
+fn device_name(device: &ProtocolObject<dyn MLComputeDeviceProtocol>) -> &'static str {
+    let kinds = [(c"MLNeuralEngineComputeDevice", "Neural Engine"), (c"MLGPUComputeDevice", "GPU")];
+    let is_kind = |class| AnyClass::get(class).is_some_and(|class| device.isKindOfClass(class));
+    kinds.into_iter().find(|(class, _)| is_kind(class)).map_or("CPU", |(_, name)| name)
+}
+
+/// There is no setting for the Neural Engine alone.
+fn configuration() -> Retained<MLModelConfiguration> {
+    // SAFETY: see the module.
+    unsafe {
+        let configuration = MLModelConfiguration::new();
+        configuration.setComputeUnits(MLComputeUnits::CPUAndNeuralEngine);
+        configuration
+    }
+}
+
+impl CoreMl {
+    pub(super) fn open() -> Result<Self> {
+        if !available!(macos = 15.0) {
+            return Err(unavailable("Core ML has resident state only from macOS 15"));
+        }
+        // SAFETY: see the module.
+        let devices = unsafe { MLAllComputeDevices() };
+        Ok(Self {
+            has_neural_engine: devices.iter().any(|device| device_name(&device) == "Neural Engine"),
+        })
+    }
+}
+
+fn compile(package: &Path) -> Result<PathBuf> {
+    // SAFETY: see the module. Its replacement only adds a callback, which we would wait for.
+    #[allow(deprecated)]
+    let compiled = unsafe { MLModel::compileModelAtURL_error(&url(package)) }.map_err(refused)?;
+    compiled
+        .path()
+        .map(|path| path.to_string().into())
+        .ok_or_else(|| failure("Core ML gave no path"))
+}
+
+impl Engine for CoreMl {
+    fn info(&self) -> DeviceInfo {
+        if self.has_neural_engine {
+            DeviceInfo::new("Core ML, on the CPU and the Neural Engine").on(Hardware::NeuralEngine)
+        } else {
+            DeviceInfo::new("Core ML, on the CPU, since this Mac shows no Neural Engine")
+                .on(Hardware::cpu(1))
+        }
+    }
+
+    fn load(&self, path: &Path, keep: bool) -> Result<Arc<dyn Loaded>> {
+        autoreleasepool(|_| {
+            let compiled = match std::env::home_dir().filter(|_| keep) {
+                _ if path.extension().is_some_and(|kind| kind == "mlmodelc") => {
+                    Compiled { path: path.into(), is_ours: false }
+                }
+                Some(home) => Compiled {
+                    path: cache::compiled(
+                        path,
+                        &home.join("Library/Caches/isobit/coreml"),
+                        || compile(path),
+                    )?,
+                    is_ours: false,
+                },
+                None => Compiled { path: compile(path)?, is_ours: true },
+            };
+            // SAFETY: see the module.
+            let model = unsafe {
+                MLModel::modelWithContentsOfURL_configuration_error(
+                    &url(&compiled.path),
+                    &configuration(),
+                )
+            };
+            Ok(Arc::new(Program { model: Mutex::new(Sendable(model.map_err(refused)?)), compiled })
+                as _)
+        })
+    }
+}
+
+struct Compiled {
+    path: PathBuf,
+    /// Whether it is temporary.
+    is_ours: bool,
+}
+
+impl Drop for Compiled {
+    fn drop(&mut self) {
+        // The system clears its temporary folder in the end.
+        let _ = self.is_ours.then(|| std::fs::remove_dir_all(&self.path));
+    }
+}
+
+struct Sendable<T>(Retained<T>);
+
+// SAFETY: a model or a state may be used from any thread, by one at a time.
+unsafe impl<T> Send for Sendable<T> {}
+
+struct Program {
+    model: Mutex<Sendable<MLModel>>,
+    compiled: Compiled,
+}
+
+impl Loaded for Program {
+    fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
+        let state = autoreleasepool(|_| {
+            let model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+            // SAFETY: see the module.
+            unsafe {
+                (model.0.modelDescription().stateDescriptionsByName().count() > 0)
+                    .then(|| Sendable(model.0.newState()))
+            }
+        });
+        Ok(Box::new(Running { program: self, state }))
+    }
+
+    fn placements(&self) -> Result<Vec<Placement>> {
+        let (send, came) = mpsc::channel();
+        let handler = RcBlock::new(move |plan: *mut MLComputePlan, error: *mut NSError| {
+            // SAFETY: each pointer is null, or lives for this call.
+            let found = unsafe {
+                plan.as_ref().and_then(placements).ok_or_else(|| {
+                    Retained::retain(error).map_or(failure("Core ML gave no plan"), refused)
+                })
+            };
+            // The caller is waiting.
+            let _ = send.send(found);
+        });
+        // SAFETY: see the module. The handler may run on any thread.
+        unsafe {
+            MLComputePlan::loadContentsOfURL_configuration_completionHandler(
+                &url(&self.compiled.path),
+                &configuration(),
+                &handler,
+            )
+        };
+        drop(handler);
+        came.recv().map_err(|_| failure("Core ML gave no plan"))?
+    }
+}
+
+/// Constants have no device, and are left out.
+fn placements(plan: &MLComputePlan) -> Option<Vec<Placement>> {
+    // SAFETY: see the module.
+    unsafe {
+        let main = plan
+            .modelStructure()
+            .program()?
+            .functions()
+            .objectForKey(&NSString::from_str("main"))?;
+        let place = |operation: Retained<_>| {
+            let device =
+                plan.computeDeviceUsageForMLProgramOperation(&operation)?.preferredComputeDevice();
+            Some(Placement::new(operation.operatorName().to_string(), device_name(&device)))
+        };
+        Some(main.block().operations().iter().filter_map(place).collect())
+    }
+}
+
+struct Running {
+    state: Option<Sendable<MLState>>,
+    program: Arc<Program>,
+}
+
+fn numbers(values: &[usize]) -> Retained<NSArray<NSNumber>> {
+    NSArray::from_retained_slice(
+        &values.iter().map(|&value| NSNumber::new_usize(value)).collect::<Vec<_>>(),
+    )
+}
+
+/// Arrays by name, over our own memory.
+///
+/// # Safety
+/// Each pointer is its array's start, and outlives every use of the result.
+unsafe fn wrap<'a>(
+    arrays: impl Iterator<Item = (&'a Array, NonNull<c_void>)>,
+) -> Result<Retained<NSDictionary<NSString, AnyObject>>> {
+    let (mut names, mut objects) = (Vec::new(), Vec::<Retained<AnyObject>>::new());
+    for (array, start) in arrays {
+        let kind =
+            if array.is_int { MLMultiArrayDataType::Int32 } else { MLMultiArrayDataType::Float16 };
+        let (shape, strides) =
+            (numbers(array.shape()), numbers(&isobit_ops::shape::strides(array.shape())));
+        // SAFETY: the caller's duty.
+        let wrapped = unsafe {
+            MLMultiArray::initWithDataPointer_shape_dataType_strides_deallocator_error(
+                MLMultiArray::alloc(),
+                start,
+                &shape,
+                kind,
+                &strides,
+                None,
+            )
+        };
+        objects.push(wrapped.map_err(refused)?.into());
+        names.push(NSString::from_str(&array.name));
+    }
+    Ok(NSDictionary::from_retained_objects(
+        &names.iter().map(|name| &**name).collect::<Vec<_>>(),
+        &objects,
+    ))
+}
+
+/// Whether a result had to be copied, since its backing was not used.
+fn collect(result: &MLMultiArray, to: &mut Array) -> Result<bool> {
+    let sizes = |list: Retained<NSArray<NSNumber>>| {
+        list.iter().map(|number| number.as_usize()).collect::<Vec<_>>()
+    };
+    // SAFETY: see the module.
+    let (kind, shape, strides) =
+        unsafe { (result.dataType(), sizes(result.shape()), sizes(result.strides())) };
+    if kind != MLMultiArrayDataType::Float16 {
+        return Err(failure(format!("`{}` did not come as fp16", to.name)));
+    }
+    let found = RefCell::new((to, Err(failure("Core ML gave no bytes"))));
+    let handler = RcBlock::new(|start: NonNull<c_void>, len: isize| {
+        let (to, copied) = &mut *found.borrow_mut();
+        *copied = if start.as_ptr().addr() == to.bytes().as_ptr().addr() {
+            Ok(false)
+        } else {
+            // SAFETY: the bytes live for this call, and are not ours.
+            to.copy_from(
+                unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), len as usize) },
+                &shape,
+                &strides,
+            )
+            .map(|()| true)
+        };
+    });
+    // SAFETY: the handler runs before this returns.
+    unsafe { result.getBytesWithHandler(&handler) };
+    drop(handler);
+    found.into_inner().1
+}
+
+impl Session for Running {
+    fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
+        autoreleasepool(|_| {
+            let starts: Vec<_> =
+                outputs.iter_mut().map(|array| NonNull::from(array.bytes_mut()).cast()).collect();
+            let (model, mut notes) = (
+                self.program.model.lock().unwrap_or_else(PoisonError::into_inner),
+                Notes::default(),
+            );
+            // SAFETY: the arrays are borrowed until the prediction is over, and Core ML only reads the inputs.
+            unsafe {
+                let given =
+                    wrap(inputs.iter().map(|&array| (array, NonNull::from(array.bytes()).cast())))?;
+                let given = MLDictionaryFeatureProvider::initWithDictionary_error(
+                    MLDictionaryFeatureProvider::alloc(),
+                    &given,
+                )
+                .map_err(refused)?;
+                let (given, options) =
+                    (ProtocolObject::from_ref(&*given), MLPredictionOptions::new());
+                options
+                    .setOutputBackings(&*wrap(outputs.iter().map(|array| &**array).zip(starts))?);
+                let results = match &self.state {
+                    Some(state) => model
+                        .0
+                        .predictionFromFeatures_usingState_options_error(given, &state.0, &options),
+                    None => model.0.predictionFromFeatures_options_error(given, &options),
+                };
+                let results = results.map_err(refused)?;
+                for array in outputs {
+                    let result = results
+                        .featureValueForName(&NSString::from_str(&array.name))
+                        .and_then(|value| value.multiArrayValue());
+                    let result = result.ok_or_else(|| {
+                        failure(format!("the package has no output `{}`", array.name))
+                    })?;
+                    notes.copied += usize::from(collect(&result, array)?);
+                }
+            }
+            Ok(notes)
+        })
+    }
+}
