@@ -36,8 +36,14 @@ pub(super) fn lower(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<
         l.shaped(&inputs[2], &[outer, 1, s.keys, s.value_size])?,
         l.transpose(&seen, &[0, 1, 3, 2]),
     );
-    let v =
-        l.select(&seen, Arg::Var(&v), Arg::Number(0.0), &[outer, s.queries, s.keys, s.value_size]);
+    // A selection takes its shape from its values, and not from its condition.
+    let each = [outer, s.queries, s.keys, s.value_size];
+    let v = if s.queries == 1 {
+        v
+    } else {
+        l.mil.op("tile", &[("x", Arg::Var(&v)), ("reps", Arg::Ints(&[1, s.queries, 1, 1]))], &each)
+    };
+    let v = l.select(&seen, Arg::Var(&v), Arg::Number(0.0), &each);
     let mixed = l.matmul(&weights, &v, [false, false], &[outer, s.queries, group, s.value_size]);
     let by_head = Operand::plain(l.transpose(&mixed, &[0, 2, 1, 3]));
     Ok(l.view(&by_head, call.outputs()[0].shape()))
