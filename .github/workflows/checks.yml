@@ -47,3 +47,4 @@ jobs:
       - run: cargo run --locked -p isobit-cli -- devices
       - run: cargo run --locked -p isobit-cli -- conform --backend ane --sample
       - run: cargo test --locked -p isobit-cli --test ane -- --include-ignored --nocapture
+        if: ${{ !cancelled() }}

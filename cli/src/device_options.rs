@@ -41,6 +41,9 @@ pub(crate) struct Tuning {
     /// For the ane backend, compute with coremltools in this Python, and not with Core ML
     #[arg(long, value_name = "PYTHON")]
     evaluator: Option<String>,
+    /// For the ane backend, what Core ML may use; cpu tells a bad package from one that the Neural Engine refuses [default: ane]
+    #[arg(long, value_parser = ["ane", "cpu"], conflicts_with = "evaluator")]
+    units: Option<String>,
     /// An option of a plug-in's backend; may be repeated
     #[arg(long, value_name = "KEY=VALUE", requires = "plugin", value_parser = key_and_value)]
     option: Vec<(String, String)>,
@@ -86,6 +89,7 @@ impl Tuning {
             ("cpu", "isa", self.isa.clone()),
             ("wgpu", "adapter", self.adapter.clone()),
             ("wgpu", "arithmetic", self.arithmetic.clone()),
+            ("ane", "units", self.units.clone()),
             ("ane", "evaluator", self.evaluator.clone()),
             ("cuda", "device", self.device.map(|index| index.to_string())),
         ];

@@ -176,13 +176,8 @@ impl Conversation {
         let (rows, inputs) = match self.model.sharded() {
             Some(sharded) => {
                 let rows = head.rows(tokens.len());
-                (
-                    rows,
-                    vec![(
-                        "rows".into(),
-                        sharded.feed(&mut self.sequence, tokens, self.cached.len(), rows)?,
-                    )],
-                )
+                let logits = sharded.feed(&mut self.sequence, tokens, self.cached.len(), rows);
+                (rows, vec![("rows".into(), logits.inspect_err(|_| self.cached.clear())?)])
             }
             None => (tokens.len(), step::inputs(&[(tokens, self.cached.len())])?),
         };

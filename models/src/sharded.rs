@@ -72,7 +72,7 @@ impl Sharded {
         }
         ensure!(
             compile.allows_bounded(),
-            "ane computes in fp16, so its kernels are bounded, which was not allowed; pass --allow-bounded"
+            "ane computes in fp16, so its kernels are bounded, which was not allowed; it needs --allow-bounded, and can verify nothing"
         );
         let (decoder, folder) = (
             decoder(network)?,
@@ -106,8 +106,9 @@ impl Sharded {
     ) -> Result<Tensor> {
         let fresh =
             || self.chain.lock().unwrap_or_else(PoisonError::into_inner).fresh().map(Sequence);
+        // After an error the conversation starts again, and so does its cache.
         let own = sequence.take().map_or_else(fresh, Ok)?;
-        let (Sequence(chain), mut logits) = (sequence.insert(own), Vec::new());
+        let (Sequence(mut chain), mut logits) = (own, Vec::new());
         chain.truncate(start);
         for (place, &token) in tokens.iter().enumerate() {
             let input = ChainInput::Token(token);
@@ -125,6 +126,7 @@ impl Sharded {
             self.device.note_step(step.time, self.cost);
             logits.extend(step.logits);
         }
+        *sequence = Some(Sequence(chain));
         Tensor::new([rows, self.vocabulary], &logits)
     }
 }
@@ -143,18 +145,21 @@ impl Model {
         }
         let decoder =
             decoder(&crate::model::read(model.as_ref(), &with_short_context(options))?.network)?;
-        // The folder appears whole or not at all.
         let failed = |error: std::io::Error| Error::io(folder, error.kind());
-        let target =
-            folder.canonicalize().or_else(|_| std::path::absolute(folder)).map_err(failed)?;
-        let parent = target.parent().unwrap_or(&target);
-        let beside = std::fs::create_dir_all(parent)
-            .and_then(|()| tempfile::tempdir_in(parent))
+        let draft = std::fs::create_dir_all(folder)
+            .and_then(|()| tempfile::tempdir_in(folder))
             .map_err(failed)?;
-        let draft = beside.path().join("shards");
-        decoder.write(&draft, options.shard_bytes.unwrap_or(Decoder::SHARD_BYTES))?;
-        // Not every system renames onto an empty folder.
-        let _ = std::fs::remove_dir(&target);
-        std::fs::rename(draft, &target).map_err(failed)
+        decoder.write(draft.path(), options.shard_bytes.unwrap_or(Decoder::SHARD_BYTES))?;
+        // The manifest moves last, so a folder that has one is whole.
+        let names = draft
+            .path()
+            .read_dir()
+            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+        let mut names: Vec<_> = names.map_err(failed)?;
+        names.sort_by_key(|name| name == "chain.json");
+        names
+            .iter()
+            .try_for_each(|name| std::fs::rename(draft.path().join(name), folder.join(name)))
+            .map_err(failed)
     }
 }

@@ -5,13 +5,15 @@ use std::ops::Range;
 use std::path::Path;
 
 use half::f16;
-use isobit_core::{Constant, Error, Graph, Kernel, Node, OpKind, Result, Source, Value, ensure};
+use isobit_core::{
+    Constant, Error, Graph, Hasher, Kernel, Node, OpKind, Result, Source, Value, ensure,
+};
 
 use super::manifest::{
     HIDDEN_IN, HIDDEN_OUT, Lookup, MANIFEST, Manifest, Shard, Shared, SharedSource, TABLES, VERSION,
 };
-use crate::lower::{Lowerer, Operand, Rule};
-use crate::mil::{Element, Var};
+use crate::lower::{Feed, Lowerer, Operand, Rule};
+use crate::mil::{Element, Var, hash_package};
 
 /// The most channels that the Neural Engine is known to take in one convolution.
 const MOST_LOGITS: usize = 16384;
@@ -74,6 +76,10 @@ impl Decoder {
             embedding,
             shared: Vec::new(),
             shards: Vec::new(),
+            tables_hash: Hasher::default()
+                .bytes(bytemuck::cast_slice(&tables))
+                .finish()
+                .to_string(),
         };
 
         let head = last.end..self.graph.nodes().len() - 1;
@@ -94,24 +100,21 @@ impl Decoder {
             let masks = piece.lowerer.feeds.iter().map(|(_, feed, var)| Shared {
                 name: var.name.clone(),
                 shape: var.shape.clone(),
-                source: SharedSource::Mask(*feed),
+                source: if *feed == Feed::OneHot { SharedSource::Slot } else { SharedSource::Seen },
             });
             manifest.shared = piece.tables.drain(..).chain(masks).collect();
             manifest.shards.push(piece.write(
                 folder,
-                Shard { name: format!("layer_{number:02}"), layers: layers.len(), logits },
+                format!("layer_{number:02}"),
+                layers.len(),
+                logits,
             )?);
         }
         let rows = (limit / (2 * width) / 32).max(1) * 32;
         for (number, weights) in weights.chunks(rows * width).enumerate().filter(|_| !is_whole) {
             let mut piece = self.piece(hidden, width);
             let logits = self.add_head(&mut piece, head.clone(), weights)?;
-            manifest.shards.push(
-                piece.write(
-                    folder,
-                    Shard { name: format!("head_{number:02}"), layers: 0, logits },
-                )?,
-            );
+            manifest.shards.push(piece.write(folder, format!("head_{number:02}"), 0, logits)?);
         }
         std::fs::write(folder.join(TABLES), bytemuck::cast_slice(&tables))
             .and_then(|()| {
@@ -271,17 +274,21 @@ impl Decoder {
 }
 
 impl Piece {
-    fn write(self, folder: &Path, shard: Shard) -> Result<Shard> {
-        self.lowerer
-            .mil
-            .finish()
-            .write(&folder.join(format!("{}.mlpackage", shard.name)))
-            .map(|()| shard)
+    fn write(
+        self,
+        folder: &Path,
+        name: String,
+        layers: usize,
+        logits: Vec<usize>,
+    ) -> Result<Shard> {
+        let path = folder.join(format!("{name}.mlpackage"));
+        self.lowerer.mil.finish().write(&path)?;
+        Ok(Shard { name, hash: hash_package(&path)?.to_string(), layers, logits })
     }
 }
 
 fn strict() -> Lowerer {
-    Lowerer { refuses_overflow: true, ..Lowerer::default() }
+    Lowerer { is_finite: true, ..Lowerer::default() }
 }
 
 fn is_view(node: &Node) -> bool {

@@ -3,10 +3,8 @@
 use std::path::Path;
 
 use half::f16;
-use isobit_core::{Error, Result, TensorType, ensure};
+use isobit_core::{Error, Hash, Hasher, Result, TensorType, ensure};
 use serde::{Deserialize, Serialize};
-
-use crate::lower::Feed;
 
 pub(super) const MANIFEST: &str = "chain.json";
 pub(super) const TABLES: &str = "tables.bin";
@@ -16,7 +14,6 @@ pub(super) const HIDDEN_IN: &str = "hidden";
 pub(super) const HIDDEN_OUT: &str = "hidden_out";
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Manifest {
     pub(super) version: u32,
     pub(super) width: usize,
@@ -26,11 +23,12 @@ pub(super) struct Manifest {
     /// The inputs that every shard of layers has.
     pub(super) shared: Vec<Shared>,
     pub(super) shards: Vec<Shard>,
+    /// That of `tables.bin`.
+    pub(super) tables_hash: String,
 }
 
 /// A row of an fp16 table.
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Lookup {
     /// Whether the token picks it, and not the position.
     pub(super) by_token: bool,
@@ -40,7 +38,6 @@ pub(super) struct Lookup {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Shared {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
@@ -51,17 +48,30 @@ pub(super) struct Shared {
 #[serde(rename_all = "snake_case")]
 pub(super) enum SharedSource {
     Table(Lookup),
-    Mask(Feed),
+    /// 1 for each position so far, this one included.
+    Seen,
+    /// 1 for this position.
+    Slot,
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Shard {
     /// Without `.mlpackage` or `.mlmodelc`.
     pub(super) name: String,
+    /// That of its `.mlpackage`.
+    pub(super) hash: String,
     pub(super) layers: usize,
     /// The sizes of its outputs `logits_0`, `logits_1` and so on, each `[1, size, 1, 1]`.
     pub(super) logits: Vec<usize>,
+}
+
+pub(super) fn expect_hash(path: &Path, found: Hash, listed: &str) -> Result<()> {
+    ensure!(
+        found.to_string() == listed,
+        "{} is damaged, or from another export; export the model again",
+        path.display()
+    );
+    Ok(())
 }
 
 impl Manifest {
@@ -93,6 +103,7 @@ impl Manifest {
         let manifest: Self =
             serde_json::from_value(json).map_err(|error| Error::io(&path, error))?;
         let bytes = std::fs::read(&tables).map_err(|error| Error::io(&tables, error.kind()))?;
+        expect_hash(&tables, Hasher::default().bytes(&bytes).finish(), &manifest.tables_hash)?;
         let tables: Vec<f16> =
             bytes.as_chunks().0.iter().map(|&pair| f16::from_le_bytes(pair)).collect();
         manifest.check(tables.len()).map_err(|error| error.about(path.display()))?;
@@ -113,10 +124,7 @@ impl Manifest {
                 if lookup.by_token { self.vocabulary() } else { self.context },
                 lookup.rows.saturating_mul(width).saturating_add(lookup.start),
             );
-            ensure!(
-                lookup.rows >= needed && end <= table_len,
-                "a table is not all in {TABLES}, which may be cut off"
-            );
+            ensure!(lookup.rows >= needed && end <= table_len, "a table is not all in {TABLES}");
             Ok(())
         };
         self.embedding.iter().try_for_each(|lookup| check_table(lookup, self.width))?;
@@ -126,9 +134,7 @@ impl Manifest {
                 SharedSource::Table(lookup) if !lookup.by_token && len > 0 => {
                     check_table(lookup, len)?
                 }
-                SharedSource::Mask(Feed::OneHot) if len == self.context => {}
-                SharedSource::Mask(Feed::Seen { repeats: 1 })
-                    if *shape == [1, 1, 1, self.context] => {}
+                SharedSource::Seen | SharedSource::Slot if len == self.context => {}
                 _ => {
                     return Err(Error::invalid(format!(
                         "the shared input `{name}` is not a table or a mask of the context"
@@ -137,7 +143,7 @@ impl Manifest {
             }
         }
         let with_layers = self.shards.iter().take_while(|shard| shard.layers > 0).count();
-        for (place, Shard { name, layers, logits }) in self.shards.iter().enumerate() {
+        for (place, Shard { name, layers, logits, .. }) in self.shards.iter().enumerate() {
             let fits = if place < with_layers {
                 logits.is_empty() || self.shards.len() == 1
             } else {

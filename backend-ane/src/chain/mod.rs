@@ -17,12 +17,11 @@ use std::time::{Duration, Instant};
 pub use cut::Decoder;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use isobit_core::{DeviceInfo, DeviceOptions, Error, Result, Tensor, ensure};
+use isobit_core::{DeviceInfo, DeviceOptions, Error, Result, ensure};
 use manifest::{HIDDEN_IN, HIDDEN_OUT, Lookup, Manifest, SharedSource};
 
 use crate::Placement;
 use crate::engine::{self, Array, Engine, Loaded, Session};
-use crate::lower::Feed;
 
 /// One sequence through a folder of shards, a position at a step. Its KV cache stays inside Core ML.
 pub struct Chain {
@@ -35,6 +34,8 @@ pub struct Chain {
     logits: Vec<Vec<Array>>,
     /// For each position so far, how many layers have cached it.
     depths: Vec<usize>,
+    /// Masks multiply, so one value in the cache that is not finite spoils every later step.
+    is_spoilt: bool,
 }
 
 struct Shards {
@@ -82,9 +83,12 @@ impl Chain {
     fn open_on(folder: &Path, engine: impl FnOnce() -> Result<Arc<dyn Engine>>) -> Result<Self> {
         let (manifest, tables) = Manifest::read(folder)?;
         let find = |shard: &manifest::Shard| {
-            let paths =
+            let [compiled, package] =
                 ["mlmodelc", "mlpackage"].map(|kind| folder.join(format!("{}.{kind}", shard.name)));
-            paths.into_iter().find(|path| path.is_dir()).ok_or_else(|| {
+            if package.is_dir() {
+                manifest::expect_hash(&package, crate::mil::hash_package(&package)?, &shard.hash)?;
+            }
+            [compiled, package].into_iter().find(|path| path.is_dir()).ok_or_else(|| {
                 Error::io(folder, format_args!("the shard {} is missing", shard.name))
             })
         };
@@ -120,6 +124,7 @@ impl Chain {
                 .collect::<Result<_>>()?,
             logits: manifest.shards.iter().map(logits).collect::<Result<_>>()?,
             depths: Vec::new(),
+            is_spoilt: false,
             shards,
         })
     }
@@ -215,6 +220,7 @@ impl Chain {
             step.peak = notes.peak.map(|peak| peak.max(step.peak.unwrap_or(0.0)));
         }
         self.depths.push(layers);
+        self.is_spoilt = self.hidden[0].halves().iter().any(|value| !value.is_finite());
         Ok(ChainStep {
             hidden: self.hidden[0].halves().to_f32_vec(),
             time: start.elapsed(),
@@ -226,6 +232,7 @@ impl Chain {
     fn shards_for(&self, layers: usize) -> Result<usize> {
         let (context, cached) =
             (self.shards.manifest.context, self.depths.last().copied().unwrap_or(layers));
+        ensure!(!self.is_spoilt, "an earlier step overflowed fp16; reset the chain");
         ensure!(self.position() < context, "the context of {context} positions is full");
         let own = self
             .shards
@@ -287,15 +294,15 @@ impl Chain {
             }
         }
         for (shared, array) in manifest.shared.iter().zip(&mut self.shared) {
+            let to = array.halves_mut();
+            let mut ones = |places: std::ops::Range<usize>| {
+                to.fill(f16::ZERO);
+                to[places].fill(f16::ONE);
+            };
             match &shared.source {
-                SharedSource::Table(lookup) => {
-                    let to = array.halves_mut();
-                    to.copy_from_slice(row(lookup, 0, to.len()));
-                }
-                SharedSource::Mask(feed) => feed.fill(
-                    &Tensor::scalar(position as i32 + i32::from(*feed != Feed::OneHot)),
-                    array,
-                )?,
+                SharedSource::Table(lookup) => to.copy_from_slice(row(lookup, 0, to.len())),
+                SharedSource::Seen => ones(0..position + 1),
+                SharedSource::Slot => ones(position..position + 1),
             }
         }
         Ok(())

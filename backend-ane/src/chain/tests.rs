@@ -38,13 +38,14 @@ impl Loaded for Recorder {
     }
 }
 
-/// Each output is the hidden state's first value, plus one.
+/// Each output is the hidden state's first value, plus one, but -7 overflows.
 impl Session for Recorder {
     fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
         assert!(inputs[0].name == HIDDEN_IN && outputs[0].name != HIDDEN_IN);
-        outputs
-            .iter_mut()
-            .for_each(|output| output.halves_mut().fill(inputs[0].halves()[0] + f16::ONE));
+        let next = Some(inputs[0].halves()[0])
+            .filter(|first| first.to_f32() != -7.0)
+            .map_or(f16::INFINITY, |first| first + f16::ONE);
+        outputs.iter_mut().for_each(|output| output.halves_mut().fill(next));
         let address = |array: &Array| array.halves().as_ptr().addr();
         let (name, read) = (
             self.path.file_name().unwrap().to_string_lossy().into(),
@@ -63,21 +64,19 @@ impl Session for Recorder {
 
 /// Three shards of layers and two of the head. Token t embeds as 10·t.
 fn open(change: impl FnOnce(&mut Value)) -> Result<(Chain, Calls)> {
-    let shard = |name: &str, layers: usize, logits: &[usize]| json!({ "name": name, "layers": layers, "logits": logits });
+    let tables = [0.0, 10.0, 20.0, 30.0].map(f16::from_f32);
+    let hash = |bytes| isobit_core::Hasher::default().bytes(bytes).finish().to_string();
+    let shard = |name: &str, layers: usize, logits: &[usize]| json!({ "name": name, "hash": hash(&[]), "layers": layers, "logits": logits });
     let mut manifest = json!({
-        "version": 1, "width": 1, "context": 3,
+        "version": 1, "tables_hash": hash(bytemuck::cast_slice(&tables)), "width": 1, "context": 3,
         "embedding": [{ "by_token": true, "start": 0, "rows": 4 }],
-        "shared": [{ "name": "slot", "shape": [3], "source": { "mask": "one_hot" } }],
+        "shared": [{ "name": "slot", "shape": [3], "source": "slot" }],
         "shards": [shard("layer_00", 2, &[]), shard("layer_01", 2, &[]), shard("layer_02", 1, &[]), shard("head_00", 0, &[2, 1]), shard("head_01", 0, &[1])],
     });
     change(&mut manifest);
     let (folder, recorder) = (tempfile::tempdir().unwrap(), Recorder::default());
     std::fs::write(folder.path().join("chain.json"), manifest.to_string()).unwrap();
-    std::fs::write(
-        folder.path().join("tables.bin"),
-        bytemuck::cast_slice(&[0.0, 10.0, 20.0, 30.0].map(f16::from_f32)),
-    )
-    .unwrap();
+    std::fs::write(folder.path().join("tables.bin"), bytemuck::cast_slice(&tables)).unwrap();
     for name in [
         "layer_00.mlpackage",
         "layer_01.mlpackage",
@@ -86,7 +85,7 @@ fn open(change: impl FnOnce(&mut Value)) -> Result<(Chain, Calls)> {
         "head_00.mlpackage",
         "head_01.mlpackage",
     ] {
-        std::fs::create_dir(folder.path().join(name)).unwrap();
+        std::fs::create_dir_all(folder.path().join(name).join("Data")).unwrap();
     }
     Ok((Chain::open_on(folder.path(), || Ok(Arc::new(recorder.clone())))?, recorder.calls))
 }
@@ -136,6 +135,16 @@ fn the_first_layers_run_alone_and_a_reset_starts_new_state() -> Result<()> {
         .map(|call| call.1)
         .collect();
     assert_eq!(runs, [0, 0, 1, 2]);
+
+    chain.reset()?;
+    assert_eq!(chain.step(ChainInput::Hidden(&[-7.0]))?.hidden, [f32::INFINITY]);
+    assert!(
+        chain
+            .step(ChainInput::Token(0))
+            .unwrap_err()
+            .to_string()
+            .contains("overflowed fp16; reset")
+    );
     Ok(())
 }
 
@@ -146,7 +155,9 @@ fn a_spoilt_manifest_is_an_error_and_never_a_panic() {
         ("/shards/1/name", json!("layer_09"), "the shard layer_09 is missing"),
         ("/shards/1/name", json!("../x"), "not a shard's name"),
         ("/shards/1/layers", json!(0), "out of place"),
-        ("/embedding/0/start", json!(1), "may be cut off"),
+        ("/embedding/0/start", json!(1), "not all in tables.bin"),
+        ("/tables_hash", json!("0"), "tables.bin is damaged"),
+        ("/shards/1/hash", json!("0"), "layer_01.mlpackage is damaged"),
         ("/shared/0/shape", json!([2]), "not a table or a mask"),
     ] {
         let error = open(|manifest| *manifest.pointer_mut(pointer).unwrap() = value)

@@ -1,5 +1,8 @@
 //! A program's input or output, in memory that Core ML can use in place.
 
+use std::ptr::NonNull;
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 use isobit_core::{Error, Result};
@@ -16,12 +19,27 @@ unsafe impl Zeroable for Page {}
 // SAFETY: as above.
 unsafe impl Pod for Page {}
 
+/// Memory that stays allocated while anything holds it. Only its array reads or writes through it.
+pub(super) struct Pages(NonNull<[Page]>);
+
+// SAFETY: it owns plain bytes, and gives no access to them.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and nothing else holds it.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
 /// Row-major fp16, or i32.
 pub(crate) struct Array {
     pub(crate) name: String,
     shape: Vec<usize>,
     pub(super) is_int: bool,
-    pages: Vec<Page>,
+    pages: Arc<Pages>,
     byte_len: usize,
 }
 
@@ -30,14 +48,11 @@ impl Array {
         let byte_len = shape
             .iter()
             .fold(if is_int { 4usize } else { 2 }, |bytes, &size| bytes.saturating_mul(size));
-        let pages = bytemuck::allocation::try_zeroed_vec(byte_len.div_ceil(size_of::<Page>()));
-        Ok(Self {
-            name: name.into(),
-            shape: shape.into(),
-            is_int,
-            pages: pages.map_err(|()| Error::out_of_memory(byte_len))?,
-            byte_len,
-        })
+        let pages =
+            bytemuck::allocation::try_zeroed_slice_box(byte_len.div_ceil(size_of::<Page>()));
+        let pages =
+            Arc::new(Pages(Box::leak(pages.map_err(|()| Error::out_of_memory(byte_len))?).into()));
+        Ok(Self { name: name.into(), shape: shape.into(), is_int, pages, byte_len })
     }
 
     pub(crate) fn shape(&self) -> &[usize] {
@@ -45,11 +60,19 @@ impl Array {
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.pages)[..self.byte_len]
+        // SAFETY: the pages are live, and are written only while the array is borrowed mutably.
+        &bytemuck::cast_slice(unsafe { self.pages.0.as_ref() })[..self.byte_len]
+    }
+
+    /// Where it starts, and what keeps that allocated.
+    #[cfg(target_os = "macos")]
+    pub(super) fn lend(&self) -> (NonNull<std::ffi::c_void>, Arc<Pages>) {
+        (self.pages.0.cast(), self.pages.clone())
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.pages)[..self.byte_len]
+        // SAFETY: the pages are live, and the array is borrowed mutably.
+        &mut bytemuck::cast_slice_mut(unsafe { &mut *self.pages.0.as_ptr() })[..self.byte_len]
     }
 
     pub(crate) fn halves(&self) -> &[f16] {

@@ -2,17 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use isobit_core::{Error, Hasher, Result};
+use isobit_core::{Error, Result};
 
-/// Each file under `folder`, by its path from there, in order.
-fn files(folder: &Path, within: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    for entry in std::fs::read_dir(folder.join(within))? {
-        let path = within.join(entry?.file_name());
-        if folder.join(&path).is_dir() { files(folder, &path, found)? } else { found.push(path) }
-    }
-    found.sort();
-    Ok(())
-}
+use crate::mil::{files, hash_package};
 
 /// The compiled form of a package, under `cache`. If that is not there, `compile` makes a folder, which is moved in.
 pub(super) fn compiled(
@@ -20,14 +12,7 @@ pub(super) fn compiled(
     cache: &Path,
     compile: impl FnOnce() -> Result<PathBuf>,
 ) -> Result<PathBuf> {
-    let (mut names, mut hasher) = (Vec::new(), Hasher::default());
-    files(package, Path::new(""), &mut names).map_err(|error| Error::io(package, error))?;
-    for name in names {
-        let bytes =
-            std::fs::read(package.join(&name)).map_err(|error| Error::io(package, error))?;
-        hasher.text(&format!("{} {}", name.display(), bytes.len())).bytes(&bytes);
-    }
-    let kept = cache.join(format!("{}.mlmodelc", hasher.finish()));
+    let kept = cache.join(format!("{}.mlmodelc", hash_package(package)?));
     if !kept.is_dir() {
         let made = compile()?;
         let moved = move_in(&made, cache, &kept);

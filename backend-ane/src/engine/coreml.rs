@@ -15,9 +15,9 @@ use objc2::rc::{Retained, autoreleasepool};
 use objc2::runtime::{AnyClass, AnyObject, ProtocolObject};
 use objc2::{AnyThread, available};
 use objc2_core_ml::{
-    MLAllComputeDevices, MLComputeDeviceProtocol, MLComputePlan, MLComputeUnits,
-    MLDictionaryFeatureProvider, MLFeatureProvider, MLModel, MLModelConfiguration, MLMultiArray,
-    MLMultiArrayDataType, MLPredictionOptions, MLState,
+    MLComputeDeviceProtocol, MLComputePlan, MLComputeUnits, MLDictionaryFeatureProvider,
+    MLFeatureProvider, MLModel, MLModelConfiguration, MLMultiArray, MLMultiArrayDataType,
+    MLPredictionOptions, MLState,
 };
 use objc2_foundation::{
     NSArray, NSDictionary, NSError, NSNumber, NSObjectProtocol, NSString, NSURL,
@@ -26,11 +26,17 @@ use objc2_foundation::{
 use super::{Array, Engine, Loaded, Notes, Placement, Session, cache, failure, unavailable};
 
 pub(super) struct CoreMl {
-    has_neural_engine: bool,
+    units: MLComputeUnits,
 }
 
 fn refused(error: Retained<NSError>) -> Error {
-    failure(format!("Core ML: {}", error.localizedDescription()))
+    failure(format!(
+        "Core ML: {} ({} {}, {:?})",
+        error.localizedDescription(),
+        error.domain(),
+        error.code(),
+        error.userInfo()
+    ))
 }
 
 fn url(path: &Path) -> Retained<NSURL> {
@@ -43,26 +49,55 @@ fn device_name(device: &ProtocolObject<dyn MLComputeDeviceProtocol>) -> &'static
     kinds.into_iter().find(|(class, _)| is_kind(class)).map_or("CPU", |(_, name)| name)
 }
 
-/// There is no setting for the Neural Engine alone.
-fn configuration() -> Retained<MLModelConfiguration> {
+fn configuration(units: MLComputeUnits) -> Retained<MLModelConfiguration> {
     // SAFETY: see the module.
     unsafe {
         let configuration = MLModelConfiguration::new();
-        configuration.setComputeUnits(MLComputeUnits::CPUAndNeuralEngine);
+        configuration.setComputeUnits(units);
         configuration
     }
 }
 
 impl CoreMl {
-    pub(super) fn open() -> Result<Self> {
+    pub(super) fn open(cpu_only: bool) -> Result<Self> {
         if !available!(macos = 15.0) {
             return Err(unavailable("Core ML has resident state only from macOS 15"));
         }
         // SAFETY: see the module.
-        let devices = unsafe { MLAllComputeDevices() };
+        let devices = unsafe { MLModel::availableComputeDevices() };
+        let uses_it =
+            !cpu_only && devices.iter().any(|device| device_name(&device) == "Neural Engine");
+        // There is no setting for the Neural Engine alone.
         Ok(Self {
-            has_neural_engine: devices.iter().any(|device| device_name(&device) == "Neural Engine"),
+            units: if uses_it {
+                MLComputeUnits::CPUAndNeuralEngine
+            } else {
+                MLComputeUnits::CPUOnly
+            },
         })
+    }
+
+    fn open_compiled(&self, compiled: Compiled) -> Result<Arc<dyn Loaded>> {
+        // SAFETY: see the module.
+        let model = unsafe {
+            MLModel::modelWithContentsOfURL_configuration_error(
+                &url(&compiled.path),
+                &configuration(self.units),
+            )
+        };
+        Ok(Arc::new(Program {
+            model: Mutex::new(Sendable(model.map_err(refused)?)),
+            compiled,
+            units: self.units,
+        }))
+    }
+
+    /// What does not load, as after an upgrade of the system, is thrown out.
+    fn open_cached(&self, package: &Path) -> Option<Arc<dyn Loaded>> {
+        let folder = std::env::home_dir()?.join("Library/Caches/isobit/coreml");
+        let path = cache::compiled(package, &folder, || compile(package)).ok()?;
+        let loaded = self.open_compiled(Compiled { path: path.clone(), is_ours: false });
+        loaded.inspect_err(|_| drop(Compiled { path, is_ours: true })).ok()
     }
 }
 
@@ -78,39 +113,23 @@ fn compile(package: &Path) -> Result<PathBuf> {
 
 impl Engine for CoreMl {
     fn info(&self) -> DeviceInfo {
-        if self.has_neural_engine {
+        if self.units == MLComputeUnits::CPUAndNeuralEngine {
             DeviceInfo::new("Core ML, on the CPU and the Neural Engine").on(Hardware::NeuralEngine)
         } else {
-            DeviceInfo::new("Core ML, on the CPU, since this Mac shows no Neural Engine")
-                .on(Hardware::cpu(1))
+            DeviceInfo::new("Core ML, on the CPU alone").on(Hardware::cpu(1))
         }
     }
 
     fn load(&self, path: &Path, keep: bool) -> Result<Arc<dyn Loaded>> {
         autoreleasepool(|_| {
-            let compiled = match std::env::home_dir().filter(|_| keep) {
-                _ if path.extension().is_some_and(|kind| kind == "mlmodelc") => {
-                    Compiled { path: path.into(), is_ours: false }
-                }
-                Some(home) => Compiled {
-                    path: cache::compiled(
-                        path,
-                        &home.join("Library/Caches/isobit/coreml"),
-                        || compile(path),
-                    )?,
-                    is_ours: false,
-                },
-                None => Compiled { path: compile(path)?, is_ours: true },
-            };
-            // SAFETY: see the module.
-            let model = unsafe {
-                MLModel::modelWithContentsOfURL_configuration_error(
-                    &url(&compiled.path),
-                    &configuration(),
-                )
-            };
-            Ok(Arc::new(Program { model: Mutex::new(Sendable(model.map_err(refused)?)), compiled })
-                as _)
+            if path.extension().is_some_and(|kind| kind == "mlmodelc") {
+                return self.open_compiled(Compiled { path: path.into(), is_ours: false });
+            }
+            let cached = keep.then(|| self.open_cached(path)).flatten();
+            cached.map_or_else(
+                || self.open_compiled(Compiled { path: compile(path)?, is_ours: true }),
+                Ok,
+            )
         })
     }
 }
@@ -136,6 +155,7 @@ unsafe impl<T> Send for Sendable<T> {}
 struct Program {
     model: Mutex<Sendable<MLModel>>,
     compiled: Compiled,
+    units: MLComputeUnits,
 }
 
 impl Loaded for Program {
@@ -167,7 +187,7 @@ impl Loaded for Program {
         unsafe {
             MLComputePlan::loadContentsOfURL_configuration_completionHandler(
                 &url(&self.compiled.path),
-                &configuration(),
+                &configuration(self.units),
                 &handler,
             )
         };
@@ -205,20 +225,21 @@ fn numbers(values: &[usize]) -> Retained<NSArray<NSNumber>> {
     )
 }
 
-/// Arrays by name, over our own memory.
-///
-/// # Safety
-/// Each pointer is its array's start, and outlives every use of the result.
-unsafe fn wrap<'a>(
-    arrays: impl Iterator<Item = (&'a Array, NonNull<c_void>)>,
+/// Arrays by name, over our own memory. Core ML may hold them for a while after a prediction, so each keeps its memory.
+fn wrap<'a>(
+    arrays: impl Iterator<Item = &'a Array>,
 ) -> Result<Retained<NSDictionary<NSString, AnyObject>>> {
     let (mut names, mut objects) = (Vec::new(), Vec::<Retained<AnyObject>>::new());
-    for (array, start) in arrays {
+    for array in arrays {
         let kind =
             if array.is_int { MLMultiArrayDataType::Int32 } else { MLMultiArrayDataType::Float16 };
         let (shape, strides) =
             (numbers(array.shape()), numbers(&isobit_ops::shape::strides(array.shape())));
-        // SAFETY: the caller's duty.
+        let (start, pages) = array.lend();
+        let keeper = RcBlock::new(move |_: NonNull<c_void>| {
+            let _held = &pages;
+        });
+        // SAFETY: the memory has that shape, and lasts as long as the block, which any thread may drop.
         let wrapped = unsafe {
             MLMultiArray::initWithDataPointer_shape_dataType_strides_deallocator_error(
                 MLMultiArray::alloc(),
@@ -226,7 +247,7 @@ unsafe fn wrap<'a>(
                 &shape,
                 kind,
                 &strides,
-                None,
+                Some(&keeper),
             )
         };
         objects.push(wrapped.map_err(refused)?.into());
@@ -273,16 +294,13 @@ fn collect(result: &MLMultiArray, to: &mut Array) -> Result<bool> {
 impl Session for Running {
     fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
         autoreleasepool(|_| {
-            let starts: Vec<_> =
-                outputs.iter_mut().map(|array| NonNull::from(array.bytes_mut()).cast()).collect();
             let (model, mut notes) = (
                 self.program.model.lock().unwrap_or_else(PoisonError::into_inner),
                 Notes::default(),
             );
             // SAFETY: the arrays are borrowed until the prediction is over, and Core ML only reads the inputs.
             unsafe {
-                let given =
-                    wrap(inputs.iter().map(|&array| (array, NonNull::from(array.bytes()).cast())))?;
+                let given = wrap(inputs.iter().copied())?;
                 let given = MLDictionaryFeatureProvider::initWithDictionary_error(
                     MLDictionaryFeatureProvider::alloc(),
                     &given,
@@ -290,8 +308,7 @@ impl Session for Running {
                 .map_err(refused)?;
                 let (given, options) =
                     (ProtocolObject::from_ref(&*given), MLPredictionOptions::new());
-                options
-                    .setOutputBackings(&*wrap(outputs.iter().map(|array| &**array).zip(starts))?);
+                options.setOutputBackings(&*wrap(outputs.iter().map(|array| &**array))?);
                 let results = match &self.state {
                     Some(state) => model
                         .0

@@ -76,12 +76,14 @@ fn failure(reason: impl Into<String>) -> Error {
 }
 
 pub(crate) fn open(options: &DeviceOptions) -> Result<Arc<dyn Engine>> {
-    options.expect_only(&["evaluator"])?;
+    options.expect_only(&["evaluator", "units"])?;
+    let units = options.get("units").unwrap_or("ane");
+    isobit_core::ensure!(["ane", "cpu"].contains(&units), "`units` is ane or cpu, not `{units}`");
     if let Some(python) = options.get("evaluator") {
         return Ok(Arc::new(evaluator::Evaluator::open(python)?));
     }
     #[cfg(target_os = "macos")]
-    return Ok(Arc::new(coreml::CoreMl::open()?));
+    return Ok(Arc::new(coreml::CoreMl::open(units == "cpu")?));
     #[cfg(not(target_os = "macos"))]
     Err(unavailable(
         "the Neural Engine needs Core ML, on macOS 15 or later; elsewhere, packages can be exported, or checked with an evaluator",

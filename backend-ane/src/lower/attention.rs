@@ -1,6 +1,7 @@
 //! Attention, as `[KV heads, queries, their query heads, keys]`.
 //!
-//! A hidden key's score and value are replaced, not added to or multiplied, so whatever its memory holds does no harm.
+//! A hidden key's score and value are replaced, so whatever its memory holds does no harm. Where that is known to be finite,
+//! lowering its score is enough.
 
 use isobit_core::{Call, Result};
 use isobit_ops::shape::AttentionShape;
@@ -29,21 +30,34 @@ pub(super) fn lower(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<
     let q = l.mil.op("mul", &[("x", Arg::Var(&q)), ("y", Arg::Number(s.scale))], &q.shape);
     let k = l.shaped(&inputs[1], &[outer, 1, s.keys, s.size])?;
     let scores = l.matmul(&q, &k, [false, true], &[outer, s.queries, group, s.keys]);
-    let scores = l.select(&seen, Arg::Var(&scores), Arg::Number(HIDDEN_SCORE), &scores.shape);
-    let weights = l.softmax(&scores);
-
-    let (v, seen) = (
-        l.shaped(&inputs[2], &[outer, 1, s.keys, s.value_size])?,
-        l.transpose(&seen, &[0, 1, 3, 2]),
-    );
-    // A selection takes its shape from its values, and not from its condition.
-    let each = [outer, s.queries, s.keys, s.value_size];
-    let v = if s.queries == 1 {
-        v
+    let v = l.shaped(&inputs[2], &[outer, 1, s.keys, s.value_size])?;
+    let (scores, v) = if l.is_finite {
+        let hidden = l.others(&seen);
+        let lowered = l.mil.op(
+            "mul",
+            &[("x", Arg::Var(&hidden)), ("y", Arg::Number(HIDDEN_SCORE))],
+            &hidden.shape,
+        );
+        (l.binary("add", &scores, &lowered)?, v)
     } else {
-        l.mil.op("tile", &[("x", Arg::Var(&v)), ("reps", Arg::Ints(&[1, s.queries, 1, 1]))], &each)
+        // A selection takes its shape from its values, and not from its condition.
+        let (each, by_key) =
+            ([outer, s.queries, s.keys, s.value_size], l.transpose(&seen, &[0, 1, 3, 2]));
+        let v = if s.queries == 1 {
+            v
+        } else {
+            l.mil.op(
+                "tile",
+                &[("x", Arg::Var(&v)), ("reps", Arg::Ints(&[1, s.queries, 1, 1]))],
+                &each,
+            )
+        };
+        (
+            l.select(&seen, Arg::Var(&scores), Arg::Number(HIDDEN_SCORE), &scores.shape),
+            l.select(&by_key, Arg::Var(&v), Arg::Number(0.0), &each),
+        )
     };
-    let v = l.select(&seen, Arg::Var(&v), Arg::Number(0.0), &each);
+    let weights = l.softmax(&scores);
     let mixed = l.matmul(&weights, &v, [false, false], &[outer, s.queries, group, s.value_size]);
     let by_head = Operand::plain(l.transpose(&mixed, &[0, 2, 1, 3]));
     Ok(l.view(&by_head, call.outputs()[0].shape()))

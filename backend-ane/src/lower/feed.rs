@@ -2,13 +2,11 @@
 
 use half::f16;
 use isobit_core::{Result, Tensor};
-use serde::{Deserialize, Serialize};
 
 use super::halves;
 use crate::engine::Array;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Feed {
     /// The values, in fp16.
     Floats,

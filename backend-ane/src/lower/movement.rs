@@ -101,5 +101,10 @@ pub(super) fn write(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<
         .map(|(own, &size)| if own == axis { size } else { 1 })
         .collect();
     let slot = l.feed(&inputs[2], Feed::OneHot, &along)?;
+    if l.is_finite {
+        let others = l.others(&slot);
+        let (kept, new) = (l.binary("mul", &target, &others)?, l.binary("mul", &part, &slot)?);
+        return l.binary("add", &kept, &new).map(Operand::plain);
+    }
     Ok(Operand::plain(l.select(&slot, Arg::Var(&part), Arg::Var(&target), &target.shape)))
 }

@@ -60,8 +60,9 @@ pub(crate) struct Lowerer {
     pub(crate) mil: Builder,
     /// Each input that the host prepares: from which of its tensors, and how.
     pub(crate) feeds: Vec<(usize, Feed, Var)>,
-    /// Whether a weight that fp16 cannot hold is an error, and not infinity.
-    pub(crate) refuses_overflow: bool,
+    /// Whether every value is taken to be finite, as in a model's shards. A weight that is not is then an error, and masks
+    /// are applied by arithmetic, which is surer than a selection to stay on the Neural Engine.
+    pub(crate) is_finite: bool,
 }
 
 impl Lowerer {
@@ -112,7 +113,7 @@ impl Lowerer {
 
     pub(crate) fn weights(&self, constant: &Constant) -> Result<Vec<f16>> {
         let values = halves(&constant.load()?)?;
-        if self.refuses_overflow && values.iter().any(|value| !value.is_finite()) {
+        if self.is_finite && values.iter().any(|value| !value.is_finite()) {
             return Err(Error::unsupported(format!(
                 "a weight in {} is not finite in fp16",
                 constant.ty()
@@ -160,6 +161,11 @@ impl Lowerer {
     pub(super) fn binary(&mut self, kind: &str, x: &Var, y: &Var) -> Result<Var> {
         let shape = isobit_ops::shape::broadcast([&x.shape[..], &y.shape])?;
         Ok(self.mil.op(kind, &[("x", Arg::Var(x)), ("y", Arg::Var(y))], &shape))
+    }
+
+    /// `1 - flags`.
+    pub(super) fn others(&mut self, flags: &Var) -> Var {
+        self.mil.op("sub", &[("x", Arg::Number(1.0)), ("y", Arg::Var(flags))], &flags.shape)
     }
 
     /// `a` where `flags` is 1, and elsewhere `b`, whatever `a` holds there.

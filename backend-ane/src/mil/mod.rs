@@ -6,8 +6,10 @@ pub(crate) mod proto;
 use std::collections::{HashMap, HashSet};
 
 use half::f16;
-pub(crate) use package::Package;
 use package::Weights;
+#[cfg(any(target_os = "macos", test))]
+pub(crate) use package::files;
+pub(crate) use package::{Package, hash_package};
 use proto::{Elements, Named, Operation, ValueType};
 
 /// With state, which needs macOS 15.

@@ -1,8 +1,8 @@
 //! The files of an `.mlpackage`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use isobit_core::{Error, Result};
+use isobit_core::{Error, Hash, Hasher, Result};
 use prost::Message;
 
 use super::proto;
@@ -68,4 +68,29 @@ impl Package {
             .and_then(|()| std::fs::write(path.join("Manifest.json"), format!("{manifest:#}\n")))
             .map_err(|error| Error::io(path, error))
     }
+}
+
+/// Each file under `folder`, by its path from there, in order.
+pub(crate) fn files(folder: &Path, within: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
+    for entry in std::fs::read_dir(folder.join(within))? {
+        let path = within.join(entry?.file_name());
+        if folder.join(&path).is_dir() { files(folder, &path, found)? } else { found.push(path) }
+    }
+    found.sort();
+    Ok(())
+}
+
+/// The hash of a package's program and weights.
+pub(crate) fn hash_package(package: &Path) -> Result<Hash> {
+    let (mut names, mut hasher) = (Vec::new(), Hasher::default());
+    files(package, Path::new("Data"), &mut names).map_err(|error| Error::io(package, error))?;
+    // The Finder leaves hidden files in folders.
+    for name in names
+        .iter()
+        .filter(|name| !name.file_name().unwrap_or_default().to_string_lossy().starts_with('.'))
+    {
+        let bytes = std::fs::read(package.join(name)).map_err(|error| Error::io(package, error))?;
+        hasher.bytes(&(bytes.len() as u64).to_le_bytes()).bytes(&bytes);
+    }
+    Ok(hasher.finish())
 }

@@ -34,6 +34,9 @@ pub(crate) struct Chain {
     /// Compute with coremltools in this Python, and not with Core ML
     #[arg(long, value_name = "PYTHON")]
     evaluator: Option<String>,
+    /// What Core ML may use; cpu tells a bad package from one that the Neural Engine refuses [default: ane]
+    #[arg(long, value_parser = ["ane", "cpu"], conflicts_with = "evaluator")]
+    units: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -61,14 +64,14 @@ impl Chain {
             .evaluator
             .iter()
             .fold(DeviceOptions::new(), |options, python| options.with("evaluator", python));
+        let options =
+            self.units.iter().fold(options, |options, units| options.with("units", units));
         let mut chain = Shards::open(&self.folder, &options)?;
         let inputs: Vec<_> = match &hidden {
             Some(rows) if rows.ty().is_empty() => {
                 return Err(Error::invalid("--hidden has no rows"));
             }
-            Some(rows) => {
-                rows.values()?.chunks(rows.ty().row_len()).map(ChainInput::Hidden).collect()
-            }
+            Some(rows) => rows.values()?.chunks(chain.width()).map(ChainInput::Hidden).collect(),
             None => self.tokens.iter().copied().map(ChainInput::Token).collect(),
         };
         let step = |input| match self.layers {

@@ -29,6 +29,11 @@ pub(crate) struct Diff {
 
 impl Diff {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        if [&self.model.device.backend, &self.against].iter().any(|backend| *backend == "ane") {
+            return Err(isobit::Error::invalid(
+                "ane runs whole shards, whose nodes cannot be compared; use `isobit logits`, or `isobit chain --layers`",
+            ));
+        }
         let against = self.model.device.open_other(&self.against)?;
         let model = self.model.load()?;
         let tokens = if self.prompt.is_given() {
