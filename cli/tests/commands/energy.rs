@@ -105,7 +105,7 @@ fn conform_times_every_kernel_that_passed_on_the_same_case() {
             .map(|(case, is_product)| (case.to_string(), is_product));
     let devices = report["energy"].as_array().unwrap();
     assert_eq!(timed(&devices[0]), std::slice::from_ref(&neg));
-    assert_eq!(timed(&devices[1]), [products, neg]);
+    assert_eq!(timed(&devices[1]), [neg, products]);
 }
 
 /// The integral of a power that swings between 20 and 60 W, and back, every 1.4 s.
@@ -158,7 +158,7 @@ fn bench_reports_a_counters_integral_and_shares_it_among_ops() {
     assert_eq!(sources(&energy["total"]), ["measured"]);
     assert_eq!(
         (sources(&energy["per_token"]), sources(&result["energy"]["idle"])),
-        (vec!["measured"], vec!["measured"])
+        (vec!["measured"], vec!["measured"; 2])
     );
     assert!(
         (number(&energy["per_token"]["joules"]) * number(&energy["tokens"]) / total - 1.0).abs()

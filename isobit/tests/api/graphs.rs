@@ -174,7 +174,8 @@ fn no_hash_in_a_trace_depends_on_the_device_or_the_compiler() -> Result<()> {
             (&other.graph, &other.outputs, &other.nodes),
             (&fused.graph, &fused.outputs, &fused.nodes)
         );
-        assert!(other.ops.len() == 1 && other.ops[0].op == "tanh" && other.ops[0].launches > 3);
+        let names: Vec<_> = other.ops.iter().map(|op| op.op.as_str()).collect();
+        assert!(names == ["tanh", "(between launches)"] && other.ops[0].launches > 3);
     }
     assert_ne!(chain(4)?.hash()?, fused.graph);
     Ok(())
