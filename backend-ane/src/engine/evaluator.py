@@ -145,6 +145,19 @@ class Program:
             if op.op_type == "const"
         }
         self.operations = [op for op in self.main.operations if op.op_type != "const"]
+        # From a mask to its softmax. Their largest value is the mask's own, which says nothing of the model.
+        self.masking: set[Any] = set()
+        reached = [
+            var for name, var in self.main.inputs.items() if name.startswith("seen_")
+        ]
+        while reached:
+            found = {
+                op
+                for op in reached.pop().child_ops
+                if op.op_type in ("sub", "mul", "add")
+            } - self.masking
+            self.masking |= found
+            reached += [op.outputs[0] for op in found]
 
 
 class Session:
@@ -196,11 +209,11 @@ class Session:
                 value = self.compute(op, values)
             if value.dtype.kind == "f":
                 value = value.astype(np.float16).astype(np.float32)
-                # A selection only passes on what came before, or the mask's own large number.
+                largest = np.abs(value).max()
                 peak = (
                     peak
-                    if op.op_type == "select"
-                    else np.maximum(peak, np.abs(value).max())
+                    if op in self.program.masking and np.isfinite(largest)
+                    else np.maximum(peak, largest)
                 )
             values[op.outputs[0]] = value
         return {output.name: values[output] for output in main.outputs}, float(
