@@ -10,6 +10,7 @@ use isobit_core::{
 use crate::memory::{Memory, Slabs};
 use crate::pool::Pool;
 use crate::simd::Isa;
+use crate::upcoming::Upcoming;
 use crate::work::BoundWork;
 
 const MAX_THREADS: usize = 1024;
@@ -83,28 +84,34 @@ impl Driver for Cpu {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        let launches = launches
-            .iter()
-            .map(|launch| BoundWork::new(launch, self.threads))
-            .collect::<Result<_>>()?;
+        let mut next = Upcoming::default();
+        let bind = |launch| {
+            let work = BoundWork::new(launch, self.threads)?;
+            let upcoming = next;
+            next = work.streamed().unwrap_or(next);
+            Ok((work, upcoming))
+        };
+        let mut launches = launches.iter().rev().map(bind).collect::<Result<Vec<_>>>()?;
+        launches.reverse();
         Ok(Box::new(Step { launches, pool: self.pool.clone() }))
     }
 }
 
 struct Step {
-    launches: Vec<BoundWork>,
+    /// Each with the next weights to be streamed after it.
+    launches: Vec<(BoundWork, Upcoming)>,
     pool: Arc<Mutex<Pool>>,
 }
 
 impl Executable for Step {
     unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
         let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        for (index, launch) in self.launches.iter().enumerate() {
+        for (index, (launch, upcoming)) in self.launches.iter().enumerate() {
             // SAFETY: the caller vouches for the memory. The pool runs each task once, and gives each
             // of its threads a number of its own.
             let task = |task, thread| unsafe { launch.run(task, thread) };
             context
-                .time(index, || pool.run(launch.tasks(), &task))
+                .time(index, || pool.run(launch.tasks(), *upcoming, &task))
                 .map_err(|error| error.about(launch.op()))?;
         }
         Ok(())

@@ -18,6 +18,7 @@ mod kernels;
 mod memory;
 mod pool;
 mod simd;
+mod upcoming;
 mod work;
 
 pub use work::{Task, Work};

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use isobit_core::{Buffer, Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
-const LINE: usize = 64;
+use crate::simd::LINE;
+
 /// From this size on, memory is mapped, so that pages cost nothing until they are touched. That is
 /// why an unused part of a KV cache is free.
 const MAPPED: usize = 64 << 10;

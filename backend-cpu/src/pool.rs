@@ -3,11 +3,14 @@
 //! Waking a sleeping thread takes longer than most launches, so workers spin between them, for a
 //! bounded time. A launch waits for its tasks and never for a thread, so a worker that the system has
 //! set aside holds nothing up unless it is in the middle of a task.
+//!
+//! Each thread starts on a consecutive share of the tasks, and then helps with the others'. So launches that cut their
+//! rows alike find them in the same core's cache, and a thread can fetch its next weights while it has nothing to do.
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -15,6 +18,8 @@ use std::time::{Duration, Instant};
 use isobit_core::float::with_standard_mode;
 use isobit_core::internal::panic_message;
 use isobit_core::{Error, ErrorKind, Result};
+
+use crate::upcoming::{Fetcher, Upcoming};
 
 /// Long enough to span the host's work between two decode steps.
 const SPIN: Duration = Duration::from_millis(1);
@@ -34,12 +39,13 @@ struct Counter(AtomicUsize);
 
 #[derive(Default)]
 struct Shared {
-    unclaimed: Counter,
+    /// For each thread, the tasks that are left of its share.
+    unclaimed: Vec<Counter>,
     unfinished: Counter,
     sleepers: Counter,
-    /// The job and its number of tasks. Written only while no task is unfinished, and read only by a
+    /// The job, its number of tasks, and what follows it. Written only while no task is unfinished, and read only by a
     /// thread that holds a task.
-    job: UnsafeCell<Option<(&'static Job<'static>, usize)>>,
+    job: UnsafeCell<Option<(&'static Job<'static>, usize, Upcoming)>>,
     /// A task's error or panic.
     failure: Mutex<Option<Error>>,
     closing: AtomicBool,
@@ -51,7 +57,11 @@ unsafe impl Sync for Shared {}
 impl Pool {
     /// A pool in which the caller is one of `threads`.
     pub(crate) fn new(threads: usize) -> Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
+        let unclaimed = (0..threads).map(|_| Counter::default()).collect();
+        let mut pool = Self {
+            shared: Arc::new(Shared { unclaimed, ..Shared::default() }),
+            workers: Vec::new(),
+        };
         for thread in 1..threads {
             let shared = pool.shared.clone();
             let worker = std::thread::Builder::new()
@@ -66,7 +76,7 @@ impl Pool {
     }
 
     /// Runs each task once, and returns when all have finished.
-    pub(crate) fn run(&mut self, tasks: usize, job: &Job<'_>) -> Result<()> {
+    pub(crate) fn run(&mut self, tasks: usize, upcoming: Upcoming, job: &Job<'_>) -> Result<()> {
         let shared = &*self.shared;
         if tasks == 1 || self.workers.is_empty() {
             (0..tasks).for_each(|task| shared.attempt(job, task, 0));
@@ -75,25 +85,38 @@ impl Pool {
             // wait below, so its lifetime may be hidden.
             unsafe {
                 *shared.job.get() =
-                    Some((std::mem::transmute::<&Job<'_>, &Job<'static>>(job), tasks))
+                    Some((std::mem::transmute::<&Job<'_>, &Job<'static>>(job), tasks, upcoming))
             };
             shared.unfinished.0.store(tasks, Relaxed);
-            shared.unclaimed.0.store(tasks, SeqCst);
+            for (thread, unclaimed) in shared.unclaimed.iter().enumerate().rev() {
+                unclaimed
+                    .0
+                    .store(shared.edge(tasks, thread + 1) - shared.edge(tasks, thread), Release);
+            }
+            fence(SeqCst);
             if shared.sleepers.0.load(SeqCst) > 0 {
                 self.workers.iter().for_each(|worker| worker.thread().unpark());
             }
-            shared.work(0);
-            while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {}
+            let mut fetcher = Fetcher::default();
+            shared.work(0, &mut fetcher);
+            while !spin_until(&mut fetcher, || shared.unfinished.0.load(Acquire) == 0) {}
         }
         shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }
 }
 
 impl Shared {
+    /// Where a thread's share of some tasks starts. Thread 0 gets any larger share, since it starts first.
+    fn edge(&self, tasks: usize, thread: usize) -> usize {
+        let threads = self.unclaimed.len();
+        tasks / threads * thread + (tasks % threads * thread).div_ceil(threads)
+    }
+
     fn serve(&self, thread: usize) {
-        let wanted = || self.unclaimed.0.load(SeqCst) > 0 || self.closing.load(SeqCst);
+        let wanted = || self.unclaimed[thread].0.load(SeqCst) > 0 || self.closing.load(SeqCst);
+        let mut fetcher = Fetcher::default();
         while !self.closing.load(SeqCst) {
-            if !spin_until(wanted) {
+            if !spin_until(&mut fetcher, wanted) {
                 // Either the caller sees a sleeper and wakes it, or the sleeper sees the tasks.
                 self.sleepers.0.fetch_add(1, SeqCst);
                 if !wanted() {
@@ -101,19 +124,29 @@ impl Shared {
                 }
                 self.sleepers.0.fetch_sub(1, SeqCst);
             }
-            self.work(thread);
+            self.work(thread, &mut fetcher);
         }
     }
 
-    fn work(&self, thread: usize) {
-        while let Ok(left) =
-            self.unclaimed.0.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1))
-        {
-            // SAFETY: this thread holds a task, so the job is in place and stays so.
-            if let Some((job, tasks)) = unsafe { *self.job.get() } {
-                self.attempt(job, tasks - left, thread);
+    fn work(&self, thread: usize, fetcher: &mut Fetcher) {
+        let threads = self.unclaimed.len();
+        for owner in (thread..threads).chain(0..thread) {
+            let (unclaimed, mut done) = (&self.unclaimed[owner].0, 0);
+            while let Ok(left) =
+                unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1))
+            {
+                // SAFETY: this thread holds a task, so the job is in place and stays so.
+                if let Some((job, tasks, upcoming)) = unsafe { *self.job.get() } {
+                    self.attempt(job, self.edge(tasks, owner + 1) - left, thread);
+                    fetcher.aim(upcoming, |tasks| {
+                        self.edge(tasks, thread)..self.edge(tasks, thread + 1)
+                    });
+                }
+                done += 1;
             }
-            self.unfinished.0.fetch_sub(1, Release);
+            if done > 0 {
+                self.unfinished.0.fetch_sub(done, Release);
+            }
         }
     }
 
@@ -129,14 +162,16 @@ impl Shared {
 }
 
 /// Whether `ready` came true within [`SPIN`]. It yields now and then, in case cores are short.
-fn spin_until(ready: impl Fn() -> bool) -> bool {
+fn spin_until(fetcher: &mut Fetcher, ready: impl Fn() -> bool) -> bool {
     let mut start = None;
     loop {
         for _ in 0..512 {
             if ready() {
                 return true;
             }
-            std::hint::spin_loop();
+            if !fetcher.fetch_some() {
+                std::hint::spin_loop();
+            }
         }
         if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
             return false;
@@ -168,7 +203,7 @@ mod tests {
             if round % 500 == 0 {
                 std::thread::sleep(3 * SPIN);
             }
-            pool.run(round % 10, &|task, _| {
+            pool.run(round % 10, Upcoming::default(), &|task, _| {
                 runs[task].fetch_add(1, Relaxed);
                 Ok(())
             })
@@ -182,16 +217,18 @@ mod tests {
     fn a_panicking_task_is_an_error_and_the_pool_goes_on() {
         let mut pool = Pool::new(2).unwrap();
         let error = pool
-            .run(8, &|task, _| if task == 5 { panic!("not five") } else { Ok(()) })
+            .run(8, Upcoming::default(), &|task, _| {
+                if task == 5 { panic!("not five") } else { Ok(()) }
+            })
             .unwrap_err();
         assert_eq!(error.to_string(), "the kernel panicked: not five");
-        assert!(pool.run(8, &|_, _| Ok(())).is_ok());
+        assert!(pool.run(8, Upcoming::default(), &|_, _| Ok(())).is_ok());
     }
 
     #[test]
     fn idle_workers_sleep() {
         let mut pool = Pool::new(3).unwrap();
-        pool.run(8, &|_, _| Ok(())).unwrap();
+        pool.run(8, Upcoming::default(), &|_, _| Ok(())).unwrap();
         let asleep = (0..5000).any(|_| {
             std::thread::sleep(SPIN);
             pool.shared.sleepers.0.load(SeqCst) == 2

@@ -7,6 +7,7 @@ use isobit_core::{Binding, Error, Launch, Lowering, Result, Site, ensure};
 
 use crate::driver::Cpu;
 use crate::memory::Memory;
+use crate::upcoming::Upcoming;
 
 mod sealed {
     pub trait Word: bytemuck::Pod {}
@@ -23,6 +24,7 @@ pub(crate) use sealed::Word;
 pub struct Work {
     tasks: usize,
     scratch: usize,
+    streamed: Option<usize>,
     run: Box<Run>,
 }
 
@@ -42,13 +44,18 @@ impl Work {
         tasks: usize,
         run: impl Fn(&mut Task<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { tasks, scratch: 0, run: Box::new(run) }
+        Self { tasks, scratch: 0, streamed: None, run: Box::new(run) }
     }
 
     /// Asks for [scratch memory](Task::scratch) of this many bytes for each thread.
     #[must_use]
     pub fn with_scratch(self, bytes: usize) -> Self {
         Self { scratch: padded(bytes), ..self }
+    }
+
+    /// Names the input that the tasks read once, each an equal part in order, so that idle threads can fetch it early.
+    pub(crate) fn streaming(self, streamed: Option<usize>) -> Self {
+        Self { streamed, ..self }
     }
 
     /// The lowering that a kernel of the `cpu` backend returns.
@@ -176,6 +183,11 @@ impl BoundWork {
 
     pub(crate) fn op(&self) -> &str {
         self.op
+    }
+
+    pub(crate) fn streamed(&self) -> Option<Upcoming> {
+        let Operand { start, len, .. } = self.inputs[self.work.streamed?];
+        Some(Upcoming { start: start.addr(), len, tasks: self.tasks() })
     }
 
     pub(crate) fn tasks(&self) -> usize {

@@ -9,7 +9,13 @@ mod panel;
 mod stage;
 mod tile;
 
-pub(crate) use blocks::{BlockPanels, PART, row_bytes, stage_blocks};
-pub(crate) use panel::{Bf16, F16, F32, Panels, Storage, with_storage};
-pub(crate) use stage::{stage_packed, stage_strided, transpose};
-pub(crate) use tile::{Product, TILE_ROWS};
+pub(crate) use blocks::{BlockBand, BlockBands, PART};
+pub(crate) use panel::{Bands, Bf16, F16, F32, Storage, band_width, with_storage};
+pub(crate) use stage::{Staged, transpose};
+pub(crate) use tile::{Product, TILE_ROWS, stream};
+
+/// The panels that are stored, and staged, side by side.
+const BAND_PANELS: usize = 4;
+/// The columns in such a band. One row of outputs needs this many to keep the multipliers busy, and reads them as a
+/// single stream, which memory serves fastest.
+pub(crate) const BAND: usize = BAND_PANELS * crate::simd::WIDTH;

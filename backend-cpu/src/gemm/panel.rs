@@ -2,6 +2,7 @@
 
 use isobit_core::{Layout, Result, Tensor, TensorType, float};
 
+use super::BAND;
 use crate::simd::{Simd, WIDTH};
 use crate::work::Word;
 
@@ -93,13 +94,18 @@ macro_rules! with_storage {
 }
 pub(crate) use with_storage;
 
-/// `[panel][k][WIDTH]` in the stored type, with zeros past the last column.
-pub(crate) struct Panels {
+/// The stored columns of the band that starts at `column`, of `n`. The last band has only the panels that it needs.
+pub(crate) fn band_width(n: usize, column: usize) -> usize {
+    BAND.min((n - column).next_multiple_of(WIDTH))
+}
+
+/// `[band][k][panel][WIDTH]` in the stored type, with zeros past the last column.
+pub(crate) struct Bands {
     /// Whether the matrix is stored as `[n, k]`, as weights are, rather than `[k, n]`.
     pub(crate) transposed: bool,
 }
 
-impl Panels {
+impl Bands {
     fn k_and_n(&self, ty: &TensorType) -> (usize, usize) {
         let (rows, columns) = (ty.shape()[0], ty.shape()[1]);
         if self.transposed { (columns, rows) } else { (rows, columns) }
@@ -108,22 +114,19 @@ impl Panels {
     fn pack_as<W: Storage>(&self, tensor: &Tensor, packed: &mut [u8]) {
         let ((depth, n), from) =
             (self.k_and_n(tensor.ty()), bytemuck::cast_slice::<_, W::Bits>(tensor.bytes()));
-        let (rows, _) = bytemuck::cast_slice_mut::<_, W::Bits>(packed).as_chunks_mut::<WIDTH>();
-        for column in 0..n * usize::from(depth > 0) {
-            let (start, step) = if self.transposed { (column * depth, 1) } else { (column, n) };
-            let (panel, place) =
-                (&mut rows[column / WIDTH * depth..][..depth], W::place(column % WIDTH));
-            panel
-                .iter_mut()
-                .zip(from[start..].iter().step_by(step))
-                .for_each(|(row, &bits)| row[place] = bits);
+        let strides = if self.transposed { [1, depth] } else { [n, 1] };
+        let bands = bytemuck::cast_slice_mut::<_, W::Bits>(packed).chunks_mut(BAND * depth.max(1));
+        for (first, band) in (0..n).step_by(BAND).zip(bands) {
+            let (width, from) = (band_width(n, first), &from[first * strides[1]..]);
+            let place = |column: usize| column / WIDTH * WIDTH + W::place(column % WIDTH);
+            interleave(from, strides, BAND.min(n - first), band, width, place);
         }
     }
 }
 
-impl Layout for Panels {
+impl Layout for Bands {
     fn key(&self) -> String {
-        format!("panels, transposed: {}", self.transposed)
+        format!("bands, transposed: {}", self.transposed)
     }
 
     fn byte_len(&self, ty: &TensorType) -> usize {
@@ -134,5 +137,25 @@ impl Layout for Panels {
     fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()> {
         with_storage!(tensor.dtype(), |W| self.pack_as::<W>(tensor, packed));
         Ok(())
+    }
+}
+
+/// `to[k][place(j)] = from[k][j]` for `columns` values of `j`, where `to` has rows of `width`.
+pub(super) fn interleave<T: Copy>(
+    from: &[T],
+    strides: [usize; 2],
+    columns: usize,
+    to: &mut [T],
+    width: usize,
+    place: impl Fn(usize) -> usize,
+) {
+    /// Rows at a time, so that they stay in the first-level cache while every column passes.
+    const ROWS: usize = 64;
+    for (start, rows) in (0..).step_by(ROWS).zip(to.chunks_mut(ROWS * width)) {
+        for column in 0..columns {
+            let from = from[start * strides[0] + column * strides[1]..].iter();
+            let to = rows[place(column)..].iter_mut().step_by(width);
+            to.zip(from.step_by(strides[0])).for_each(|(to, &from)| *to = from);
+        }
     }
 }

@@ -1,56 +1,125 @@
-//! Copies of a block of an operand into the f32 panels that tiles read from the first-level cache.
+//! Copies of a band of an operand into the f32 panels that tiles read from the cache.
 
-use super::Storage;
-use crate::simd::{Simd, WIDTH};
+use super::{BAND, BAND_PANELS, F32, Product, Storage, TILE_ROWS};
+use crate::simd::{LINE, Simd, WIDTH, prefetch};
 
-/// Widens rows of a packed panel.
-pub(crate) fn stage_packed<S: Simd, W: Storage>(simd: S, from: &[W::Bits], panel: &mut [f32]) {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            for (from, to) in from.as_chunks().0.iter().zip(panel.as_chunks_mut().0) {
-                simd.store(W::load(simd, from), to);
-            }
-        },
-    );
+/// How many rows ahead a matrix is fetched, when they are too far apart for the processor to guess.
+const ROWS_AHEAD: usize = 12;
+
+/// Some rows of a band, laid out so that a full tile reads one stream.
+pub(crate) struct Staged<'a, S> {
+    simd: S,
+    floats: &'a mut [f32],
+    depth: usize,
 }
 
-/// Widens `columns` of a matrix whose elements are `strides` apart along `k` and along `n`.
-/// The panel's other columns become zeros, so that they cost no time as subnormals.
-pub(crate) fn stage_strided<S: Simd, W: Storage>(
-    simd: S,
-    from: &[W::Bits],
-    strides: [usize; 2],
-    columns: usize,
-    panel: &mut [f32],
-) {
-    let depth = panel.len() / WIDTH;
-    if columns < WIDTH {
-        panel.fill(0.0);
+impl<'a, S: Simd> Staged<'a, S> {
+    pub(crate) fn new(simd: S, scratch: &'a mut [f32], depth: usize) -> Self {
+        Self { simd, floats: &mut scratch[..depth * BAND], depth }
     }
-    if strides[0] == 1 && size_of::<W::Bits>() == size_of::<f32>() {
-        return transpose(
-            simd,
-            bytemuck::cast_slice(from),
-            strides[1],
-            [columns, depth],
-            panel,
-            WIDTH,
-        );
+
+    pub(super) fn depth(&self) -> usize {
+        self.depth
     }
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            for (k, row) in panel.as_chunks_mut::<WIDTH>().0.iter_mut().enumerate() {
-                let from = &from[k * strides[0]..];
-                if strides[1] == 1 && columns == WIDTH {
-                    row.iter_mut().zip(&from[..WIDTH]).for_each(|(to, &bits)| *to = W::widen(bits));
-                } else {
-                    (0..columns).for_each(|j| row[j] = W::widen(from[j * strides[1]]));
+
+    #[inline(always)]
+    fn strides(&self) -> [usize; 2] {
+        if S::PANELS[TILE_ROWS - 1] == BAND_PANELS {
+            [BAND, WIDTH]
+        } else {
+            [WIDTH, WIDTH * self.depth]
+        }
+    }
+
+    /// Row `k` of a panel.
+    #[inline(always)]
+    pub(crate) fn row(&mut self, k: usize, panel: usize) -> &mut [f32; WIDTH] {
+        let [step, across] = self.strides();
+        &mut self.floats[k * step + panel * across..][..WIDTH].as_chunks_mut().0[0]
+    }
+
+    /// The first `columns` of the product of `a`, whose rows are `a_stride` apart, with this.
+    pub(crate) fn product<'p>(
+        &'p self,
+        [rows, columns]: [usize; 2],
+        a: &'p [f32],
+        a_stride: usize,
+    ) -> Product<'p, F32> {
+        let (depth, b, b_strides) = (self.depth, &*self.floats, self.strides());
+        Product { rows, columns, depth, a, a_stride, b, b_strides, resume: false, ahead: &[] }
+    }
+
+    /// Widens rows of a packed band of this width.
+    pub(crate) fn packed<W: Storage>(self, from: &[W::Bits], width: usize) -> Self {
+        let (simd, mut to) = (self.simd, self);
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                for (k, row) in from.chunks_exact(width).take(to.depth).enumerate() {
+                    for (panel, from) in row.as_chunks().0.iter().take(BAND_PANELS).enumerate() {
+                        simd.store(W::load(simd, from), to.row(k, panel));
+                    }
                 }
+                to
+            },
+        )
+    }
+
+    /// Widens `columns` of a matrix whose elements are `strides` apart along `k` and along `n`.
+    /// The rest of the last panel becomes zeros, so that it costs no time as subnormals.
+    pub(crate) fn strided<W: Storage>(
+        self,
+        from: &[W::Bits],
+        strides: [usize; 2],
+        columns: usize,
+    ) -> Self {
+        let (simd, mut to, whole) = (self.simd, self, columns / WIDTH);
+        if to.depth == 0 {
+            return to;
+        }
+        if whole * WIDTH < columns {
+            (0..to.depth).for_each(|k| to.row(k, whole).fill(0.0));
+        }
+        if strides[0] == 1 && size_of::<W::Bits>() == size_of::<f32>() {
+            let [step, across] = to.strides();
+            for (panel, first) in (0..columns).step_by(WIDTH).enumerate() {
+                let (from, sizes) =
+                    (&from[first * strides[1]..], [WIDTH.min(columns - first), to.depth]);
+                transpose(
+                    simd,
+                    bytemuck::cast_slice(from),
+                    strides[1],
+                    sizes,
+                    &mut to.floats[panel * across..],
+                    step,
+                );
             }
-        },
-    );
+            return to;
+        }
+        let adjacent = if strides[1] == 1 { whole } else { 0 };
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                for k in 0..to.depth {
+                    let from = &from[k * strides[0]..];
+                    let later = from.as_ptr().wrapping_add(ROWS_AHEAD * strides[0]).cast::<u8>();
+                    for line in 0..=BAND * size_of::<W::Bits>() / LINE {
+                        prefetch(later.wrapping_add(line * LINE));
+                    }
+                    for (panel, from) in from.as_chunks::<WIDTH>().0[..adjacent].iter().enumerate()
+                    {
+                        let mut wide = [0.0; WIDTH];
+                        wide.iter_mut().zip(from).for_each(|(to, &bits)| *to = W::widen(bits));
+                        *to.row(k, panel) = wide;
+                    }
+                    for j in adjacent * WIDTH..columns {
+                        to.row(k, j / WIDTH)[j % WIDTH] = W::widen(from[j * strides[1]]);
+                    }
+                }
+                to
+            },
+        )
+    }
 }
 
 /// `to[j][i] = from[i][j]`, for `rows` values of `i` and `columns` of `j`.

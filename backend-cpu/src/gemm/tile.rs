@@ -3,15 +3,21 @@
 use isobit_ops::DOT_CHUNK;
 
 use super::Storage;
-use crate::simd::{Simd, WIDTH};
+use crate::simd::{LINE, Simd, WIDTH, prefetch};
 
 /// The most rows in a tile.
 pub(crate) const TILE_ROWS: usize = 6;
 
 /// Steps along the inner axis for each pass of the loop.
 const UNROLL: usize = 2;
-/// How far ahead of a thin tile its weights are fetched, in bytes.
-const PREFETCH: usize = 1024;
+/// How far ahead of its use a stream is fetched, in bytes.
+pub(super) const LEAD: usize = 4096;
+
+/// What to fetch while `len` elements from the start of `from` are read once, in order.
+pub(crate) fn stream<T: bytemuck::Pod>(from: &[T], len: usize) -> &[u8] {
+    let later = bytemuck::cast_slice(from).get(LEAD..).unwrap_or_default();
+    &later[..later.len().min(len * size_of::<T>())]
+}
 
 /// `c = a · b` by rule 3, on a block. Strides count elements.
 pub(crate) struct Product<'a, W: Storage> {
@@ -26,6 +32,8 @@ pub(crate) struct Product<'a, W: Storage> {
     pub(crate) b_strides: [usize; 2],
     /// Whether `c` holds the total of earlier chunks, which this block's then follow.
     pub(crate) resume: bool,
+    /// Memory that is wanted next. It is fetched at an even pace between the multiplications.
+    pub(crate) ahead: &'a [u8],
 }
 
 /// A [`Product`] at one tile.
@@ -39,6 +47,9 @@ struct Tile<B> {
     c: *mut f32,
     c_stride: usize,
     resume: bool,
+    ahead: *const u8,
+    /// The bytes to fetch from there for each of the tile's panels.
+    share: usize,
 }
 
 impl<W: Storage> Product<'_, W> {
@@ -60,6 +71,8 @@ impl<W: Storage> Product<'_, W> {
                     <= self.b.len()
             );
         }
+        let passes = rows.div_ceil(TILE_ROWS) * columns.div_ceil(WIDTH);
+        let (mut ahead, share) = (self.ahead.as_ptr(), self.ahead.len() / passes.max(1));
         let mut row = 0;
         while row < rows {
             // Two middling tiles are faster than a full one and a sliver.
@@ -74,14 +87,16 @@ impl<W: Storage> Product<'_, W> {
                 let a = self.a.as_ptr().wrapping_add(row * a_stride);
                 let b = self.b.as_ptr().wrapping_add(column / WIDTH * b_strides[1]);
                 let c = c.wrapping_add(row * c_stride + column);
-                let tile = Tile { depth, a, a_stride, b, b_strides, c, c_stride, resume };
+                let tile =
+                    Tile { depth, a, a_stride, b, b_strides, c, c_stride, resume, ahead, share };
                 // SAFETY: the assertions cover `a` and `b`, and the caller covers `c`.
-                column += unsafe {
+                let done = unsafe {
                     match (columns - column) / WIDTH {
                         0 => partial::<S, W>(simd, tile, height, columns - column),
                         panels => whole::<S, W>(simd, tile, height, panels),
                     }
                 };
+                (column, ahead) = (column + done, ahead.wrapping_add(done.div_ceil(WIDTH) * share));
             }
             row += height;
         }
@@ -155,7 +170,8 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
     simd: S,
     tile: Tile<W::Bits>,
 ) -> usize {
-    let Tile { depth, a, a_stride, b, b_strides: [b_step, b_panel], c, c_stride, resume } = tile;
+    let Tile { depth, a, a_stride, b, b_strides: [b_step, b_panel], c, c_stride, resume, .. } =
+        tile;
     // Left to itself, the compiler rebuilds each row's address from the one before, at every step.
     let a: [*const f32; ROWS] =
         std::hint::black_box(std::array::from_fn(|row| a.wrapping_add(row * a_stride)));
@@ -163,10 +179,32 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
         #[inline(always)]
         // SAFETY: every access is to a row below `ROWS`, a panel below `PANELS` and a `k` below `depth`.
         move || unsafe {
+            // A full tile of floats reads from the cache, so what it fetches is a trickle.
+            let lines = const {
+                let is_staged = ROWS == TILE_ROWS && size_of::<W::Bits>() == size_of::<f32>();
+                if is_staged {
+                    1
+                } else {
+                    (UNROLL * PANELS * WIDTH * size_of::<W::Bits>()).div_ceil(LINE)
+                }
+            };
+            let (mut ahead, pace) = (
+                tile.ahead,
+                (UNROLL * PANELS * tile.share).div_ceil(depth.max(1) * lines).min(LINE),
+            );
+            for row in 0..ROWS {
+                for panel in 0..PANELS {
+                    prefetch(c.add(row * c_stride + panel * WIDTH).cast());
+                }
+            }
             for start in (0..depth.max(1)).step_by(DOT_CHUNK) {
                 let mut chunk = [[simd.zero(); PANELS]; ROWS];
                 let (mut k, end) = (start, depth.min(start + DOT_CHUNK));
                 while k + UNROLL <= end {
+                    for _ in 0..lines {
+                        prefetch(ahead);
+                        ahead = ahead.wrapping_add(pace);
+                    }
                     for k in k..k + UNROLL {
                         step::<S, W, ROWS, PANELS>(
                             simd,
@@ -214,9 +252,6 @@ unsafe fn step<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
         let from = b.wrapping_add(panel * b_panel);
         // SAFETY: the caller's duty.
         *b_row = W::load(simd, unsafe { &*from.cast() });
-        if ROWS < TILE_ROWS {
-            simd.prefetch(from.cast::<u8>().wrapping_add(PREFETCH));
-        }
     }
     for (row, sums) in a.iter().zip(chunk) {
         // SAFETY: the caller's duty.

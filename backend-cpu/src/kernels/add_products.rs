@@ -7,12 +7,12 @@ use isobit_core::{Call, register_kernel};
 use isobit_ops::DOT_CHUNK;
 
 use super::matmul::part;
-use crate::gemm::{F32, Product, TILE_ROWS, stage_strided, transpose};
-use crate::simd::{Simd, WIDTH};
+use crate::gemm::{BAND, F32, Product, Staged, TILE_ROWS, transpose};
+use crate::simd::Simd;
 use crate::{Task, Work};
 
 const BLOCK_ROWS: usize = 32 * TILE_ROWS;
-const BLOCK_COLUMNS: usize = 18 * WIDTH;
+const BLOCK_COLUMNS: usize = 5 * BAND;
 
 struct AddProducts<S> {
     simd: S,
@@ -21,14 +21,9 @@ struct AddProducts<S> {
 }
 
 impl<S: Simd> AddProducts<S> {
-    /// The columns that a full tile covers.
-    const GROUP: usize = S::PANELS[TILE_ROWS - 1] * WIDTH;
     /// The floats for a chunk of `a`, a chunk of `b`, and one product.
-    const SCRATCH: [usize; 3] = [
-        BLOCK_ROWS * DOT_CHUNK,
-        DOT_CHUNK * Self::GROUP,
-        BLOCK_ROWS * BLOCK_COLUMNS.next_multiple_of(Self::GROUP),
-    ];
+    const SCRATCH: [usize; 3] =
+        [BLOCK_ROWS * DOT_CHUNK, DOT_CHUNK * BAND, BLOCK_ROWS * BLOCK_COLUMNS];
 
     fn work(simd: S, call: &Call) -> Work {
         let (a, n) = (call.inputs()[1].shape(), call.outputs()[0].row_len());
@@ -43,7 +38,7 @@ impl<S: Simd> AddProducts<S> {
         let (simd, [sequences, m, k, n]) = (self.simd, self.sizes);
         let across = n.div_ceil(BLOCK_COLUMNS);
         let rows = part(m, TILE_ROWS, m.div_ceil(BLOCK_ROWS), task.index() / across);
-        let columns = part(n, Self::GROUP, across, task.index() % across);
+        let columns = part(n, BAND, across, task.index() % across);
         let [staged_a, staged_b, product] = Self::SCRATCH.map(|floats| task.scratch::<f32>(floats));
         let (a, b, width) = (task.input::<f32>(1), task.input::<f32>(2), columns.len());
         if k == 0 {
@@ -60,23 +55,14 @@ impl<S: Simd> AddProducts<S> {
                     staged_a,
                     depth,
                 );
-                for column in (0..width).step_by(Self::GROUP) {
-                    let end = width.min(column + Self::GROUP);
-                    for (at, panel) in
-                        (column..end).step_by(WIDTH).zip(staged_b.chunks_exact_mut(depth * WIDTH))
-                    {
-                        let from = &b[first * n + columns.start + at..];
-                        stage_strided::<S, F32>(simd, from, [n, 1], WIDTH.min(end - at), panel);
-                    }
-                    let tiles = Product::<F32> {
-                        rows: rows.len(),
-                        columns: end - column,
-                        depth,
-                        a: staged_a,
-                        a_stride: depth,
-                        b: staged_b,
-                        b_strides: [WIDTH, WIDTH * depth],
+                for column in (0..width).step_by(BAND) {
+                    let (from, count) =
+                        (&b[first * n + columns.start + column..], BAND.min(width - column));
+                    let staged =
+                        Staged::new(simd, staged_b, depth).strided::<F32>(from, [n, 1], count);
+                    let tiles = Product {
                         resume: start > 0,
+                        ..staged.product([rows.len(), count], staged_a, depth)
                     };
                     tiles.store(simd, &mut product[column..], width);
                 }

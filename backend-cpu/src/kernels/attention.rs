@@ -9,14 +9,12 @@ use isobit_ops::functions::{CutExp, Function};
 use isobit_ops::shape::AttentionShape;
 
 use super::lanes::{max, sum};
-use crate::gemm::{F32, Product, TILE_ROWS, stage_strided};
+use crate::gemm::{BAND, F32, Product, Staged, TILE_ROWS, stream};
 use crate::simd::{Simd, WIDTH};
 use crate::{Task, Work};
 
 /// Queries in a task. They share the cost of transposing each block of keys.
 const BLOCK_ROWS: usize = 8 * TILE_ROWS;
-/// Keys that are transposed at a time.
-const BLOCK_KEYS: usize = 4 * WIDTH;
 
 struct Attention<S> {
     simd: S,
@@ -47,7 +45,7 @@ impl<S: Simd> Attention<S> {
         let (s, rows) = (&self.shape, self.rows.min(BLOCK_ROWS));
         [
             rows * s.size,
-            (BLOCK_KEYS * s.size).max(DOT_CHUNK * WIDTH),
+            BAND * s.size.max(DOT_CHUNK),
             rows * s.value_size,
             rows * score_stride(s.keys),
         ]
@@ -76,7 +74,7 @@ impl<S: Simd> Attention<S> {
         }
         let visible = &visible[..rows];
         let stride = score_stride(most(visible));
-        self.score(queries, k, visible, staged, scores, stride);
+        self.score(queries, [k, v], visible, staged, scores, stride);
 
         for (tile, visible) in visible.chunks(TILE_ROWS).enumerate() {
             let (keys, weights) = (most(visible), &mut scores[tile * TILE_ROWS * stride..]);
@@ -108,38 +106,30 @@ impl<S: Simd> Attention<S> {
     fn score(
         &self,
         queries: &[f32],
-        k: &[f32],
+        [k, v]: [&[f32]; 2],
         visible: &[usize],
         staged: &mut [f32],
         scores: &mut [f32],
         stride: usize,
     ) {
         let (size, keys) = (self.shape.size, most(visible));
-        for key in (0..keys).step_by(BLOCK_KEYS) {
-            for (panel, first) in (key..keys.min(key + BLOCK_KEYS)).step_by(WIDTH).enumerate() {
-                let panel = &mut staged[panel * size * WIDTH..][..size * WIDTH];
-                stage_strided::<S, F32>(
-                    self.simd,
-                    &k[first * size..],
-                    [1, size],
-                    WIDTH.min(keys - first),
-                    panel,
-                );
-            }
+        for key in (0..keys).step_by(BAND) {
+            let staged = Staged::new(self.simd, staged, size).strided::<F32>(
+                &k[key * size..],
+                [1, size],
+                BAND.min(keys - key),
+            );
+            // After the last keys come the first values.
+            let next = if key + BAND < keys { &k[(key + BAND) * size..keys * size] } else { v };
+            let mut ahead: &[u8] = bytemuck::cast_slice(&next[..next.len().min(BAND * size)]);
             for (tile, visible) in visible.chunks(TILE_ROWS).enumerate() {
-                let product = Product::<F32> {
-                    rows: visible.len(),
-                    columns: most(visible)
-                        .saturating_sub(key)
-                        .next_multiple_of(WIDTH)
-                        .min(BLOCK_KEYS),
-                    depth: size,
-                    a: &queries[tile * TILE_ROWS * size..],
-                    a_stride: size,
-                    b: staged,
-                    b_strides: [WIDTH, WIDTH * size],
-                    resume: false,
-                };
+                let columns = most(visible).saturating_sub(key).next_multiple_of(WIDTH).min(BAND);
+                let product = staged.product(
+                    [visible.len(), columns],
+                    &queries[tile * TILE_ROWS * size..],
+                    size,
+                );
+                let product = Product { ahead: std::mem::take(&mut ahead), ..product };
                 product.store(self.simd, &mut scores[tile * TILE_ROWS * stride + key..], stride);
             }
         }
@@ -188,23 +178,18 @@ impl<S: Simd> Attention<S> {
                 b: v,
                 b_strides: [width, WIDTH],
                 resume,
+                ahead: if rows < TILE_ROWS { stream(v, depth * width) } else { &[] },
             };
             product.store(self.simd, results, width);
             if whole < width {
                 let rest = v.get(whole..).unwrap_or_default();
-                stage_strided::<S, F32>(
-                    self.simd,
+                let staged = Staged::new(self.simd, staged, depth).strided::<F32>(
                     rest,
                     [width, 1],
                     width - whole,
-                    &mut staged[..depth * WIDTH],
                 );
-                let product = Product::<F32> {
-                    columns: width - whole,
-                    b: staged,
-                    b_strides: [WIDTH, 0],
-                    ..product
-                };
+                let product =
+                    Product { resume, ..staged.product([rows, width - whole], a, a_stride) };
                 product.store(self.simd, &mut results[whole..], width);
             }
         }

@@ -19,13 +19,13 @@ macro_rules! kernel {
 
 mod add_products;
 mod attention;
-mod blocks;
 mod chain;
 mod elementwise;
 mod gather;
 mod lanes;
 mod matmul;
 mod movement;
+mod operand;
 mod rope;
 mod rows;
 mod selection;

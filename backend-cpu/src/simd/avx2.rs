@@ -83,10 +83,6 @@ impl Simd for Avx2 {
             [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
         }
 
-        fn prefetch(address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast());
-        }
-
         fn transpose(rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
             // Rows i and i + 4 share a register, so that no shuffle has to cross its halves.
             let mut columns = [[0.0; 8]; 8];

@@ -39,11 +39,6 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        self.0.prefetch(address);
-    }
-
-    #[inline(always)]
     fn transpose(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
         self.0.transpose(rows)
     }
@@ -71,6 +66,14 @@ impl Simd for Avx512 {
 
         fn store(row: __m512, to: &mut [f32; WIDTH]) {
             _mm512_storeu_ps(to.as_mut_ptr(), row);
+        }
+
+        fn load_i8(from: &[u8; WIDTH]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.as_ptr().cast())))
+        }
+
+        fn fma_rows(a: __m512, b: __m512, c: __m512) -> __m512 {
+            _mm512_fmadd_ps(a, b, c)
         }
 
         fn load_f16(from: &[u16; WIDTH]) -> __m512 {

@@ -17,6 +17,9 @@ use isobit_ops::functions::Machine;
 /// The number of floats in a [`Simd::Row`], and so of columns in a packed panel, on every ISA.
 pub(crate) const WIDTH: usize = 16;
 
+/// The bytes in a cache line.
+pub(crate) const LINE: usize = 64;
+
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// [`WIDTH`] floats, in as many registers as that takes.
     type Row: Copy;
@@ -63,10 +66,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.add(self.load(&left), c)
     }
 
-    /// Starts to fetch a cache line. Any address will do.
-    #[inline(always)]
-    fn prefetch(self, _address: *const u8) {}
-
     #[inline(always)]
     fn transpose(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
         let mut columns = [[0.0; 8]; 8];
@@ -76,6 +75,21 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             }
         }
         columns
+    }
+}
+
+/// Starts to fetch a cache line. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(_address: *const u8) {
+    // SAFETY: a hint, which reads nothing, and which every processor of the kind has.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
     }
 }
 

@@ -87,9 +87,5 @@ impl Simd for Neon {
                 vreinterpretq_f32_u16(vtrn2q_u16(zero, second)),
             ]
         }
-
-        fn prefetch(address: *const u8) {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
-        }
     }
 }
