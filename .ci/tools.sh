@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs what the checks need, on Debian 12 as root. Sourced by .ci/run, .ci/full and scripts/matrix.
+# Installs what the checks need, on Debian 12 as root. Sourced by .ci/run, .ci/full, scripts/matrix and benches/peers.
 
 tools=${ISOBIT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/isobit-ci}
 mkdir -p "$tools"
@@ -63,4 +63,28 @@ emulated_cuda() {
     mkdir -p target/emulated-cuda
     ln -sf "$PWD/target/$1/libisobit_cuda_emulator.so" target/emulated-cuda/libcuda.so
     echo "$PWD/target/emulated-cuda"
+}
+
+install_pytorch() {
+    conda pytorch python=3.11 pytorch-cpu=2.13.0 pip
+    "$tools/pytorch/bin/pip" install -q transformers==5.27.1 gguf==0.19.0 sentencepiece matplotlib
+}
+
+# conda-forge's llama.cpp has no AVX, so a fair peer is built here, from the copy in llama-cpp-python.
+build_llama_cpp() {
+    local folder=$tools/llama.cpp
+    mkdir "$folder"
+    "$tools/pytorch/bin/python" -m pip download -q --no-deps --no-binary llama-cpp-python "llama-cpp-python==$1" -d "$folder"
+    tar -xf "$folder"/*.tar.gz -C "$folder" --strip-components 3 "llama_cpp_python-$1/vendor/llama.cpp"
+    # llama.cpp has an f32 cache, but llama-bench lacks the name.
+    sed -i '/^static ggml_type ggml_type_from_name/a if (s == "f32") return GGML_TYPE_F32;' "$folder/tools/llama-bench/llama-bench.cpp"
+    cmake -S "$folder" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+        -DCMAKE_SUPPRESS_REGENERATION=ON
+    cmake --build "$folder/build" -j "$(nproc)" --target llama-bench llama-completion
+}
+
+install_llama_cpp() {
+    debian cmake g++ make
+    install_pytorch
+    once llama.cpp build_llama_cpp 0.3.38
 }

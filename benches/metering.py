@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from llama_cpp import run, summary
+from timing import run, summary
 
 PROMPT = "Write a long story about a lighthouse keeper."
 

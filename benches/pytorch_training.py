@@ -1,9 +1,7 @@
-"""Compare fine-tuning with PyTorch's in f32, on the same batches and threads.
+"""Check fine-tuning against PyTorch's in f32, on the same batches.
 
-First both take 20 steps: their losses must agree within 1e-3 relative, and the folder
-that isobit writes must load in transformers and score like PyTorch's own result. Then
-they take turns at short runs. Exits with 1 if a check fails, or if isobit's median
-step or peak memory is above PyTorch's. Linux only.
+Both take 20 steps: their losses must agree within 1e-3 relative, and the folder that
+isobit writes must load in transformers and score like PyTorch's own result.
 """
 
 import argparse
@@ -16,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from llama_cpp import run, summary
+from timing import run
 
-BATCH, TOKENS, RATE, STEPS, TIMED_STEPS = 4, 128, 1e-4, 20, 4
+BATCH, TOKENS, RATE, STEPS = 4, 128, 1e-4, 20
 TOLERANCE = 1e-3
 
 
@@ -38,7 +36,7 @@ def train_in_pytorch(args: argparse.Namespace) -> None:
     import torch
     from transformers import AutoModelForCausalLM
 
-    torch.set_num_threads(int(args.threads))
+    torch.set_num_threads(args.threads)
     rows = [
         json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()
     ]
@@ -65,12 +63,29 @@ def train_in_pytorch(args: argparse.Namespace) -> None:
     print(json.dumps(result | {"seconds_per_step": statistics.median(seconds or [0])}))
 
 
+class Trainers:
+    """Both trainers, on the same data. Each gives its JSON and its peak memory."""
+
+    def __init__(self, isobit: str, model: str, threads: int, folder: Path) -> None:
+        self.isobit, self.model, self.tuned = isobit, model, folder / "tuned"
+        write_data(model, folder / "data.jsonl")
+        self.shared = ["--data", folder / "data.jsonl", "--threads", threads, "--model"]
+
+    def ours(self, steps: int) -> tuple[Any, float]:
+        sizes = f"--batch {BATCH} --seq {TOKENS} --lr {RATE} --steps {steps}".split()
+        flags = ["--no-shuffle", "-o", self.tuned, "--overwrite", "--json"]
+        return run([self.isobit, "train", *self.shared, self.model, *sizes, *flags])
+
+    def theirs(self, steps: int, *model: object) -> tuple[Any, float]:
+        command = [sys.executable, __file__, "--peer", steps, *self.shared]
+        return run([*command, *(model or [self.model])])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isobit", default="target/release/isobit")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--threads", default="2")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peer", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--data", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--dtype", default="float32", help=argparse.SUPPRESS)
@@ -80,27 +95,10 @@ def main() -> int:
         return 0
 
     with tempfile.TemporaryDirectory() as folder:
-        data, tuned = Path(folder, "data.jsonl"), f"{folder}/tuned"
-        write_data(args.model, data)
-        shared = f"--data {data} --threads {args.threads} --model".split()
-        sizes = f"--batch {BATCH} --seq {TOKENS} --lr {RATE} --no-shuffle".split()
-
-        def ours(steps: int) -> tuple[Any, float]:
-            flags = ["--steps", str(steps), "-o", tuned, "--overwrite", "--json"]
-            return run([args.isobit, "train", *shared, args.model, *sizes, *flags])
-
-        def theirs(steps: int, *model: str) -> tuple[Any, float]:
-            return run(
-                [sys.executable, __file__, "--peer", str(steps), *shared, *model]
-            )
-
-        (mine, _), (peer, _) = ours(STEPS), theirs(STEPS, args.model)
+        trainers = Trainers(args.isobit, args.model, args.threads, Path(folder))
+        (mine, _), (peer, _) = trainers.ours(STEPS), trainers.theirs(STEPS)
         # With `auto`, the folder's own config decides the type.
-        loaded, _ = theirs(0, tuned, "--dtype", "auto")
-        rounds = [
-            (ours(TIMED_STEPS), theirs(TIMED_STEPS, args.model))
-            for _ in range(args.rounds)
-        ]
+        loaded, _ = trainers.theirs(0, trainers.tuned, "--dtype", "auto")
 
     pairs = zip(mine["losses"], peer["losses"], strict=True)
     worst = max(abs(a / b - 1) for a, b in pairs)
@@ -108,16 +106,7 @@ def main() -> int:
     print(f"losses from {peer['losses'][0]:.4f} to {peer['losses'][-1]:.4f}")
     print(f"worst relative difference in {STEPS} steps: {worst:.1e}")
     print(f"the saved folder in transformers, on an unused batch: {held_out:.1e}")
-    print("| | isobit | PyTorch | Ratio |\n|---|---|---|---|")
-    seconds = [
-        [pair[side][0]["seconds_per_step"] for pair in rounds] for side in (0, 1)
-    ]
-    memory = [[pair[side][1] for pair in rounds] for side in (0, 1)]
-    ratios = []
-    for label, (a, b) in [("Step, s", seconds), ("Peak memory, MiB", memory)]:
-        ratios.append(statistics.median(a) / statistics.median(b))
-        print(f"| {label} | {summary(a)} | {summary(b)} | {ratios[-1]:.2f} |")
-    return 0 if max(worst, held_out) < TOLERANCE and max(ratios) <= 1 else 1
+    return 0 if max(worst, held_out) < TOLERANCE else 1
 
 
 if __name__ == "__main__":

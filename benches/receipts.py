@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from llama_cpp import run, summary
+from timing import run, summary
 
 PROMPT = "Write a long story about a lighthouse keeper."
 TOKENS = 256

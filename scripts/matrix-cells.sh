@@ -134,7 +134,7 @@ outside() {
     cp Cargo.lock examples/outside/
     export CARGO_TARGET_DIR=target/outside
     cargo fmt --check "${flags[@]:0:2}"
-    if [[ -z $1 ]]; then cargo clippy "${flags[@]}" -- -D warnings; fi
+    if [[ $1 == cpu,vault ]]; then cargo clippy "${flags[@]}" -- -D warnings; fi
     found=$(cargo run --release "${flags[@]}")
     echo "found: $found"
     [[ $found == "$2" ]]

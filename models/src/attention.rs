@@ -9,6 +9,8 @@ use crate::network::Layers;
 /// Where a step's tokens sit in their sequences, which all add the same number. The values are i32.
 pub(crate) struct Span {
     pub(crate) sequences: usize,
+    /// How many of each sequence's last tokens need a hidden state. The others only fill the caches.
+    pub(crate) wanted: usize,
     /// Each token's position, `[sequences × tokens]`.
     pub(crate) positions: Value,
     /// One for each sequence, or none if they all start in this step.
@@ -61,7 +63,19 @@ impl Attention {
         self.span.positions
     }
 
-    /// The inputs and the result go token by token, and within a token head by head.
+    /// The rows of `x` that matter after this layer's attention: all of them, except in the last layer.
+    pub(crate) fn wanted(&self, net: &mut Layers<'_>, layer: usize, x: Value) -> Result<Value> {
+        let (Span { sequences, wanted, .. }, tokens) = (&self.span, self.tokens);
+        if layer + 1 < net.config().layers || *wanted == tokens {
+            return Ok(x);
+        }
+        let width = net.g.ty(x)?.row_len();
+        let split = net.g.reshape(x, &[*sequences, tokens, width])?;
+        let last = net.g.slice(split, 1, (tokens - wanted) as i64, tokens as i64)?;
+        net.g.reshape(last, &[sequences * wanted, width])
+    }
+
+    /// The inputs and the [wanted](Self::wanted) rows of the result go token by token, and within a token head by head.
     pub(crate) fn apply(
         &self,
         net: &mut Layers<'_>,
@@ -99,6 +113,7 @@ impl Attention {
             _ => g.concat(&parts, 0)?,
         };
         let mixed = g.transpose(mixed, &[0, 2, 1, 3])?;
-        g.reshape(mixed, &[sequences * tokens, heads * head_size])
+        let mixed = g.reshape(mixed, &[sequences * tokens, heads * head_size])?;
+        self.wanted(net, layer, mixed)
     }
 }

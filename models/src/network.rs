@@ -40,7 +40,7 @@ impl Network {
         Ok(Self { config, context, parameters, angles })
     }
 
-    /// From ids to hidden states, adding to the KV caches if there are any.
+    /// From ids to the hidden states that are wanted, adding to the KV caches if there are any.
     pub(crate) fn hidden(&self, g: &mut Graph, tokens: Value, span: Span) -> Result<Value> {
         g.set_label("embedding");
         let attention = Attention::new(g, span, self.angles.as_ref())?;
@@ -68,7 +68,8 @@ impl Network {
         let positions = g.arange(len)?;
         let positions = g.broadcast_to(positions, &[sequences, len])?;
         let (tokens, positions) = (g.flatten(tokens)?, g.flatten(positions)?);
-        let hidden = self.hidden(g, tokens, Span { sequences, positions, caches: Vec::new() })?;
+        let hidden =
+            self.hidden(g, tokens, Span { sequences, wanted: len, positions, caches: Vec::new() })?;
         let logits = self.logits(g, hidden)?;
         g.reshape(logits, &[sequences, len, self.config.vocabulary])
     }

@@ -61,25 +61,26 @@ pub(crate) fn graph(
         Ok(Cache { capacity, start, visible })
     };
     let caches = (0..sequences).map(cache).collect::<Result<_>>()?;
-    let hidden = network.hidden(&mut g, ids, Span { sequences, positions, caches })?;
-    add_head(g, hidden, tokens, head, &|g, hidden| network.logits(g, hidden))
+    let wanted = head.rows(tokens);
+    let hidden = network.hidden(&mut g, ids, Span { sequences, wanted, positions, caches })?;
+    add_head(g, hidden, head, &|g, hidden| network.logits(g, hidden))
 }
 
 /// The head alone, for one sequence whose input `rows` holds the logits of its last `tokens`.
 pub(crate) fn from_logits(vocabulary: usize, tokens: usize, head: &Head) -> Result<Graph> {
     let mut g = Graph::new();
     let rows = g.input("rows", DType::F32, [tokens, vocabulary])?;
-    add_head(g, rows, tokens, head, &|_, rows| Ok(rows))
+    add_head(g, rows, head, &|_, rows| Ok(rows))
 }
 
+/// `hidden` has the [rows](Head::rows) that the head needs.
 fn add_head(
     mut g: Graph,
     hidden: Value,
-    tokens: usize,
     head: &Head,
     logits: &dyn Fn(&mut Graph, Value) -> Result<Value>,
 ) -> Result<Graph> {
-    let (sequences, width) = (head.sequences(), g.ty(hidden)?.row_len());
+    let rows = g.ty(hidden)?.shape()[0];
     match head {
         Head::None => {}
         Head::Logits => {
@@ -88,21 +89,17 @@ fn add_head(
         }
         Head::Score => {
             let (logits, targets) =
-                (logits(&mut g, hidden)?, g.input("targets", DType::I32, [tokens])?);
+                (logits(&mut g, hidden)?, g.input("targets", DType::I32, [rows])?);
             output_logprobs(&mut g, logits, targets)?;
         }
         Head::Next(each) => {
-            let split = g.reshape(hidden, &[sequences, tokens, width])?;
-            let last = g.slice(split, 1, tokens as i64 - 1, tokens as i64)?;
-            let last = g.reshape(last, &[sequences, width])?;
-            let logits = logits(&mut g, last)?;
+            let logits = logits(&mut g, hidden)?;
             let token = output_draws(&mut g, logits, each)?;
             output_logprobs(&mut g, logits, token)?;
         }
-        Head::Replay(rows, sampling) => {
-            let last = g.slice(hidden, 0, (tokens - rows) as i64, tokens as i64)?;
-            let logits = logits(&mut g, last)?;
-            output_draws(&mut g, logits, &vec![*sampling; *rows])?;
+        Head::Replay(_, sampling) => {
+            let logits = logits(&mut g, hidden)?;
+            output_draws(&mut g, logits, &vec![*sampling; rows])?;
             let largest = g.max(logits, -1)?;
             g.output("largest", largest)?;
         }

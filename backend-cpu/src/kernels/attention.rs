@@ -10,7 +10,7 @@ use isobit_ops::shape::AttentionShape;
 
 use super::lanes::{max, sum};
 use crate::gemm::{BAND, F32, Product, Staged, TILE_ROWS, stream};
-use crate::simd::{Simd, WIDTH};
+use crate::simd::{Simd, WIDTH, prefetch};
 use crate::{Task, Work};
 
 /// Queries in a task. They share the cost of transposing each block of keys.
@@ -65,6 +65,11 @@ impl<S: Simd> Attention<S> {
         let v = &task.input::<f32>(2)[head * s.keys * s.value_size..];
         let [queries, staged, results, scores] =
             self.scratch().map(|floats| task.scratch::<f32>(floats));
+
+        // A cache is cold when a step reaches it, and its first keys are read across their rows.
+        k.chunks(WIDTH)
+            .take(s.keys.min(BAND) * s.size / WIDTH)
+            .for_each(|line| prefetch(line.as_ptr().cast()));
 
         let mut visible = [0; BLOCK_ROWS];
         for (row, count) in visible[..rows].iter_mut().enumerate() {

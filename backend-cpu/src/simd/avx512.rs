@@ -82,8 +82,11 @@ impl Simd for Avx512 {
 
         fn load_bf16(from: &[u16; WIDTH]) -> __m512 {
             let pairs = _mm512_broadcast_i64x4(_mm256_loadu_si256(from.as_ptr().cast()));
-            let high = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
-            _mm512_castsi512_ps(_mm512_mask_slli_epi32::<16>(high, 0x00ff, pairs))
+            // One shuffle moves each pair's first half up in the low lanes, and keeps its second in the high ones.
+            let first = _mm256_broadcastsi128_si256(_mm_setr_epi16(-1, 0x0100, -1, 0x0504, -1, 0x0908, -1, 0x0d0c));
+            let second = _mm256_broadcastsi128_si256(_mm_setr_epi16(-1, 0x0302, -1, 0x0706, -1, 0x0b0a, -1, 0x0f0e));
+            let order = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second);
+            _mm512_castsi512_ps(_mm512_shuffle_epi8(pairs, order))
         }
     }
 }

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use isobit::energy::{Detail, Joules};
-use isobit::models::{Conversation, GenerateOptions};
+use isobit::models::{Batch, Conversation, GenerateOptions, Model};
 use isobit::{Device, OpTime, Random, Result};
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ use crate::metering::{MeterArgs, Spent};
 use crate::options::ModelArgs;
 use crate::output;
 
-/// Measure prefill and decode speed and energy, each from an empty cache, or one op
+/// Measure prefill and decode speed and energy, or one op
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  isobit bench --model random:135m --backend wgpu --by-op\n  \
 isobit bench --backend cuda --op matmul --shape 4096x4096 --shape 4096x4096 --against cublas")]
@@ -22,6 +22,12 @@ pub(crate) struct Bench {
     /// Tokens decoded one at a time; 0 skips it
     #[arg(long, value_name = "N", default_value_t = 128, conflicts_with = "op")]
     decode: usize,
+    /// Tokens already in the cache when each run starts
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "op")]
+    depth: usize,
+    /// Prompts decoded together; the rate counts the tokens of all
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "op")]
+    batch: usize,
     /// Timed runs of each, after one to warm up, or more if the meter needs them; the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
@@ -48,12 +54,19 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// Prefill or decode.
-struct Phase<'a> {
+struct Phase {
     name: &'static str,
-    prompt: &'a [u32],
+    prompts: Vec<Vec<u32>>,
     generated: usize,
     /// The tokens that go through the model in a run.
     counted: usize,
+}
+
+/// The caches, which keep their first `depth` tokens from run to run.
+struct Caches {
+    depth: usize,
+    alone: Conversation,
+    together: Batch,
 }
 
 struct Found {
@@ -63,13 +76,21 @@ struct Found {
     ops: Vec<(String, Joules)>,
 }
 
-impl Phase<'_> {
+impl Phase {
     /// The rate of one run, sampling and decoding text included.
-    fn run(&self, conversation: &mut Conversation, generated: usize) -> Result<f64> {
-        conversation.truncate(0);
+    fn run(&self, caches: &mut Caches, generated: usize) -> Result<f64> {
+        caches.alone.truncate(caches.depth);
         let (start, options) =
             (Instant::now(), GenerateOptions::new().max_tokens(generated).ignore_stops(true));
-        conversation.complete(self.prompt, &options)?.text()?;
+        if let [prompt] = &self.prompts[..] {
+            caches.alone.complete(prompt, &options)?.text()?;
+        } else {
+            let batch = &mut caches.together;
+            let numbers = self.prompts.iter().map(|prompt| batch.add(prompt, &options));
+            let numbers = numbers.collect::<Result<Vec<_>>>()?;
+            batch.try_for_each(|(_, token)| token.map(drop))?;
+            numbers.into_iter().for_each(|number| drop(batch.remove(number)));
+        }
         Ok(self.counted as f64 / start.elapsed().as_secs_f64())
     }
 }
@@ -84,35 +105,17 @@ impl Bench {
             return Ok(ExitCode::SUCCESS);
         }
         let model = self.model.load_metered(&self.meter, false)?;
-        let (longest, context) = (self.prefill.max(self.decode), model.context());
-        if longest > context {
-            return Err(isobit::Error::invalid(format!(
-                "{longest} tokens do not fit the context of {context}"
-            )));
-        }
-        let mut random = Random::new(0, 0);
-        let prompt: Vec<u32> =
-            (0..self.prefill.max(1)).map(|_| random.below(model.vocabulary()) as u32).collect();
-        let mut phases = vec![
-            Phase { name: "prefill", prompt: &prompt, generated: 1, counted: self.prefill },
-            Phase {
-                name: "decode",
-                prompt: &prompt[..1],
-                generated: self.decode,
-                counted: self.decode,
-            },
-        ];
-        phases.retain(|phase| phase.counted > 0);
-
-        let (device, mut conversation) = (model.device(), model.conversation());
+        let (depth, together) = (self.depth, model.batch(self.batch)?);
+        let (device, phases) = (model.device(), self.phases(&model)?);
+        let mut caches = Caches { depth, alone: model.conversation(), together };
         let idle =
             self.meter.is_on().then(|| device.meter().map(|meter| meter.idle())).transpose()?;
-        let found = phases.iter().map(|phase| self.measure(device, &mut conversation, phase));
+        let found = phases.iter().map(|phase| self.measure(device, &mut caches, phase));
         let found = found.collect::<Result<Vec<_>>>()?;
         if let Some(trace) = self.meter.trace(device)? {
             phases
                 .iter()
-                .try_for_each(|phase| phase.run(&mut conversation, phase.generated).map(drop))?;
+                .try_for_each(|phase| phase.run(&mut caches, phase.generated).map(drop))?;
             self.meter.write_trace(Some(trace.finish()))?;
         }
 
@@ -120,6 +123,7 @@ impl Bench {
         let mut text = format!("{name} on {device}");
         let mut object = json!({
             "model": name, "device": device.to_string(), "prefill": self.prefill, "decode": self.decode,
+            "depth": self.depth, "batch": self.batch,
             "prefill_tok_s": null, "decode_tok_s": null,
             "energy": idle.as_ref().map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
         });
@@ -133,20 +137,45 @@ impl Bench {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn measure(
-        &self,
-        device: &Device,
-        conversation: &mut Conversation,
-        phase: &Phase<'_>,
-    ) -> Result<Found> {
+    fn phases(&self, model: &Model) -> Result<Vec<Phase>> {
+        let (longest, context) =
+            (self.depth.saturating_add(self.prefill.max(self.decode)), model.context());
+        if longest > context {
+            return Err(isobit::Error::invalid(format!(
+                "{longest} tokens do not fit the context of {context}"
+            )));
+        }
+        let prompt = |stream: usize, new: usize| -> Vec<u32> {
+            let mut random = Random::new(0, stream as _);
+            (0..self.depth + new).map(|_| random.below(model.vocabulary()) as u32).collect()
+        };
+        let phases = [
+            Phase {
+                name: "prefill",
+                prompts: vec![prompt(0, self.prefill)],
+                generated: 1,
+                counted: self.prefill,
+            },
+            Phase {
+                name: "decode",
+                prompts: (0..self.batch).map(|stream| prompt(stream, 1)).collect(),
+                generated: self.decode,
+                counted: self.batch * self.decode,
+            },
+        ];
+        Ok(phases.into_iter().filter(|phase| phase.counted > 0).collect())
+    }
+
+    fn measure(&self, device: &Device, caches: &mut Caches, phase: &Phase) -> Result<Found> {
         let needed =
             self.meter.is_on().then(|| device.meter().map(|meter| meter.shortest_window()));
         let at_least = self.seconds.max(needed.transpose()?.unwrap_or_default());
-        phase.run(conversation, 1)?;
+        // The first token fills the caches, and the second is an ordinary step.
+        phase.run(caches, phase.generated.min(2))?;
         let (recording, start, mut rates) =
             (self.meter.record(device)?, Instant::now(), Vec::new());
         while rates.len() < self.repeat as usize || start.elapsed() < at_least {
-            rates.push(phase.run(conversation, phase.generated)?);
+            rates.push(phase.run(caches, phase.generated)?);
         }
         let spent = Spent::of(recording, rates.len() * phase.counted, "token");
 
@@ -154,7 +183,7 @@ impl Bench {
         let mut ops = Vec::new();
         if let Some(spent) = spent.as_ref().filter(|_| self.json || self.by_op) {
             let recording = device.record(Detail::Ops)?;
-            phase.run(conversation, phase.generated)?;
+            phase.run(caches, phase.generated)?;
             let profile = recording.finish();
             let fraction = |op: &OpTime| match profile.energy.total.value() {
                 0.0 => op.time.div_duration_f64(profile.energy.time),

@@ -52,7 +52,7 @@ pub(crate) struct Export {
 }
 
 /// The tokens in a full step of a prompt.
-const PREFILL: usize = 192;
+const PREFILL: usize = 512;
 
 impl Export {
     pub(crate) fn run(self) -> Result<ExitCode> {

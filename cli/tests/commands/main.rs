@@ -166,6 +166,8 @@ fn bad_input_is_a_clear_error_with_exit_code_2_and_writes_nothing() {
         ("conform --op expm1", "there is no op `expm1`"),
         ("conform --case nothing", "there is no case `nothing`"),
         ("bench --model random:tiny --prefill 9000", "do not fit the context"),
+        ("bench --model random:tiny --prefill 8 --depth 9000", "do not fit the context"),
+        ("bench --model random:tiny --batch 0", "from 1 to 256 prompts"),
     ] {
         let output = run(folder.path(), line);
         let stderr = String::from_utf8_lossy(&output.stderr);
@@ -232,4 +234,19 @@ fn conform_diff_devices_and_bench_report_in_json() {
     assert!(
         ["prefill_tok_s", "decode_tok_s"].iter().all(|key| speeds[key].as_f64().unwrap() > 0.0)
     );
+}
+
+#[test]
+fn bench_times_only_the_tokens_after_its_depth_and_decodes_prompts_together() {
+    let folder = tempfile::tempdir().unwrap();
+    let line =
+        "bench --model random:tiny --prefill 5 --decode 4 --depth 20 --batch 3 --trace t.json";
+    assert!(json(folder.path(), line)["decode_tok_s"].as_f64().unwrap() > 0.0);
+    let trace: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap().iter();
+    let calls = events.filter(|event| event["args"]["label"] == "layer 0 feed-forward");
+    let norms = calls.filter_map(|event| event["args"]["call"].as_str()?.strip_prefix("rms_norm"));
+    let rows: Vec<_> = norms.map(|call| call.split(['[', ',']).nth(1).unwrap()).collect();
+    assert_eq!(rows, ["5", "3", "3", "3", "3"]);
 }

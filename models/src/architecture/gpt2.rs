@@ -27,6 +27,7 @@ fn hidden(net: &mut Layers<'_>, tokens: Value, attention: &Attention) -> Result<
         let [q, k, v] = [0, 1, 2].map(|part| net.g.slice(h, 1, part * width, (part + 1) * width));
         let h = attention.apply(net, layer, [q?, k?, v?])?;
         let h = net.conv1d(&name("attn.c_proj"), h, c.width)?;
+        x = attention.wanted(net, layer, x)?;
         x = net.g.add(x, h)?;
 
         net.g.set_label(&format!("layer {layer} feed-forward"));

@@ -40,6 +40,7 @@ pub(super) fn decoder(
         let qkv = project(net, &name("self_attn"), h)?;
         let h = attention.apply(net, layer, qkv)?;
         let h = net.linear(&name("self_attn.o_proj"), h, c.width, c.attention_bias)?;
+        x = attention.wanted(net, layer, x)?;
         x = net.g.add(x, h)?;
 
         net.g.set_label(&format!("layer {layer} feed-forward"));

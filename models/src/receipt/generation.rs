@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Verdict;
 use crate::completion::Draw;
-use crate::conversation::PREFILL_CHUNK;
 use crate::step::{self, Head};
 use crate::{Completion, GenerateOptions, Model, Stop};
+
+/// The most tokens in a step of verifying. Each has a row of logits.
+const REPLAY_CHUNK: usize = 192;
 
 const UNFINISHED: &str = "unfinished";
 
@@ -164,8 +166,7 @@ impl GenerationRecord {
         let fed: Vec<u32> = self.prompt_tokens.iter().chain(possible).copied().collect();
         let fed = &fed[..fed.len().min(first + self.tokens.len()).min(model.context())];
         let (mut conversation, mut logits) = (model.conversation(), Vec::new());
-        for tokens in
-            fed.chunks(fed.len().div_ceil(fed.len().div_ceil(PREFILL_CHUNK).max(1)).max(1))
+        for tokens in fed.chunks(fed.len().div_ceil(fed.len().div_ceil(REPLAY_CHUNK).max(1)).max(1))
         {
             // Only the prompt's last token and those after it need logits.
             let end = conversation.cached().len() + tokens.len();

@@ -1,0 +1,97 @@
+"""Compare isobit with its peers, interleaved, on the same models and threads.
+
+Prints a table as it goes, and draws a plot. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from contests import Bench, Model
+from report import HEADER, Row, plot
+from timing import in_turn, summary
+
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+GENERAL = {"matmul": Bench.matmul, "rows": Bench.rows, "compile": Bench.compiling}
+ON_MODELS = {
+    "16-bit": Model.sixteen_bits,
+    "q8_0": Model.q8_0,
+    "depth": Model.depth,
+    "start": Model.start,
+    "training": Model.training,
+    "growth": Model.growth,
+    "crowded": Model.crowded,
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("benches/peers", description=__doc__)
+    names = [*GENERAL, *ON_MODELS]
+    add = parser.add_argument
+    add("--only", nargs="+", choices=names, default=names, metavar="CONTEST", help=f"from: {', '.join(names)}")
+    add("--model", nargs="+", default=MODELS, metavar="ID", help="Llama models on Hugging Face (default: SmolLM2 135M and 360M)")
+    add("--threads", type=positive, default=2, help="default: 2")
+    add("--rounds", type=positive, default=5, help="default: 5")
+    add("--plot", type=Path, default=Path("target/peers.svg"), help="an .svg or .png file (default: target/peers.svg)")
+    add("--tools", type=Path, required=True, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.plot.suffix not in (".svg", ".png") or not args.plot.parent.is_dir():
+        parser.error("--plot must name an .svg or .png file in a folder that exists")
+    return args
+
+
+def processor() -> str:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {name.strip(): value.strip() for name, _, value in lines}
+    family = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
+    return ", ".join([facts.get("model name", os.uname().machine), *family])
+
+
+def main() -> int:
+    args, rows = arguments(), list[Row]()
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < args.threads:
+        sys.exit(f"there are only {len(cores)} cores for {args.threads} threads")
+    # Everyone gets the same cores, and no spare ones.
+    os.sched_setaffinity(0, cores[: args.threads])
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    bench = Bench(args.tools, args.threads, args.rounds)
+    wanted = [contest for name, contest in ON_MODELS.items() if name in args.only]
+    try:
+        models = [Model(bench, name) for name in args.model if wanted]
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot fetch a model: {error}")
+
+    title = f"{processor()}; {args.threads} threads, {args.rounds} rounds"
+    limits = in_turn({"": lambda: bench.machine(1024)}, args.rounds)[""]
+    print(f"{title}\n")
+    print(f"FMA peak {summary(limits['gflop_s'])} GFLOP/s,", end=" ")
+    print(f"reading {summary(limits['gb_s'])} GB/s\n\n{HEADER}", flush=True)
+
+    def show(row: Row, prefix: str = "") -> None:
+        print(row.line(), flush=True)
+        rows.append(replace(row, work=prefix + row.work))
+
+    for name, general in GENERAL.items():
+        for row in general(bench) if name in args.only else ():
+            show(row)
+    for model in models:
+        print(f"| *{model.short}* {'| ' * 5}|", flush=True)
+        for row in (row for contest in wanted for row in contest(model)):
+            show(row, f"{model.short.removesuffix('-Instruct')}: ")
+    plot(rows, title, args.plot)
+    missed = sum(row.missed for row in rows)
+    print(f"\nTargets missed: {missed}. The plot is {args.plot}.")
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""The rows of the comparison, as a table and as a plot."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from timing import summary
+
+
+@dataclass
+class Row:
+    """Two series from the same rounds. The ratio is always ours over theirs."""
+
+    work: str
+    ours: list[float]
+    peer: str
+    theirs: list[float]
+    target: float | None
+    lower_is_better: bool = False
+
+    @property
+    def ratio(self) -> float:
+        return median(self.ours) / median(self.theirs)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        ratios = [a / b for a, b in zip(self.ours, self.theirs, strict=True)]
+        return min(ratios), max(ratios)
+
+    @property
+    def missed(self) -> bool:
+        if self.target is None:
+            return False
+        low, high = self.ratio, self.target
+        return low > high if self.lower_is_better else low < high
+
+    def line(self) -> str:
+        sign, (least, most) = "≤" if self.lower_is_better else "≥", self.spread
+        target = f"{sign} {self.target:g}" if self.target else ""
+        cells = [
+            self.work,
+            summary(self.ours),
+            self.peer,
+            summary(self.theirs),
+            f"**{self.ratio:.2f}** ({least:.2f}–{most:.2f})",
+            target + ", missed" * self.missed,
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+HEADER = "| Work | isobit | Against | Its figure | Ratio | Target |\n" + "|---" * 6 + "|"
+
+
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    """Ratios on a log scale, turned so that right is better."""
+    import matplotlib
+
+    matplotlib.use("agg")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "isobit"})
+    from matplotlib import pyplot
+
+    size = (10, 1.4 + 0.26 * len(rows))
+    figure, axes = pyplot.subplots(figsize=size, layout="constrained")
+    for y, row in enumerate(rows):
+        power, colour = -1 if row.lower_is_better else 1, "C3" if row.missed else "C0"
+        axes.plot([x**power for x in row.spread], [y, y], color=colour)
+        axes.plot(row.ratio**power, y, "o", color=colour)
+        if row.target:
+            axes.plot(row.target**power, y, "k|", markersize=11)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.set_xscale("log")
+    ticks = [0.5, 0.7, 1, 1.5, 2, 3, 5]
+    axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_yticks(range(len(rows)), [f"{row.work} / {row.peer}" for row in rows])
+    axes.set_ylim(len(rows) - 0.3, -0.7)
+    axes.set_xlabel("Right is better. Dot: ratio of medians; line: rounds; bar: target")
+    figure.suptitle(title)
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
