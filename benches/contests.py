@@ -201,14 +201,14 @@ class Model:
         yield Row(f"{work}, MiB", ours["memory"], peer, theirs["memory"], None, True)
 
     def growth(self) -> Rows:
-        sides = [self.ours(tokens, 0) for tokens in (400, 4000)]
+        sides = [self.ours(tokens, 0) for tokens in (512, 5120)]
         short, long = (side["memory"] for side in self.in_turn(sides, 1))
         layers, heads = (
             self.config[f"num_{name}"] for name in ("hidden_layers", "key_value_heads")
         )
         size = self.config["hidden_size"] // self.config["num_attention_heads"]
-        cache = 3600 * layers * 2 * heads * size * 4 / 2**20
-        work = "From 400 to 4000 tokens, MiB more"
+        cache = (5120 - 512) * layers * 2 * heads * size * 4 / 2**20
+        work = "From 512 to 5120 tokens, MiB more"
         yield Row(work, [long[0] - short[0]], "The KV cache", [cache], 1.05, True)
 
     def crowded(self) -> Rows:

@@ -69,8 +69,8 @@ impl Driver for Cpu {
             .on(Hardware::cpu(self.threads))
     }
 
-    fn allocate(&self, bytes: usize, _: Usage) -> Result<Arc<dyn Buffer>> {
-        Ok(Arc::new(Memory::zeroed(bytes)?))
+    fn allocate(&self, bytes: usize, usage: Usage) -> Result<Arc<dyn Buffer>> {
+        Ok(Arc::new(Memory::zeroed(bytes, matches!(usage, Usage::Intermediate))?))
     }
 
     fn upload(

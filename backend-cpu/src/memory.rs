@@ -25,9 +25,10 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub(crate) fn zeroed(len: usize) -> Result<Self> {
+    /// Huge pages suit memory that is used whole.
+    pub(crate) fn zeroed(len: usize, huge_pages: bool) -> Result<Self> {
         if len >= MAPPED {
-            return Ok(Self::part_of(map(len, false)?, 0, len));
+            return Ok(Self::part_of(map(len, huge_pages)?, 0, len));
         }
         let mut bytes = vec![0u8; len + LINE];
         let start = bytes.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE));
@@ -97,7 +98,7 @@ pub(crate) struct Slabs(Mutex<(Weak<MmapRaw>, usize)>);
 impl Slabs {
     pub(crate) fn zeroed(&self, len: usize) -> Result<Memory> {
         if len < MAPPED {
-            return Memory::zeroed(len);
+            return Memory::zeroed(len, false);
         }
         let (current, used) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let slab = match current.upgrade() {

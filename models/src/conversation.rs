@@ -14,7 +14,7 @@ use crate::{Completion, GenerateOptions, Generation, Message, Model, Token};
 const PREFILL_CHUNK: usize = 512;
 /// Tokens in a step that needs logits for all of them. Its memory grows with the vocabulary.
 const SCORE_CHUNK: usize = 48;
-/// A full chunk of the prompt, its remainder, and one token.
+/// A chunk of a prompt, and one token for up to two heads.
 const CACHED_INSTANCES: usize = 3;
 
 /// A sequence of tokens with their KV cache.
@@ -187,6 +187,10 @@ impl Conversation {
             on_host if self.model.sharded().is_some() => on_host.instance(),
             program => program.bind_renamed(state, |name| in_slots(name, &[self.slot])),
         };
+        if rows > 1 {
+            // Chunks need most of the memory, so a prompt of any length has one at a time.
+            self.instances.retain(|kept| kept.0 <= 1 || (kept.0, &kept.1) == (rows, &head));
+        }
         let instance = self.instances.get_or((rows, head.clone()), bind)?;
         inputs.iter().try_for_each(|(name, tensor)| instance.set(name, tensor))?;
         extra.map(|(name, tensor)| instance.set(name, &tensor)).transpose()?;

@@ -40,6 +40,7 @@ mod recent;
 mod save;
 #[cfg_attr(not(feature = "ane"), path = "sharded_absent.rs")]
 mod sharded;
+mod source;
 mod step;
 mod text;
 mod train;

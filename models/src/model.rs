@@ -1,56 +1,29 @@
 //! A loaded model.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use isobit_core::float::with_standard_mode;
-use isobit_core::{Error, Graph, Hash, Result, Tensor, ensure};
+use isobit_core::{Error, Graph, Result, Tensor, ensure};
 use isobit_ops::Sampling;
 use isobit_runtime::{CompileOptions, Device, Program};
 
 use crate::chat::ChatTemplate;
-use crate::config::Config;
-use crate::folder::{Documents, Folder};
+use crate::folder::Documents;
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::recent::Recent;
 use crate::sharded::Sharded;
+use crate::source::{self, Text};
 use crate::step::{self, Head};
 use crate::text::Tokenizer;
-use crate::weights::{Safetensors, Weights};
-use crate::{Conversation, Message, ModelOptions, random};
+use crate::{Conversation, Message, ModelOptions};
 
-const DEFAULT_CONTEXT: usize = 8192;
 const CACHED_PROGRAMS: usize = 16;
 
 /// A language model with its weights on a device. Clones are cheap, and threads can share one.
 #[derive(Clone)]
 pub struct Model(Arc<Loaded>);
-
-/// What a model's files hold.
-pub(crate) struct Parts {
-    pub(crate) network: Network,
-    pub(crate) text: Arc<Text>,
-}
-
-/// All of that but the weights.
-pub(crate) struct Text {
-    tokenizer: Tokenizer,
-    template: Option<ChatTemplate>,
-    documents: Documents,
-    pub(crate) origin: Origin,
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct Origin {
-    /// What it was loaded as.
-    pub(crate) name: String,
-    /// For a hub model, its commit.
-    pub(crate) revision: Option<String>,
-    /// Those of its files other than the weights.
-    pub(crate) hashes: BTreeMap<String, Hash>,
-}
 
 struct Loaded {
     network: Network,
@@ -77,8 +50,9 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let parts = read(model.as_ref(), &Sharded::options(device, options))?;
-        let files = match &parts.network.parameters {
+        let reading = Sharded::options(device, options);
+        let (network, text) = source::open(model.as_ref(), &reading)?;
+        let files = match &network.parameters {
             Parameters::Fixed(weights, _) if options.for_receipts => weights.files(),
             _ => Vec::new(),
         };
@@ -87,12 +61,21 @@ impl Model {
             let hash = || files.iter().try_for_each(|(_, file)| file.hash().map(drop));
             let _thread =
                 (!files.is_empty()).then(|| std::thread::Builder::new().spawn_scoped(scope, hash));
-            Self::new(parts, device, &options.compile, options.shard_bytes)
+            let reader = std::thread::Builder::new().spawn_scoped(scope, &text);
+            let text = || match reader {
+                Ok(reader) => {
+                    reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                }
+                Err(_) => text(),
+            };
+            Self::new(network, text, device, &options.compile, options.shard_bytes)
         })
     }
 
+    /// `text` is asked for once the weights are on the device.
     pub(crate) fn new(
-        Parts { network, text }: Parts,
+        network: Network,
+        text: impl FnOnce() -> Result<Arc<Text>>,
         device: &Device,
         compile: &CompileOptions,
         shard_bytes: Option<usize>,
@@ -113,7 +96,7 @@ impl Model {
         let programs = Mutex::new(Recent::new(CACHED_PROGRAMS));
         Ok(Self(Arc::new(Loaded {
             network,
-            text,
+            text: text()?,
             device,
             compile,
             sharded,
@@ -287,106 +270,8 @@ impl Model {
     }
 }
 
-pub(crate) fn read(model: &Path, options: &ModelOptions) -> Result<Parts> {
-    let random = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX));
-    let (folder, weights): (_, Box<dyn Weights>) = match random {
-        Some(name) => (random::folder(name)?, Box::new(random::RandomWeights)),
-        None if model.exists() && !model.is_dir() => {
-            with_standard_mode(|| crate::gguf::open(model))?
-        }
-        None => {
-            let folder = locate(model, options)?;
-            // A model that cannot run is refused for that, before its weights are looked for.
-            with_standard_mode(|| Config::read(&folder))?;
-            let weights = Safetensors::open(&folder)?;
-            (folder, Box::new(weights))
-        }
-    };
-    let mut parts = read_parts(&folder, weights, options)?;
-    if let Some(text) = Arc::get_mut(&mut parts.text) {
-        text.origin.name = model.to_string_lossy().into();
-        let snapshot = Some(folder.path("")).filter(|_| random.is_none() && !model.exists());
-        text.origin.revision =
-            snapshot.and_then(|snapshot| Some(snapshot.file_name()?.to_str()?.into()));
-        random.inspect(|_| text.tokenizer = Tokenizer::Bytes);
-    }
-    Ok(parts)
-}
-
-pub(crate) fn read_parts(
-    folder: &Folder,
-    weights: Box<dyn Weights>,
-    options: &ModelOptions,
-) -> Result<Parts> {
-    with_standard_mode(|| {
-        let config = Config::read(folder)?;
-        let context = context(&config, options)?;
-        let network = Network::new(config, Parameters::fixed(weights), context)?;
-        let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
-        let (documents, origin) =
-            (folder.documents()?, Origin { hashes: folder.hashes()?, ..Origin::default() });
-        Ok(Parts { network, text: Arc::new(Text { tokenizer, template, documents, origin }) })
-    })
-}
-
 fn greedy() -> Head {
     Head::Next(vec![Sampling::greedy()])
-}
-
-fn context(config: &Config, options: &ModelOptions) -> Result<usize> {
-    let limit = config.max_positions;
-    let context =
-        options.context.unwrap_or(limit.min(options.context_up_to.unwrap_or(DEFAULT_CONTEXT)));
-    ensure!(
-        (1..=limit).contains(&context),
-        "the context must be from 1 to the model's {limit} tokens, not {context}"
-    );
-    Ok(context)
-}
-
-fn is_gguf(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-}
-
-fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
-    if model.is_dir() {
-        let (folder, mut entries) =
-            (Folder::at(model), model.read_dir().into_iter().flatten().flatten());
-        let gguf = entries
-            .find(|entry| is_gguf(&entry.path()))
-            .filter(|_| !folder.has(crate::folder::CONFIG));
-        let advise = |entry: std::fs::DirEntry| {
-            Err(Error::io(
-                model,
-                format!("holds GGUF files; name one, such as {}", entry.path().display()),
-            ))
-        };
-        return gguf.map_or(Ok(folder), advise);
-    } else if is_gguf(model) {
-        return Err(Error::io(model, "there is no such file"));
-    }
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-    };
-    let id = model.to_str().filter(|id| {
-        id.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
-    });
-    let id = id.ok_or_else(|| {
-        Error::io(
-            model,
-            "there is no such folder or file, and it is not a Hugging Face id like owner/name",
-        )
-    })?;
-    #[cfg(feature = "hub")]
-    return crate::hub::fetch(id, options.on_download.as_deref());
-    #[cfg(not(feature = "hub"))]
-    {
-        let _ = &options.on_download;
-        Err(Error::unsupported(format!(
-            "{id}: there is no such folder, and downloading needs the `hub` feature"
-        )))
-    }
 }
 
 impl std::fmt::Debug for Model {

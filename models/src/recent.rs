@@ -13,6 +13,10 @@ impl<K: PartialEq, V> Recent<K, V> {
         Self { entries: Vec::new(), capacity }
     }
 
+    pub(crate) fn retain(&mut self, keep: impl Fn(&K) -> bool) {
+        self.entries.retain(|(key, _)| keep(key));
+    }
+
     pub(crate) fn get_or(&mut self, key: K, make: impl FnOnce() -> Result<V>) -> Result<&mut V> {
         if let Some(index) = self.entries.iter().position(|(known, _)| *known == key) {
             self.entries[index..].rotate_left(1);

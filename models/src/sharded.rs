@@ -144,7 +144,7 @@ impl Model {
             return Err(Error::io(folder, "is in the way; give a folder that is new or empty"));
         }
         let decoder =
-            decoder(&crate::model::read(model.as_ref(), &with_short_context(options))?.network)?;
+            decoder(&crate::source::open(model.as_ref(), &with_short_context(options))?.0)?;
         let failed = |error: std::io::Error| Error::io(folder, error.kind());
         let draft = std::fs::create_dir_all(folder)
             .and_then(|()| tempfile::tempdir_in(folder))

@@ -4,9 +4,9 @@ use isobit_core::{Error, Graph, Result, Value, ensure};
 use isobit_runtime::{Device, State};
 
 use crate::folder::Folder;
-use crate::model::{Parts, read_parts};
 use crate::network::Network;
 use crate::parameters::Parameters;
+use crate::source::{read_network, read_text};
 use crate::weights::Weights;
 use crate::{Model, ModelOptions};
 
@@ -15,12 +15,7 @@ impl Model {
     pub fn trainable(&self) -> Result<Self> {
         ensure!(self.sharded().is_none(), "ane needs constant weights, so it cannot train");
         let network = live(self.network(), self.device())?;
-        Self::new(
-            Parts { network, text: self.text().clone() },
-            self.device(),
-            self.compile_options(),
-            None,
-        )
+        Self::new(network, || Ok(self.text().clone()), self.device(), self.compile_options(), None)
     }
 
     /// Loads straight into state, without packing the weights first.
@@ -30,12 +25,13 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let Parts { network, text } = read_parts(folder, Box::new(weights), options)?;
+        let network = read_network(folder, Box::new(weights), options)?;
+        let text = std::sync::Arc::new(read_text(folder)?);
         // Building a graph is what finds the tensors.
         let mut g = Graph::new();
         let tokens = g.input("tokens", isobit_core::DType::I32, [1, 1])?;
         network.forward(&mut g, tokens)?;
-        Self::new(Parts { network: live(&network, device)?, text }, device, &options.compile, None)
+        Self::new(live(&network, device)?, || Ok(text), device, &options.compile, None)
     }
 
     /// A [trainable](Self::trainable) model's weights, by their Hugging Face names. Bind a graph that holds the model

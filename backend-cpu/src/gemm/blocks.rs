@@ -5,7 +5,7 @@
 use isobit_core::{DType, Layout, Result, Tensor, TensorType};
 use isobit_ops::DOT_CHUNK;
 
-use super::panel::interleave;
+use super::interleave::interleave;
 use super::tile::LEAD;
 use super::{BAND, BAND_PANELS, Staged};
 use crate::simd::{Simd, WIDTH, prefetch};

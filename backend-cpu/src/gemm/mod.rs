@@ -5,6 +5,7 @@
 //! is rule 3's `c` exactly, and the tile's shape cannot matter.
 
 mod blocks;
+mod interleave;
 mod panel;
 mod stage;
 mod tile;

@@ -3,6 +3,7 @@
 use isobit_core::{Layout, Result, Tensor, TensorType, float};
 
 use super::BAND;
+use super::interleave::interleave;
 use crate::simd::{Simd, WIDTH};
 use crate::work::Word;
 
@@ -137,25 +138,5 @@ impl Layout for Bands {
     fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()> {
         with_storage!(tensor.dtype(), |W| self.pack_as::<W>(tensor, packed));
         Ok(())
-    }
-}
-
-/// `to[k][place(j)] = from[k][j]` for `columns` values of `j`, where `to` has rows of `width`.
-pub(super) fn interleave<T: Copy>(
-    from: &[T],
-    strides: [usize; 2],
-    columns: usize,
-    to: &mut [T],
-    width: usize,
-    place: impl Fn(usize) -> usize,
-) {
-    /// Rows at a time, so that they stay in the first-level cache while every column passes.
-    const ROWS: usize = 64;
-    for (start, rows) in (0..).step_by(ROWS).zip(to.chunks_mut(ROWS * width)) {
-        for column in 0..columns {
-            let from = from[start * strides[0] + column * strides[1]..].iter();
-            let to = rows[place(column)..].iter_mut().step_by(width);
-            to.zip(from.step_by(strides[0])).for_each(|(to, &from)| *to = from);
-        }
     }
 }

@@ -139,14 +139,15 @@ pub(crate) fn transpose<S: Simd>(
             && (columns - 1) * to_stride + rows <= to.len()
     );
     let (whole_rows, whole_columns) = (rows / 8 * 8, columns / 8 * 8);
+    let (from_start, to_start) = (from.as_ptr(), to.as_mut_ptr());
     simd.vectorize(
         #[inline(always)]
-        || {
+        move || {
             for i in (0..whole_rows).step_by(8) {
                 for j in (0..whole_columns).step_by(8) {
                     // SAFETY: the 8 by 8 block lies inside both matrices, by the assertion.
                     unsafe {
-                        let row = |r: usize| &*from.as_ptr().add((i + r) * from_stride + j).cast();
+                        let row = |r: usize| &*from_start.add((i + r) * from_stride + j).cast();
                         let block = simd.transpose([
                             row(0),
                             row(1),
@@ -158,7 +159,7 @@ pub(crate) fn transpose<S: Simd>(
                             row(7),
                         ]);
                         for (c, column) in block.iter().enumerate() {
-                            *to.as_mut_ptr().add((j + c) * to_stride + i).cast() = *column;
+                            *to_start.add((j + c) * to_stride + i).cast() = *column;
                         }
                     }
                 }

@@ -2,7 +2,7 @@
 
 use isobit_ops::DOT_CHUNK;
 
-use super::Storage;
+use super::{BAND_PANELS, Storage};
 use crate::simd::{LINE, Simd, WIDTH, prefetch};
 
 /// The most rows in a tile.
@@ -36,6 +36,11 @@ pub(crate) struct Product<'a, W: Storage> {
     pub(crate) ahead: &'a [u8],
 }
 
+/// Whether panels always lie side by side, which frees the registers that their addresses would take.
+const fn has_adjacent_panels<S: Simd, W: Storage>() -> bool {
+    S::PANELS[TILE_ROWS - 1] == BAND_PANELS || size_of::<W::Bits>() < size_of::<f32>()
+}
+
 /// A [`Product`] at one tile.
 #[derive(Clone, Copy)]
 struct Tile<B> {
@@ -66,6 +71,7 @@ impl<W: Storage> Product<'_, W> {
         let &Self { rows, columns, depth, a_stride, b_strides, resume, .. } = self;
         if rows > 0 && columns > 0 && depth > 0 {
             assert!((rows - 1) * a_stride + depth <= self.a.len());
+            assert!(b_strides[1] == WIDTH || !has_adjacent_panels::<S, W>());
             assert!(
                 (depth - 1) * b_strides[0] + (columns - 1) / WIDTH * b_strides[1] + WIDTH
                     <= self.b.len()
@@ -179,6 +185,7 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
         #[inline(always)]
         // SAFETY: every access is to a row below `ROWS`, a panel below `PANELS` and a `k` below `depth`.
         move || unsafe {
+            let b_panel = if const { has_adjacent_panels::<S, W>() } { WIDTH } else { b_panel };
             // A full tile of floats reads from the cache, so what it fetches is a trickle.
             let lines = const {
                 let is_staged = ROWS == TILE_ROWS && size_of::<W::Bits>() == size_of::<f32>();
@@ -205,7 +212,8 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
                         prefetch(ahead);
                         ahead = ahead.wrapping_add(pace);
                     }
-                    for k in k..k + UNROLL {
+                    for offset in 0..UNROLL {
+                        let k = k + offset;
                         step::<S, W, ROWS, PANELS>(
                             simd,
                             &a,

@@ -65,7 +65,7 @@ impl ModelFiles {
                 "a trainable model has no files for a receipt to name; save it and load that",
             ));
         };
-        let crate::model::Origin { name, revision, mut hashes } = model.text().origin.clone();
+        let crate::source::Origin { name, revision, mut hashes } = model.text().origin.clone();
         for (file, data) in weights.files() {
             hashes.insert(file, data.hash()?);
         }
