@@ -1,16 +1,16 @@
 //! The CPU as a device.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use isobit_core::{
     Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch,
-    Result, RunContext, Usage, register_backend,
+    Result, Usage, register_backend,
 };
 
 use crate::memory::{Memory, Slabs};
 use crate::pool::Pool;
 use crate::simd::Isa;
-use crate::upcoming::Upcoming;
+use crate::step::Step;
 use crate::work::BoundWork;
 
 const MAX_THREADS: usize = 1024;
@@ -84,36 +84,7 @@ impl Driver for Cpu {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        let mut next = Upcoming::default();
-        let bind = |launch| {
-            let work = BoundWork::new(launch, self.threads)?;
-            let upcoming = next;
-            next = work.streamed().unwrap_or(next);
-            Ok((work, upcoming))
-        };
-        let mut launches = launches.iter().rev().map(bind).collect::<Result<Vec<_>>>()?;
-        launches.reverse();
-        Ok(Box::new(Step { launches, pool: self.pool.clone() }))
-    }
-}
-
-struct Step {
-    /// Each with the next weights to be streamed after it.
-    launches: Vec<(BoundWork, Upcoming)>,
-    pool: Arc<Mutex<Pool>>,
-}
-
-impl Executable for Step {
-    unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
-        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        for (index, (launch, upcoming)) in self.launches.iter().enumerate() {
-            // SAFETY: the caller vouches for the memory. The pool runs each task once, and gives each
-            // of its threads a number of its own.
-            let task = |task, thread| unsafe { launch.run(task, thread) };
-            context
-                .time(index, || pool.run(launch.tasks(), *upcoming, &task))
-                .map_err(|error| error.about(launch.op()))?;
-        }
-        Ok(())
+        let launches = launches.iter().map(|launch| BoundWork::new(launch, self.threads));
+        Ok(Box::new(Step::new(launches.collect::<Result<_>>()?, self.pool.clone())))
     }
 }

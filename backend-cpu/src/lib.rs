@@ -18,6 +18,7 @@ mod kernels;
 mod memory;
 mod pool;
 mod simd;
+mod step;
 mod upcoming;
 mod work;
 

@@ -25,6 +25,7 @@ pub struct Work {
     tasks: usize,
     scratch: usize,
     streamed: Option<usize>,
+    overlaps: bool,
     run: Box<Run>,
 }
 
@@ -44,7 +45,7 @@ impl Work {
         tasks: usize,
         run: impl Fn(&mut Task<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { tasks, scratch: 0, streamed: None, run: Box::new(run) }
+        Self { tasks, scratch: 0, streamed: None, overlaps: false, run: Box::new(run) }
     }
 
     /// Asks for [scratch memory](Task::scratch) of this many bytes for each thread.
@@ -56,6 +57,11 @@ impl Work {
     /// Names the input that the tasks read once, each an equal part in order, so that idle threads can fetch it early.
     pub(crate) fn streaming(self, streamed: Option<usize>) -> Self {
         Self { streamed, ..self }
+    }
+
+    /// Lets it run beside neighbouring launches that it does not depend on.
+    pub(crate) fn overlapping(self) -> Self {
+        Self { overlaps: true, ..self }
     }
 
     /// The lowering that a kernel of the `cpu` backend returns.
@@ -183,6 +189,29 @@ impl BoundWork {
 
     pub(crate) fn op(&self) -> &str {
         self.op
+    }
+
+    /// Whether their tasks may run in any order, on threads with different numbers.
+    pub(crate) fn can_overlap(&self, other: &Self) -> bool {
+        let meet = |a: &Operand, b: &Operand| {
+            a.start.addr() < b.start.addr() + b.len && b.start.addr() < a.start.addr() + a.len
+        };
+        let disturbs = |writer: &Self, other: &Self| {
+            let mut used = other.inputs.iter().chain(&other.outputs);
+            used.any(|used| {
+                writer.outputs.iter().chain(&writer.scratch).any(|written| meet(written, used))
+            })
+        };
+        // Scratch memory can be shared if each thread has the same part of it in both.
+        let shares_scratch =
+            self.scratch.as_ref().zip(other.scratch.as_ref()).is_none_or(|(a, b)| {
+                !meet(a, b) || (a.start, self.work.scratch) == (b.start, other.work.scratch)
+            });
+        self.work.overlaps
+            && other.work.overlaps
+            && shares_scratch
+            && !disturbs(self, other)
+            && !disturbs(other, self)
     }
 
     pub(crate) fn streamed(&self) -> Option<Upcoming> {

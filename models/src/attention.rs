@@ -92,21 +92,21 @@ impl Attention {
         if let Some([cos, sin]) = self.angles {
             (q, k) = (g.rope(q, cos, sin)?, g.rope(k, cos, sin)?);
         }
-        let mut parts = Vec::new();
-        for (i, cache) in (0..).zip(&self.span.caches) {
+        // Each stage is taken for all the sequences in a row, so that a device can run those launches side by side.
+        let caches = &self.span.caches;
+        let own = |i: usize| [q, k, v].map(|x| g.slice(x, 0, i as i64, i as i64 + 1));
+        let (own, mut operands): (Vec<_>, _) = ((0..caches.len()).map(own).collect(), Vec::new());
+        for (i, (cache, [q, k, v])) in caches.iter().zip(own).enumerate() {
             let mut remember = |name, new| {
                 let shape = [1, kv_heads, cache.capacity, head_size];
-                let (held, own) = (
-                    g.state(&format!("{CACHE}{i}.{layer}.{name}"), DType::F32, shape)?,
-                    g.slice(new, 0, i, i + 1)?,
-                );
-                let all = g.write(held, own, cache.start, 2)?;
+                let held = g.state(&format!("{CACHE}{i}.{layer}.{name}"), DType::F32, shape)?;
+                let all = g.write(held, new, cache.start, 2)?;
                 g.assign(held, all).map(|()| all)
             };
-            let (keys, values, own) =
-                (remember("keys", k)?, remember("values", v)?, g.slice(q, 0, i, i + 1)?);
-            parts.push(g.attention(own, keys, values, cache.visible)?);
+            operands.push([q?, remember("keys", k?)?, remember("values", v?)?, cache.visible]);
         }
+        let parts = operands.into_iter().map(|[q, k, v, visible]| g.attention(q, k, v, visible));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
         let mixed = match parts[..] {
             [] => g.causal_attention(q, k, v)?,
             [only] => only,

@@ -10,6 +10,10 @@ use crate::lower::{IndexCheck, Lowerer, Step};
 use crate::place::{Homes, place};
 use crate::{CompileOptions, Device};
 
+/// The bytes of a buffer that is cheap to keep for longer than it is needed, and how many are so kept.
+const SMALL: usize = 32 << 10;
+const MOST_WAITING: usize = 64;
+
 /// The kernels that a program launches, in order, and the memory that they share. It prints as a table.
 pub struct Plan {
     device: String,
@@ -106,15 +110,26 @@ impl Plan {
             }
             Ok(())
         };
+        // Small buffers wait for the end of a run of like launches, which then share no memory and can overlap.
+        let mut waiting = Vec::new();
         for (index, step) in self.steps.iter().enumerate() {
+            let continues = |last: &Step| {
+                last.call.op().name() == step.call.op().name()
+                    && !last.outputs.iter().any(|output| step.inputs.contains(output))
+            };
+            if waiting.len() >= MOST_WAITING || !self.steps[..index].last().is_some_and(continues) {
+                waiting.drain(..).for_each(|slot| arena.give_back(slot));
+            }
             operands(step).try_for_each(|home| settle(&mut arena, home))?;
             let scratch =
                 (step.lowering.scratch() > 0).then(|| arena.take(step.lowering.scratch()));
             arena.scratch.push(scratch);
             let finished = operands(step).filter(|home| last_use[home] == index);
-            let finished: Vec<usize> =
-                finished.filter_map(|home| arena.slot_of.get(&home).copied()).collect();
-            finished.into_iter().chain(scratch).for_each(|slot| arena.give_back(slot));
+            let finished = finished.filter_map(|home| arena.slot_of.get(&home).copied());
+            let (small, large): (Vec<_>, Vec<_>) =
+                finished.partition(|&slot| arena.sizes[slot] <= SMALL);
+            waiting.extend(small);
+            large.into_iter().chain(scratch).for_each(|slot| arena.give_back(slot));
         }
         // Empty results have no step.
         self.read_back().try_for_each(|home| settle(&mut arena, home))?;

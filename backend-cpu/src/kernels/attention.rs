@@ -38,6 +38,7 @@ impl<S: Simd> Attention<S> {
             attention.run(task)
         })
         .with_scratch(scratch)
+        .overlapping()
     }
 
     /// The floats for queries, staged keys or values, results and scores.

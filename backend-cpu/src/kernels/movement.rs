@@ -123,7 +123,7 @@ register_kernel! {
     kernel!("transpose", |simd, call| transpose(simd, call)?),
     kernel!("slice", |_simd, call| slice(call)?),
     kernel!("concat", |_simd, call| concat(call)?),
-    kernel!("write", |_simd, call| write(call)?),
+    kernel!("write", |_simd, call| write(call)?.overlapping()),
     kernel!("broadcast_to", |_simd, call| broadcast_to(call)),
     kernel!("copy", |_simd, call| broadcast_to(call)),
 }
