@@ -214,6 +214,20 @@ mod tests {
     }
 
     #[test]
+    fn a_launch_does_not_wait_for_threads_that_never_come() {
+        let unclaimed = (0..4).map(|_| Counter::default()).collect();
+        let shared = Arc::new(Shared { unclaimed, ..Shared::default() });
+        let (mut pool, ran) =
+            (Pool { shared, workers: vec![std::thread::spawn(|| ())] }, Mutex::new(Vec::new()));
+        pool.run(7, Upcoming::default(), &|task, thread| {
+            ran.lock().unwrap().push((task, thread));
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(*ran.lock().unwrap(), [0, 1, 2, 3, 4, 5, 6].map(|task| (task, 0)));
+    }
+
+    #[test]
     fn a_panicking_task_is_an_error_and_the_pool_goes_on() {
         let mut pool = Pool::new(2).unwrap();
         let error = pool

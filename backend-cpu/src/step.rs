@@ -65,3 +65,47 @@ impl Executable for Step {
         (0..self.launches.len()).try_for_each(|index| context.time(index, || run(index..index + 1)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use isobit_core::{Binding, Buffer, DType, Graph, Launch, Lowering};
+    use isobit_ops::Ops;
+
+    use super::*;
+    use crate::Work;
+    use crate::memory::Memory;
+
+    /// The lengths of the waves, when each launch reads one slot, writes another, and has this much scratch in slot 9.
+    fn waves(launches: &[(usize, usize, usize)], overlapping: bool) -> Vec<usize> {
+        let memory: Arc<dyn Buffer> = Arc::new(Memory::zeroed(4096, false).unwrap());
+        let slot = |slot: usize| Binding::new(memory.clone(), 256 * slot, 256);
+        let mut g = Graph::new();
+        let x = g.input("x", DType::F32, [64]).unwrap();
+        g.neg(x).unwrap();
+        let bind = |&(from, to, scratch): &(usize, usize, usize)| {
+            let work = Work::new(1, |_| ()).with_scratch(scratch);
+            let lowering = Lowering::new(if overlapping { work.overlapping() } else { work });
+            let (call, scratch) = (g.nodes()[0].call().clone(), (scratch > 0).then(|| slot(9)));
+            BoundWork::new(
+                &Launch::new(call, lowering, vec![slot(from)], vec![slot(to)], scratch),
+                2,
+            )
+            .unwrap()
+        };
+        let pool = Arc::new(Mutex::new(Pool::new(2).unwrap()));
+        Step::new(launches.iter().map(bind).collect(), pool).waves.iter().map(Range::len).collect()
+    }
+
+    #[test]
+    fn only_launches_that_cannot_disturb_each_other_share_a_wave() {
+        let with_last = |last| waves(&[(0, 1, 64), (0, 2, 64), (3, 4, 64), last], true);
+        for harmless in [(0, 5, 64), (3, 5, 0)] {
+            assert_eq!(with_last(harmless), [4], "{harmless:?}");
+        }
+        // It reads, overwrites or writes again what another uses, or divides the scratch differently, or uses that slot.
+        for harmful in [(1, 5, 64), (5, 0, 64), (5, 2, 64), (0, 5, 128), (9, 5, 0), (0, 9, 0)] {
+            assert_eq!(with_last(harmful)[1..].iter().sum::<usize>(), 1, "{harmful:?}");
+        }
+        assert_eq!(waves(&[(0, 1, 0), (0, 2, 0), (0, 3, 0)], false), [1, 1, 1]);
+    }
+}

@@ -7,7 +7,7 @@ use isobit_ops::DOT_CHUNK;
 
 use super::interleave::interleave;
 use super::tile::LEAD;
-use super::{BAND, BAND_PANELS, Staged};
+use super::{BAND, BAND_PANELS, Staged, TILE_ROWS};
 use crate::simd::{Simd, WIDTH, prefetch};
 
 /// The rows that are widened at a time. Every block is a whole number of these parts.
@@ -180,8 +180,12 @@ fn fill<S: Simd>(
     [scale, offset]: [&Floats; 2],
     number: impl Fn(usize, usize) -> u8,
 ) {
-    let (scale, offset) = (scale.as_chunks().0, offset.as_chunks().0);
     for row in 0..rows {
+        // Where registers are few, these must stay in memory, or they push out the sums.
+        let is_tight = const { S::PANELS[TILE_ROWS - 1] < BAND_PANELS };
+        let hide = |factor| if is_tight { std::hint::black_box(factor) } else { factor };
+        let (scale, offset): (&Floats, &Floats) = (hide(scale), hide(offset));
+        let (scale, offset) = (scale.as_chunks().0, offset.as_chunks().0);
         let mut wide = [simd.zero(); BAND_PANELS];
         for (panel, wide) in wide.iter_mut().enumerate() {
             let mut numbers = [0; WIDTH];

@@ -3,12 +3,13 @@
 //! A task takes a block of the queries that share one KV head. Their scores stay in scratch memory,
 //! whole, so each row gets its true maximum, and both products are the tiles of [`crate::gemm`].
 
+use isobit_core::float::{from_rank, rank};
 use isobit_core::register_kernel;
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::functions::{CutExp, Function};
 use isobit_ops::shape::AttentionShape;
 
-use super::lanes::{max, sum};
+use super::lanes::{largest, sum};
 use crate::gemm::{BAND, F32, Product, Staged, TILE_ROWS, stream};
 use crate::simd::{Simd, WIDTH, prefetch};
 use crate::{Task, Work};
@@ -86,7 +87,8 @@ impl<S: Simd> Attention<S> {
             let (keys, weights) = (most(visible), &mut scores[tile * TILE_ROWS * stride..]);
             let mut totals = [0.0; TILE_ROWS];
             for (row, &count) in visible.iter().enumerate() {
-                totals[row] = self.weigh(&mut weights[row * stride..][..keys], count);
+                totals[row] =
+                    self.weigh(&mut weights[row * stride..][..keys.next_multiple_of(WIDTH)], count);
             }
             self.mix(weights, stride, [visible.len(), keys], v, staged, results);
             for (row, &count) in visible.iter().enumerate() {
@@ -141,20 +143,19 @@ impl<S: Simd> Attention<S> {
         }
     }
 
-    /// Turns the first `visible` scores into weights and the rest into zeros. Gives the denominator.
+    /// In a row of whole panels, turns the first `visible` scores into weights and the rest into zeros. Gives the denominator.
     fn weigh(&self, row: &mut [f32], visible: usize) -> f32 {
-        let ((scores, hidden), simd, scale) =
-            (row.split_at_mut(visible), self.simd, self.shape.scale);
-        hidden.fill(0.0);
+        let (simd, scale) = (self.simd, self.shape.scale);
         simd.vectorize(
             #[inline(always)]
-            || {
-                scores.iter_mut().for_each(|score| *score *= scale);
-                let max = max(scores);
-                for score in scores.iter_mut() {
-                    *score = CutExp::eval(&S::MACHINE, *score - max);
+            move || {
+                let max = from_rank(largest(&row[..visible], |score| rank(score * scale)));
+                // Whole panels leave no tail to be done one at a time.
+                for score in &mut row[..visible.div_ceil(WIDTH) * WIDTH] {
+                    *score = CutExp::eval(&S::MACHINE, *score * scale - max);
                 }
-                sum(simd, scores, |weight| weight)
+                row[visible..].fill(0.0);
+                sum(simd, &row[..visible], |weight| weight)
             },
         )
     }

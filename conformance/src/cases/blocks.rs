@@ -12,7 +12,7 @@ pub(super) fn cases() -> Vec<Cases> {
 
 /// Sizes are the rows, the blocks along the inner axis, the columns, and whether `a` is transposed in batches.
 fn matmul(dtype: DType) -> Cases {
-    let long = 512 / dtype.block_len() + 1;
+    let long = 768 / dtype.block_len() + 1;
     Cases::new("matmul", dtype.name(), move |[m, blocks, n, turned], draw| {
         let k = blocks * dtype.block_len();
         let a = if turned == 1 { draw.floats(&[2, k, m])? } else { draw.floats(&[m, k])? };

@@ -36,6 +36,7 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     .sizes([[1, 131, 83], [14, 259, 19]])
     .edges([[2, 0, 3], [0, 4, 3], [3, 4, 0], [20, 0, 40], [33, 4, 1], [1, 1, 1]])
     .edges((1..=19).map(|m| [m, 9, 117]))
+    .edges([[13, 700, 66], [200, 3, 5]])
     .up_to([40, 600, 90]);
 
     // The forms in which models multiply get every tail and the large shapes.
