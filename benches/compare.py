@@ -19,6 +19,7 @@ ON_MODELS = {
     "16-bit": Model.sixteen_bits,
     "q8_0": Model.q8_0,
     "depth": Model.depth,
+    "memory": Model.memory,
     "start": Model.start,
     "training": Model.training,
     "growth": Model.growth,
@@ -36,11 +37,29 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benches/peers", description=__doc__)
     names = [*GENERAL, *ON_MODELS]
     add = parser.add_argument
-    add("--only", nargs="+", choices=names, default=names, metavar="CONTEST", help=f"from: {', '.join(names)}")
-    add("--model", nargs="+", default=MODELS, metavar="ID", help="Llama models on Hugging Face (default: SmolLM2 135M and 360M)")
+    add(
+        "--only",
+        nargs="+",
+        choices=names,
+        default=names,
+        metavar="CONTEST",
+        help=f"from: {', '.join(names)}",
+    )
+    add(
+        "--model",
+        nargs="+",
+        default=MODELS,
+        metavar="ID",
+        help="Llama models on Hugging Face (default: SmolLM2 135M and 360M)",
+    )
     add("--threads", type=positive, default=2, help="default: 2")
     add("--rounds", type=positive, default=5, help="default: 5")
-    add("--plot", type=Path, default=Path("target/peers.svg"), help="an .svg or .png file (default: target/peers.svg)")
+    add(
+        "--plot",
+        type=Path,
+        default=Path("target/peers.svg"),
+        help="an .svg or .png file (default: target/peers.svg)",
+    )
     add("--tools", type=Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.plot.suffix not in (".svg", ".png") or not args.plot.parent.is_dir():
@@ -49,7 +68,9 @@ def arguments() -> argparse.Namespace:
 
 
 def processor() -> str:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    lines = (
+        line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()
+    )
     facts = {name.strip(): value.strip() for name, _, value in lines}
     family = [f"{key} {facts[key]}" for key in ("cpu family", "model") if key in facts]
     return ", ".join([facts.get("model name", os.uname().machine), *family])

@@ -44,7 +44,9 @@ class Bench:
         ours = [BINARIES / "isobit", "bench", "--no-energy", "--json", *settings]
         options += ["--threads", self.threads]
         contestants = {
-            "ours": lambda: {"seconds": run(ours + options)[0]["results"][0]["seconds"]},
+            "ours": lambda: {
+                "seconds": run(ours + options)[0]["results"][0]["seconds"]
+            },
             "theirs": lambda: run(peer + options)[0],
         }
         return [s["seconds"] for s in in_turn(contestants, self.rounds).values()]
@@ -123,7 +125,7 @@ class Model:
 
     def sixteen_bits(self) -> Rows:
         size = (self.folder / "model.safetensors").stat().st_size
-        contestants = {
+        contestants: dict[str, Callable[[], Figures]] = {
             "llama.cpp f16": self.theirs(512, 128, kind="f16"),
             "ours": self.ours(512, 128),
             "llama.cpp bf16": self.theirs(512, 128, kind="bf16"),
@@ -150,8 +152,17 @@ class Model:
         yield from (decode, reading)
         work, together = "Decode of 8 prompts, tokens/s", found["together"]["decode"]
         yield Row(work, together, "One prompt", ours["decode"], 4)
-        memory = found[peers[0]]["memory"]
-        yield Row("Peak memory, MiB", ours["memory"], peers[0], memory, 1.15, True)
+
+    def memory(self) -> Rows:
+        """A prompt of 512 tokens and 128 more, in one cache."""
+        sides = [
+            self.ours(0, 129, "--depth", 511),
+            self.theirs(0, 0, "-pg", "512,128", kind="f16"),
+        ]
+        ours, theirs = (side["memory"] for side in self.in_turn(sides, 1))
+        yield Row(
+            "Peak memory, 640 tokens, MiB", ours, "llama.cpp f16", theirs, 1.15, True
+        )
 
     def q8_0(self) -> Rows:
         sides = [side(512, 128, kind="q8_0") for side in (self.ours, self.theirs)]

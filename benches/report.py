@@ -42,13 +42,15 @@ class Row:
             summary(self.ours),
             self.peer,
             summary(self.theirs),
-            f"**{self.ratio:.2f}** ({least:.2f}–{most:.2f})",
+            f"**{self.ratio:.2f}**" + f" ({least:.2f}–{most:.2f})" * (least < most),
             target + ", missed" * self.missed,
         ]
         return f"| {' | '.join(cells)} |"
 
 
-HEADER = "| Work | isobit | Against | Its figure | Ratio | Target |\n" + "|---" * 6 + "|"
+HEADER = (
+    "| Work | isobit | Against | Its figure | Ratio | Target |\n" + "|---" * 6 + "|"
+)
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:

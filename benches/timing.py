@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Figures = dict[str, float]
@@ -47,7 +47,7 @@ def run(command: Sequence[object]) -> tuple[Any, float]:
     return json.loads(finished.output), finished.peak_mib
 
 
-def in_turn(contestants: dict[str, Callable[[], Figures]], rounds: int) -> Samples:
+def in_turn(contestants: Mapping[str, Callable[[], Figures]], rounds: int) -> Samples:
     """A shared machine's speed drifts, so only runs that took turns can be compared."""
     samples: Samples = {name: defaultdict(list) for name in contestants}
     for number in range(rounds):
@@ -59,4 +59,8 @@ def in_turn(contestants: dict[str, Callable[[], Figures]], rounds: int) -> Sampl
 
 
 def summary(values: list[float]) -> str:
-    return f"{statistics.median(values):.4g} ({min(values):.4g}–{max(values):.4g})"
+    """The median, and the range if there is one."""
+    middle = statistics.median(values)
+    places = sum(middle < limit for limit in (100, 10, 1))
+    spread = f" ({min(values):.{places}f}–{max(values):.{places}f})"
+    return f"{middle:.{places}f}" + spread * (len(values) > 1)

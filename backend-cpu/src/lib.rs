@@ -7,6 +7,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `driver`, `memory`, `pool` | The device, its buffers and its threads |
+//! | `step`, `upcoming` | Running launches in order, and fetching weights between them |
 //! | `work` | What a kernel lowers to: [`Work`] |
 //! | `simd` | One token type for each instruction set |
 //! | `gemm` | The register-tiled product under matmul and attention, and the packed layout |
