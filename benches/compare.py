@@ -1,6 +1,7 @@
 """Compare isobit with its peers, interleaved, on the same models and threads.
 
-Prints a table as it goes, and draws a plot. Exits with 1 if a target is missed.
+Prints a table as it goes, and draws a plot. Exits with 1 if a target is missed, and
+with 2 on an error.
 """
 
 import argparse
@@ -9,9 +10,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from contests import Bench, Model
+from contests import BINARIES, Bench, Model
 from report import HEADER, Row, plot
-from timing import in_turn, summary
+from timing import fail, in_turn, summary
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 GENERAL = {"matmul": Bench.matmul, "rows": Bench.rows, "compile": Bench.compiling}
@@ -57,12 +58,13 @@ def arguments() -> argparse.Namespace:
     add(
         "--plot",
         type=Path,
-        default=Path("target/peers.svg"),
+        default=BINARIES.parent / "peers.svg",
         help="an .svg or .png file (default: target/peers.svg)",
     )
-    add("--tools", type=Path, required=True, help=argparse.SUPPRESS)
+    add("--tools", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.plot.suffix not in (".svg", ".png") or not args.plot.parent.is_dir():
+    has_folder = args.plot.parent.is_dir() or args.plot == parser.get_default("plot")
+    if args.plot.suffix not in (".svg", ".png") or not has_folder:
         parser.error("--plot must name an .svg or .png file in a folder that exists")
     return args
 
@@ -80,7 +82,10 @@ def main() -> int:
     args, rows = arguments(), list[Row]()
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < args.threads:
-        sys.exit(f"there are only {len(cores)} cores for {args.threads} threads")
+        fail(f"there are only {len(cores)} cores for {args.threads} threads")
+    if args.tools is None:
+        # `benches/peers` has the options checked before it installs anything.
+        return 0
     # Everyone gets the same cores, and no spare ones.
     os.sched_setaffinity(0, cores[: args.threads])
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -89,9 +94,9 @@ def main() -> int:
     try:
         models = [Model(bench, name) for name in args.model if wanted]
     except (OSError, ValueError) as error:
-        sys.exit(f"cannot fetch a model: {error}")
+        fail(f"cannot fetch a model: {error}")
 
-    title = f"{processor()}; {args.threads} threads, {args.rounds} rounds"
+    title = f"{processor()}; threads: {args.threads}, rounds: {args.rounds}"
     limits = in_turn({"": lambda: bench.machine(1024)}, args.rounds)[""]
     print(f"{title}\n")
     print(f"FMA peak {summary(limits['gflop_s'])} GFLOP/s,", end=" ")

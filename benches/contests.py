@@ -14,7 +14,7 @@ from pytorch_training import Trainers
 from report import Row
 from timing import Figures, execute, in_turn, run
 
-BINARIES = Path("target/release")
+BINARIES = Path(__file__).parent.parent / "target/release"
 PROMPT = "Why is the sky blue?"
 Rows = Iterator[Row]
 
@@ -83,13 +83,14 @@ class Model:
         from huggingface_hub import snapshot_download
 
         self.bench, self.name, self.short = bench, name, name.split("/")[-1]
-        patterns = ["*.json", "merges.txt", "model.safetensors"]
+        patterns = ["*.json", "merges.txt", "model*.safetensors"]
         self.folder = Path(snapshot_download(name, allow_patterns=patterns))
         self.config = loads((self.folder / "config.json").read_text())
         self.llama = bench.tools / "llama.cpp"
+        self.fewer_rounds = bench.rounds // 2 + 1
 
     def gguf(self, kind: str) -> Path:
-        path = self.llama / f"{self.short}-{kind}.gguf"
+        path = self.llama / f"{self.name.replace('/', '--')}-{kind}.gguf"
         if not path.exists():
             unfinished = path.with_suffix(".unfinished")
             script = [sys.executable, self.llama / "convert_hf_to_gguf.py", self.folder]
@@ -111,20 +112,23 @@ class Model:
         return once
 
     def theirs(
-        self, prefill: int, decode: int, *more: object, kind: str
+        self, prefill: int, decode: int, *more: object, kind: str, flash: str = "0,1"
     ) -> Callable[[], Figures]:
         command = [self.llama / "build/bin/llama-bench", "-m", self.gguf(kind), "-r", 1]
         sizes = ["-p", prefill, "-n", decode, "-t", self.bench.threads, *more]
+        sizes += ["-fa", flash]
 
         def once() -> Figures:
             tests, memory = run([*command, *sizes, "-o", "json"])
+            # With and without flash attention, the faster counts.
+            tests.sort(key=lambda test: test["avg_ts"])
             rates = {"decode" if t["n_gen"] else "prefill": t["avg_ts"] for t in tests}
             return rates | {"memory": memory}
 
         return once
 
     def sixteen_bits(self) -> Rows:
-        size = (self.folder / "model.safetensors").stat().st_size
+        size = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
         contestants: dict[str, Callable[[], Figures]] = {
             "llama.cpp f16": self.theirs(512, 128, kind="f16"),
             "ours": self.ours(512, 128),
@@ -157,7 +161,7 @@ class Model:
         """A prompt of 512 tokens and 128 more, in one cache."""
         sides = [
             self.ours(0, 129, "--depth", 511),
-            self.theirs(0, 0, "-pg", "512,128", kind="f16"),
+            self.theirs(0, 0, "-pg", "512,128", kind="f16", flash="auto"),
         ]
         ours, theirs = (side["memory"] for side in self.in_turn(sides, 1))
         yield Row(
@@ -172,14 +176,17 @@ class Model:
             yield Row(work, ours[figure], "llama.cpp Q8_0", theirs[figure], 1.15)
 
     def depth(self) -> Rows:
-        cache = ["-d", 4096, "-ctk", "f32", "-ctv", "f32", "-fa", 0]
+        depth, cache = ["-d", 4096], ["-ctk", "f32", "-ctv", "f32"]
         sides = [
+            self.theirs(0, 64, *depth, *cache, kind="f16", flash="0"),
             self.ours(0, 64, "--depth", 4096),
-            self.theirs(0, 64, *cache, kind="f16"),
+            self.theirs(0, 64, *depth, kind="f16"),
         ]
-        ours, theirs = (side["decode"] for side in self.in_turn(sides))
+        found = self.in_turn(sides, self.fewer_rounds)
+        wide, ours, usual = (side["decode"] for side in found)
         work = "Decode after 4096, tokens/s"
-        yield Row(work, ours, "llama.cpp, f32 cache", theirs, 1.0)
+        yield Row(work, ours, "llama.cpp f16, f32 cache", wide, 1.0)
+        yield Row(work, ours, "llama.cpp f16, f16 cache", usual, None)
 
     def start(self) -> Rows:
         def wall(*command: object) -> Callable[[], Figures]:
@@ -206,7 +213,7 @@ class Model:
             isobit, threads = str(BINARIES / "isobit"), self.bench.threads
             both = Trainers(isobit, self.name, threads, Path(folder))
             sides = [partial(figures, both.ours), partial(figures, both.theirs)]
-            ours, theirs = self.in_turn([*sides])
+            ours, theirs = self.in_turn([*sides], self.fewer_rounds)
         work, peer = "Training 4×128", "PyTorch f32"
         yield Row(f"{work}, steps/s", ours["rate"], peer, theirs["rate"], 1.2)
         yield Row(f"{work}, MiB", ours["memory"], peer, theirs["memory"], None, True)
@@ -218,6 +225,7 @@ class Model:
             self.config[f"num_{name}"] for name in ("hidden_layers", "key_value_heads")
         )
         size = self.config["hidden_size"] // self.config["num_attention_heads"]
+        size = self.config.get("head_dim") or size
         cache = (5120 - 512) * layers * 2 * heads * size * 4 / 2**20
         work = "From 512 to 5120 tokens, MiB more"
         yield Row(work, [long[0] - short[0]], "The KV cache", [cache], 1.05, True)

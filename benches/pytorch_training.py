@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,9 @@ class Trainers:
 
     def __init__(self, isobit: str, model: str, threads: int, folder: Path) -> None:
         self.isobit, self.model, self.tuned = isobit, model, folder / "tuned"
-        write_data(model, folder / "data.jsonl")
+        # Importing transformers here would hide the peak memory of smaller children.
+        with ProcessPoolExecutor(1) as elsewhere:
+            elsewhere.submit(write_data, model, folder / "data.jsonl").result()
         self.shared = ["--data", folder / "data.jsonl", "--threads", threads, "--model"]
 
     def ours(self, steps: int) -> tuple[Any, float]:

@@ -31,8 +31,9 @@ class Row:
     def missed(self) -> bool:
         if self.target is None:
             return False
-        low, high = self.ratio, self.target
-        return low > high if self.lower_is_better else low < high
+        if self.lower_is_better:
+            return not self.ratio <= self.target
+        return not self.ratio >= self.target
 
     def line(self) -> str:
         sign, (least, most) = "≤" if self.lower_is_better else "≥", self.spread
@@ -74,8 +75,9 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     ticks = [0.5, 0.7, 1, 1.5, 2, 3, 5]
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.minorticks_off()
-    axes.set_yticks(range(len(rows)), [f"{row.work} / {row.peer}" for row in rows])
+    axes.set_yticks(range(len(rows)), [f"{row.work} vs {row.peer}" for row in rows])
     axes.set_ylim(len(rows) - 0.3, -0.7)
-    axes.set_xlabel("Right is better. Dot: ratio of medians; line: rounds; bar: target")
+    key = "Dot: medians. Line: rounds. Bar: target."
+    axes.set_xlabel(f"Times better; ratios of time and memory are inverted.\n{key}")
     figure.suptitle(title)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

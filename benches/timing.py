@@ -1,7 +1,9 @@
 """Run commands in turn, and sum up what they measured. Linux only."""
 
 import json
+import math
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 Figures = dict[str, float]
 # For each contestant and each of its figures, a value from every round.
@@ -20,6 +22,11 @@ class Finished(NamedTuple):
     output: bytes
     seconds: float
     peak_mib: float
+
+
+def fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
 
 
 def execute(command: Sequence[object]) -> Finished:
@@ -37,8 +44,10 @@ def execute(command: Sequence[object]) -> Finished:
         seconds = time.perf_counter() - start
         if status != 0:
             errors.seek(0)
-            sys.exit(f"{errors.read()[-2000:]}\nfailed: {' '.join(words)}")
-    return Finished(output, seconds, usage.ru_maxrss / 1024)
+            fail(f"{' '.join(words)} failed:\n{errors.read()[-2000:]}")
+    # A child starts with its parent's peak, so only a higher one is its own.
+    is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Finished(output, seconds, usage.ru_maxrss / 1024 if is_own else math.nan)
 
 
 def run(command: Sequence[object]) -> tuple[Any, float]:

@@ -9,8 +9,10 @@ use crate::pool::Pool;
 use crate::upcoming::Upcoming;
 use crate::work::BoundWork;
 
-/// The launches in a wave. A shorter run is not worth waking another thread for.
-const WAVE: Range<usize> = 3..64;
+/// Fewer launches are not worth waking another thread for.
+const SHORTEST_WAVE: usize = 3;
+/// Every pair in a wave is compared.
+const LONGEST_WAVE: usize = 64;
 
 pub(crate) struct Step {
     launches: Vec<BoundWork>,
@@ -34,9 +36,10 @@ impl Step {
                 (rest[len].op(), rest[len].tasks()) == (first.op(), first.tasks())
                     && rest[..len].iter().all(|earlier| earlier.can_overlap(&rest[len]))
             };
-            let len = 1 + (1..rest.len().min(WAVE.end)).take_while(joins).count();
-            let end = start + if len < WAVE.start { 1 } else { len };
-            waves.push(std::mem::replace(&mut start, end)..end);
+            let len = 1 + (1..rest.len().min(LONGEST_WAVE)).take_while(joins).count();
+            let end = start + if len < SHORTEST_WAVE { 1 } else { len };
+            waves.push(start..end);
+            start = end;
         }
         Self { launches, upcoming, waves, pool }
     }

@@ -33,6 +33,7 @@ pub(super) fn interleave<T: bytemuck::Pod>(
 
 /// Zips each `N` neighbouring columns into one of 32-bit words, which are then transposed as floats are.
 fn as_words<T: bytemuck::Pod, const N: usize>(sources: &[&[T]; BAND], to: &mut [T]) {
+    // A layout is the same on every ISA, so the best one may make it.
     let (mut words, isa) = ([[0.0f32; ROWS]; BAND], Isa::best());
     for (start, to) in (0..).step_by(ROWS).zip(to.chunks_mut(ROWS * BAND)) {
         let (rows, across) = (to.len() / BAND, BAND / N);

@@ -186,7 +186,8 @@ unsafe fn run<S: Simd, W: Storage, const ROWS: usize, const PANELS: usize>(
         // SAFETY: every access is to a row below `ROWS`, a panel below `PANELS` and a `k` below `depth`.
         move || unsafe {
             let b_panel = if const { has_adjacent_panels::<S, W>() } { WIDTH } else { b_panel };
-            // A full tile of floats reads from the cache, so what it fetches is a trickle.
+            // Each pass of the loop makes `lines` fetches, `pace` bytes apart, so that the tile covers its share. That is as
+            // many as it reads, except for a full tile of floats, which reads from the cache and needs only a trickle.
             let lines = const {
                 let is_staged = ROWS == TILE_ROWS && size_of::<W::Bits>() == size_of::<f32>();
                 if is_staged {

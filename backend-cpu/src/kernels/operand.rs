@@ -96,6 +96,7 @@ impl<W: Storage> Operand for Plain<W> {
         _: Range<usize>,
         _: *mut f32,
     ) {
+        unreachable!("`DIRECT_ROWS` is 0")
     }
 }
 
