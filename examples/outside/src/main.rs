@@ -58,7 +58,9 @@ fn main() -> Result<()> {
             device => assert_eq!(device?.compile(&g)?.run(&[])?[0].values::<f32>()?, [2.0, -4.0]),
         }
     }
-    for absent in ["ane", "cpu", "cuda", "wgpu"].into_iter().filter(|backend| !linked.contains(backend)) {
+    for absent in
+        ["ane", "cpu", "cuda", "wgpu"].into_iter().filter(|backend| !linked.contains(backend))
+    {
         let error = Device::open(absent).expect_err("it was not linked").to_string();
         assert!(error.contains(&format!("cargo feature `{absent}`")), "{error}");
     }
