@@ -7,6 +7,7 @@ with 2 on an error.
 import argparse
 import os
 import sys
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,4 +121,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except Exception:  # noqa: BLE001
+        # Python's own exit code would pass for a missed target.
+        fail(traceback.format_exc())
