@@ -71,9 +71,9 @@ rust_example() {
     same_hash --plugin $plugin --backend vault
 }
 
-# c_plugin SOURCE OUTPUT [FLAG...]
+# c_plugin SOURCE OUTPUT [FLAG...]: builds against the released header, as a plug-in in the wild was.
 c_plugin() {
-    cc -O2 -Wall -Wextra -Wno-unused-parameter -Werror -shared -fPIC -I plugin/include "examples/c-kernels/$1" -o "$2" "${@:3}"
+    cc -O2 -Wall -Wextra -Wno-unused-parameter -Werror -shared -fPIC -I compatibility/v1 "examples/c-kernels/$1" -o "$2" "${@:3}"
 }
 
 openblas() {

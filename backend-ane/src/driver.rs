@@ -149,8 +149,7 @@ impl Driver for Opened {
             ));
         }
         if !step.outputs.is_empty() {
-            let folder =
-                tempfile::tempdir().map_err(|error| Error::io(&std::env::temp_dir(), error))?;
+            let folder = isobit_files::Temporary::folder()?;
             let path = folder.path().join("step.mlpackage");
             package.write(&path)?;
             step.session = Some(self.0.load(&path, false)?.session()?);

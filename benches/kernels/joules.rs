@@ -3,7 +3,8 @@
 use criterion::Throughput;
 use criterion::measurement::{Measurement, ValueFormatter};
 use isobit::Cost;
-use isobit::energy::{Activity, Meter, Source, Window};
+use isobit::energy::{Meter, Source};
+use isobit::internal::{Activity, Window};
 
 #[derive(Clone)]
 pub(crate) struct Metered {

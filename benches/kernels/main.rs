@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use criterion::measurement::Measurement;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, Throughput};
-use isobit::conformance::{Workload, workloads};
 use isobit::extend::Registry;
+use isobit::internal::{Workload, workloads};
 use isobit::{Device, ErrorKind, Result};
 
 use crate::joules::Metered;

@@ -6,10 +6,12 @@
 //! | `options`, `device_options`, `single_op` | The options that several commands share |
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
-//! | `npy`, `output` | NumPy files, and writing that is whole or not at all |
+//! | `npy`, `output` | NumPy files, and writing to the terminal and to files |
+//! | `interrupt` | Ctrl-C |
 
 mod commands;
 mod device_options;
+mod interrupt;
 mod metering;
 mod npy;
 mod options;
@@ -22,7 +24,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    bench, conform, devices, diff, energy, export, generate, logits, op, train, verify,
+    bench, completions, conform, devices, diff, energy, export, generate, logits, op, train, verify,
 };
 
 /// A tensor runtime whose backends all compute the same bits.
@@ -30,7 +32,8 @@ use commands::{
 #[command(
     name = "isobit",
     version,
-    after_help = "Exit codes: 0 success; 1 a check failed; 2 bad usage, bad input or no such device."
+    after_help = "Examples:\n  isobit generate \"Why is the sky blue?\"\n  isobit conform --backend cpu\n  isobit train --help\n\n\
+Exit codes: 0 success; 1 a check failed; 2 bad usage, bad input or no such device."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -52,9 +55,11 @@ enum Command {
     #[cfg(feature = "ane")]
     Chain(commands::chain::Chain),
     Devices(devices::Devices),
+    Completions(completions::Completions),
 }
 
 fn main() -> ExitCode {
+    interrupt::watch();
     let result = match Cli::parse().command {
         Command::Generate(command) => command.run(),
         Command::Logits(command) => command.run(),
@@ -69,6 +74,7 @@ fn main() -> ExitCode {
         #[cfg(feature = "ane")]
         Command::Chain(command) => command.run(),
         Command::Devices(command) => command.run(),
+        Command::Completions(command) => command.run(),
     };
     result.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));

@@ -7,7 +7,7 @@ use isobit::extend::Hardware;
 use isobit::{Device, Result};
 use serde_json::{Value, json};
 
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Energy")]
@@ -31,7 +31,7 @@ impl MeterArgs {
 
     /// Opens the meter, and finds a bad path or energy model before the work starts.
     pub(crate) fn prepare(&self, device: Device) -> Result<Device> {
-        self.trace_path().map(Draft::new).transpose()?;
+        self.trace_path().map(OutputFile::new).transpose()?;
         self.is_on().then(|| device.meter()).transpose()?;
         Ok(device)
     }
@@ -53,7 +53,7 @@ impl MeterArgs {
 
     pub(crate) fn write_trace(&self, profile: Option<Profile>) -> Result<()> {
         let Some((path, profile)) = self.trace_path().zip(profile) else { return Ok(()) };
-        Draft::new(path)?.finish(|file| profile.write_timeline(file))?;
+        isobit_files::write(OutputFile::new(path)?.path(), |file| profile.write_timeline(file))?;
         output::note(format_args!("wrote {}", path.display()));
         Ok(())
     }

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use isobit::extend::shape::IndexMap;
 use isobit::{DType, Error, Result, Tensor, TensorType};
+use isobit_files::Drafts;
 use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 /// Reads a file in either order and endianness. Floats wider than f32 round, with a note, and
 /// integers of any width become i32 if they fit.
@@ -140,8 +141,13 @@ fn to_row_major(tensor: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// NumPy has no bf16, so that is written as the f32 values that it widens to.
-pub(crate) fn write(draft: Draft<'_>, tensor: &Tensor) -> Result<()> {
+pub(crate) fn write(file: &OutputFile, tensor: &Tensor) -> Result<()> {
+    let mut drafts = Drafts::default();
+    draft(&mut drafts, file.path(), tensor).and_then(|()| drafts.commit())
+}
+
+/// NumPy has no bf16 and no blocks, so those are written as the f32 values that they widen to.
+pub(crate) fn draft(drafts: &mut Drafts, path: &Path, tensor: &Tensor) -> Result<()> {
     fn typed<T: npyz::AutoSerialize>(
         out: &mut dyn Write,
         shape: &[u64],
@@ -152,10 +158,11 @@ pub(crate) fn write(draft: Draft<'_>, tensor: &Tensor) -> Result<()> {
         writer.extend(values)?;
         writer.finish()
     }
-    let tensor = if tensor.dtype() == DType::BF16 { &tensor.to_dtype(DType::F32)? } else { tensor };
+    let stored = if tensor.dtype() == DType::F16 { DType::F16 } else { tensor.dtype().widened() };
+    let tensor = tensor.to_dtype(stored)?;
     let (shape, bytes): (Vec<u64>, _) =
         (tensor.shape().iter().map(|&size| size as u64).collect(), tensor.bytes());
-    draft.finish(|out| match tensor.dtype() {
+    drafts.file(path, |out| match tensor.dtype() {
         DType::F16 => typed(
             out,
             &shape,

@@ -57,6 +57,18 @@ fn names(folder: &Path) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs Core ML or ISOBIT_EVALUATOR"]
+fn the_released_shards_give_their_models_logits() -> Result<()> {
+    let v1 = Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/v1");
+    let mut chain = Chain::open(v1.join("shards"), &options())?;
+    let wanted = Model::load(v1.join("tuned"), &Device::open("cpu")?)?.logits(&TOKENS, 16)?;
+    for (token, wanted) in TOKENS.into_iter().zip(wanted.values::<f32>()?.chunks(256)) {
+        assert!(relative_rms(&chain.step(ChainInput::Token(token))?.logits, wanted) < 0.01);
+    }
+    Ok(())
+}
+
+#[test]
 fn export_writes_whole_folders_of_shards_on_any_system() {
     let folder = tempfile::tempdir().unwrap();
     let export =

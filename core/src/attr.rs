@@ -24,12 +24,16 @@ pub enum Attr {
 /// The kind of value that an attribute takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum AttrKind {
+    /// [`Attr::Bool`].
     Bool,
+    /// [`Attr::Int`].
     Int,
+    /// [`Attr::Float`].
     Float,
+    /// [`Attr::Ints`].
     Ints,
+    /// [`Attr::Text`].
     Text,
 }
 

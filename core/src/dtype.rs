@@ -37,7 +37,7 @@ pub enum DType {
 
 impl DType {
     /// Every type but the [blocks](Self::BLOCKS).
-    pub const ALL: &[DType] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::Bool];
+    pub const PLAIN: &[DType] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::Bool];
 
     /// The storage types that pack runs of the last axis into blocks. In a graph, only a constant can have one.
     pub const BLOCKS: &[DType] =
@@ -112,9 +112,14 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().chain(Self::BLOCKS).copied().find(|dtype| dtype.name() == name).ok_or_else(
-            || Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool")),
-        )
+        Self::PLAIN
+            .iter()
+            .chain(Self::BLOCKS)
+            .copied()
+            .find(|dtype| dtype.name() == name)
+            .ok_or_else(|| {
+                Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
+            })
     }
 }
 

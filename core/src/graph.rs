@@ -238,16 +238,8 @@ impl Graph {
         let given = self.types(inputs)?;
         let mut inputs = inputs.to_vec();
         for (i, input) in inputs.iter_mut().enumerate() {
-            if given[i].dtype().is_block() {
-                *input = if op.reads_blocks(i, &given[i], &attrs) {
-                    *input
-                } else {
-                    self.widened(*input)?
-                };
-            } else if given[i].dtype().is_narrow() && !op.reads_narrow(i) {
-                *input =
-                    self.apply_named("cast", &[*input], &Attrs::new().with("dtype", DType::F32))?
-                        [0];
+            if given[i].dtype().is_narrow() && !op.reads_narrow(i, &given[i], &attrs) {
+                *input = self.widened(*input)?;
             }
         }
 
@@ -267,9 +259,15 @@ impl Graph {
         Ok(outputs)
     }
 
-    /// The f32 form of a constant.
+    /// The f32 form of a value. No kernel casts blocks, so the host widens those.
     fn widened(&mut self, value: Value) -> Result<Value> {
-        let Source::Constant(constant) = self.source(value)?.clone() else { return Ok(value) };
+        let constant = match self.source(value)? {
+            Source::Constant(constant) if constant.ty().dtype().is_block() => constant.clone(),
+            _ => {
+                let attrs = Attrs::new().with("dtype", DType::F32);
+                return Ok(self.apply_named("cast", &[value], &attrs)?[0]);
+            }
+        };
         let ty = TensorType::new(DType::F32, constant.ty().shape())?;
         Ok(self.constant(Constant::lazy(ty, move || constant.load()?.to_dtype(DType::F32))))
     }

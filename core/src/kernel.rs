@@ -8,7 +8,7 @@ use crate::{Call, Driver, Error, Result, Tensor, TensorType};
 
 /// An implementation of one op on one backend. It describes launches; it does not run them.
 pub trait Kernel: Send + Sync {
-    /// A name that is unique within the backend.
+    /// A name that is unique within the backend. Built-in kernels start with their op's name, so yours should not.
     fn name(&self) -> &str;
 
     /// The name of the backend that runs it.

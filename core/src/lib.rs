@@ -4,8 +4,8 @@
 //! |---|---|
 //! | `dtype`, `blocks`, `tensor`, `constant` | Element types, the values of GGUF blocks, host tensors, and weights that load on demand |
 //! | `graph`, `attr` | The graph builder and the attributes of a node |
-//! | `op`, `backward`, `bound` | What an op means ([`Op`]), its gradient, and how far a bounded kernel may stray |
-//! | `kernel`, `backend` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
+//! | `op`, `backward`, `bound`, `rounding` | What an op means ([`Op`]), its gradient, and how far a bounded kernel may stray |
+//! | `kernel`, `backend`, `driver` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
 //! | `cost`, `hardware` | How much work a call is, and what draws a device's power |
 //! | `registry` | Where ops, kernels and backends are found |
 //! | `hash`, `error` | BLAKE3 hashes and the error type |
@@ -19,6 +19,7 @@ pub mod blocks;
 mod bound;
 mod constant;
 mod cost;
+mod driver;
 mod dtype;
 mod error;
 pub mod float;
@@ -28,17 +29,16 @@ mod hash;
 mod kernel;
 mod op;
 mod registry;
+mod rounding;
 mod tensor;
 
 pub use attr::{Attr, AttrKind, AttrSpec, Attrs, FromAttr};
-pub use backend::{
-    Artifact, Backend, Binding, Buffer, DeviceInfo, DeviceOptions, Driver, Executable, Launch,
-    RunContext, Usage,
-};
+pub use backend::{Backend, DeviceInfo, DeviceOptions};
 pub use backward::Backward;
-pub use bound::{Bound, Interval, Rounding};
+pub use bound::{Bound, Interval};
 pub use constant::Constant;
 pub use cost::Cost;
+pub use driver::{Artifact, Binding, Buffer, Driver, Executable, Launch, RunContext, Usage};
 pub use dtype::{DType, TensorType};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Node, Source, Value};
@@ -47,6 +47,7 @@ pub use hash::{Hash, Hasher};
 pub use kernel::{FloatFormat, Grade, Kernel, Layout, Lowering, Precision, Site};
 pub use op::{Call, IndexRange, Op, OpKind};
 pub use registry::Registry;
+pub use rounding::Rounding;
 pub use tensor::{Element, Tensor};
 
 /// The version of the numerical contract that this build computes.

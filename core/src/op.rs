@@ -17,7 +17,7 @@ pub enum OpKind {
     Primitive,
     /// Defined by [`Op::decompose`]. A kernel for it is an optimisation.
     Composite,
-    /// Always replaced by [`Op::rewrite`], so no kernel ever sees it.
+    /// Replaced by other ops as the graph is built, so no kernel ever sees it.
     Alias,
     /// Gives its input's bytes another shape, so it needs no kernel.
     View,
@@ -25,11 +25,14 @@ pub enum OpKind {
 
 /// The meaning of an operation. An op has no state: a node's settings are its attributes.
 pub trait Op: Any + Send + Sync {
-    /// The name that graphs, kernels and the command line use.
+    /// The name that graphs, kernels and the command line use. Put a `-` in yours, as in `my-round`: no built-in op
+    /// will ever have one.
     fn name(&self) -> &str;
 
-    /// How the op gets its meaning.
-    fn kind(&self) -> OpKind;
+    /// How the op gets its meaning. Only the contract has primitives, so an op of your own is composite.
+    fn kind(&self) -> OpKind {
+        OpKind::Composite
+    }
 
     /// How many inputs it takes.
     fn arity(&self) -> RangeInclusive<usize>;
@@ -39,13 +42,8 @@ pub trait Op: Any + Send + Sync {
         &[]
     }
 
-    /// Whether an f16 or bf16 input stays narrow. Otherwise the builder casts it to f32 first.
-    fn reads_narrow(&self, _input: usize) -> bool {
-        false
-    }
-
-    /// Whether a constant in [blocks](crate::DType::BLOCKS) stays so. Otherwise the host widens it when compiling.
-    fn reads_blocks(&self, _input: usize, _ty: &TensorType, _attrs: &Attrs) -> bool {
+    /// Whether an input in a [storage type](crate::DType::is_narrow) stays so. Otherwise the builder widens it to f32 first.
+    fn reads_narrow(&self, _input: usize, _ty: &TensorType, _attrs: &Attrs) -> bool {
         false
     }
 
@@ -57,6 +55,7 @@ pub trait Op: Any + Send + Sync {
     /// Replaces a call by its canonical form while the graph is built, or gives `None` to keep it.
     ///
     /// This keeps kernels few: for example, they only ever see a reduction over the last axis.
+    #[doc(hidden)]
     fn rewrite(
         &self,
         _graph: &mut Graph,
@@ -81,6 +80,7 @@ pub trait Op: Any + Send + Sync {
     }
 
     /// What a bounded kernel may give, when its inputs lie in these intervals and it rounds so.
+    #[doc(hidden)]
     fn bound(&self, _call: &Call, _inputs: &[&[Interval]], _rounding: &Rounding) -> Result<Bound> {
         Ok(match self.kind() {
             OpKind::Composite => Bound::Decomposition,
@@ -96,6 +96,7 @@ pub trait Op: Any + Send + Sync {
 
     /// An [index input](Self::index_ranges) that the work is proportional to, such as a count of visible keys.
     /// [`Self::cost`] is then for the top of its range.
+    #[doc(hidden)]
     fn cost_follows(&self) -> Option<usize> {
         None
     }

@@ -28,6 +28,7 @@ pub struct Energy {
     pub time: Duration,
     /// What the device did meanwhile.
     #[serde(skip)]
+    #[doc(hidden)]
     pub activity: Activity,
 }
 

@@ -20,6 +20,7 @@ impl Meter {
     /// Fits the device's coefficients to samples from this meter, which should differ in their rates of operations
     /// and bytes. Idle power is measured here, and the rest is a least-squares fit of relative errors, with no
     /// coefficient below 0.
+    #[doc(hidden)]
     pub fn fit(&self, samples: &[Energy]) -> Result<Fit> {
         let (processor, supply) = self.worker();
         let about = |error: isobit_core::Error| error.about("fitting needs a meter");

@@ -41,6 +41,7 @@ pub struct Window {
 
 impl Meter {
     /// Finds the counters for a device. One that cannot be read is no error: its part is estimated, and says why.
+    #[doc(hidden)]
     pub fn open(device: &DeviceInfo, options: &MeterOptions) -> Result<Self> {
         let (model, hardware) = (options.energy_model()?, device.hardware());
         let worker = match *hardware {
@@ -96,6 +97,7 @@ impl Meter {
     }
 
     /// Begins a stretch of time.
+    #[doc(hidden)]
     pub fn start(&self) -> Window {
         let tallies = self.read();
         Window { meter: self.clone(), started: SystemTime::now(), start: Instant::now(), tallies }
@@ -103,6 +105,7 @@ impl Meter {
 
     /// Calls `work`, which costs `cost` each time, until `at_least` and the [shortest
     /// window](Self::shortest_window) have passed. Gives the number of calls, and the energy of them all.
+    #[doc(hidden)]
     pub fn repeat(
         &self,
         at_least: Duration,
@@ -135,6 +138,7 @@ impl Meter {
     }
 
     /// The estimate for some activity within `time`, whatever counters there are.
+    #[doc(hidden)]
     pub fn estimate(&self, time: Duration, activity: Activity) -> Joules {
         let processors = self.0.supplies.iter().flat_map(|supply| &supply.covers);
         processors.map(|&processor| self.estimate_one(processor, time, &activity)).sum()

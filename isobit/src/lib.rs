@@ -86,8 +86,8 @@ pub mod ane {
 /// Joules, each figure with its source: [record](Device::record) a device's steps, or read its [meter](Device::meter).
 pub mod energy {
     pub use isobit_energy::{
-        Activity, Coefficients, Energy, EnergyModel, Fit, Joules, Meter, MeterOptions, MeterStatus,
-        Part, Power, Processor, Source, Watts, Window,
+        Coefficients, Energy, EnergyModel, Joules, Meter, MeterOptions, MeterStatus, Part, Power,
+        Processor, Source, Watts,
     };
     pub use isobit_runtime::{Detail, Profile, Recording};
 }
@@ -96,24 +96,36 @@ pub mod energy {
 #[cfg(feature = "conformance")]
 pub mod conformance {
     pub use isobit_conformance::{
-        Benchmark, Cases, DeviceEnergy, Divergence, Draw, Errors, Example, FUNCTIONS, Failure,
-        Outcome, Progress, Report, Spread, Status, Suite, Sweep, Workload, case_graphs,
-        first_divergence, support_table, sweep, workloads,
+        Cases, Divergence, Draw, Example, Failure, Outcome, Progress, Report, Status, Suite,
+        first_divergence,
     };
 }
 
 /// The traits and the registry, for writing an op, a kernel or a backend.
 pub mod extend {
     pub use isobit_core::{
-        AttrKind, AttrSpec, Backend, Backward, Binding, Bound, Buffer, Call, Driver, EnergyCounter,
-        Executable, FloatFormat, FromAttr, Grade, Hardware, IndexRange, Interval, Kernel, Launch,
-        Layout, Lowering, Node, Op, OpKind, Precision, Registry, Rounding, RunContext, Site,
-        Source, Usage, register_backend, register_kernel, register_op,
+        AttrKind, AttrSpec, Backend, Backward, Binding, Buffer, Call, Driver, EnergyCounter,
+        Executable, FloatFormat, FromAttr, Grade, Hardware, IndexRange, Kernel, Launch, Layout,
+        Lowering, Node, Op, OpKind, Precision, Registry, RunContext, Site, Source, Usage,
+        register_backend, register_kernel, register_op,
     };
-    pub use isobit_ops::shape;
+
     pub use isobit_plugin::{
         ABI_VERSION as PLUGIN_ABI_VERSION, HEADER as PLUGIN_HEADER, export_plugin,
     };
+
+    /// The dimensions of a call, for kernels.
+    pub mod shape {
+        pub use isobit_ops::shape::{
+            AttentionShape, IndexMap, MatmulShape, SliceRange, around, axis, axis_of, broadcast,
+            permutation, strides,
+        };
+    }
+
+    /// The contract's functions on one value, for exact kernels. The platform's own give other bits.
+    pub mod math {
+        pub use isobit_ops::functions::math::{cos, erf, exp, fma, log, sigmoid, sin, tanh};
+    }
 
     /// What a kernel of the `cuda` or `wgpu` backend lowers to.
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
@@ -128,6 +140,16 @@ pub mod extend {
     }
 }
 
+/// What the `isobit` command and the benchmarks use. It may change in any release.
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub mod internal {
+    pub use isobit_conformance::{
+        FUNCTIONS, Workload, case_graphs, support_table, sweep, workloads,
+    };
+    pub use isobit_energy::{Activity, Window};
+}
+
 /// The code in the manual is compiled and run as tests.
 #[cfg(all(doctest, feature = "cpu", feature = "models", feature = "conformance"))]
 #[doc = include_str!("../../README.md")]
@@ -136,6 +158,8 @@ pub mod extend {
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/conformance.md")]
 #[doc = include_str!("../../docs/energy.md")]
+#[doc = include_str!("../../docs/graphs.md")]
+#[doc = include_str!("../../docs/extending.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "wgpu"))]

@@ -11,7 +11,7 @@ use crate::step::{self, Head};
 use crate::{Completion, GenerateOptions, Generation, Message, Model, Token};
 
 /// Tokens of a prompt in one step.
-const PREFILL_CHUNK: usize = 512;
+pub(crate) const PREFILL_CHUNK: usize = 512;
 /// Tokens in a step that needs logits for all of them. Its memory grows with the vocabulary.
 const SCORE_CHUNK: usize = 48;
 /// A chunk of a prompt, and one token for up to two heads.

@@ -9,6 +9,7 @@ use isobit_ops::Sampling;
 use isobit_runtime::{CompileOptions, Device, Program};
 
 use crate::chat::ChatTemplate;
+use crate::conversation::PREFILL_CHUNK;
 use crate::folder::Documents;
 use crate::network::Network;
 use crate::parameters::Parameters;
@@ -183,6 +184,12 @@ impl Model {
     /// sampling, which the host does.
     pub fn decode_program(&self) -> &Program {
         &self.0.decode
+    }
+
+    /// The program that reads a full chunk of a prompt, and draws the next token greedily.
+    #[doc(hidden)]
+    pub fn prefill_program(&self) -> Result<Program> {
+        self.program(PREFILL_CHUNK.min(self.context()), &greedy())
     }
 
     /// The bounded kernels in any program that it has compiled so far. With none, its results are the reference's.

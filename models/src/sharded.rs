@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use isobit_backend_ane::{Chain, ChainInput, Decoder};
 use isobit_core::{Cost, Error, OpKind, Result, Tensor, ensure};
+use isobit_files::{Drafts, Temporary};
 use isobit_runtime::{CompileOptions, Device};
 
 use crate::network::Network;
@@ -74,10 +75,7 @@ impl Sharded {
             compile.allows_bounded(),
             "ane computes in fp16, so its kernels are bounded, which was not allowed; it needs --allow-bounded, and can verify nothing"
         );
-        let (decoder, folder) = (
-            decoder(network)?,
-            tempfile::tempdir().map_err(|error| Error::io(&std::env::temp_dir(), error))?,
-        );
+        let (decoder, folder) = (decoder(network)?, Temporary::folder()?);
         let kernels = decoder.kernels()?;
         decoder.write(folder.path(), shard_bytes.unwrap_or(Decoder::SHARD_BYTES))?;
         let calls = decoder
@@ -138,28 +136,13 @@ impl Model {
         options: &ModelOptions,
         folder: impl AsRef<Path>,
     ) -> Result<()> {
-        let folder = folder.as_ref();
-        if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some())
-        {
+        let (folder, mut drafts) = (folder.as_ref(), Drafts::default());
+        let draft = drafts.contents(folder)?;
+        if folder.read_dir().map_or(true, |entries| entries.count() > 1) {
             return Err(Error::io(folder, "is in the way; give a folder that is new or empty"));
         }
-        let decoder =
-            decoder(&crate::source::open(model.as_ref(), &with_short_context(options))?.0)?;
-        let failed = |error: std::io::Error| Error::io(folder, error.kind());
-        let draft = std::fs::create_dir_all(folder)
-            .and_then(|()| tempfile::tempdir_in(folder))
-            .map_err(failed)?;
-        decoder.write(draft.path(), options.shard_bytes.unwrap_or(Decoder::SHARD_BYTES))?;
-        // The manifest moves last, so a folder that has one is whole.
-        let names = draft
-            .path()
-            .read_dir()
-            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-        let mut names: Vec<_> = names.map_err(failed)?;
-        names.sort_by_key(|name| name == "chain.json");
-        names
-            .iter()
-            .try_for_each(|name| std::fs::rename(draft.path().join(name), folder.join(name)))
-            .map_err(failed)
+        let (network, _) = crate::source::open(model.as_ref(), &with_short_context(options))?;
+        decoder(&network)?.write(&draft, options.shard_bytes.unwrap_or(Decoder::SHARD_BYTES))?;
+        drafts.commit()
     }
 }

@@ -19,7 +19,12 @@ pub fn axis_of(call: &Call) -> Result<usize> {
     axis(call.attr("axis")?, call.inputs()[0].rank())
 }
 
-/// The number of elements before, along and after an axis.
+pub(crate) fn expect_op(call: &Call, op: &str) -> Result<()> {
+    ensure!(call.op().name() == op, "{call} is not a call of `{op}`");
+    Ok(())
+}
+
+/// The number of elements before, along and after an axis, which must be one of the shape's.
 pub fn around(shape: &[usize], axis: usize) -> (usize, usize, usize) {
     (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
 }
@@ -72,7 +77,7 @@ impl IndexMap {
         Self { axes: merged }
     }
 
-    /// From an index in `to`, to the element of `from` that is broadcast there.
+    /// From an index in `to`, to the element of `from` that is broadcast there. `from` must broadcast to `to`.
     pub fn broadcast(from: &[usize], to: &[usize]) -> Self {
         let added = to.len() - from.len();
         let kept = from

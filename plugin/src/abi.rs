@@ -246,7 +246,7 @@ fn the_header_has_the_layouts_and_numbers_of_the_rust_structs() {
     let mut facts = layouts();
     let structs = facts.iter().filter(|(fact, _)| fact.starts_with("sizeof(Isobit")).count();
     assert_eq!(crate::HEADER.matches("typedef struct").count(), structs);
-    assert_eq!(DTYPES.len(), DType::ALL.len() + DType::BLOCKS.len());
+    assert_eq!(DTYPES.len(), DType::PLAIN.len() + DType::BLOCKS.len());
     let mut add = |name: String, value: u32| {
         facts.push((format!("ISOBIT_{}", name.to_uppercase()), value as usize))
     };

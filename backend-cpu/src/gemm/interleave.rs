@@ -1,4 +1,4 @@
-//! The copy that packs a band. It is most of the time that loading a model takes.
+//! The copy that packs a band.
 
 use super::{BAND, transpose};
 use crate::simd::{Isa, with_simd};

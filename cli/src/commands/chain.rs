@@ -7,7 +7,7 @@ use isobit::{DeviceOptions, Error, Result, Tensor};
 use serde_json::{Value, json};
 
 use crate::npy;
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 /// Run a folder of Core ML shards from `export coreml`, and time each step
 #[derive(clap::Args)]
@@ -15,6 +15,7 @@ use crate::output::{self, Draft};
     after_help = "Examples:\n  isobit chain shards --tokens 1,2,3 --placement\n  isobit chain shards --tokens 1,2,3 --layers 4 -o hidden.npy"
 )]
 pub(crate) struct Chain {
+    /// The folder of shards
     folder: PathBuf,
     /// Token ids, one for each step
     #[arg(long, value_name = "IDS", value_delimiter = ',', required_unless_present = "hidden")]
@@ -57,7 +58,7 @@ impl Chain {
             ("--output", self.output.as_deref()),
         ])?;
         let (draft, hidden) = (
-            self.output.as_deref().map(Draft::new).transpose()?,
+            self.output.as_deref().map(OutputFile::new).transpose()?,
             self.hidden.as_deref().map(npy::read).transpose()?,
         );
         let options = self
@@ -85,7 +86,7 @@ impl Chain {
                 .flat_map(|step| if self.layers.is_some() { &step.hidden } else { &step.logits })
                 .copied()
                 .collect();
-            npy::write(draft, &Tensor::new([steps.len(), values.len() / steps.len()], &values)?)?;
+            npy::write(&draft, &Tensor::new([steps.len(), values.len() / steps.len()], &values)?)?;
         }
 
         let mut placed = BTreeMap::<_, BTreeMap<_, usize>>::new();

@@ -2,15 +2,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use isobit::conformance::{FUNCTIONS, Progress, Report, Suite, sweep};
+use isobit::conformance::{Progress, Report, Suite};
 use isobit::extend::Registry;
+use isobit::internal::{FUNCTIONS, sweep};
 use isobit::{Error, Result};
 use serde_json::json;
 
 use crate::device_options::Tuning;
 use crate::npy;
 use crate::options::progress_bar;
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 /// Check every kernel against the reference
 #[derive(clap::Args)]
@@ -122,7 +123,7 @@ impl Conform {
             ("--html", self.html.as_deref()),
         ])?;
         let [junit, html] =
-            [&self.junit, &self.html].map(|path| path.as_deref().map(Draft::new).transpose());
+            [&self.junit, &self.html].map(|path| path.as_deref().map(OutputFile::new).transpose());
         let (junit, html) = (junit?, html?);
         let bar = progress_bar("{wide_bar} {pos}/{len} {msg:20}");
         let report = self.report(|progress| {
@@ -137,8 +138,7 @@ impl Conform {
             [(junit, Report::to_junit as fn(&Report) -> Result<String>), (html, Report::to_html)]
         {
             if let Some(draft) = draft {
-                let text = render(&report)?;
-                draft.finish(|file| file.write_all(text.as_bytes()))?;
+                draft.write_text(&render(&report)?)?;
             }
         }
         self.save.as_deref().map(|folder| save(&report, folder)).transpose()?;
@@ -195,13 +195,15 @@ fn save(report: &Report, folder: &Path) -> Result<()> {
         let name = format!("{number}-{}-{}", outcome.device, outcome.name)
             .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let folder = folder.join(name);
-        std::fs::create_dir_all(&folder).map_err(|error| Error::io(&folder, error))?;
+        let mut drafts = isobit_files::Drafts::default();
+        drafts.folder(&folder)?;
         for (role, tensors) in [("input", &failure.inputs), ("expected", &failure.expected)] {
             for (index, tensor) in tensors.iter().enumerate() {
-                npy::write(Draft::new(&folder.join(format!("{role}{index}.npy")))?, tensor)?;
+                npy::draft(&mut drafts, &folder.join(format!("{role}{index}.npy")), tensor)?;
             }
         }
-        Draft::new(&folder.join("failure.txt"))?.finish(|file| writeln!(file, "{failure}"))?;
+        drafts.file(&folder.join("failure.txt"), |file| writeln!(file, "{failure}"))?;
+        drafts.commit()?;
         output::note(format_args!("saved {}", folder.display()));
     }
     Ok(())

@@ -9,6 +9,7 @@ use crate::output;
 
 /// List each device with its grade, or why it is unavailable
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  isobit devices\n  isobit devices --ops")]
 pub(crate) struct Devices {
     /// Print a JSON list
     #[arg(long)]
@@ -24,7 +25,7 @@ impl Devices {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let (registry, mut rows) = (self.plugins.registry()?, Vec::new());
         if self.ops {
-            return output::print(isobit::conformance::support_table(registry))
+            return output::print(isobit::internal::support_table(registry))
                 .map(|_| ExitCode::SUCCESS);
         }
         for backend in registry.backends() {

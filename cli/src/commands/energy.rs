@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::bench_op::ordinary;
 use crate::device_options::DeviceArgs;
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 /// Show a device's energy meters and idle power, or fit the estimate to them
 #[derive(clap::Args)]
@@ -55,7 +55,7 @@ impl Energy {
     }
 
     fn fit(&self, device: &Device, meter: &Meter, path: &Path) -> Result<()> {
-        let draft = Draft::new(path)?;
+        let draft = OutputFile::new(path)?;
         let own = meter.status().pop().map(|status| status.description).transpose();
         own.map_err(|error| error.about("fitting needs a meter"))?;
         let mut samples = Vec::new();
@@ -67,13 +67,8 @@ impl Energy {
             samples.push(meter.repeat(time, cost, || instance.step())?.1);
         }
         let fit = meter.fit(&samples)?;
-        draft.finish(|file| {
-            file.write_all(
-                fit.model
-                    .to_json(&format!("{} was fitted on {device}", fit.processor.name()))
-                    .as_bytes(),
-            )
-        })?;
+        let note = format!("{} was fitted on {device}", fit.processor.name());
+        draft.write_text(&fit.model.to_json(&note))?;
 
         let (processor, found) = (fit.processor.name(), fit.model.get(fit.processor));
         let (mut text, mut loads) = (format!("{processor}: {}", json!(found)), Vec::new());

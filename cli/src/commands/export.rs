@@ -1,14 +1,15 @@
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use isobit::conformance::case_graphs;
+use isobit::internal::case_graphs;
 use isobit::{
     Artifact, CompileOptions, Device, DeviceOptions, Error, Graph, Program, Result, Tensor,
 };
+use isobit_files::Drafts;
 
 use crate::options::ModelSource;
-use crate::output::{self, Draft};
+use crate::output;
 use crate::single_op::SingleOp;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -29,9 +30,11 @@ enum Format {
 #[command(
     after_help = "For wgsl and ptx, without --op or --all, it writes the model's steps into DIR/decode and DIR/prefill.\n\n\
 Examples:\n  isobit export wgsl --model random:tiny -o shaders\n  \
-isobit export ptx --op matmul --shape 512x576 --shape 576x1536:bf16:constant -o shaders"
+isobit export ptx --op matmul --shape 512x576 --shape 576x1536:bf16:constant -o shaders\n  \
+isobit export header -o ."
 )]
 pub(crate) struct Export {
+    /// What to write
     format: Format,
     /// The folder to write into
     #[arg(short, long, value_name = "DIR")]
@@ -51,9 +54,6 @@ pub(crate) struct Export {
     model: ModelSource,
 }
 
-/// The tokens in a full step of a prompt.
-const PREFILL: usize = 512;
-
 impl Export {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let backend = match self.format {
@@ -62,10 +62,8 @@ impl Export {
             #[cfg(feature = "ane")]
             Format::Coreml => return self.write_shards(),
             Format::Header => {
-                return self.write([(
-                    self.output.join("isobit_plugin.h"),
-                    isobit::extend::PLUGIN_HEADER.into(),
-                )]);
+                let header = ("isobit_plugin.h".into(), isobit::extend::PLUGIN_HEADER.into());
+                return self.write(&[header].into());
             }
         };
         let options = self
@@ -77,23 +75,27 @@ impl Export {
         for (folder, program) in
             self.programs(&device, CompileOptions::new().allow_bounded(self.allow_bounded))?
         {
-            let place = |Artifact { name, bytes, .. }| (self.output.join(folder).join(name), bytes);
+            let place = |Artifact { name, bytes, .. }| (Path::new(folder).join(name), bytes);
             files.extend(program.export()?.into_iter().map(place));
         }
         if self.all {
             // One list of launches cannot stand for thousands of programs.
             files.retain(|path, _| !path.ends_with("launches.txt"));
         }
-        self.write(files)
+        self.write(&files)
     }
 
-    fn write(&self, files: impl IntoIterator<Item = (PathBuf, Vec<u8>)>) -> Result<ExitCode> {
-        for (path, bytes) in files {
-            let folder = path.parent().unwrap_or(&self.output);
-            std::fs::create_dir_all(folder).map_err(|error| Error::io(folder, error))?;
-            Draft::new(&path)?.finish(|file| file.write_all(&bytes))?;
-            output::print_line(path.display())?;
+    fn write(&self, files: &BTreeMap<PathBuf, Vec<u8>>) -> Result<ExitCode> {
+        let mut drafts = Drafts::default();
+        let draft = drafts.contents(&self.output)?;
+        for (name, bytes) in files {
+            let path = draft.join(name);
+            std::fs::create_dir_all(path.parent().unwrap_or(&draft))
+                .and_then(|()| std::fs::write(&path, bytes))
+                .map_err(|error| Error::io(&self.output.join(name), error))?;
         }
+        drafts.commit()?;
+        files.keys().try_for_each(|name| output::print_line(self.output.join(name).display()))?;
         Ok(ExitCode::SUCCESS)
     }
 
@@ -130,7 +132,7 @@ impl Export {
             return case_graphs()?.iter().map(|graph| Ok(("", compile(graph)?))).collect();
         }
         let model = self.model.load(device, options.clone())?;
-        let (prefill, _) = model.logits_graph(&vec![0; PREFILL.min(model.context())])?;
-        Ok(vec![("decode", model.decode_program().clone()), ("prefill", compile(&prefill)?)])
+
+        Ok(vec![("decode", model.decode_program().clone()), ("prefill", model.prefill_program()?)])
     }
 }

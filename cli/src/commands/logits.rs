@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::npy;
 use crate::options::{ModelArgs, TokenArgs};
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 /// Write a model's f32 logits, [tokens, vocabulary], to a NumPy file
 #[derive(clap::Args)]
@@ -32,10 +32,10 @@ impl Logits {
         if !self.prompt.is_given() {
             return Err(Error::invalid("give a text or --tokens"));
         }
-        let (draft, model) = (Draft::new(&self.output)?, self.model.load()?);
+        let (draft, model) = (OutputFile::new(&self.output)?, self.model.load()?);
         let tokens = self.prompt.ids(&model)?;
         let logits = model.logits(&tokens, self.chunk.unwrap_or(usize::MAX))?;
-        npy::write(draft, &logits)?;
+        npy::write(&draft, &logits)?;
         if self.json {
             output::print_line(
                 json!({ "tokens": tokens, "shape": logits.shape(), "hash": logits.hash().to_string() }),

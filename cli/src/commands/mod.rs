@@ -4,6 +4,7 @@ pub(crate) mod bench;
 pub(crate) mod bench_op;
 #[cfg(feature = "ane")]
 pub(crate) mod chain;
+pub(crate) mod completions;
 pub(crate) mod conform;
 pub(crate) mod devices;
 pub(crate) mod diff;

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::device_options::DeviceArgs;
 use crate::npy;
 use crate::options::Settings;
-use crate::output::{self, Draft};
+use crate::output::{self, OutputFile};
 
 /// Run one op on NumPy files: ground truth for kernel authors
 #[derive(clap::Args)]
@@ -49,26 +49,25 @@ impl Op {
                 "{name} needs one -o for each output: it has {has}, and {given} were given"
             )));
         }
-        if let Some(twice) = self.output.iter().enumerate().find_map(|(i, path)| {
-            self.output[..i].contains(path).then_some(path).filter(|path| !output::is_stream(path))
-        }) {
-            return Err(Error::io(twice, "is given for two outputs"));
-        }
+        let named: Vec<_> = self.output.iter().map(|path| ("-o", Some(path.as_path()))).collect();
+        output::expect_distinct(&named)?;
         outputs
             .into_iter()
             .enumerate()
             .try_for_each(|(index, value)| graph.output(&index.to_string(), value))?;
-        let drafts = self.output.iter().map(|path| Draft::new(path)).collect::<Result<Vec<_>>>()?;
+        let files =
+            self.output.iter().map(|path| OutputFile::new(path)).collect::<Result<Vec<_>>>()?;
 
         let program = self.device.open()?.compile_with(&graph, &self.device.compile())?;
         if self.plan {
             output::note(program.plan().to_string().trim_end());
         }
         let results = program.run(&[])?;
-        drafts
-            .into_iter()
-            .zip(&results)
-            .try_for_each(|(draft, tensor)| npy::write(draft, tensor))?;
+        let mut drafts = isobit_files::Drafts::default();
+        for (file, tensor) in files.iter().zip(&results) {
+            npy::draft(&mut drafts, file.path(), tensor)?;
+        }
+        drafts.commit()?;
 
         if self.json {
             let describe = |t: &isobit::Tensor| json!({ "dtype": t.dtype().name(), "shape": t.shape(), "hash": t.hash().to_string() });

@@ -1,8 +1,11 @@
 //! The command as a script sees it.
 
+mod endings;
 mod energy;
+mod help;
 mod prompts;
 mod receipts;
+mod released;
 mod train;
 
 use std::path::Path;
@@ -43,7 +46,7 @@ fn matrix() -> Vec<u8> {
 #[test]
 fn both_backends_give_the_committed_model_hashes() {
     let folder = tempfile::tempdir().unwrap();
-    for (hash, line) in include_str!("../model-hashes.txt")
+    for (hash, line) in include_str!("../../../compatibility/v1/model-hashes.txt")
         .lines()
         .filter(|line| !line.starts_with('#'))
         .map(|line| line.split_once(' ').unwrap())

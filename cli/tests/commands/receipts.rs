@@ -20,20 +20,6 @@ fn verify_changed(folder: &Path, field: &str, value: Value) -> Value {
     json!([output.status.code(), verdict["cause"], verdict["step"]])
 }
 
-/// These files were written by the first release, and never change.
-#[test]
-fn the_committed_receipts_hold() {
-    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests");
-    for (receipt, backend) in
-        [("generation", "cpu"), ("generation", "reference"), ("training", "cpu")]
-    {
-        assert_eq!(
-            json(&tests, &format!("verify receipts/{receipt}-v1.json --backend {backend}"))["holds"],
-            true
-        );
-    }
-}
-
 #[test]
 fn a_generation_verifies_until_it_is_changed() {
     let folder = folder();

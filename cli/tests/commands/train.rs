@@ -10,8 +10,11 @@ pub(crate) const TINY: &str = "train --model random:tiny --data training.jsonl -
 
 pub(crate) fn folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("training.jsonl"), include_str!("../training.jsonl"))
-        .unwrap();
+    std::fs::write(
+        folder.path().join("training.jsonl"),
+        include_str!("../../../compatibility/v1/training.jsonl"),
+    )
+    .unwrap();
     folder
 }
 
@@ -24,8 +27,12 @@ pub(crate) fn expect_exit(folder: &Path, line: &str, code: i32, words: &str) {
 
 #[test]
 fn a_hundred_steps_give_the_committed_hash_with_or_without_a_change_of_backend() {
-    let (hash, line) =
-        include_str!("../training-hash.txt").lines().last().unwrap().split_once(' ').unwrap();
+    let (hash, line) = include_str!("../../../compatibility/v1/training-hash.txt")
+        .lines()
+        .last()
+        .unwrap()
+        .split_once(' ')
+        .unwrap();
     let folder = folder();
     let train = |flags: &str| json(folder.path(), &format!("{line} {flags}"));
     let whole = train("--steps 100 -o whole");
@@ -106,7 +113,7 @@ fn weights_that_overflow_are_not_saved_and_another_runs_log_is_kept() {
         1,
         "is not finite",
     );
-    assert_eq!(std::fs::read_dir(folder.path().join("out")).unwrap().count(), 0);
+    assert!(!folder.path().join("out").exists());
     expect_exit(folder.path(), &format!("{TINY} --steps 1 -o out --stats log"), 2, "--overwrite");
     expect_exit(
         folder.path(),

@@ -35,15 +35,17 @@ fn expect_error(command: &mut Command, words: &str) {
 
 /// The committed hashes of `random:tiny`, each with its command.
 fn model_hashes() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let lines = include_str!("../model-hashes.txt").lines().filter(|line| !line.starts_with('#'));
+    let lines = include_str!("../../../compatibility/v1/model-hashes.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'));
     lines.map(|line| line.split_once(' ').unwrap())
 }
 
 fn expect_receipts_and_batches(isobit: impl Fn(&str) -> Command, backend: &str) {
     for kind in ["generation", "training"] {
         json(
-            isobit(&format!("verify receipts/{kind}-v1.json --backend {backend}"))
-                .current_dir("tests"),
+            isobit(&format!("verify {kind}-receipt.json --backend {backend}"))
+                .current_dir("../compatibility/v1"),
             0,
         );
     }

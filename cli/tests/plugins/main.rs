@@ -27,9 +27,10 @@ impl Folder {
     fn with(source: impl AsRef<Path>, flags: &[&str]) -> Self {
         let folder = Self::new();
         let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC", "-pthread", "-I"])
-            .arg(folder.0.path())
+        cc.args(["-shared", "-fPIC", "-pthread"])
             .args(flags)
+            .arg("-I")
+            .arg(folder.0.path())
             .arg(source.as_ref());
         assert!(cc.arg("-o").arg(folder.0.path().join("plugin.so")).status().unwrap().success());
         folder

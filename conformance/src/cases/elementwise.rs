@@ -66,7 +66,7 @@ pub(super) fn cases() -> Vec<Cases> {
     all.push(ranked("cast", "f32", &[F32], |example| example.with("dtype", F16)));
     all.push(flat("add", "narrow", &[F16, BF16], |example| example));
     for (from, &to) in
-        DType::ALL.iter().flat_map(|from| DType::ALL.iter().map(move |to| (from, to)))
+        DType::PLAIN.iter().flat_map(|from| DType::PLAIN.iter().map(move |to| (from, to)))
     {
         all.push(flat(
             "cast",

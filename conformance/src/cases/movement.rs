@@ -5,8 +5,10 @@ use super::{any_shape, around, part_of, ranks};
 use crate::{Cases, Draw, Example};
 
 pub(super) fn cases() -> Vec<Cases> {
-    let mut all: Vec<_> =
-        DType::ALL.iter().flat_map(|&dtype| [gather(dtype, false), gather(dtype, true)]).collect();
+    let mut all: Vec<_> = DType::PLAIN
+        .iter()
+        .flat_map(|&dtype| [gather(dtype, false), gather(dtype, true)])
+        .collect();
     all.push(
         Cases::new("gather", "ranks", |[rows], draw| {
             let table = draw.floats(&[rows, 3, 2][..1 + rows % 3])?;

@@ -5,6 +5,7 @@
 //! | `kernel` | One kernel on one case, by its grade's oracle, and its invariance |
 //! | `reference` | The reference on one case, against f64 |
 //! | `graphs` | Random graphs and a KV cache, through the whole compiler |
+//! | `overlap` | Two threads on one device |
 //! | `known`, `pinned` | Answers known in advance, and the hashes of the contract |
 //! | `gradients` | Each op's gradient, against f64 differences and its pinned hash |
 //! | `training`, `statistics` | Optimisers and statistics on small problems |
@@ -13,6 +14,7 @@ pub(crate) mod gradients;
 pub(crate) mod graphs;
 pub(crate) mod kernel;
 pub(crate) mod known;
+pub(crate) mod overlap;
 pub(crate) mod pinned;
 pub(crate) mod reference;
 pub(crate) mod statistics;

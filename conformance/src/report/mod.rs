@@ -9,7 +9,6 @@ pub(crate) mod wire;
 pub use energy::{Benchmark, DeviceEnergy, Spread};
 pub use errors::Errors;
 use isobit_core::{Grade, Tensor};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// The outcomes of a run. It prints as a table, followed by each skip and each failure.
@@ -23,7 +22,7 @@ pub struct Report {
 }
 
 /// One kernel or check on one device.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outcome {
     /// The backend, and which of its devices.
@@ -33,7 +32,6 @@ pub struct Outcome {
     /// The op, unless the check is of the whole device.
     pub op: Option<String>,
     /// The oracle that judged it.
-    #[serde(with = "wire::grade")]
     pub grade: Grade,
     /// The verdict.
     pub status: Status,
@@ -42,13 +40,14 @@ pub struct Outcome {
     /// How many more it was offered and did not take.
     pub declined: usize,
     /// On ordinary data: a bounded kernel's distance from the reference, or the reference's from f64.
+    #[doc(hidden)]
     pub errors: Option<Errors>,
     /// Whether skipping it leaves the device complete. A primitive that lacks a kernel has its own row.
     pub(crate) optional: bool,
 }
 
 /// A verdict.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Status {
     /// Every case that it took was right.
@@ -60,7 +59,7 @@ pub enum Status {
 }
 
 /// The smallest failing case that was found.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Failure {
     /// The case's name, for [`Suite::case`](crate::Suite::case). Empty if no case is to blame.
@@ -74,15 +73,14 @@ pub struct Failure {
     /// The command that runs the case again.
     pub replay: String,
     /// The case's inputs.
-    #[serde(with = "wire::tensors")]
     pub inputs: Vec<Tensor>,
     /// The reference's outputs.
-    #[serde(with = "wire::tensors")]
     pub expected: Vec<Tensor>,
 }
 
 impl Failure {
     /// Whether the kernel took no case, so that nothing is known of it.
+    #[doc(hidden)]
     pub fn is_unreached(&self) -> bool {
         self.check == "reach"
     }
@@ -178,6 +176,7 @@ impl Report {
     }
 
     /// Each device's benchmarks, if [they were asked for](crate::Suite::energy).
+    #[doc(hidden)]
     pub fn energy(&self) -> &[DeviceEnergy] {
         &self.energy
     }

@@ -4,6 +4,57 @@ use isobit_core::{DType, FloatFormat, Grade, Precision, Tensor, TensorType};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::{Errors, Failure, Outcome, Status};
+
+/// The public types implement no trait of `serde`, so that this encoding is free to change.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Sent(#[serde(with = "SentOutcome")] pub(crate) Outcome);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Outcome")]
+struct SentOutcome {
+    device: String,
+    name: String,
+    op: Option<String>,
+    #[serde(with = "grade")]
+    grade: Grade,
+    #[serde(with = "SentStatus")]
+    status: Status,
+    cases: usize,
+    declined: usize,
+    errors: Option<Errors>,
+    optional: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Status")]
+enum SentStatus {
+    Passed,
+    Skipped(String),
+    Failed(
+        #[serde(serialize_with = "SentFailure::serialize", deserialize_with = "boxed")]
+        Box<Failure>,
+    ),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Failure")]
+struct SentFailure {
+    case: String,
+    call: Option<String>,
+    check: String,
+    detail: String,
+    replay: String,
+    #[serde(with = "tensors")]
+    inputs: Vec<Tensor>,
+    #[serde(with = "tensors")]
+    expected: Vec<Tensor>,
+}
+
+fn boxed<'a, D: Deserializer<'a>>(from: D) -> Result<Box<Failure>, D::Error> {
+    SentFailure::deserialize(from).map(Box::new)
+}
+
 pub(crate) mod grade {
     use super::*;
 

@@ -5,13 +5,15 @@ use isobit_runtime::Device;
 
 use super::isolation::Doing;
 use super::{Run, guarded};
-use crate::checks::{Miss, Verdict, gradients, graphs, known, pinned, statistics, training};
+use crate::checks::{
+    Miss, Verdict, gradients, graphs, known, overlap, pinned, statistics, training,
+};
 use crate::{FUNCTIONS, Failure, Outcome, Status, sweep};
 
 /// Gives the number of cases that it ran.
 pub(super) type DeviceCheck = fn(&Run<'_>, &Device) -> Verdict<usize>;
 
-pub(super) const DEVICE_CHECKS: [(&str, DeviceCheck); 8] = [
+pub(super) const DEVICE_CHECKS: [(&str, DeviceCheck); 9] = [
     ("pinned-hashes", |_, device| pinned::check(device)),
     ("known-answers", |_, device| known::check(device)),
     ("random-graphs", |run, device| {
@@ -23,6 +25,7 @@ pub(super) const DEVICE_CHECKS: [(&str, DeviceCheck); 8] = [
         )
     }),
     ("chunked-cache", |run, device| graphs::check_cache(device, &run.reference, run.suite.seed)),
+    ("two-threads", |run, device| overlap::check(device, &run.reference, run.suite.seed)),
     ("function-accuracy", function_accuracy),
     ("gradients", |_, device| gradients::check(device)),
     ("training", |run, device| training::check(device, &run.reference)),

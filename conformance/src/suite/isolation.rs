@@ -13,7 +13,7 @@ use isobit_core::{Error, ErrorKind, Grade, Registry, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Progress, Run, Suite, Task, run_all};
-use crate::report::wire;
+use crate::report::wire::{self, Sent};
 use crate::{Failure, Outcome, Report, Status};
 
 /// Starts the lines that are ours, since a plug-in may print too.
@@ -70,7 +70,7 @@ struct Request {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Reply {
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<Sent>,
     devices: Vec<(String, String)>,
     tasks: Vec<Task>,
     /// The backend and the name of each kernel that is not linked.
@@ -135,9 +135,12 @@ impl Suite {
             let loaded =
                 loaded.map(|kernel| [kernel.backend(), kernel.name()].map(String::from)).collect();
             let reply = match task {
-                Some(task) => Reply { outcomes: run.perform(&task)?, ..Reply::default() },
+                Some(task) => Reply {
+                    outcomes: run.perform(&task)?.into_iter().map(Sent).collect(),
+                    ..Reply::default()
+                },
                 None => run.check_names().map(|()| Reply {
-                    outcomes: absent,
+                    outcomes: absent.into_iter().map(Sent).collect(),
                     devices: run.devices(),
                     tasks: run.tasks(),
                     loaded,
@@ -158,13 +161,14 @@ impl Suite {
         timeout: Duration,
         progress: impl Fn(&Progress<'_>) + Sync,
     ) -> Result<Report> {
-        let Reply { mut outcomes, devices, tasks, loaded } =
+        let Reply { outcomes, devices, tasks, loaded } =
             match ask(worker(), &Request { task: None, culprits: Vec::new() }, timeout)? {
                 Ok(reply) => reply,
                 Err(lost) => {
                     return Ok(Report::new(self.seed, Vec::new(), vec![lost.1], Vec::new()));
                 }
             };
+        let mut outcomes = received(outcomes);
         let culprits = Mutex::new(Vec::<Doing>::new());
         let culprits = || culprits.lock().unwrap_or_else(PoisonError::into_inner);
         let perform = |task: &Task| {
@@ -172,7 +176,7 @@ impl Suite {
             loop {
                 let request = Request { task: Some(task.clone()), culprits: culprits().clone() };
                 let (doing, failure) = match ask(worker(), &request, timeout)? {
-                    Ok(reply) => return Ok([failures, reply.outcomes].concat()),
+                    Ok(reply) => return Ok([failures, received(reply.outcomes)].concat()),
                     Err(lost) => *lost,
                 };
                 failures.push(failure);
@@ -225,6 +229,10 @@ impl Suite {
         }
         Ok(Report::new(self.seed, devices, outcomes, energy))
     }
+}
+
+fn received(outcomes: Vec<Sent>) -> Vec<Outcome> {
+    outcomes.into_iter().map(|sent| sent.0).collect()
 }
 
 /// A device's name starts with its backend's.

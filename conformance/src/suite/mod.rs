@@ -131,7 +131,7 @@ impl Suite {
         Self { sample, ..self }
     }
 
-    /// Also times and meters each kernel that passes, for [`Report::energy`].
+    /// Also times and meters each kernel that passes, for the report's table, JSON and HTML.
     #[must_use]
     pub fn energy(self, energy: bool) -> Self {
         Self { energy, ..self }
@@ -139,6 +139,7 @@ impl Suite {
 
     /// Adds arguments to the command that a failure gives for running its case again, such as `--plugin PATH`.
     #[must_use]
+    #[doc(hidden)]
     pub fn replay_with<'a>(mut self, arguments: impl IntoIterator<Item = &'a str>) -> Self {
         self.replay_with.extend(arguments.into_iter().map(String::from));
         self

@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use isobit::extend::{Backward, Call, Op, OpKind, Registry, register_op};
+use isobit::extend::{Backward, Call, Op, Registry, register_op};
 use isobit::{Attrs, DType, Device, ErrorKind, Graph, Ops, Result, Tensor, TensorType, Value};
 // A crate that is never named is not linked.
 #[cfg(feature = "vault")]
@@ -16,12 +16,10 @@ register_op!(Truncate);
 
 impl Op for Truncate {
     fn name(&self) -> &str {
-        "truncate"
+        "my-truncate"
     }
 
-    fn kind(&self) -> OpKind {
-        OpKind::Composite
-    }
+    
 
     fn arity(&self) -> RangeInclusive<usize> {
         1..=1
@@ -45,7 +43,7 @@ impl Op for Truncate {
 fn main() -> Result<()> {
     let mut g = Graph::new();
     let x = g.constant(Tensor::new([2], &[1.5, -2.75])?);
-    let y = g.apply_named("truncate", &[x], &Attrs::new())?[0];
+    let y = g.apply_named("my-truncate", &[x], &Attrs::new())?[0];
     let squares = g.mul(y, y)?;
     let loss = g.sum(squares, -1)?;
     let slope = g.gradients(loss, &[x])?[0];

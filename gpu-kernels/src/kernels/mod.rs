@@ -91,7 +91,10 @@ impl GpuKernel {
             if site.call().outputs()[0].dtype() != DType::F32 {
                 return Err(Error::unsupported("its result is not f32"));
             }
-            if site.call().attr::<&str>("program").is_ok_and(|links| links.contains("erf(")) {
+            let is_erf = |link: &isobit_core::Node| link.call().op().name() == "erf";
+            if site.call().op().name() == "chain"
+                && isobit_ops::chain::graph(site.call())?.nodes().iter().any(is_erf)
+            {
                 return Err(Error::unsupported("erf has no relaxed form"));
             }
             target.arithmetic = Arithmetic::Relaxed;

@@ -82,7 +82,7 @@ fn a_damaged_checkpoint_is_refused_or_the_damage_does_not_matter() -> Result<()>
 #[test]
 fn a_model_file_is_not_taken_for_a_checkpoint_and_abandoned_drafts_are_removed() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    let draft = folder.path().join(".run.abc.partial");
+    let draft = folder.path().join(".run.abc123.partial");
     std::fs::write(&draft, "half").unwrap();
     saved(&folder.path().join("run"))?.model().save(folder.path())?;
     assert!(!draft.exists());

@@ -79,6 +79,35 @@ fn registry_with(kernel: Map) -> Result<Registry> {
 const BOUNDED: Grade = Grade::Bounded(Precision::uniform(FloatFormat::F32).flushing());
 
 #[test]
+fn no_built_in_name_is_of_a_kind_that_is_left_to_users() -> Result<()> {
+    let registry = Registry::linked()?;
+    let ops = registry.ops().map(|op| op.name());
+    assert!(
+        !ops.chain(registry.backends().map(|backend| backend.name()))
+            .any(|name| name.contains('-'))
+    );
+    assert!(registry.kernels().iter().all(|kernel| kernel.name().starts_with(kernel.op())));
+    Ok(())
+}
+
+#[test]
+fn the_functions_for_kernels_give_the_bits_of_their_ops() -> Result<()> {
+    use isobit::extend::math::{cos, erf, exp, fma, log, sigmoid, sin, tanh};
+    let (mut random, reference) = (isobit::Random::new(0, 0), Device::open("reference")?);
+    let x: Vec<f32> =
+        (0..1000).flat_map(|_| [f32::from_bits(random.word()), 8.0 * random.uniform()]).collect();
+    let names = ["cos", "erf", "exp", "log", "sigmoid", "sin", "tanh", "fma"];
+    let functions = [cos, erf, exp, log, sigmoid, sin, tanh, |x| fma(x, x, x)];
+    for (op, function) in names.into_iter().zip(functions) {
+        let inputs = vec![isobit::Tensor::new([x.len()], &x)?; if op == "fma" { 3 } else { 1 }];
+        let y =
+            isobit::Tensor::new([x.len()], &x.iter().map(|&x| function(x)).collect::<Vec<_>>())?;
+        assert_eq!(reference.eval(op, &inputs, &isobit::Attrs::new())?, [y], "{op}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_new_op_is_checked_by_its_decomposition_once_it_has_cases() -> Result<()> {
     let cases = Cases::new("cube", "f32", |[n], draw| Ok(Example::new([draw.floats(&[n])?])))
         .sizes([[100]]);

@@ -55,7 +55,7 @@ fn no_call_panics_and_the_backends_agree_on_any_that_builds() -> Result<()> {
                 (0..random.below(5)).map(|_| [0, 1, 1, 2, 2, 2, 4][random.below(7)]).collect();
             let inputs =
                 (0..(op.arity().start() + random.below(2)).min(*op.arity().end())).map(|_| {
-                    let dtype = DType::ALL[[0, 0, 0, 0, 3, 3, 1, 2, 4][random.below(9)]];
+                    let dtype = DType::PLAIN[[0, 0, 0, 0, 3, 3, 1, 2, 4][random.below(9)]];
                     let shape = &base[random.below(2) * random.below(base.len() + 1)..];
                     Tensor::filled_by(isobit::TensorType::new(dtype, shape)?, |bytes| {
                         bytes.chunks_mut(4).for_each(|word| word[0] = random.below(2) as u8);

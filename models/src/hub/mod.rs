@@ -112,7 +112,8 @@ impl Hub {
                 .ok_or_else(|| Error::unsupported("the model has no safetensors weights"))?;
             Index::read(&snapshot)?.shards().into_iter().try_for_each(require)?;
         }
-        replace(&reference, &commit).map_err(|error| Error::io(&reference, error))?;
+        create_parent(&reference).map_err(|error| Error::io(&reference, error))?;
+        isobit_files::write(&reference, |file| file.write_all(commit.as_bytes()))?;
         Ok(snapshot)
     }
 }
@@ -126,14 +127,6 @@ fn is_whole(snapshot: &Folder) -> bool {
 
 fn create_parent(path: &Path) -> std::io::Result<()> {
     path.parent().map_or(Ok(()), std::fs::create_dir_all)
-}
-
-/// Writes a small file whole or not at all.
-fn replace(path: &Path, text: &str) -> std::io::Result<()> {
-    create_parent(path)?;
-    let draft =
-        path.with_extension(format!("{}.{:?}", std::process::id(), std::thread::current().id()));
-    std::fs::write(&draft, text).and_then(|()| std::fs::rename(&draft, path))
 }
 
 /// Makes a snapshot's file stand for a blob. Another process may be doing the same.

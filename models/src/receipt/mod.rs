@@ -13,7 +13,7 @@ mod unique;
 mod verdict;
 
 use std::collections::BTreeMap;
-use std::io::Write;
+
 use std::path::Path;
 
 use isobit_core::{CONTRACT_VERSION, Error, Result, ensure};
@@ -182,10 +182,7 @@ impl Receipt {
 
     /// Writes a file, whole or not at all.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        crate::save::write_whole(path, |file| {
-            file.write_all(self.to_json().as_bytes()).map_err(|error| Error::io(path, error))
-        })
+        isobit_files::write(path.as_ref(), |file| file.write_all(self.to_json().as_bytes()))
     }
 
     /// What the model was loaded as: an id or a path. Any copy of the same files will do.

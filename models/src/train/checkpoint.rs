@@ -159,7 +159,9 @@ impl Trainer {
         let ty = |name: String| state.ty(&name).map(|ty| (name, ty));
         let mut tensors = self.tensors.iter().cloned().map(ty).collect::<Result<Vec<_>>>()?;
         tensors.push((LOSSES.into(), losses.ty().clone()));
+        let mut drafts = isobit_files::Drafts::default();
         write_tensors(
+            &mut drafts,
             path.as_ref(),
             (KEY, format!("{} {text}", digest_of(&text))),
             &tensors,
@@ -168,7 +170,7 @@ impl Trainer {
                 self.model().expect_revision(revision).map(|()| tensor)
             },
         )?;
-        Ok(hash)
+        drafts.commit().map(|()| hash)
     }
 
     /// Goes on from a checkpoint, with the bits of a run that never stopped.

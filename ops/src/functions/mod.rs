@@ -12,6 +12,7 @@ mod erf;
 mod exp;
 mod graph;
 mod log;
+pub mod math;
 mod scalar;
 mod tanh;
 mod trig;

@@ -33,6 +33,7 @@ pub struct AttentionShape {
 impl AttentionShape {
     /// The dimensions of a call.
     pub fn of(call: &Call) -> Result<Self> {
+        shape::expect_op(call, "attention")?;
         let split = |input: usize| match *call.inputs()[input].shape() {
             [ref batch @ .., heads, positions, size] => Ok((batch, [heads, positions, size])),
             [positions, size] => Ok((&[][..], [1, positions, size])),

@@ -10,9 +10,7 @@ impl Op for Cast {
     signature!("cast", Primitive, 1..=1, "dtype": Text);
     passes_gradient!();
 
-    fn reads_narrow(&self, _: usize) -> bool {
-        true
-    }
+    reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         one(call.attr::<&str>("dtype")?.parse()?, call.inputs()[0].shape())

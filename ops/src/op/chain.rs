@@ -83,9 +83,7 @@ struct Chain;
 impl Op for Chain {
     signature!("chain", Composite, 1..=MAX_INPUTS, "program": Text);
 
-    fn reads_narrow(&self, _: usize) -> bool {
-        true
-    }
+    reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let g = graph(call)?;

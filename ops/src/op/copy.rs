@@ -8,9 +8,7 @@ impl Op for Copy {
     moves_elements!();
     passes_gradient!();
 
-    fn reads_narrow(&self, _: usize) -> bool {
-        true
-    }
+    reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         Ok(call.inputs().to_vec())

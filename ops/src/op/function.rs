@@ -27,10 +27,6 @@ impl Op for Unary {
         self.name
     }
 
-    fn kind(&self) -> OpKind {
-        OpKind::Composite
-    }
-
     fn arity(&self) -> std::ops::RangeInclusive<usize> {
         1..=1
     }

@@ -7,12 +7,8 @@ impl Op for Gather {
     signature!("gather", Primitive, 2..=2);
     moves_elements!();
 
-    fn reads_narrow(&self, input: usize) -> bool {
-        input == 0
-    }
-
-    fn reads_blocks(&self, input: usize, ty: &TensorType, _: &Attrs) -> bool {
-        input == 0 && ty.rank() == 2
+    fn reads_narrow(&self, input: usize, ty: &TensorType, _: &Attrs) -> bool {
+        input == 0 && (!ty.dtype().is_block() || ty.rank() == 2)
     }
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {

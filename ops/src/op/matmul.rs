@@ -27,6 +27,7 @@ pub struct MatmulShape {
 impl MatmulShape {
     /// The dimensions of a call that a kernel is offered.
     pub fn of(call: &Call) -> Result<Self> {
+        shape::expect_op(call, "matmul")?;
         let (a, b) = operands(call)?;
         let batch = shape::broadcast([a.batch, b.batch])?;
         Ok(Self {
@@ -82,12 +83,9 @@ fn operands(call: &Call) -> Result<(Operand<'_>, Operand<'_>)> {
 impl Op for Matmul {
     signature!("matmul", Primitive, 2..=2, "transpose_a": Bool = "false", "transpose_b": Bool = "false");
 
-    fn reads_narrow(&self, input: usize) -> bool {
+    fn reads_narrow(&self, input: usize, ty: &TensorType, attrs: &Attrs) -> bool {
         input == 1
-    }
-
-    fn reads_blocks(&self, input: usize, ty: &TensorType, attrs: &Attrs) -> bool {
-        input == 1 && ty.rank() == 2 && attrs.get("transpose_b") == Ok(true)
+            && (!ty.dtype().is_block() || ty.rank() == 2 && attrs.get("transpose_b") == Ok(true))
     }
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {

@@ -30,6 +30,15 @@ macro_rules! moves_elements {
     };
 }
 
+/// The [`Op::reads_narrow`] of an op that takes f16 and bf16 as they are, but not blocks.
+macro_rules! reads_16_bits {
+    () => {
+        fn reads_narrow(&self, _: usize, ty: &TensorType, _: &Attrs) -> bool {
+            !ty.dtype().is_block()
+        }
+    };
+}
+
 /// The [`Op::gradient`] of an op that keeps its input's values and their places, or broadcasts them.
 macro_rules! passes_gradient {
     () => {

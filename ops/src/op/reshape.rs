@@ -6,9 +6,7 @@ struct Reshape;
 impl Op for Reshape {
     signature!("reshape", View, 1..=1, "shape": Ints);
 
-    fn reads_narrow(&self, _: usize) -> bool {
-        true
-    }
+    reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let (input, sizes) = (&call.inputs()[0], call.attr::<&[i64]>("shape")?);

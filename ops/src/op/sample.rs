@@ -51,6 +51,7 @@ impl Sampling {
     }
 
     /// The temperature, top-k and top-p.
+    #[doc(hidden)]
     pub fn settings(&self) -> (f32, usize, f32) {
         (self.temperature, self.top_k, self.top_p)
     }

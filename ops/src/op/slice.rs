@@ -3,20 +3,24 @@ use super::prelude::*;
 /// `x[start:end:step]` along one axis, with Python's rules and a positive step.
 struct Slice;
 
-/// The elements that a slice keeps: `len` of them along `axis`, from `start`, `step` apart.
+/// The elements that a slice keeps.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct SliceRange {
+    /// The axis that is cut.
     pub axis: usize,
+    /// The first element kept.
     pub start: usize,
+    /// The distance between those kept.
     pub step: usize,
+    /// How many are kept.
     pub len: usize,
 }
 
 impl SliceRange {
     /// The range of a call.
     pub fn of(call: &Call) -> Result<Self> {
+        shape::expect_op(call, "slice")?;
         let (axis, step) = (shape::axis_of(call)?, call.attr::<i64>("step")?);
         ensure!(step > 0, "`step` must be positive, not {step}");
         let size = call.inputs()[0].shape()[axis] as i64;

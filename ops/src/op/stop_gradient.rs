@@ -6,9 +6,7 @@ struct StopGradient;
 impl Op for StopGradient {
     signature!("stop_gradient", View, 1..=1);
 
-    fn reads_narrow(&self, _: usize) -> bool {
-        true
-    }
+    reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         Ok(call.inputs().to_vec())

@@ -97,7 +97,7 @@ impl Generate {
         let trace = trace.map(Recording::finish);
         if let Some(draft) = draft {
             let receipt = Receipt::of_generation(completion, Some(&text))?;
-            draft.finish(|file| file.write_all(receipt.to_json().as_bytes()))?;
+            receipt.write(draft.path())?;
         }
 
         // The first token comes from the prompt's step, so decoding is timed from there.

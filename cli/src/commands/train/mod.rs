@@ -3,13 +3,15 @@
 //! | Module | Job |
 //! |---|---|
 //! | `settings` | The flags that define a run, on top of a checkpoint's |
+//! | `paths` | The files that it reads and writes |
 //! | `progress`, `stats` | The bar and the loss curve, and the `--stats` log |
 
+mod paths;
 mod progress;
 mod settings;
 mod stats;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -22,6 +24,7 @@ use self::progress::Progress;
 use self::settings::RunSettings;
 use self::stats::StatsLog;
 use super::bench_op::median;
+use crate::interrupt::{self, Deferral};
 use crate::metering::{MeterArgs, Spent};
 use crate::options::ModelArgs;
 use crate::output;
@@ -122,6 +125,13 @@ impl Train {
             (Progress::new(done, steps), Vec::new(), false);
         let device = self.meter.prepare(trainer.model().device().clone())?;
         let (trace, recording) = (self.meter.trace(&device)?, self.meter.record(&device)?);
+        // Whoever stops a run that overwrites may want the old checkpoint, so an interruption never replaces that.
+        let defer = || {
+            Deferral::new(
+                "\ninterrupted: saving a checkpoint after this step; interrupt again to stop without one",
+            )
+        };
+        let mut deferral = (!self.overwrite).then(defer);
         for batch in data.batches(options.get_batch(), done).take(steps - done) {
             let (start, report) = (Instant::now(), trainer.step(&batch)?);
             seconds.push(start.elapsed().as_secs_f64());
@@ -133,119 +143,36 @@ impl Train {
             }
             progress.show(trainer.losses());
             log.as_mut().map(|log| log.write(&report)).transpose()?;
-            if report.step.is_multiple_of(self.checkpoint_every as usize) && report.step < steps {
+            if deferral.as_ref().is_some_and(Deferral::is_waiting) {
+                break;
+            } else if report.step.is_multiple_of(self.checkpoint_every as usize)
+                && report.step < steps
+            {
                 trainer.save_checkpoint(&path, &notes)?;
                 *saved = Some(report.step);
+                deferral.get_or_insert_with(defer);
             }
         }
+        let signal = deferral.and_then(Deferral::take);
         let (spent, trace) =
             (Spent::of(recording, seconds.len(), "step"), trace.map(Recording::finish));
         drop(progress);
         let hash = trainer.save_checkpoint(&path, &notes)?;
+        if let Some(signal) = signal {
+            let step = trainer.losses().len();
+            output::note(format_args!(
+                "saved step {step} in {}; go on with --resume",
+                path.display()
+            ));
+            interrupt::stop(signal);
+        }
         trainer.model().save(&self.output)?;
         if let Some(draft) = draft {
             let receipt = isobit::models::Receipt::of_training(&trainer, &data)?;
-            draft.finish(|file| file.write_all(receipt.to_json().as_bytes()))?;
+            receipt.write(draft.path())?;
         }
         self.summarise(&trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)), spent)?;
         self.meter.write_trace(trace).map(|()| ExitCode::SUCCESS)
-    }
-
-    /// The file that `--resume` means.
-    fn resumed_path(&self) -> Option<PathBuf> {
-        let given = self.resume.as_ref()?.as_ref().unwrap_or(&self.output);
-        Some(if given.is_file() { given.clone() } else { given.join(CHECKPOINT) })
-    }
-
-    fn checkpoint(&self) -> Result<Option<Checkpoint>> {
-        let Some(path) = self.resumed_path() else { return Ok(None) };
-        if !path.exists() {
-            return Err(Error::io(
-                &path,
-                "there is no checkpoint to resume; start without --resume",
-            ));
-        }
-        let checkpoint = Checkpoint::open(&path)?;
-        let (done, steps) = (checkpoint.losses().len(), self.steps);
-        if done > steps as usize {
-            return Err(Error::io(
-                &path,
-                format!("is at step {done}, past --steps {steps}, which counts from the start"),
-            ));
-        }
-        Ok(Some(checkpoint))
-    }
-
-    /// Finds a path that would fail, or lose something, before the work starts.
-    fn check_paths(&self) -> Result<()> {
-        self.data.metadata().map_err(|error| Error::io(&self.data, error.kind()))?;
-        if self.output.exists() && !self.output.is_dir() {
-            return Err(Error::io(&self.output, "is a file; give a folder"));
-        }
-        for (flag, path) in [
-            ("--stats", self.stats.as_deref()),
-            ("--receipt", self.receipt.as_deref()),
-            ("--trace", self.meter.trace_path()),
-        ] {
-            let Some(path) = path else { continue };
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if is_same_file(path, &self.data) {
-                return Err(Error::io(
-                    path,
-                    format!("is the training data; give {flag} another file"),
-                ));
-            } else if is_model_file(&name) || name == CHECKPOINT {
-                return Err(Error::io(
-                    path,
-                    format!("has the name of a model's file; give {flag} another"),
-                ));
-            }
-        }
-        output::expect_distinct(&[
-            ("--model", Some(&self.model.source.model)),
-            ("--stats", self.stats.as_deref()),
-            ("--receipt", self.receipt.as_deref()),
-            ("--trace", self.meter.trace_path()),
-        ])?;
-        if self.receipt.is_some() && is_same_file(&self.model.source.model, &self.output) {
-            return Err(Error::io(
-                &self.output,
-                "holds the model that verifying the receipt needs; choose another folder",
-            ));
-        }
-        let own = self.output.join(CHECKPOINT);
-        if self.overwrite || self.resumed_path().is_some_and(|path| is_same_file(&path, &own)) {
-            return Ok(());
-        }
-        if own.exists() {
-            return Err(Error::io(
-                &self.output,
-                "holds a checkpoint; go on from it with a plain --resume, or replace it with --overwrite",
-            ));
-        }
-        let mut entries = std::fs::read_dir(&self.output).into_iter().flatten().flatten();
-        match entries.find(|entry| is_model_file(&entry.file_name().to_string_lossy())) {
-            Some(entry) => Err(Error::io(
-                &entry.path(),
-                "is in the way; choose another folder, or use --overwrite",
-            )),
-            None => Ok(()),
-        }
-    }
-
-    /// Creates the output folder, shows that it can be written, and keeps a second run out of it.
-    fn claim_output(&self) -> Result<Option<std::fs::File>> {
-        std::fs::create_dir_all(&self.output)
-            .map_err(|error| Error::io(&self.output, error.kind()))?;
-        output::Draft::new(&self.output.join(CHECKPOINT))?;
-        // Not every system can open a folder, or lock one.
-        let folder = std::fs::File::open(&self.output).ok();
-        match folder.as_ref().map(std::fs::File::try_lock) {
-            Some(Err(std::fs::TryLockError::WouldBlock)) => {
-                Err(Error::io(&self.output, "another run is writing here"))
-            }
-            _ => Ok(folder),
-        }
     }
 
     fn start(
@@ -315,14 +242,4 @@ impl Train {
         }
         Ok(())
     }
-}
-
-fn is_model_file(name: &str) -> bool {
-    let parts =
-        ["config.json", "tokenizer.json", "tokens_map.json", "chat_template.jinja", ".safetensors"];
-    parts.iter().any(|part| name.ends_with(part))
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }

@@ -6,9 +6,8 @@ use std::path::Path;
 
 use isobit::train::{GroupStatistics, StepReport};
 use isobit::{Error, Result};
+use isobit_files::is_stream;
 use serde_json::{Map, Value, json};
-
-use crate::output::{Draft, is_stream};
 
 pub(super) struct StatsLog<'a> {
     path: &'a Path,
@@ -18,7 +17,7 @@ pub(super) struct StatsLog<'a> {
 impl<'a> StatsLog<'a> {
     /// Keeps the lines of the steps with these `losses`. Those after them are about to be computed again.
     pub(super) fn open(path: &'a Path, losses: &[f32], overwrite: bool) -> Result<Self> {
-        Draft::new(path)?;
+        isobit_files::expect_writable(path)?;
         let failed = |error: std::io::Error| Error::io(path, error.kind());
         let file = File::options().create(true).append(true).open(path).map_err(failed)?;
         if !is_stream(path) {
@@ -68,8 +67,11 @@ impl<'a> StatsLog<'a> {
             "clip_limit": report.clip_limit,
             "groups": report.statistics.iter().map(group).collect::<Map<_, _>>(),
         });
-        self.file
-            .write_all(format!("{line}\n").as_bytes())
-            .map_err(|error| Error::io(self.path, error))
+        let whole = self.file.metadata();
+        self.file.write_all(format!("{line}\n").as_bytes()).map_err(|error| {
+            // A full disk may have taken part of the line.
+            let _ = whole.and_then(|before| self.file.set_len(before.len()));
+            Error::io(self.path, error)
+        })
     }
 }
