@@ -112,6 +112,8 @@ pub trait Ops: sealed::Sealed {
         silu(x);
         /// `maximum(x, 0)`.
         relu(x);
+        /// `x` where it is positive, otherwise `x * negative_slope`.
+        leaky_relu(x; negative_slope: f32);
         /// GELU, by the error function.
         gelu(x);
         /// The sum along an axis, which is dropped.

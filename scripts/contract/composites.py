@@ -93,6 +93,9 @@ def l1_rate(*pairs: Value) -> Value:
 
 COMPOSITES: dict[str, Callable[..., Value]] = {
     "layer_norm": layer_norm,
+    "leaky_relu": lambda x, negative_slope=0.01: node(
+        "select", node("less", scalar(0), x), x, x * scalar(negative_slope)
+    ),
     "chain": chain,
     "mul_sum": lambda a, b: node("sum", a * b),
     "add_products": add_products,

@@ -17,6 +17,7 @@ const SIGNATURES: &[(&[&str], &[&[DType]])] = &[
         &["sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "silu", "relu", "gelu"],
         &[&[F32]],
     ),
+    (&["leaky_relu"], &[&[F32]]),
     (&["select"], &[&[Bool, F32, F32], &[Bool, I32, I32], &[Bool, Bool, Bool]]),
     (&["bitwise_and", "bitwise_or", "bitwise_xor"], &[&[I32, I32], &[Bool, Bool]]),
     (&["shift_left", "shift_right", "shift_right_logical", "mul_high"], &[&[I32, I32]]),

@@ -67,6 +67,7 @@ mod function;
 mod function_slope;
 mod gather;
 mod last_axis;
+mod leaky_relu;
 mod loss;
 pub(crate) mod matmul;
 mod moving_average;

@@ -192,6 +192,8 @@ fn elementwise(
                 }
             }
             "cast" | "copy" | "broadcast_to" => a,
+            "leaky_relu" if a > 0.0 => a,
+            "leaky_relu" => a * f64::from(attrs.get("negative_slope").unwrap_or(0.01f32)),
             "gelu" if attrs.has("approximate") => {
                 0.5 * a
                     * (1.0
