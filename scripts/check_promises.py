@@ -40,12 +40,17 @@ def plain(markup: str) -> str:
     markup = re.sub(r'<a href="#" class="tooltip".*?</a>', "", markup)
     markup = re.sub(r"<summary.*?</summary>", "", markup).replace("<div", " <div")
     text = " ".join(html.unescape(re.sub(r"<[^>]*>", "", markup)).split())
+    text = text.replace("#[non_exhaustive]", "#[non_exhaustive] ")
     return text.replace("( ", "(").replace(", )", ")").replace(", }", " }").rstrip(",")
+
+
+def without_value(code: str) -> str:
+    return re.sub(r"^(pub const [A-Z_0-9]+: .*?)( = .*|;)$", r"\1", code)
 
 
 def members(page: str, start: str) -> Iterator[tuple[str, str]]:
     """The id and the signature of each member in the section that has this id."""
-    section = page.partition(f'<h2 id="{start}"')[2].partition('class="section-header"')[2]
+    section = page.partition(f'<h2 id="{start}"')[2]
     section = re.split(r'<h2 id="[\w-]+" class="[\w ]*section-header"', section)[0]
     pattern = r'<section id="([^"]+)".*?<h[34] class="code-header">(.*?)</h[34]>'
     for name, code in re.findall(pattern, section, re.DOTALL):
@@ -67,15 +72,15 @@ def item(page: str) -> Iterator[str]:
         yield f"{head} {{ {'; '.join(required)} }}"
         yield from (code for _, code in members(page, "provided-methods"))
     elif whole.startswith("#[non_exhaustive]") or "/* private fields */" in whole:
-        yield head.partition("(")[0].removeprefix("#[non_exhaustive]")
+        yield head.partition("(")[0].removeprefix("#[non_exhaustive] ")
         yield from (code for _, code in members(page, "variants"))
         fields = re.findall(r'<span id="[\w.]*field\..*?<code>(.*?)</code>', page)
         yield from map(plain, fields)
     else:
-        yield whole.partition(" = ")[0] if whole.startswith("pub const") else whole
+        yield without_value(whole)
     for name, code in members(page, "implementations"):
         if not name.startswith("impl-"):
-            yield code.partition(" = ")[0]
+            yield without_value(code)
     for name, code in members(page, "trait-implementations"):
         is_api = name.startswith(("impl-", "associatedtype."))
         if is_api and "StructuralPartialEq" not in code:
@@ -88,7 +93,9 @@ def item(page: str) -> Iterator[str]:
 def library(target: Path) -> Iterator[str]:
     pages = target / "doc" / "isobit"
     # This list leaves out pages that an earlier build wrote.
-    for link in re.findall(r'<li><a href="([\w/]+\.\w+\.html)', (pages / "all.html").read_text()):
+    for link in re.findall(
+        r'<li><a href="([\w/]+\.\w+\.html)', (pages / "all.html").read_text()
+    ):
         path = re.sub(r"\w+\.(\w+)\.html", r"\1", link).replace("/", "::")
         lines = ["macro"] if "macro." in link else item((pages / link).read_text())
         yield from (f"{path}: {line}" for line in lines)
@@ -111,7 +118,9 @@ def command_line(target: Path) -> Iterator[str]:
             for option, rest in re.findall(options, run(f"{name} -h"), re.MULTILINE):
                 yield f"{name} {option}"
                 for choices in re.findall(r"\[possible values: (.*?)\]", rest):
-                    yield from (f"{name} {option} = {one}" for one in choices.split(", "))
+                    yield from (
+                        f"{name} {option} = {one}" for one in choices.split(", ")
+                    )
         for line in JSON_COMMANDS:
             result = json.loads(run(f"{line} --json"))
             keys = result[0] if isinstance(result, list) else result
@@ -126,7 +135,9 @@ def command_line(target: Path) -> Iterator[str]:
 
 def compare(path: Path, found: set[str], record: bool) -> Iterator[str]:
     recorded = set(path.read_text().splitlines())
-    yield from (f"{path.name}: released, and now gone: {x}" for x in sorted(recorded - found))
+    yield from (
+        f"{path.name}: released, and now gone: {x}" for x in sorted(recorded - found)
+    )
     if record:
         path.write_text("".join(f"{line}\n" for line in sorted(recorded | found)))
     else:
@@ -139,15 +150,21 @@ def frozen() -> Iterator[str]:
         if line.startswith("#"):
             continue
         digest, size, name = line.split(" ", 2)
-        start = (ROOT / name).read_bytes()[: int(size)] if (ROOT / name).exists() else b""
+        start = (
+            (ROOT / name).read_bytes()[: int(size)] if (ROOT / name).exists() else b""
+        )
         if hashlib.sha256(start).hexdigest() != digest:
             yield f"frozen.txt: {name} has changed since its release"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--record", action="store_true", help="add what is new to the lists")
-    parser.add_argument("--target", type=Path, default=ROOT / "target", help="cargo's folder")
+    parser.add_argument(
+        "--record", action="store_true", help="add what is new to the lists"
+    )
+    parser.add_argument(
+        "--target", type=Path, default=ROOT / "target", help="cargo's folder"
+    )
     options = parser.parse_args()
     target = options.target.resolve()
     faults = [
