@@ -1,7 +1,7 @@
 """Check that all that was released is still there, and all that is there is recorded.
 
-It compares the library's rustdoc pages, the command's help and JSON, and the frozen
-files with the lists in compatibility/. docs/stability.md says what those promise.
+It compares the library's rustdoc pages, the command's help and JSON, the C header and the
+frozen files with the lists in compatibility/. docs/stability.md says what those promise.
 Run `cargo doc --workspace --no-deps` and `cargo build` first.
 """
 
@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import html
 import json
+import os
 import re
 import subprocess
 import sys
@@ -20,13 +21,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 LISTS = ROOT / "compatibility"
 AUTO_TRAITS = re.compile(r"impl(<.*?>)? (Send|Sync) for ")
+KEYED_BY_MACHINE = (".devices", ".options", ".parts")
 TINY = "--model random:tiny"
 JSON_COMMANDS = [
     f"generate hi {TINY} --max-tokens 2 --receipt r.json",
     "verify r.json",
     f"logits hi {TINY} -o x.npy",
     "op exp x.npy -o y.npy",
-    f"train {TINY} --data {LISTS}/v1/training.jsonl --steps 1 --seq 8 -o tuned",
+    f"train {TINY} --data {LISTS}/v1/training.jsonl --steps 1 -o tuned --stats s",
     "conform --backend cpu --isa scalar --op relu",
     f"diff {TINY}",
     f"bench {TINY} --prefill 4 --decode 2",
@@ -71,6 +73,10 @@ def item(page: str) -> Iterator[str]:
         required = [code for _, code in members(page, "required-methods")]
         yield f"{head} {{ {'; '.join(required)} }}"
         yield from (code for _, code in members(page, "provided-methods"))
+        foreign = members(page, "foreign-impls")
+        yield from (code for name, code in foreign if name.startswith("impl-"))
+        if "<b>not</b>" not in page.partition('<h2 id="dyn-compatibility"')[2]:
+            yield "dyn compatible"
     elif whole.startswith("#[non_exhaustive]") or "/* private fields */" in whole:
         yield head.partition("(")[0].removeprefix("#[non_exhaustive] ")
         yield from (code for _, code in members(page, "variants"))
@@ -104,33 +110,74 @@ def library(target: Path) -> Iterator[str]:
     yield from (f"feature {name} is on" for name in manifest["features"]["default"])
 
 
+def json_fields(value: object, path: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for each in value:
+            yield from json_fields(each, f"{path}[]")
+    elif isinstance(value, dict) and not path.endswith(KEYED_BY_MACHINE):
+        for key, each in value.items():
+            yield f"{path}.{key}"
+            yield from json_fields(each, f"{path}.{key}")
+
+
+def flags(name: str, text: str) -> Iterator[str]:
+    """The usage line shows what is required."""
+    yield from re.findall(r"^Usage: isobit (.*)", text, re.MULTILINE)
+    pattern = r"^ +((?:-\w, )?--[\w-]+(?: \[?<.*?>\]?)?|[<\[][\w.]+[>\]])(.*)"
+    for option, rest in re.findall(pattern, text, re.MULTILINE):
+        yield " ".join([name, option, *re.findall(r"\[default: \S+\]", rest)])
+        for choices in re.findall(r"\[possible values: (.*?)\]", rest):
+            yield from (f"{name} {option} = {one}" for one in choices.split(", "))
+
+
+def ops(table: str) -> Iterator[str]:
+    """Kernels rely on an op's whole signature, and backends on the set of primitives."""
+    rows = [row.replace("`", "").split("|")[1:5] for row in table.splitlines()[2:]]
+    for name, inputs, attributes, kind in (map(str.strip, row) for row in rows):
+        yield f"op {name}: {kind}, inputs: {inputs}, attributes: {attributes or 'none'}"
+    yield "primitives: " + " ".join(row[0].strip() for row in rows if "prim" in row[3])
+
+
 def command_line(target: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
 
         def run(line: str) -> str:
-            command = [str(target / "debug" / "isobit"), *line.split()]
-            quiet = subprocess.DEVNULL
-            return subprocess.check_output(command, cwd=folder, text=True, stderr=quiet)
+            return subprocess.check_output(
+                [str(target / "debug" / "isobit"), *line.split()],
+                cwd=folder,
+                env={**os.environ, "ISOBIT_POWERCAP": folder},
+                text=True,
+                stderr=subprocess.DEVNULL,
+            )
 
         commands = run("--help").split("Commands:")[1].split("\n\n")[0]
         for name in re.findall(r"^  (?!help)(\w+)", commands, re.MULTILINE):
-            options = r"^ +((?:-\w, )?--[\w-]+(?: \[?<.*?>\]?)?|[<\[][\w.]+[>\]])(.*)"
-            for option, rest in re.findall(options, run(f"{name} -h"), re.MULTILINE):
-                yield f"{name} {option}"
-                for choices in re.findall(r"\[possible values: (.*?)\]", rest):
-                    yield from (
-                        f"{name} {option} = {one}" for one in choices.split(", ")
-                    )
+            yield from flags(name, run(f"{name} -h"))
         for line in JSON_COMMANDS:
             result = json.loads(run(f"{line} --json"))
-            keys = result[0] if isinstance(result, list) else result
-            yield from (f"{line.split()[0]} --json: {key}" for key in keys)
-        for row in run("devices --ops").splitlines()[2:]:
-            name, inputs, attributes, kind = (
-                cell.replace("`", "").strip() for cell in row.split("|")[1:5]
-            )
-            yield f"op {name}: {kind}, inputs: {inputs}"
-            yield from (f"op {name}: {attribute}" for attribute in attributes.split())
+            yield from json_fields(result, f"{line.split()[0]} --json: ")
+        stats = json.loads(Path(folder, "s").read_text())
+        yield from json_fields(stats, "train --stats: ")
+        yield from ops(run("devices --ops"))
+
+
+def header(path: Path) -> Iterator[str]:
+    """Each number, function type and field. A field's place fixes its offset."""
+    code = re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.DOTALL)
+    code = " ".join(code.split())
+    yield from re.findall(r"ISOBIT_\w+ = \d+|ISOBIT_ERROR_SIZE \d+", code)
+    yield from re.findall(r"typedef [^{;]*;|const IsobitPlugin \*.*?;", code)
+    yield from re.findall(r"static inline .*?\)", code)
+    for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", code):
+        fields = enumerate(body.split(";")[:-1])
+        yield from (f"{name}, field {place}:{field}" for place, field in fields)
+
+
+def c_abi() -> Iterator[str]:
+    today = set(header(ROOT / "plugin" / "include" / "isobit_plugin.h"))
+    for released in LISTS.glob("v*/isobit_plugin.h"):
+        gone = sorted(set(header(released)) - today)
+        yield from (f"isobit_plugin.h: released, and now gone: {x}" for x in gone)
 
 
 def compare(path: Path, found: set[str], record: bool) -> Iterator[str]:
@@ -170,6 +217,7 @@ def main() -> int:
     faults = [
         *compare(LISTS / "library.txt", set(library(target)), options.record),
         *compare(LISTS / "command-line.txt", set(command_line(target)), options.record),
+        *c_abi(),
         *frozen(),
     ]
     print("\n".join(faults) or "every promise is kept")

@@ -67,8 +67,8 @@ ane_real_models() {
 
 rust_example() {
     local plugin=target/debug/deps/libisobit_example_backend.so
-    scripts/check-gpu vault $isobit "device thread" --plugin $plugin
-    same_hash --plugin $plugin --backend vault
+    scripts/check-gpu vault-demo $isobit "device thread" --plugin $plugin
+    same_hash --plugin $plugin --backend vault-demo
 }
 
 # c_plugin SOURCE OUTPUT [FLAG...]: builds against the released header, as a plug-in in the wild was.

@@ -6,7 +6,7 @@
 //! | `options`, `device_options`, `single_op` | The options that several commands share |
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
-//! | `npy`, `output` | NumPy files, and writing to the terminal and to files |
+//! | `npy`, `output`, `paths` | NumPy files, the terminal, and the files that a user names |
 //! | `interrupt` | Ctrl-C |
 
 mod commands;
@@ -16,6 +16,7 @@ mod metering;
 mod npy;
 mod options;
 mod output;
+mod paths;
 mod single_op;
 #[cfg(feature = "cuda")]
 mod vendor;

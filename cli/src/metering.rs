@@ -1,4 +1,4 @@
-//! Joules and timelines, for the commands that run a model.
+//! Times, joules and timelines, for the commands that run a model.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,8 @@ use isobit::extend::Hardware;
 use isobit::{Device, Result};
 use serde_json::{Value, json};
 
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Energy")]
@@ -102,4 +103,10 @@ impl std::fmt::Display for Spent {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} a {}{}", self.each, self.unit, self.parts())
     }
+}
+
+/// Sorts some times or rates, and gives their median.
+pub(crate) fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }

@@ -8,7 +8,8 @@ use isobit::{DType, Error, Result, Tensor, TensorType};
 use isobit_files::Drafts;
 use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 /// Reads a file in either order and endianness. Floats wider than f32 round, with a note, and
 /// integers of any width become i32 if they fit.

@@ -19,9 +19,28 @@ pub struct Drafts {
     folders: Vec<NewFolder>,
 }
 
-/// Whether a path is a device or a pipe, such as `/dev/null`.
+/// Whether a path is a device, a pipe, or a link to our own stdout or stderr, such as `/dev/stdout`.
 pub fn is_stream(path: &Path) -> bool {
     path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
+        || standard_stream(path).is_some()
+}
+
+/// The shell may have pointed one at a file, which is then written from where the stream stands.
+#[cfg(unix)]
+fn standard_stream(path: &Path) -> Option<File> {
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::MetadataExt;
+    let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
+    let wanted = path.metadata().ok().filter(|_| path.is_symlink()).map(identity)?;
+    let streams =
+        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+    let mut streams = streams.into_iter().flatten().map(File::from);
+    streams.find(|stream| stream.metadata().is_ok_and(|own| identity(own) == wanted))
+}
+
+#[cfg(not(unix))]
+fn standard_stream(_: &Path) -> Option<File> {
+    None
 }
 
 /// Finds a bad path before the work is done, and leaves nothing behind.
@@ -49,7 +68,7 @@ fn draft_for(path: &Path) -> Result<(Temporary, File)> {
 impl Drafts {
     /// A file that `fill` writes. An [`Error`] of its own, wrapped by [`io::Error::other`], comes back as it was.
     ///
-    /// A link is replaced, not followed. A device or a pipe cannot be replaced, so it is written at once.
+    /// A link is replaced, not followed. A [stream](is_stream) cannot be replaced, so it is written at once.
     pub fn file(
         &mut self,
         path: &Path,
@@ -61,7 +80,8 @@ impl Drafts {
             fill(&mut writer).and_then(|()| writer.flush())
         };
         if is_stream(path) {
-            return File::create(path).and_then(|file| fill(&file)).map_err(failed);
+            let stream = standard_stream(path).map_or_else(|| File::create(path), Ok);
+            return stream.and_then(|file| fill(&file)).map_err(failed);
         }
         let (draft, file) = draft_for(path)?;
         // A private file stays private. Some file systems have no permissions to keep.

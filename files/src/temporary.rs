@@ -1,6 +1,6 @@
 //! Paths that are removed when they are dropped, or when the process is about to be stopped.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use isobit_core::{Error, Result};
 
 const SUFFIX: &str = ".partial";
+const RANDOM_LEN: usize = 6;
 
 /// A path, and how to remove it.
 type Entry = (PathBuf, fn(&Path));
@@ -73,19 +74,18 @@ impl Temporary {
         let mut live = live();
         for entry in folder.read_dir().into_iter().flatten().flatten() {
             let is_ours = entry.file_name().to_str().is_some_and(|name| is_draft(name, &prefix));
-            if is_ours && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+            let lock = is_ours.then(|| File::open(entry.path()));
+            if matches!(&lock, Some(Ok(file)) if file.try_lock().is_ok()) {
                 remove_all(&entry.path());
             }
         }
-        let (made, path) = tempfile::Builder::new()
+        let ((made, handle), path) = tempfile::Builder::new()
             .prefix(&prefix)
             .rand_bytes(RANDOM_LEN)
             .suffix(SUFFIX)
             .disable_cleanup(true)
-            .make_in(folder, make)?
+            .make_in(folder, |path| Ok((make(path)?, claim(path)?)))?
             .into_parts();
-        // Where there are no locks, no draft is ever taken for abandoned. On Windows one would bar our own writes.
-        let handle = File::open(&path).ok().filter(|file| cfg!(unix) && file.try_lock().is_ok());
         live.push((path.to_path_buf(), remove_all));
         Ok((Self { path: path.to_path_buf(), _handle: handle }, made))
     }
@@ -96,7 +96,15 @@ impl Temporary {
     }
 }
 
-const RANDOM_LEN: usize = 6;
+/// Locks a new draft. If another process swept it first, the error asks for another name.
+///
+/// Where there are no locks, no draft is ever taken for abandoned. On Windows a lock would bar our own writes.
+fn claim(path: &Path) -> io::Result<Option<File>> {
+    let handle = File::open(path).ok().filter(|_| cfg!(unix));
+    let is_taken =
+        matches!(handle.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock)));
+    if is_taken || !path.exists() { Err(io::ErrorKind::AlreadyExists.into()) } else { Ok(handle) }
+}
 
 fn is_draft(name: &str, prefix: &str) -> bool {
     let random = name.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(SUFFIX));

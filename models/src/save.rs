@@ -65,7 +65,7 @@ fn finite(path: &Path, name: &str, tensor: Tensor) -> Result<Tensor> {
 
 impl Model {
     /// Writes a Hugging Face folder with f32 weights, creating it if needed and replacing files of the same names.
-    /// After an error the folder is as it was.
+    /// No file is replaced until all are written.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (root, parameters) = (folder.as_ref(), &self.network().parameters);
         let mut drafts = Drafts::default();

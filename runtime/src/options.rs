@@ -23,6 +23,7 @@ impl CompileOptions {
     }
 
     /// Whether bounded kernels may run.
+    #[doc(hidden)]
     pub fn allows_bounded(&self) -> bool {
         self.allow_bounded
     }

@@ -93,6 +93,7 @@ impl Program {
     }
 
     /// [`Self::bind`], where `rename` gives the name in `state` for each name in the graph.
+    #[doc(hidden)]
     pub fn bind_renamed(&self, state: &State, rename: impl Fn(&str) -> String) -> Result<Instance> {
         Instance::new(self, state, &rename)
     }

@@ -6,8 +6,8 @@ use isobit::models::{Batch, Conversation, GenerateOptions, Model};
 use isobit::{Device, OpTime, Random, Result};
 use serde_json::{Value, json};
 
-use super::bench_op::{BenchOp, median};
-use crate::metering::{MeterArgs, Spent};
+use super::bench_op::BenchOp;
+use crate::metering::{MeterArgs, Spent, median};
 use crate::options::ModelArgs;
 use crate::output;
 
@@ -97,7 +97,7 @@ impl Phase {
 
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        output::expect_distinct(&[
+        crate::paths::expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("--trace", self.meter.trace_path()),
         ])?;

@@ -8,7 +8,7 @@ use isobit::{CompileOptions, Cost, DType, Device, Error, Random, Result, Tensor,
 use serde_json::json;
 
 use crate::device_options::DeviceArgs;
-use crate::metering::{MeterArgs, Spent};
+use crate::metering::{MeterArgs, Spent, median};
 use crate::output;
 use crate::single_op::{SingleOp, Workload};
 
@@ -38,11 +38,6 @@ pub(crate) struct BenchOp {
 
 /// Runs every copy once, and waits.
 pub(crate) type Runner = Box<dyn FnMut() -> Result<()>>;
-
-pub(super) fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
-}
 
 /// Floats are uniform in [-1, 1). Integers are zero, which is a valid index.
 pub(crate) fn ordinary(ty: TensorType) -> Result<Tensor> {

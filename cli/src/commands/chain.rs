@@ -7,7 +7,8 @@ use isobit::{DeviceOptions, Error, Result, Tensor};
 use serde_json::{Value, json};
 
 use crate::npy;
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 /// Run a folder of Core ML shards from `export coreml`, and time each step
 #[derive(clap::Args)]
@@ -53,7 +54,7 @@ fn is_finite(step: &ChainStep) -> bool {
 
 impl Chain {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        output::expect_distinct(&[
+        crate::paths::expect_distinct(&[
             ("--hidden", self.hidden.as_deref()),
             ("--output", self.output.as_deref()),
         ])?;

@@ -11,7 +11,8 @@ use serde_json::json;
 use crate::device_options::Tuning;
 use crate::npy;
 use crate::options::progress_bar;
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 /// Check every kernel against the reference
 #[derive(clap::Args)]
@@ -118,7 +119,7 @@ impl Conform {
         } else if self.sweep {
             return self.run_sweep();
         }
-        output::expect_distinct(&[
+        crate::paths::expect_distinct(&[
             ("--junit", self.junit.as_deref()),
             ("--html", self.html.as_deref()),
         ])?;

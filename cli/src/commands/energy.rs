@@ -8,7 +8,8 @@ use serde_json::json;
 
 use super::bench_op::ordinary;
 use crate::device_options::DeviceArgs;
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 /// Show a device's energy meters and idle power, or fit the estimate to them
 #[derive(clap::Args)]

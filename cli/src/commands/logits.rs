@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::npy;
 use crate::options::{ModelArgs, TokenArgs};
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 /// Write a model's f32 logits, [tokens, vocabulary], to a NumPy file
 #[derive(clap::Args)]
@@ -32,6 +33,10 @@ impl Logits {
         if !self.prompt.is_given() {
             return Err(Error::invalid("give a text or --tokens"));
         }
+        crate::paths::expect_distinct(&[
+            ("--model", Some(&self.model.source.model)),
+            ("-o", Some(&self.output)),
+        ])?;
         let (draft, model) = (OutputFile::new(&self.output)?, self.model.load()?);
         let tokens = self.prompt.ids(&model)?;
         let logits = model.logits(&tokens, self.chunk.unwrap_or(usize::MAX))?;

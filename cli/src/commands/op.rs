@@ -7,7 +7,8 @@ use serde_json::json;
 use crate::device_options::DeviceArgs;
 use crate::npy;
 use crate::options::Settings;
-use crate::output::{self, OutputFile};
+use crate::output;
+use crate::paths::OutputFile;
 
 /// Run one op on NumPy files: ground truth for kernel authors
 #[derive(clap::Args)]
@@ -50,7 +51,7 @@ impl Op {
             )));
         }
         let named: Vec<_> = self.output.iter().map(|path| ("-o", Some(path.as_path()))).collect();
-        output::expect_distinct(&named)?;
+        crate::paths::expect_distinct(&named)?;
         outputs
             .into_iter()
             .enumerate()

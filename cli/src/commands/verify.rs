@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::device_options::DeviceArgs;
 use crate::options::loading;
-use crate::output::{self, OutputFile};
+use crate::output;
 
 /// Recompute a receipt, and say whether it holds
 #[derive(clap::Args)]
@@ -93,14 +93,4 @@ impl Verify {
         output::note(format_args!("{device}: recomputing with {}", name.display()));
         Ok((receipt.verify(&model, data.as_deref())?, start.elapsed().as_secs_f64()))
     }
-}
-
-/// Where a receipt will go. It may replace another receipt, but nothing else, such as the model.
-pub(super) fn draft_receipt(path: &Path) -> Result<OutputFile> {
-    if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
-        && Receipt::read(path).is_err()
-    {
-        return Err(Error::io(path, "exists and is not a receipt; give --receipt another file"));
-    }
-    OutputFile::new(path)
 }

@@ -236,3 +236,21 @@ fn ctrl_c_does_not_overwrite_an_earlier_run() {
     interrupt(start(folder.path(), &line), libc::SIGINT, || has_logged(folder.path()));
     assert!(tree(&folder.path().join("tuned")) == before);
 }
+
+#[test]
+fn ctrl_c_does_not_cut_short_the_last_checkpoint() {
+    let (folder, line) = (folder(), format!("{TINY} --steps 1 -o tuned --receipt pipe"));
+    // The receipt waits for a reader, so the run cannot end first.
+    assert!(Command::new("mkfifo").arg(folder.path().join("pipe")).status().unwrap().success());
+    let tuned = folder.path().join("tuned");
+    let is_writing = || {
+        tuned
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|file| file.metadata().is_ok_and(|file| file.len() > 0))
+    };
+    interrupt(start(folder.path(), &line), libc::SIGINT, is_writing);
+    assert!(isobit::train::Checkpoint::open(tuned.join("checkpoint.isobit")).is_ok());
+}

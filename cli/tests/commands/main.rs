@@ -3,6 +3,7 @@
 mod endings;
 mod energy;
 mod help;
+mod paths;
 mod prompts;
 mod receipts;
 mod released;

@@ -21,14 +21,15 @@ fn the_rust_example_gives_cpus_hash() {
         vault(),
         "generate hello --model random:tiny --temperature 0.8 --top-p 0.9 --max-tokens 12",
     );
-    let [ours, theirs] = ["vault --option memory=512", "cpu"]
+    let [ours, theirs] = ["vault-demo --option memory=512", "cpu"]
         .map(|backend| folder.json(&format!("{line} --backend {backend}"), 0));
     assert!(ours["hash"].is_string() && ours["hash"] == theirs["hash"]);
     folder.expect_error(
-        &format!("{line} --plugin plugin.so --backend vault --option size=1"),
+        &format!("{line} --plugin plugin.so --backend vault-demo --option size=1"),
         "there is no option `size`",
     );
-    folder.expect_error(&format!("{line} --backend vault"), "there is no backend `vault`");
+    folder
+        .expect_error(&format!("{line} --backend vault-demo"), "there is no backend `vault-demo`");
 }
 
 #[test]

@@ -20,7 +20,9 @@ pub(crate) fn check(device: &Device, reference: &Device, seed: u64) -> Verdict<u
     let inputs = (0..THREADS).map(|_| draw.floats(&SHAPE)).collect::<Result<Vec<_>>>()?;
     let expected = inputs.iter().map(|x| steps(&expected, x)).collect::<Result<Vec<_>>>()?;
 
+    let start = std::sync::Barrier::new(THREADS);
     let work = |x: &Tensor, expected: &[Tensor]| {
+        start.wait();
         expect_bits("overlap", &steps(&shared, x)?, expected)?;
         expect_bits("overlap", &steps(&device.compile(&graph)?, x)?, expected)
     };

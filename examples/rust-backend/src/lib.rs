@@ -1,4 +1,4 @@
-//! `vault`: a whole isobit backend, written against the public API, to copy from.
+//! `vault-demo`: a whole isobit backend, written against the public API, to copy from.
 //!
 //! It has the shape of an accelerator's backend. A thread stands in for the device and owns all its
 //! memory, and the host reaches it only through a command queue. It has an exact kernel for each
@@ -10,7 +10,7 @@
 //! use isobit::{Device, DeviceOptions};
 //! use isobit_example_backend as _;
 //!
-//! let device = Device::open_with("vault", &DeviceOptions::new().with("memory", 64))?;
+//! let device = Device::open_with("vault-demo", &DeviceOptions::new().with("memory", 64))?;
 //! # Ok::<(), isobit::Error>(())
 //! ```
 //!
@@ -35,9 +35,9 @@ use std::sync::Arc;
 use isobit::extend::{Backend, Driver, Kernel, register_backend};
 use isobit::{DeviceOptions, Error, Result};
 
-const NAME: &str = "vault";
+const NAME: &str = "vault-demo";
 
-/// The `vault` backend.
+/// The `vault-demo` backend.
 #[derive(Clone, Copy, Debug)]
 pub struct Vault;
 

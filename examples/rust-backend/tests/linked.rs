@@ -1,4 +1,4 @@
-//! The backend as a program gets it: by linking the crate, and asking for `vault` by name.
+//! The backend as a program gets it: by linking the crate, and asking for `vault-demo` by name.
 
 use isobit::conformance::Suite;
 use isobit::models::{GenerateOptions, Message, Model};
@@ -7,20 +7,20 @@ use isobit::{Attrs, Device, DeviceOptions, ErrorKind, Hash, Result, Sampling, Te
 use isobit_example_backend as _;
 
 fn open(option: &str, value: &str) -> Result<Device> {
-    Device::open_with("vault", &DeviceOptions::new().with(option, value))
+    Device::open_with("vault-demo", &DeviceOptions::new().with(option, value))
 }
 
 #[test]
 #[ignore = "slow; scripts/matrix runs the same suite on the plug-in"]
 fn it_conforms() -> Result<()> {
-    let report = Suite::new().backend("vault").run()?;
+    let report = Suite::new().backend("vault-demo").run()?;
     assert!(report.is_complete_pass(), "{report}");
     Ok(())
 }
 
 #[test]
 fn it_gives_the_contracts_pinned_hashes() -> Result<()> {
-    let report = Suite::new().backend("vault").case("pinned-hashes").run()?;
+    let report = Suite::new().backend("vault-demo").case("pinned-hashes").run()?;
     assert!(report.is_complete_pass(), "{report}");
     Ok(())
 }
@@ -36,7 +36,7 @@ fn a_model_generates_the_bits_that_it_does_on_cpu() -> Result<()> {
         reply.text()?;
         Ok(reply.hash().expect("hashing was asked for"))
     };
-    assert_eq!(generate("vault")?, generate("cpu")?);
+    assert_eq!(generate("vault-demo")?, generate("cpu")?);
     Ok(())
 }
 

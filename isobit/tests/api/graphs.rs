@@ -235,3 +235,20 @@ fn sampling_follows_temperature_then_top_k_then_top_p() -> Result<()> {
     }
     Ok(())
 }
+
+/// The hash was computed in Python, from the layout on the contract page.
+#[test]
+fn a_rewritten_graph_has_the_hash_that_the_contract_gives() -> Result<()> {
+    let mut g = Graph::new();
+    let (x, state) = (g.input("x", DType::F32, [2, 3])?, g.state("s", DType::F32, [2, 3])?);
+    let two = g.scalar(2.0);
+    let doubled = g.mul(x, two)?;
+    let y = g.softmax(doubled, 0)?;
+    g.output("y", y)?;
+    g.assign(state, y)?;
+    assert_eq!(
+        g.hash()?.to_string(),
+        "3b491f4a9af34b92796c4fb58213b13317ffbe7723982c1bea0f1c07451d6d77"
+    );
+    Ok(())
+}

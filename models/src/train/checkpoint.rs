@@ -29,6 +29,7 @@ struct Versions {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Header {
     format: u32,
     contract: u32,

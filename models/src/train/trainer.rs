@@ -29,6 +29,7 @@ pub struct Trainer {
 
 /// What a receipt needs to know of a run, from its first step.
 #[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct History {
     /// The files that it started from, if it started from files.
     pub(crate) model: Option<ModelFiles>,

@@ -48,7 +48,7 @@ pub(crate) struct Generate {
 
 impl Generate {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        output::expect_distinct(&[
+        crate::paths::expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("--prompts", self.prompts.as_deref()),
             ("--receipt", self.receipt.as_deref()),
@@ -70,7 +70,8 @@ impl Generate {
 
     fn run_one(&self) -> Result<()> {
         self.request.check()?;
-        let draft = self.receipt.as_deref().map(super::verify::draft_receipt).transpose()?;
+        let draft =
+            self.receipt.as_deref().map(crate::paths::OutputFile::for_receipt).transpose()?;
         let model = self.load([&self.request].into_iter())?;
         let ((text, prompt), mut conversation) =
             (self.request.encode(&model)?, model.conversation());

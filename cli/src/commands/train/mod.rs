@@ -23,9 +23,8 @@ use serde_json::json;
 use self::progress::Progress;
 use self::settings::RunSettings;
 use self::stats::StatsLog;
-use super::bench_op::median;
 use crate::interrupt::{self, Deferral};
-use crate::metering::{MeterArgs, Spent};
+use crate::metering::{MeterArgs, Spent, median};
 use crate::options::ModelArgs;
 use crate::output;
 
@@ -33,8 +32,8 @@ const CHECKPOINT: &str = "checkpoint.isobit";
 
 /// Fine-tune a model on a text or JSON Lines file
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  isobit train --data notes.txt --steps 100 -o tuned\n  \
-isobit train --data notes.txt --steps 200 -o tuned --resume --backend wgpu")]
+#[command(after_help = "Examples:\n  isobit train --data notes.txt --steps 10 -o tuned\n  \
+isobit train --data notes.txt --steps 20 -o tuned --resume")]
 pub(crate) struct Train {
     /// UTF-8 text, or a .jsonl file of `text`, `messages`, `prompt` and `completion`, or `input_ids`
     #[arg(long, value_name = "F")]
@@ -113,7 +112,9 @@ impl Train {
             (self.output.join(CHECKPOINT), [("data", &*data_hash), ("order", &*order)]);
         let done = trainer.losses().len();
         let _lock = self.claim_output()?;
-        let draft = self.receipt.as_deref().map(super::verify::draft_receipt).transpose()?;
+        let draft =
+            self.receipt.as_deref().map(crate::paths::OutputFile::for_receipt).transpose()?;
+        let device = self.meter.prepare(trainer.model().device().clone())?;
         let mut log = self
             .stats
             .as_deref()
@@ -123,7 +124,7 @@ impl Train {
 
         let (mut progress, mut seconds, mut is_idle) =
             (Progress::new(done, steps), Vec::new(), false);
-        let device = self.meter.prepare(trainer.model().device().clone())?;
+
         let (trace, recording) = (self.meter.trace(&device)?, self.meter.record(&device)?);
         // Whoever stops a run that overwrites may want the old checkpoint, so an interruption never replaces that.
         let defer = || {
@@ -153,12 +154,12 @@ impl Train {
                 deferral.get_or_insert_with(defer);
             }
         }
-        let signal = deferral.and_then(Deferral::take);
+
         let (spent, trace) =
             (Spent::of(recording, seconds.len(), "step"), trace.map(Recording::finish));
         drop(progress);
         let hash = trainer.save_checkpoint(&path, &notes)?;
-        if let Some(signal) = signal {
+        if let Some(signal) = deferral.and_then(Deferral::take) {
             let step = trainer.losses().len();
             output::note(format_args!(
                 "saved step {step} in {}; go on with --resume",

@@ -1,14 +1,14 @@
 //! The files that a run reads and writes, and keeping it from losing any.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use isobit::train::Checkpoint;
 use isobit::{Error, Result};
 use isobit_files::NewFolder;
 
 use super::{CHECKPOINT, Train};
-use crate::output;
+use crate::paths::{expect_distinct, is_model_file, is_same};
 
 impl Train {
     /// The file that `--resume` means.
@@ -48,33 +48,34 @@ impl Train {
             ("--trace", self.meter.trace_path()),
         ] {
             let Some(path) = path else { continue };
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if is_same_file(path, &self.data) {
+
+            if is_same(path, &self.data) {
                 return Err(Error::io(
                     path,
                     format!("is the training data; give {flag} another file"),
                 ));
-            } else if is_model_file(&name) || name == CHECKPOINT {
+            } else if is_model_file(path) || path.ends_with(CHECKPOINT) {
                 return Err(Error::io(
                     path,
                     format!("has the name of a model's file; give {flag} another"),
                 ));
             }
         }
-        output::expect_distinct(&[
+        expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
+            ("--resume", self.resumed_path().as_deref()),
             ("--stats", self.stats.as_deref()),
             ("--receipt", self.receipt.as_deref()),
             ("--trace", self.meter.trace_path()),
         ])?;
-        if self.receipt.is_some() && is_same_file(&self.model.source.model, &self.output) {
+        if self.receipt.is_some() && is_same(&self.model.source.model, &self.output) {
             return Err(Error::io(
                 &self.output,
                 "holds the model that verifying the receipt needs; choose another folder",
             ));
         }
         let own = self.output.join(CHECKPOINT);
-        if self.overwrite || self.resumed_path().is_some_and(|path| is_same_file(&path, &own)) {
+        if self.overwrite || self.resumed_path().is_some_and(|path| is_same(&path, &own)) {
             return Ok(());
         }
         if own.exists() {
@@ -84,7 +85,7 @@ impl Train {
             ));
         }
         let mut entries = std::fs::read_dir(&self.output).into_iter().flatten().flatten();
-        match entries.find(|entry| is_model_file(&entry.file_name().to_string_lossy())) {
+        match entries.find(|entry| is_model_file(&entry.path())) {
             Some(entry) => Err(Error::io(
                 &entry.path(),
                 "is in the way; choose another folder, or use --overwrite",
@@ -106,14 +107,4 @@ impl Train {
             _ => Ok((folder, created)),
         }
     }
-}
-
-fn is_model_file(name: &str) -> bool {
-    let parts =
-        ["config.json", "tokenizer.json", "tokens_map.json", "chat_template.jinja", ".safetensors"];
-    parts.iter().any(|part| name.ends_with(part))
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }

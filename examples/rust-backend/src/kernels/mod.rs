@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_panic_fails_its_step_and_the_device_goes_on() -> Result<()> {
-        let device = Device::open("vault")?;
+        let device = Device::open("vault-demo")?;
         let eval = |op| device.eval(op, &[Tensor::scalar(1.0f32)], &Attrs::new());
         let error = eval("relu").unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Device);
