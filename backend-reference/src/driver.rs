@@ -30,6 +30,10 @@ impl Kernel for Primitive {
         self.0
     }
 
+    fn priority(&self) -> i32 {
+        0
+    }
+
     fn lower(&self, _: &Site<'_>) -> Result<Lowering> {
         Ok(Lowering::new(*self))
     }

@@ -19,3 +19,5 @@ mod elementwise;
 mod movement;
 mod order;
 mod sum;
+
+pub use sum::sum;

@@ -5,7 +5,8 @@ use isobit_ops::{SUM_BLOCK, SUM_LANES};
 
 use crate::driver::{Operands, Primitive};
 
-pub(crate) fn sum(values: &[f32]) -> f32 {
+/// The bits of the op `sum` on one row. Adding in order gives others.
+pub fn sum(values: &[f32]) -> f32 {
     if values.len() > SUM_BLOCK {
         return sum(&values.chunks(SUM_BLOCK).map(sum).collect::<Vec<_>>());
     }

@@ -61,7 +61,19 @@ enum Command {
 
 fn main() -> ExitCode {
     interrupt::watch();
-    let result = match Cli::parse().command {
+    run().unwrap_or_else(|error| {
+        output::note(format_args!("error: {error}"));
+        ExitCode::from(2)
+    })
+}
+
+fn run() -> isobit::Result<ExitCode> {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(wrong) if wrong.use_stderr() => wrong.exit(),
+        Err(help) => return output::is_read(help.print()).map(|_| ExitCode::SUCCESS),
+    };
+    match command {
         Command::Generate(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Train(command) => command.run(),
@@ -76,9 +88,5 @@ fn main() -> ExitCode {
         Command::Chain(command) => command.run(),
         Command::Devices(command) => command.run(),
         Command::Completions(command) => command.run(),
-    };
-    result.unwrap_or_else(|error| {
-        output::note(format_args!("error: {error}"));
-        ExitCode::from(2)
-    })
+    }
 }

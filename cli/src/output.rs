@@ -9,7 +9,12 @@ use isobit::{Error, Result};
 /// Writes a result to stdout at once. Gives false if the reader has gone, as after `| head`.
 pub(crate) fn print(text: impl Display) -> Result<bool> {
     let mut stdout = std::io::stdout().lock();
-    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+    is_read(write!(stdout, "{text}").and_then(|()| stdout.flush()))
+}
+
+/// What a write to stdout means.
+pub(crate) fn is_read(written: std::io::Result<()>) -> Result<bool> {
+    match written {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(Error::io(Path::new("stdout"), error)),

@@ -17,9 +17,10 @@ pub trait Kernel: Send + Sync {
     /// The name of the op that it computes.
     fn op(&self) -> &str;
 
-    /// Among kernels that accept a node, the highest priority wins, then the first name.
+    /// Among kernels that accept a node, the highest priority wins, then the first name. The default, 10, is above
+    /// every built-in kernel's.
     fn priority(&self) -> i32 {
-        0
+        10
     }
 
     /// What it promises about its results.

@@ -122,8 +122,9 @@ pub mod extend {
         };
     }
 
-    /// The contract's functions on one value, for exact kernels. The platform's own give other bits.
+    /// The contract's functions, for exact kernels. The platform's own give other bits.
     pub mod math {
+        pub use isobit_backend_reference::sum;
         pub use isobit_ops::functions::math::{cos, erf, exp, fma, log, sigmoid, sin, tanh};
     }
 

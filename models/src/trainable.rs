@@ -80,6 +80,6 @@ impl Model {
 
 fn live(network: &Network, device: &Device) -> Result<Network> {
     let (state, names) = (State::new(device), network.parameters.names());
-    names.iter().try_for_each(|name| state.set(name, &network.parameters.widened(name)?))?;
+    names.iter().try_for_each(|name| state.insert(name, &network.parameters.widened(name)?))?;
     Network::new(network.config.clone(), Parameters::Live(state, names), network.context)
 }

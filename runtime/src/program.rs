@@ -106,7 +106,11 @@ impl Program {
     /// Runs one step on a new instance, and gives the outputs in the order that they were declared.
     pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<Vec<Tensor>> {
         let mut instance = self.instance()?;
-        inputs.iter().try_for_each(|(name, tensor)| instance.set(name, tensor))?;
+        let mut given = std::collections::HashSet::new();
+        for (name, tensor) in inputs {
+            isobit_core::ensure!(given.insert(name), "input `{name}` is given twice");
+            instance.set(name, tensor)?;
+        }
         instance.step()?;
         instance.outputs()
     }

@@ -69,8 +69,13 @@ impl State {
         unsafe { region.tensor(ty) }
     }
 
-    /// Copies a tensor to the device, adding it if the name is new.
+    /// Replaces a tensor's elements. It is an error if no tensor has that name.
     pub fn set(&self, name: &str, tensor: &Tensor) -> Result<()> {
+        self.ty(name).and_then(|_| self.insert(name, tensor))
+    }
+
+    /// [`Self::set`], adding the tensor if the name is new, as it is before a program is bound.
+    pub fn insert(&self, name: &str, tensor: &Tensor) -> Result<()> {
         let layer = self.layer(name);
         let mut tensors = lock(&layer.tensors);
         let region = self.region_in(&mut tensors, name, tensor.ty())?;

@@ -110,6 +110,10 @@ impl Kernel for Rule {
     }
 
     /// Chips differ in their accumulators and their subnormals, so this claims the least.
+    fn priority(&self) -> i32 {
+        0
+    }
+
     fn grade(&self) -> Grade {
         Grade::Bounded(Precision::uniform(FloatFormat::F16).flushing())
     }

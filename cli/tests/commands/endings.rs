@@ -161,7 +161,7 @@ fn a_closed_pipe_changes_no_exit_code_and_no_file() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_full_stdout_is_an_error() {
-    for line in ["devices", "completions zsh", "generate hi --model random:tiny"] {
+    for line in ["--help", "devices", "completions zsh", "generate hi --model random:tiny"] {
         let full = std::fs::File::create("/dev/full").unwrap();
         let output = command(Path::new("."), line).stdout(full).output().unwrap();
         expect_error(line, &output, "stdout: No space left");

@@ -147,7 +147,7 @@ fn bad_requests_are_refused_before_anything_is_lost() {
         ("--steps 5 -o new --clip lots", "`auto`"),
         ("--steps 5 -o new --group 0", "a group"),
         ("--steps 5 -o new --stats training.jsonl", "is the training data"),
-        ("--steps 5 -o new --stats other.txt", "something other than this run's statistics"),
+        ("--steps 5 -o new --stats other.txt", "is not the log of a run"),
     ] {
         expect_exit(folder.path(), &format!("{TINY} {flags}"), 2, words);
     }

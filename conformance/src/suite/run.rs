@@ -118,8 +118,15 @@ impl<'a> Run<'a> {
                 .registry
                 .kernels()
                 .iter()
-                .any(|kernel| kernel.id() == *id && on_a_target(kernel.backend()));
-            ensure!(found, "the backends being checked have no kernel `{id}`");
+                .find(|kernel| kernel.id() == *id && on_a_target(kernel.backend()));
+            let Some(kernel) = found else {
+                return Err(Error::invalid(format!(
+                    "the backends being checked have no kernel `{id}`; an id is backend/name, and a kernel that is linked into another program is checked there, with `Suite`"
+                )));
+            };
+            let op = self.registry.op(kernel.op()).map_err(|error| error.about(id))?;
+            let is_seen = matches!(op.kind(), OpKind::Primitive | OpKind::Composite);
+            ensure!(is_seen, "{id}: no node is ever a `{}`", op.name());
         }
         for name in &self.suite.cases {
             let checks = DEVICE_CHECKS.map(|(name, _)| name);

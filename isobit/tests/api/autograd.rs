@@ -211,9 +211,11 @@ fn updating_many_tensors_takes_memory_for_few() -> Result<()> {
 #[test]
 fn an_extended_state_shares_its_base_and_keeps_its_own() -> Result<()> {
     let base = State::new(&cpu());
-    base.set("shared", &Tensor::scalar(1))?;
+    base.insert("shared", &Tensor::scalar(1))?;
     let (first, second) = (base.extended()?, base.extended()?);
-    first.set("shared", &Tensor::scalar(2)).and_then(|()| first.set("own", &Tensor::scalar(3)))?;
+    first
+        .insert("shared", &Tensor::scalar(2))
+        .and_then(|()| first.set("own", &Tensor::scalar(3)))?;
     assert_eq!(
         (second.get("shared")?, first.names()),
         (Tensor::scalar(2), vec!["own".into(), "shared".into()])

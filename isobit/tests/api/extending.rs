@@ -2,9 +2,7 @@
 
 use isobit::conformance::{Cases, Example, Suite, first_divergence};
 use isobit::extend::cpu::Work;
-use isobit::extend::{
-    Call, FloatFormat, Grade, Kernel, Lowering, Op, OpKind, Precision, Registry, Site,
-};
+use isobit::extend::{Call, FloatFormat, Grade, Kernel, Lowering, Op, Precision, Registry, Site};
 use isobit::models::{Model, ModelOptions};
 use isobit::{CompileOptions, Device, DeviceOptions, Graph, Ops, Result, TensorType, Value};
 
@@ -13,10 +11,6 @@ struct Cube;
 impl Op for Cube {
     fn name(&self) -> &str {
         "cube"
-    }
-
-    fn kind(&self) -> OpKind {
-        OpKind::Composite
     }
 
     fn arity(&self) -> std::ops::RangeInclusive<usize> {
@@ -47,10 +41,6 @@ impl Kernel for Map {
 
     fn op(&self) -> &str {
         self.0
-    }
-
-    fn priority(&self) -> i32 {
-        10
     }
 
     fn grade(&self) -> Grade {
@@ -86,7 +76,12 @@ fn no_built_in_name_is_of_a_kind_that_is_left_to_users() -> Result<()> {
         !ops.chain(registry.backends().map(|backend| backend.name()))
             .any(|name| name.contains('-'))
     );
-    assert!(registry.kernels().iter().all(|kernel| kernel.name().starts_with(kernel.op())));
+    assert!(
+        registry
+            .kernels()
+            .iter()
+            .all(|kernel| kernel.name().starts_with(kernel.op()) && kernel.priority() < 10)
+    );
     Ok(())
 }
 
@@ -103,6 +98,19 @@ fn the_functions_for_kernels_give_the_bits_of_their_ops() -> Result<()> {
         let y =
             isobit::Tensor::new([x.len()], &x.iter().map(|&x| function(x)).collect::<Vec<_>>())?;
         assert_eq!(reference.eval(op, &inputs, &isobit::Attrs::new())?, [y], "{op}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_kernel_that_is_asked_for_but_can_never_run_is_an_error() -> Result<()> {
+    for (op, id, words) in [
+        ("rmsnorm", "cpu/mine", "there is no op `rmsnorm`"),
+        ("greater", "cpu/mine", "no node is ever a `greater`"),
+        ("relu", "mine", "an id is backend/name"),
+    ] {
+        let suite = Suite::new().registry(registry_with(Map(op, Grade::Exact, |x| x))?);
+        crate::assert_error(suite.backend("cpu").kernel("cpu/neg").kernel(id).run(), words);
     }
     Ok(())
 }

@@ -118,6 +118,7 @@ fn states_change_at_once() -> Result<()> {
     let (a, b) = (g.state("a", DType::I32, [])?, g.state("b", DType::I32, [])?);
     g.assign(a, b).and_then(|()| g.assign(b, a)).and_then(|()| g.output("old a", a))?;
     let mut instance = cpu().compile(&g)?.instance()?;
+    assert_error(instance.state().set("A", &Tensor::scalar(7)), "there is no state `A`");
     instance.state().set("a", &Tensor::scalar(7))?;
     instance.step()?;
     assert_eq!(
@@ -250,5 +251,13 @@ fn a_rewritten_graph_has_the_hash_that_the_contract_gives() -> Result<()> {
         g.hash()?.to_string(),
         "3b491f4a9af34b92796c4fb58213b13317ffbe7723982c1bea0f1c07451d6d77"
     );
+    Ok(())
+}
+
+#[test]
+fn an_input_that_is_given_twice_is_refused() -> Result<()> {
+    let (mut g, x) = (Graph::new(), Tensor::scalar(1));
+    g.input("x", DType::I32, [])?;
+    assert_error(cpu().compile(&g)?.run(&[("x", &x), ("x", &x)]), "input `x` is given twice");
     Ok(())
 }

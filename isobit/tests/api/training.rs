@@ -235,9 +235,9 @@ fn state_that_would_be_shared_by_accident_is_refused() -> Result<()> {
     let (options, weights) = (TrainOptions::new().batch(1).tokens(2), policy.weights().unwrap());
     let trainer = Trainer::new(&policy, &options)?;
     let before = trainer.hash()?;
-    weights.set("stray", &Tensor::scalar(1))?;
+    weights.insert("stray", &Tensor::scalar(1))?;
     assert_eq!(trainer.hash()?, before);
-    weights.set("optimizer.steps", &Tensor::scalar(1))?;
+    weights.insert("optimizer.steps", &Tensor::scalar(1))?;
     assert_error(Trainer::new(&policy, &options), "already hold `optimizer.steps`");
     Ok(())
 }

@@ -40,7 +40,7 @@ impl<'a> StatsLog<'a> {
             if kept == 0 && !bytes.is_empty() && !overwrite {
                 return Err(Error::io(
                     path,
-                    "holds something other than this run's statistics; give --stats another file, or use --overwrite",
+                    "is not empty, and is not the log of a run that is being resumed; give --stats another file, or use --overwrite",
                 ));
             }
             file.set_len(kept as u64).map_err(failed)?;
