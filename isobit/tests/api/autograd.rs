@@ -214,8 +214,8 @@ fn an_extended_state_shares_its_base_and_keeps_its_own() -> Result<()> {
     base.insert("shared", &Tensor::scalar(1))?;
     let (first, second) = (base.extended()?, base.extended()?);
     first
-        .insert("shared", &Tensor::scalar(2))
-        .and_then(|()| first.set("own", &Tensor::scalar(3)))?;
+        .set("shared", &Tensor::scalar(2))
+        .and_then(|()| first.insert("own", &Tensor::scalar(3)))?;
     assert_eq!(
         (second.get("shared")?, first.names()),
         (Tensor::scalar(2), vec!["own".into(), "shared".into()])
