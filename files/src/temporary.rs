@@ -50,7 +50,7 @@ pub struct Temporary {
 }
 
 impl Temporary {
-    /// A private folder among the system's temporary files.
+    /// A folder among the system's temporary files.
     pub fn folder() -> Result<Self> {
         let mut live = live();
         let folder =
