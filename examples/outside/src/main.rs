@@ -19,8 +19,6 @@ impl Op for Truncate {
         "my-truncate"
     }
 
-    
-
     fn arity(&self) -> RangeInclusive<usize> {
         1..=1
     }
