@@ -12,11 +12,16 @@ use crate::{NewFolder, Temporary};
 /// Changes that take effect at [`Self::commit`]. Dropping them before that leaves everything as it was.
 #[derive(Debug, Default)]
 pub struct Drafts {
-    /// Each draft, and where it goes.
-    moves: Vec<(Temporary, PathBuf)>,
-    removals: Vec<PathBuf>,
+    changes: Vec<Change>,
+    drafts: Vec<Temporary>,
     /// Dropped last, when the drafts in them have gone.
     folders: Vec<NewFolder>,
+}
+
+#[derive(Debug)]
+enum Change {
+    Move { from: PathBuf, to: PathBuf },
+    Remove(PathBuf),
 }
 
 /// Whether a path is a device, a pipe, or a link to our own stdout or stderr, such as `/dev/stdout`.
@@ -87,7 +92,8 @@ impl Drafts {
         // A private file stays private. Some file systems have no permissions to keep.
         let _ = path.metadata().and_then(|old| file.set_permissions(old.permissions()));
         fill(&file).and_then(|()| file.sync_all()).map_err(failed)?;
-        self.moves.push((draft, path.into()));
+        self.rename(draft.path(), path);
+        self.drafts.push(draft);
         Ok(())
     }
 
@@ -103,23 +109,37 @@ impl Drafts {
         let made = Temporary::beside(&folder.join("isobit"), |path| std::fs::create_dir(path));
         let (draft, ()) = made.map_err(|error| Error::io(folder, error))?;
         let path = draft.path().into();
-        self.moves.push((draft, folder.into()));
+        self.rename(draft.path(), folder);
+        self.drafts.push(draft);
         Ok(path)
+    }
+
+    /// A file to move, which is whole already.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        self.changes.push(Change::Move { from: from.into(), to: to.into() });
     }
 
     /// A file to remove, if it exists.
     pub fn remove(&mut self, path: &Path) {
-        self.removals.push(path.into());
+        self.changes.push(Change::Remove(path.into()));
     }
 
-    /// Makes the changes, in the order given, with removals last. [`abandon`](crate::abandon) waits for all of them.
+    /// Makes the changes in the order given, so a kill leaves only the first few made. [`abandon`](crate::abandon)
+    /// waits for all of them.
     pub fn commit(self) -> Result<()> {
         let _whole = live();
-        self.moves.iter().try_for_each(|(draft, path)| merge(draft.path(), path))?;
-        self.removals.iter().try_for_each(|path| match std::fs::remove_file(path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::io(path, error)),
-            _ => Ok(()),
+        self.changes.iter().try_for_each(|change| match change {
+            Change::Move { from, to } => merge(from, to),
+            Change::Remove(path) => remove(path),
         })
+    }
+}
+
+/// Removes a file, if it exists.
+pub fn remove(path: &Path) -> Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::io(path, error)),
+        _ => Ok(()),
     }
 }
 
@@ -130,8 +150,10 @@ fn merge(from: &Path, to: &Path) -> Result<()> {
     }
     let names = from.read_dir().and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect());
     let mut names: Vec<_> = names.map_err(failed)?;
-    // A manifest moves last, so even after a kill, a folder that has one is whole.
-    names.sort_by_key(|name| Path::new(name).extension().is_some_and(|kind| kind == "json"));
+    // A manifest or a list of launches moves last, so even after a kill, all that it names is there.
+    names.sort_by_key(|name| {
+        Path::new(name).extension().is_some_and(|kind| kind == "json" || kind == "txt")
+    });
     names.iter().try_for_each(|name| merge(&from.join(name), &to.join(name)))
 }
 

@@ -138,6 +138,11 @@ impl NewFolder {
         drop(live);
         created.map_err(failed).map(|()| new)
     }
+
+    /// Leaves the folders in place, for another process that has begun to use them.
+    pub(crate) fn keep(self) {
+        live().retain(|(path, _)| !self.0.contains(path));
+    }
 }
 
 impl Drop for NewFolder {

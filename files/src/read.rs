@@ -1,0 +1,56 @@
+//! Reading a file that may be far too large, or may never end.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use isobit_core::{Error, Result};
+
+/// All the bytes of a file or a pipe, or an error if there are more than `limit`.
+///
+/// `kind` says what it should hold, such as "a receipt".
+pub fn read(path: &Path, limit: u64, kind: &str) -> Result<Vec<u8>> {
+    let failed = |error| Error::io(path, error);
+    let file = File::open(path).map_err(failed)?;
+    if file.metadata().map_err(failed)?.len() > limit {
+        return Err(too_large(path, limit, kind));
+    }
+    // A pipe or a device has no length, so the limit also applies to what is read.
+    let mut bytes = Vec::new();
+    file.take(limit + 1).read_to_end(&mut bytes).map_err(failed)?;
+    if bytes.len() as u64 > limit {
+        return Err(too_large(path, limit, kind));
+    }
+    Ok(bytes)
+}
+
+/// Opens a regular file of at most `limit` bytes, and gives its length too.
+///
+/// This is for a file that is found in a folder, where a pipe would wait for a writer that never comes.
+pub fn open_regular(path: &Path, limit: u64, kind: &str) -> Result<(File, u64)> {
+    let failed = |error: std::io::Error| Error::io(path, error.kind());
+    let metadata = path.metadata().map_err(failed)?;
+    if !metadata.is_file() {
+        return Err(Error::io(path, format_args!("is not a regular file, as {kind} must be")));
+    }
+    if metadata.len() > limit {
+        return Err(too_large(path, limit, kind));
+    }
+    Ok((File::open(path).map_err(failed)?, metadata.len()))
+}
+
+fn too_large(path: &Path, limit: u64, kind: &str) -> Error {
+    Error::invalid(format!(
+        "{}: has more than {limit} bytes, which is the limit for {kind}; check that it is the right file",
+        path.display()
+    ))
+}
+
+#[test]
+fn a_file_at_the_limit_is_read_whole_and_a_longer_one_is_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), "four").unwrap();
+    assert_eq!(read(file.path(), 4, "a word").unwrap(), b"four");
+    let error = read(file.path(), 3, "a word").unwrap_err().to_string();
+    assert!(error.contains("more than 3 bytes, which is the limit for a word"), "{error}");
+}
