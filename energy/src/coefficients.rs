@@ -118,15 +118,12 @@ impl EnergyModel {
         Ok(())
     }
 
-    /// Reads a file of JSON.
+    /// Reads a file of JSON, of up to 1 MiB.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        use std::io::Read;
-        let (path, mut text) = (path.as_ref(), String::new());
-        std::fs::File::open(path)
-            .and_then(|file| file.take(1 << 16).read_to_string(&mut text))
-            .map_err(|error| {
-                Error::io(path, format_args!("cannot read the energy model: {error}"))
-            })?;
+        let path = path.as_ref();
+        let text = crate::small_file::read(path).map_err(|error| {
+            Error::io(path, format_args!("cannot read the energy model: {error}"))
+        })?;
         Self::from_json(&text).map_err(|error| error.about(path.display()))
     }
 

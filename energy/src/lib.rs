@@ -7,6 +7,7 @@
 //! | `counters` | RAPL, NVML and `powermetrics` |
 //! | `gauge`, `zone` | Watching counters: their period, their wraps and their faults |
 //! | `coefficients`, `fit` | The estimate, and fitting it to a meter |
+//! | `small_file` | Reading a short text, up to a limit |
 
 mod coefficients;
 mod counters;
@@ -16,6 +17,7 @@ mod fit;
 mod gauge;
 mod meter;
 mod options;
+mod small_file;
 mod status;
 mod zone;
 

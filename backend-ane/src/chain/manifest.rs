@@ -1,5 +1,6 @@
 //! `chain.json`, which says how a folder's shards fit together, and `tables.bin`, which the host looks rows up in.
 
+use std::io::Read;
 use std::path::Path;
 
 use half::f16;
@@ -8,6 +9,10 @@ use serde::{Deserialize, Serialize};
 
 pub(super) const MANIFEST: &str = "chain.json";
 pub(super) const TABLES: &str = "tables.bin";
+/// A manifest takes about 200 bytes for each shard.
+const MAX_MANIFEST_BYTES: u64 = 16 << 20;
+/// An embedding of 256,000 rows of 8192 takes 4 GiB.
+const MAX_TABLES_BYTES: u64 = 16 << 30;
 pub(super) const VERSION: u32 = 1;
 /// Every shard's first input, and the output of one that holds layers. Both are `[1, width, 1, 1]`.
 pub(super) const HIDDEN_IN: &str = "hidden";
@@ -35,6 +40,13 @@ pub(super) struct Lookup {
     /// In elements.
     pub(super) start: usize,
     pub(super) rows: usize,
+}
+
+impl Lookup {
+    /// The element at which the table ends, if its rows have this width.
+    fn end(&self, width: usize) -> usize {
+        self.rows.saturating_mul(width).saturating_add(self.start)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,16 +96,16 @@ impl Manifest {
 
     /// It and its tables.
     pub(super) fn read(folder: &Path) -> Result<(Self, Vec<f16>)> {
-        let (path, tables) = (folder.join(MANIFEST), folder.join(TABLES));
-        let absent = |error: std::io::Error| {
-            Error::io(
+        let path = folder.join(MANIFEST);
+        if !path.is_file() {
+            return Err(Error::io(
                 &path,
-                format_args!("{}; give a folder that `export coreml` wrote", error.kind()),
-            )
-        };
+                "there is no such regular file; give a folder that `export coreml` wrote",
+            ));
+        }
+        let bytes = isobit_files::read(&path, MAX_MANIFEST_BYTES, "a manifest")?;
         let json: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(&path).map_err(absent)?)
-                .map_err(|error| Error::io(&path, error))?;
+            serde_json::from_slice(&bytes).map_err(|error| Error::io(&path, error))?;
         if json["version"] != VERSION {
             return Err(Error::io(
                 &path,
@@ -102,12 +114,43 @@ impl Manifest {
         }
         let manifest: Self =
             serde_json::from_value(json).map_err(|error| Error::io(&path, error))?;
-        let bytes = std::fs::read(&tables).map_err(|error| Error::io(&tables, error.kind()))?;
-        expect_hash(&tables, Hasher::default().bytes(&bytes).finish(), &manifest.tables_hash)?;
-        let tables: Vec<f16> =
-            bytes.as_chunks().0.iter().map(|&pair| f16::from_le_bytes(pair)).collect();
+        let tables = manifest.read_tables(&folder.join(TABLES))?;
         manifest.check(tables.len()).map_err(|error| error.about(path.display()))?;
         Ok((manifest, tables))
+    }
+
+    fn read_tables(&self, path: &Path) -> Result<Vec<f16>> {
+        let (mut file, len) = isobit_files::open_regular(path, MAX_TABLES_BYTES, "the tables")?;
+        // No memory is taken for more than the manifest has a use for.
+        let listed = self.table_len().saturating_mul(size_of::<f16>());
+        ensure!(
+            len <= listed as u64,
+            "{} has {len} bytes, but {MANIFEST} lists only {listed}; export the model again",
+            path.display()
+        );
+        let len = len as usize;
+        let mut tables: Vec<f16> = bytemuck::allocation::try_zeroed_vec(len.div_ceil(2))
+            .map_err(|()| Error::out_of_memory(len))?;
+        let bytes = &mut bytemuck::cast_slice_mut(&mut tables)[..len];
+        file.read_exact(bytes).map_err(|error| Error::io(path, error))?;
+        expect_hash(path, Hasher::default().bytes(bytes).finish(), &self.tables_hash)?;
+        tables.truncate(len / 2);
+        Ok(tables)
+    }
+
+    /// The element at which its last table ends.
+    fn table_len(&self) -> usize {
+        let mut len = 0;
+        for lookup in &self.embedding {
+            len = len.max(lookup.end(self.width));
+        }
+        for shared in &self.shared {
+            if let SharedSource::Table(lookup) = &shared.source {
+                let width = shared.shape.iter().copied().fold(1, usize::saturating_mul);
+                len = len.max(lookup.end(width));
+            }
+        }
+        len
     }
 
     /// After this, a step cannot index out of range.
@@ -120,10 +163,8 @@ impl Manifest {
         ]);
         ensure!(sizes.all(|size| (1..=MOST).contains(&size)), "a size is not from 1 to {MOST}");
         let check_table = |lookup: &Lookup, width: usize| {
-            let (needed, end) = (
-                if lookup.by_token { self.vocabulary() } else { self.context },
-                lookup.rows.saturating_mul(width).saturating_add(lookup.start),
-            );
+            let needed = if lookup.by_token { self.vocabulary() } else { self.context };
+            let end = lookup.end(width);
             ensure!(lookup.rows >= needed && end <= table_len, "a table is not all in {TABLES}");
             Ok(())
         };

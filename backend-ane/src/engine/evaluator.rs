@@ -56,12 +56,14 @@ impl Process {
     }
 
     fn ask(&self, request: Value, arrays: &[&Array]) -> Result<Reply> {
+        /// The user names the program, so it may be one that never ends a line.
+        const MAX_REPLY_LINE: u64 = 64 << 20;
         let (_, to, from) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut exchange = || -> std::io::Result<Reply> {
             to.write_all(format!("{request}\n").as_bytes())?;
             arrays.iter().try_for_each(|array| to.write_all(array.bytes()))?;
             let mut line = String::new();
-            from.read_line(&mut line)?;
+            from.by_ref().take(MAX_REPLY_LINE).read_line(&mut line)?;
             let mut reply: Reply = serde_json::from_str(&line)?;
             reply.bytes = reply.sizes.iter().map(|&size| vec![0; size]).collect();
             reply.bytes.iter_mut().try_for_each(|bytes| from.read_exact(bytes)).map(|()| reply)

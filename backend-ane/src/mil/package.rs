@@ -1,5 +1,6 @@
 //! The files of an `.mlpackage`.
 
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Hash, Hasher, Result};
@@ -8,6 +9,10 @@ use prost::Message;
 use super::proto;
 
 const ALIGNMENT: usize = 64;
+/// A package has three files, and a compiled one about ten.
+const MAX_ENTRIES: usize = 4096;
+/// Core ML takes about 1 GB of weights in a package.
+const MAX_FILE_BYTES: u64 = 16 << 30;
 
 /// `weight.bin`: a header, and for each tensor a record and its data, all aligned to 64 bytes.
 pub(crate) struct Weights {
@@ -71,10 +76,21 @@ impl Package {
 }
 
 /// Each file under `folder`, by its path from there, in order.
-pub(crate) fn files(folder: &Path, within: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    for entry in std::fs::read_dir(folder.join(within))? {
-        let path = within.join(entry?.file_name());
-        if folder.join(&path).is_dir() { files(folder, &path, found)? } else { found.push(path) }
+pub(crate) fn files(folder: &Path, within: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
+    let mut pending = vec![within.to_path_buf()];
+    let mut entries = 0;
+    while let Some(within) = pending.pop() {
+        for entry in std::fs::read_dir(folder.join(&within))? {
+            // Links can make a folder hold itself, or the whole disk.
+            entries += 1;
+            if entries > MAX_ENTRIES {
+                return Err(io::Error::other(format!(
+                    "has more than {MAX_ENTRIES} files and folders, which is the limit; export the model again"
+                )));
+            }
+            let path = within.join(entry?.file_name());
+            if folder.join(&path).is_dir() { pending.push(path) } else { found.push(path) }
+        }
     }
     found.sort();
     Ok(())
@@ -89,8 +105,21 @@ pub(crate) fn hash_package(package: &Path) -> Result<Hash> {
         .iter()
         .filter(|name| !name.file_name().unwrap_or_default().to_string_lossy().starts_with('.'))
     {
-        let bytes = std::fs::read(package.join(name)).map_err(|error| Error::io(package, error))?;
-        hasher.bytes(&(bytes.len() as u64).to_le_bytes()).bytes(&bytes);
+        hash_file(&package.join(name), &mut hasher)?;
     }
     Ok(hasher.finish())
+}
+
+/// Adds a file's length and bytes, a piece at a time.
+fn hash_file(path: &Path, hasher: &mut Hasher) -> Result<()> {
+    const PIECE: usize = 1 << 18;
+    let (mut file, len) = isobit_files::open_regular(path, MAX_FILE_BYTES, "a file of a package")?;
+    hasher.bytes(&len.to_le_bytes());
+    let mut piece = vec![0; PIECE];
+    for offset in (0..len).step_by(PIECE) {
+        let piece = &mut piece[..(len - offset).min(PIECE as u64) as usize];
+        file.read_exact(piece).map_err(|error| Error::io(path, error))?;
+        hasher.bytes(piece);
+    }
+    Ok(())
 }

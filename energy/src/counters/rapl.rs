@@ -24,7 +24,7 @@ struct Counter {
 }
 
 fn number(file: &Path) -> Result<u64> {
-    let text = std::fs::read_to_string(file).map_err(|error| {
+    let text = crate::small_file::read(file).map_err(|error| {
         let remedy = match error.kind() {
             ErrorKind::PermissionDenied => {
                 "; run as root, or have root make the energy_uj files readable"
@@ -71,7 +71,7 @@ pub(super) fn open(root: &Path) -> Result<Gauge> {
     let mut folders = BTreeMap::new();
     find(root, 3, &mut folders);
     let name_of = |id: &str| {
-        Some(std::fs::read_to_string(folders.get(id)?.join("name")).ok()?.trim().to_string())
+        Some(crate::small_file::read(&folders.get(id)?.join("name")).ok()?.trim().to_string())
     };
     // MMIO zones sort first, so that those which they mirror replace them.
     let mut counters = BTreeMap::new();
