@@ -1,30 +1,42 @@
-//! A file of weights. It is kept open, so that replacing it does not change a loaded model.
+//! A file of weights. It is kept open, so that replacing it does not change a loaded model, and each read checks that
+//! nobody has written into it.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use isobit_core::{Constant, Error, Hash, Hasher, Result, Tensor, TensorType};
 
+use crate::file_stamp::FileStamp;
 use crate::folder::{invalid, refuse_lfs_stub, unreadable};
+use crate::save::refuse_unfinished;
 
 pub(crate) struct DataFile {
     path: PathBuf,
-    file: Mutex<File>,
+    /// The file, and its stamp when it was last known to hold the bytes that it was opened with.
+    file: Mutex<(File, FileStamp)>,
     len: u64,
     hash: OnceLock<Hash>,
 }
 
 impl DataFile {
     pub(crate) fn open(path: &Path) -> Result<Arc<Self>> {
-        let len = path.metadata().map_err(|error| unreadable(path, &error))?;
-        if !len.is_file() {
+        let failed = |error| unreadable(path, &error);
+        if !path.metadata().map_err(failed)?.is_file() {
             return Err(invalid(path, "is not a regular file"));
         }
-        let file = Mutex::new(File::open(path).map_err(|error| unreadable(path, &error))?);
-        let file = Self { path: path.into(), file, len: len.len(), hash: OnceLock::new() };
-        refuse_lfs_stub(path, &file.start()?)?;
+        let file = open_for_reading(path).map_err(failed)?;
+        let stamp = FileStamp::of(&file, path).map_err(failed)?;
+        let file = Self {
+            path: path.into(),
+            len: stamp.len,
+            file: Mutex::new((file, stamp)),
+            hash: OnceLock::new(),
+        };
+        let start = file.start()?;
+        refuse_lfs_stub(path, &start)?;
+        refuse_unfinished(path, &start)?;
         Ok(Arc::new(file))
     }
 
@@ -56,12 +68,36 @@ impl DataFile {
         (end <= self.len).then_some(()).ok_or_else(cut_off)
     }
 
+    /// Gives bytes that the file held when it was opened, or an error.
     pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        /// A harmless change, such as a rename, costs one more attempt.
+        const ATTEMPTS: usize = 4;
         self.expect(offset.saturating_add(bytes.len() as u64))?;
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(offset))
-            .and_then(|_| file.read_exact(bytes))
-            .map_err(|error| Error::io(&self.path, error))
+        let failed = |error| Error::io(&self.path, error);
+        let (file, known) = &mut *self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        for _ in 0..ATTEMPTS {
+            let result = read_at(file, offset, bytes);
+            // The stamp is taken after the read, so that it shows any write that the read saw.
+            let stamp = FileStamp::of(file, &self.path).map_err(failed)?;
+            if stamp == *known {
+                return result.map_err(failed);
+            }
+            if !self.is_intact(file, known, &stamp) {
+                break;
+            }
+            *known = stamp;
+        }
+        Err(Error::io(
+            &self.path,
+            "the file changed while it was in use; start again, and replace such a file only by renaming another over it",
+        ))
+    }
+
+    /// Whether a file whose stamp has changed still holds the same bytes. Its hash settles that, if it is known.
+    fn is_intact(&self, file: &mut File, before: &FileStamp, now: &FileStamp) -> bool {
+        let Some(&known) = self.hash.get() else { return now.is_relinked(before) };
+        let found = hash_pieces(self.len, |offset, piece| read_at(file, offset, piece));
+        now.len == self.len && found.is_ok_and(|found| found == known)
     }
 
     /// A tensor that is read when a device packs it, so that the host keeps no copy.
@@ -74,16 +110,44 @@ impl DataFile {
 
     /// The BLAKE3 hash of its bytes.
     pub(crate) fn hash(&self) -> Result<Hash> {
-        const PIECE: usize = 1 << 18;
         if let Some(&hash) = self.hash.get() {
             return Ok(hash);
         }
-        let (mut hasher, mut piece) = (Hasher::default(), vec![0; PIECE]);
-        for offset in (0..self.len).step_by(PIECE) {
-            let piece = &mut piece[..(self.len - offset).min(PIECE as u64) as usize];
-            self.read(offset, piece)?;
-            hasher.bytes(piece);
-        }
-        Ok(*self.hash.get_or_init(|| hasher.finish()))
+        let hash = hash_pieces(self.len, |offset, piece| self.read(offset, piece))?;
+        Ok(*self.hash.get_or_init(|| hash))
     }
+}
+
+#[cfg(not(windows))]
+fn open_for_reading(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+/// Windows has no stamp that a copy cannot preserve, but it can keep writers out.
+#[cfg(windows)]
+fn open_for_reading(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+    const FILE_SHARE_READ: u32 = 1;
+    const FILE_SHARE_DELETE: u32 = 4;
+    File::options().read(true).share_mode(FILE_SHARE_READ | FILE_SHARE_DELETE).open(path)
+}
+
+fn read_at(file: &mut File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    file.seek(SeekFrom::Start(offset))?;
+    file.read_exact(bytes)
+}
+
+fn hash_pieces<E>(
+    len: u64,
+    mut read: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
+) -> Result<Hash, E> {
+    const PIECE: usize = 1 << 18;
+    let mut hasher = Hasher::default();
+    let mut piece = vec![0; PIECE];
+    for offset in (0..len).step_by(PIECE) {
+        let piece = &mut piece[..(len - offset).min(PIECE as u64) as usize];
+        read(offset, piece)?;
+        hasher.bytes(piece);
+    }
+    Ok(hasher.finish())
 }

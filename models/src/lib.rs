@@ -11,7 +11,7 @@
 //! | `step` | The graph of one step of generation |
 //! | `sharded` | The same on the Neural Engine |
 //! | `trainable`, `train`, `save` | Weights that can change, fine-tuning, and writing a folder |
-//! | `folder`, `config`, `weights`, `data_file` | Reading a Hugging Face folder |
+//! | `folder`, `config`, `weights`, `data_file`, `file_stamp` | Reading a Hugging Face folder |
 //! | `gguf` | Reading a GGUF file as such a folder |
 //! | `text`, `chat` | The tokenizer and the chat template |
 //! | `hub`, `random` | Models that are downloaded, and models that are seeded |
@@ -25,6 +25,7 @@ mod completion;
 mod config;
 mod conversation;
 mod data_file;
+mod file_stamp;
 mod folder;
 mod generation;
 mod gguf;

@@ -137,10 +137,14 @@ pub(crate) struct Shard {
 
 impl Shard {
     pub(crate) fn open(path: &Path) -> Result<Arc<Self>> {
+        Self::open_with_limit(path, MAX_HEADER)
+    }
+
+    pub(crate) fn open_with_limit(path: &Path, max_header: u64) -> Result<Arc<Self>> {
         let (file, mut len) = (DataFile::open(path)?, [0; 8]);
         file.read(0, &mut len)?;
         let header_len = u64::from_le_bytes(len);
-        if header_len > MAX_HEADER {
+        if header_len > max_header {
             let is_pickle = len.starts_with(b"PK") || len[0] == 0x80;
             return Err(invalid(
                 path,

@@ -92,3 +92,19 @@ fn a_model_file_is_not_taken_for_a_checkpoint_and_abandoned_drafts_are_removed()
     );
     Ok(())
 }
+
+#[test]
+fn a_checkpoint_opens_with_the_header_of_a_run_of_millions_of_steps() -> Result<()> {
+    const HEADER: usize = 100_000_008;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run");
+    let hash = saved(&path)?.hash()?;
+    let whole = std::fs::read(&path).unwrap();
+    let len = u64::from_le_bytes(whole[..8].try_into().unwrap()) as usize;
+    let (header, data) = whole[8..].split_at(len);
+    let padding = vec![b' '; HEADER - len];
+    std::fs::write(&path, [&(HEADER as u64).to_le_bytes(), header, &padding, data].concat())
+        .unwrap();
+    assert_eq!(resume(&path, &cpu())?.hash()?, hash);
+    Ok(())
+}

@@ -14,6 +14,7 @@ mod graphs;
 mod invariance;
 mod real_model;
 mod receipts;
+mod saving;
 mod training;
 
 use isobit::{Device, DeviceOptions, Random, Result, Tensor};

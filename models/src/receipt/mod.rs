@@ -18,7 +18,6 @@ use std::path::Path;
 
 use isobit_core::{CONTRACT_VERSION, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 pub use verdict::{Cause, Verdict};
 
 use self::generation::GenerationRecord;
@@ -49,6 +48,13 @@ struct Fields {
     training: Option<TrainingRecord>,
 }
 
+/// The fields that every format has. Reading only these takes no memory for the rest.
+#[derive(Deserialize)]
+struct Versions {
+    format: u64,
+    contract: u64,
+}
+
 /// What a model was loaded as, and the hash of each of its files.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -60,12 +66,20 @@ pub(crate) struct ModelFiles {
 
 impl ModelFiles {
     pub(crate) fn of(model: &Model) -> Result<Self> {
-        let Parameters::Fixed(weights, _) = &model.network().parameters else {
+        Self::of_parts(&model.network().parameters, &model.text().origin)
+    }
+
+    /// The same for a model that is on no device.
+    pub(crate) fn of_parts(
+        parameters: &Parameters,
+        origin: &crate::source::Origin,
+    ) -> Result<Self> {
+        let Parameters::Fixed(weights, _) = parameters else {
             return Err(Error::unsupported(
                 "a trainable model has no files for a receipt to name; save it and load that",
             ));
         };
-        let crate::source::Origin { name, revision, mut hashes } = model.text().origin.clone();
+        let crate::source::Origin { name, revision, mut hashes } = origin.clone();
         for (file, data) in weights.files() {
             hashes.insert(file, data.hash()?);
         }
@@ -77,7 +91,7 @@ impl ModelFiles {
     }
 
     /// How `found` differs, if it does. A model with files may have any name.
-    fn difference(&self, found: &Self) -> Option<String> {
+    pub(crate) fn difference(&self, found: &Self) -> Option<String> {
         if self.files.is_empty() || found.files.is_empty() {
             return (self != found)
                 .then(|| format!("the model is {}, not the receipt's {}", found.name, self.name));
@@ -145,9 +159,7 @@ impl Receipt {
     pub fn from_json(text: &str) -> Result<Self> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let malformed = |error| Error::invalid(format!("is not a receipt: {error}"));
-        let value: Value = serde_json::from_str(text).map_err(malformed)?;
-        if let (Some(format), Some(contract)) =
-            (value["format"].as_u64(), value["contract"].as_u64())
+        if let Ok(Versions { format, contract }) = serde_json::from_str(text)
             && (format, contract) != (FORMAT.into(), CONTRACT_VERSION.into())
         {
             return Err(Error::unsupported(format!(
@@ -172,11 +184,9 @@ impl Receipt {
 
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        use std::io::Read;
-        let (path, mut text) = (path.as_ref(), String::new());
-        let read = std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
-        read.map_err(|error| Error::io(path, error))?;
+        let path = path.as_ref();
+        let bytes = isobit_files::read(path, MAX_BYTES, "a receipt")?;
+        let text = String::from_utf8(bytes).map_err(|error| Error::io(path, error))?;
         Self::from_json(&text).map_err(|error| error.about(path.display()))
     }
 

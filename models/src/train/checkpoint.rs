@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor, ensure};
+use isobit_files::Drafts;
 use isobit_runtime::Device;
 use isobit_training::Optimizer;
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use serde_json::Value;
 
 use super::{History, TrainOptions, Trainer};
 use crate::folder::{Documents, Folder, invalid};
+use crate::receipt::ModelFiles;
 use crate::save::write_tensors;
 use crate::weights::{Safetensors, Shard};
 use crate::{Model, ModelOptions};
@@ -19,6 +21,8 @@ use crate::{Model, ModelOptions};
 const FORMAT: u32 = 1;
 /// The entry of the file's metadata that holds the header.
 const KEY: &str = "isobit.checkpoint";
+/// The history takes 69 bytes a step, so a long run passes the 100 MB that other safetensors files keep to.
+const MAX_HEADER: u64 = 1 << 30;
 const LOSSES: &str = "losses";
 const DAMAGED: &str = "the checkpoint is damaged";
 
@@ -58,7 +62,7 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         path.metadata().map_err(|error| Error::io(path, error.kind()))?;
-        let file = Shard::open(path)?;
+        let file = Shard::open_with_limit(path, MAX_HEADER)?;
         let entry =
             file.metadata(KEY).ok_or_else(|| invalid(path, "is not an isobit checkpoint"))?;
         let damaged = |error: &dyn std::fmt::Display| invalid(path, format!("{DAMAGED} ({error})"));
@@ -103,6 +107,24 @@ impl Checkpoint {
         self.header.notes.get(name).map(String::as_str)
     }
 
+    /// An error unless `model`, named as for [`Model::load`], has the files that the run started from. It needs no device.
+    #[doc(hidden)]
+    pub fn expect_model(&self, model: &Path, options: &ModelOptions) -> Result<()> {
+        let (network, text) = crate::source::open(model, options)?;
+        let given = ModelFiles::of_parts(&network.parameters, &text()?.origin)?;
+        let started_from = self.header.history.model.as_ref();
+        if started_from.is_some_and(|files| files.difference(&given).is_none()) {
+            return Ok(());
+        }
+        Err(invalid(
+            &self.path,
+            format!(
+                "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
+                model.display()
+            ),
+        ))
+    }
+
     /// An error that names a setting which would make this another run.
     fn expect_same_run(&self, options: &TrainOptions) -> Result<()> {
         let describe = |batch, tokens, custom_loss, optimizer: &Optimizer| -> Result<_> {
@@ -141,6 +163,19 @@ impl Trainer {
     /// Writes a checkpoint, with notes such as where the data stands. If this is stopped at any moment, the file at
     /// `path` is as it was. Gives the trainer's [hash](Self::hash).
     pub fn save_checkpoint(&self, path: impl AsRef<Path>, notes: &[(&str, &str)]) -> Result<Hash> {
+        let mut drafts = Drafts::default();
+        let hash = self.draft_checkpoint(&mut drafts, path.as_ref(), notes)?;
+        drafts.commit().map(|()| hash)
+    }
+
+    /// Writes a checkpoint that takes its place together with the other `drafts`.
+    #[doc(hidden)]
+    pub fn draft_checkpoint(
+        &self,
+        drafts: &mut Drafts,
+        path: &Path,
+        notes: &[(&str, &str)],
+    ) -> Result<Hash> {
         let (revision, state, hash) = (self.model().revision(), self.state(), self.hash()?);
         let losses = Tensor::new([self.losses.len()], &self.losses)?;
         let header = Header {
@@ -160,10 +195,9 @@ impl Trainer {
         let ty = |name: String| state.ty(&name).map(|ty| (name, ty));
         let mut tensors = self.tensors.iter().cloned().map(ty).collect::<Result<Vec<_>>>()?;
         tensors.push((LOSSES.into(), losses.ty().clone()));
-        let mut drafts = isobit_files::Drafts::default();
         write_tensors(
-            &mut drafts,
-            path.as_ref(),
+            drafts,
+            path,
             (KEY, format!("{} {text}", digest_of(&text))),
             &tensors,
             |name| {
@@ -171,7 +205,7 @@ impl Trainer {
                 self.model().expect_revision(revision).map(|()| tensor)
             },
         )?;
-        drafts.commit().map(|()| hash)
+        Ok(hash)
     }
 
     /// Goes on from a checkpoint, with the bits of a run that never stopped.
