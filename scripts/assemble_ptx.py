@@ -70,8 +70,8 @@ def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]
 def main() -> int:
     isobit, tools = sys.argv[1], Path(sys.argv[2])
     with tempfile.TemporaryDirectory() as folder:
-        for export in EXPORTS:
-            run(isobit, "export", "ptx", *export.split(), "-o", folder)
+        for number, export in enumerate(EXPORTS):
+            run(isobit, "export", "ptx", *export.split(), "-o", f"{folder}/{number}")
         kernels = {path.name: path for path in sorted(Path(folder).rglob("*.ptx"))}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [

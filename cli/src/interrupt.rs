@@ -1,5 +1,6 @@
 //! Ctrl-C and the other signals that ask the command to stop.
 
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::output;
@@ -56,9 +57,26 @@ fn receive(signal: i32) {
     let _ = std::thread::Builder::new().spawn(move || output::note(note));
 }
 
+fn removals() -> MutexGuard<'static, Vec<PathBuf>> {
+    static REMOVALS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    REMOVALS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Names a file that Ctrl-C removes, if it is still there, and that any other ending leaves.
+pub(crate) fn remove_on_ctrl_c(path: &Path) {
+    removals().push(path.into());
+}
+
 /// Ends as the signal would have, so that a shell script stops too.
 pub(crate) fn stop(signal: i32) -> ! {
     isobit_files::abandon();
+    #[cfg(unix)]
+    if signal == libc::SIGINT {
+        for path in removals().iter() {
+            // The process is ending, and a later run copes with a file that stays.
+            let _ = std::fs::remove_file(path);
+        }
+    }
     #[cfg(unix)]
     let _ = signal_hook::low_level::emulate_default_handler(signal);
     std::process::exit(128 + signal)

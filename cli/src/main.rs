@@ -7,12 +7,14 @@
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `npy`, `output`, `paths` | NumPy files, the terminal, and the files that a user names |
+//! | `model_files` | What no output may replace |
 //! | `interrupt` | Ctrl-C |
 
 mod commands;
 mod device_options;
 mod interrupt;
 mod metering;
+mod model_files;
 mod npy;
 mod options;
 mod output;

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use isobit::models::{Download, Model, ModelOptions};
 use isobit::{Attrs, CompileOptions, Device, Error, Result};
@@ -23,6 +24,32 @@ pub(crate) struct ModelSource {
     /// For the ane backend, the most MiB of weights in a shard [default: 900]
     #[arg(long, value_name = "N", value_parser = mebibytes)]
     shard_mb: Option<usize>,
+}
+
+/// Whether `--model` was given, which its value does not show. It adds no flag.
+///
+/// Its field must come before that of the [`ModelSource`], which takes the flag out of the matches.
+pub(crate) struct IsModelGiven(pub(crate) bool);
+
+impl FromArgMatches for IsModelGiven {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.value_source("model") == Some(ValueSource::CommandLine)))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}
+
+impl Args for IsModelGiven {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
 }
 
 /// Gives bytes.

@@ -1,18 +1,31 @@
 //! The files that a user names for output, and keeping them from replacing an input.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use isobit::models::Receipt;
 use isobit::{Error, Result};
 use isobit_files::is_stream;
 
+use crate::model_files::{TEMPLATES, expect_replaceable, is_model_file};
+
+/// A path, and then each that its links lead to. The last need not exist.
+pub(crate) fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
+    const MAX_LINKS: usize = 40;
+    let follow = |link: &PathBuf| {
+        Some(link.parent()?.join(link.read_link().ok()?)).filter(|_| !is_stream(link))
+    };
+    std::iter::successors(Some(path.into()), follow).take(MAX_LINKS)
+}
+
 /// The one spelling of a path, which need not exist yet.
 fn resolve(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| in_resolved_folder(path))
+    path.canonicalize()
+        .unwrap_or_else(|_| in_resolved_folder(&link_chain(path).last().unwrap_or_default()))
 }
 
 /// The same, without following its last part.
-fn in_resolved_folder(path: &Path) -> PathBuf {
+pub(crate) fn in_resolved_folder(path: &Path) -> PathBuf {
     let folder =
         std::path::absolute(path).ok().and_then(|whole| whole.parent()?.canonicalize().ok());
     folder.zip(path.file_name()).map_or(path.into(), |(folder, name)| folder.join(name))
@@ -22,31 +35,29 @@ pub(crate) fn is_same(a: &Path, b: &Path) -> bool {
     resolve(a) == resolve(b)
 }
 
-pub(crate) fn is_model_file(path: &Path) -> bool {
-    let endings = [
-        "config.json",
-        "tokenizer.json",
-        "tokens_map.json",
-        "chat_template.jinja",
-        ".safetensors",
-        ".index.json",
-    ];
-    endings.iter().any(|ending| path.to_string_lossy().ends_with(ending))
+/// The files of any model in a folder.
+pub(crate) fn model_files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let listings = [folder.read_dir(), folder.join(TEMPLATES).read_dir()];
+    let entries = listings.into_iter().flatten().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|path| is_model_file(path))
 }
 
 /// An error if two options name one file, or if one names a model's folder and a later one a file of that model.
 pub(crate) fn expect_distinct(options: &[(&str, Option<&Path>)]) -> Result<()> {
-    let mut seen = std::collections::HashMap::<PathBuf, &str>::new();
+    let mut seen = HashMap::<PathBuf, &str>::new();
+    // A model's files may be links to files of any name, as they are in the hub's cache.
+    let mut parts = HashMap::<PathBuf, &str>::new();
     for &(flag, path) in options {
         let Some(path) = path.filter(|path| !is_stream(path)) else { continue };
-        let owner = in_resolved_folder(path).parent().and_then(|folder| seen.get(folder).copied());
-        if let Some(other) = owner.filter(|_| is_model_file(path)) {
+        let resolved = resolve(path);
+        if let Some(other) = parts.get(&resolved) {
             return Err(Error::io(
                 path,
                 format_args!("is part of {other}; give {flag} another file"),
             ));
         }
-        if let Some(other) = seen.insert(resolve(path), flag) {
+        parts.extend(model_files_in(path).map(|part| (resolve(&part), flag)));
+        if let Some(other) = seen.insert(resolved, flag) {
             let users = if other == flag {
                 "for two outputs".into()
             } else {
@@ -62,19 +73,21 @@ pub(crate) fn expect_distinct(options: &[(&str, Option<&Path>)]) -> Result<()> {
 pub(crate) struct OutputFile(PathBuf);
 
 impl OutputFile {
+    /// An error if the path cannot be written, or leads to a checkpoint or to a model's file.
     pub(crate) fn new(path: &Path) -> Result<Self> {
         // Writing through a link replaces what it points to, not the link.
-        const MAX_LINKS: usize = 40;
-        let follow = |link: &PathBuf| {
-            Some(link.parent()?.join(link.read_link().ok()?)).filter(|_| !is_stream(link))
-        };
-        let chain = std::iter::successors(Some(path.into()), follow).take(MAX_LINKS);
-        let path = chain.last().unwrap_or_default();
-        isobit_files::expect_writable(&path).map(|()| Self(path))
+        let mut target = PathBuf::new();
+        for link in link_chain(path) {
+            expect_replaceable(&link)?;
+            target = link;
+        }
+        isobit_files::expect_writable(&target)?;
+        Ok(Self(target))
     }
 
-    /// Where a receipt will go. It may replace another receipt, but nothing else, such as the model.
+    /// Where a receipt will go. It may replace another receipt, but nothing else.
     pub(crate) fn for_receipt(path: &Path) -> Result<Self> {
+        let file = Self::new(path)?;
         let holds_something =
             !is_stream(path) && path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
         if holds_something && Receipt::read(path).is_err() {
@@ -83,7 +96,7 @@ impl OutputFile {
                 "exists and is not a receipt; give --receipt another file",
             ));
         }
-        Self::new(path)
+        Ok(file)
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -92,6 +105,8 @@ impl OutputFile {
 
     /// Writes it whole or not at all.
     pub(crate) fn write_text(&self, text: &str) -> Result<()> {
+        // A checkpoint may have been put there while the work went on.
+        expect_replaceable(&self.0)?;
         isobit_files::write(&self.0, |file| file.write_all(text.as_bytes()))
     }
 }

@@ -148,6 +148,7 @@ pub mod internal {
     pub use isobit_conformance::{
         FUNCTIONS, Workload, case_graphs, support_table, sweep, workloads,
     };
+    pub use isobit_core::Hasher;
     pub use isobit_energy::{Activity, Window};
 }
 

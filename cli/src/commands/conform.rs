@@ -202,6 +202,11 @@ fn save(report: &Report, folder: &Path) -> Result<()> {
             for (index, tensor) in tensors.iter().enumerate() {
                 npy::draft(&mut drafts, &folder.join(format!("{role}{index}.npy")), tensor)?;
             }
+            // An earlier failure of this op may have had more tensors.
+            let later = (tensors.len()..).map(|index| folder.join(format!("{role}{index}.npy")));
+            for path in later.take_while(|path| path.is_file()) {
+                drafts.remove(&path);
+            }
         }
         drafts.file(&folder.join("failure.txt"), |file| writeln!(file, "{failure}"))?;
         drafts.commit()?;

@@ -40,7 +40,7 @@ fn folder() -> TempDir {
 }
 
 /// Every path below a folder, with the bytes of those that are files.
-fn tree(folder: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
+pub(crate) fn tree(folder: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
     let paths = folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
     let with_children = |path: PathBuf| {
         let bytes = std::fs::read(&path).ok();
@@ -168,7 +168,7 @@ fn a_full_stdout_is_an_error() {
     }
 }
 
-fn start(folder: &Path, line: &str) -> Child {
+pub(crate) fn start(folder: &Path, line: &str) -> Child {
     let mut command = command(folder, line);
     // SAFETY: the hook makes one system call. A shell starts background jobs, and so perhaps us, with Ctrl-C ignored.
     unsafe {
@@ -181,7 +181,7 @@ fn start(folder: &Path, line: &str) -> Child {
 }
 
 /// Sends a signal once `is_time` holds, and expects that to be what ends the command. Gives its stderr.
-fn interrupt(mut child: Child, signal: i32, is_time: impl Fn() -> bool) -> String {
+pub(crate) fn interrupt(mut child: Child, signal: i32, is_time: impl Fn() -> bool) -> String {
     while !is_time() {
         assert!(child.try_wait().unwrap().is_none(), "it ended too soon");
         std::thread::sleep(std::time::Duration::from_millis(1));

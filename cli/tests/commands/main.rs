@@ -3,10 +3,14 @@
 mod endings;
 mod energy;
 mod help;
+mod kills;
+mod limits;
 mod paths;
 mod prompts;
 mod receipts;
 mod released;
+mod runs;
+mod stale;
 mod train;
 
 use std::path::Path;

@@ -59,3 +59,59 @@ fn processes_that_write_one_path_do_not_disturb_each_other() {
     });
     assert_eq!(folder.path().read_dir().unwrap().count(), 3);
 }
+
+#[test]
+#[cfg(unix)]
+fn no_output_replaces_a_checkpoint_or_a_models_file_by_any_name_or_link() {
+    let folder = folder();
+    let at = |name: &str| folder.path().join(name);
+    json(folder.path(), &format!("{TINY} --steps 1 -o m"));
+    std::fs::write(at("x.npy"), crate::matrix()).unwrap();
+    std::fs::write(at("small.bin"), b"GGUF\x03\0\0\0").unwrap();
+    std::fs::copy(at("m/checkpoint.isobit"), at("backup")).unwrap();
+    std::fs::copy(at("m/model.safetensors"), at("weights")).unwrap();
+    std::fs::create_dir(at("m/additional_chat_templates")).unwrap();
+    std::fs::rename(at("m/tokenizer.json"), at("blob")).unwrap();
+    for (target, link) in
+        [("backup", "link"), ("m/config.json", "c"), ("../blob", "m/tokenizer.json")]
+    {
+        std::os::unix::fs::symlink(target, at(link)).unwrap();
+    }
+    let before = crate::endings::tree(folder.path());
+    let train = format!("{TINY} --steps 1 -o new --overwrite");
+    for line in [
+        "op neg x.npy -o",
+        "logits hi --model random:tiny -o",
+        "generate hi --model random:tiny --trace",
+        "generate hi --model random:tiny --receipt",
+        "bench --model random:tiny --trace",
+        "bench --op neg --shape 4 --trace",
+        "conform --backend cpu --op neg --junit",
+        "conform --backend cpu --op neg --html",
+        "energy --fit",
+        &format!("{train} --stats"),
+        &format!("{train} --trace"),
+        &format!("{train} --receipt"),
+    ] {
+        for (path, words) in [
+            ("m/checkpoint.isobit", "is a checkpoint"),
+            ("backup", "is a checkpoint"),
+            ("link", "is a checkpoint"),
+            ("weights", "a model's weights"),
+            ("small.bin", "a GGUF model"),
+            ("c", "a model"),
+            ("m/tokenizer.json", "a model"),
+            ("m/merges.txt", "a model"),
+            ("m/additional_chat_templates/tool_use.jinja", "a model"),
+        ] {
+            expect_exit(folder.path(), &format!("{line} {path}"), 2, words);
+        }
+    }
+    expect_exit(folder.path(), "logits hi --model m -o blob", 2, "is part of --model");
+    assert!(crate::endings::tree(folder.path()) == before);
+    json(folder.path(), "op neg x.npy -o config.json");
+
+    std::fs::hard_link(at("m/config.json"), at("log")).unwrap();
+    json(folder.path(), &format!("{train} --stats log"));
+    assert!(std::fs::read(at("m/config.json")).ok() == before[&at("m/config.json")]);
+}

@@ -4,10 +4,17 @@
 //! |---|---|
 //! | `settings` | The flags that define a run, on top of a checkpoint's |
 //! | `paths` | The files that it reads and writes |
-//! | `progress`, `stats` | The bar and the loss curve, and the `--stats` log |
+//! | `saver`, `schedule` | Writing checkpoints, and when |
+//! | `overwrite` | Keeping a run that is being replaced apart from the new one |
+//! | `stats`, `logged` | The `--stats` log, and what an existing one holds |
+//! | `progress` | The bar and the loss curve |
 
+mod logged;
+mod overwrite;
 mod paths;
 mod progress;
+mod saver;
+mod schedule;
 mod settings;
 mod stats;
 
@@ -20,15 +27,17 @@ use isobit::train::{Checkpoint, Dataset, TrainOptions, Trainer};
 use isobit::{Error, ErrorKind, Hash, Result};
 use serde_json::json;
 
+use self::overwrite::Overwrite;
 use self::progress::Progress;
+use self::saver::Saver;
+use self::schedule::Schedule;
 use self::settings::RunSettings;
-use self::stats::StatsLog;
+use self::stats::{Replace, StatsLog};
 use crate::interrupt::{self, Deferral};
 use crate::metering::{MeterArgs, Spent, median};
-use crate::options::ModelArgs;
+use crate::options::{IsModelGiven, ModelArgs};
 use crate::output;
-
-const CHECKPOINT: &str = "checkpoint.isobit";
+use crate::paths::OutputFile;
 
 /// Fine-tune a model on a text or JSON Lines file
 #[derive(clap::Args)]
@@ -50,9 +59,9 @@ pub(crate) struct Train {
     /// Replace a model or a checkpoint that the output folder holds
     #[arg(long)]
     overwrite: bool,
-    /// Steps between checkpoints; one is always written at the end
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
-    checkpoint_every: u32,
+    /// Steps between checkpoints; one is always written at the end [default: 100]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    checkpoint_every: Option<u32>,
     /// Sequences that run at once; fewer take less memory, and change no bit [default: 1024 tokens' worth]
     #[arg(long, value_name = "N")]
     group: Option<usize>,
@@ -68,6 +77,8 @@ pub(crate) struct Train {
     #[command(flatten)]
     settings: RunSettings,
     #[command(flatten)]
+    is_model_given: IsModelGiven,
+    #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
     meter: MeterArgs,
@@ -75,66 +86,110 @@ pub(crate) struct Train {
 
 impl Train {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let mut saved = None;
-        match self.train(&mut saved) {
-            Err(error) if error.kind() == ErrorKind::Diverged => {
-                output::note(format_args!(
-                    "error: {error}; try a new run with a lower --lr, or with --clip"
-                ));
-                let advise = |step: &usize| {
-                    output::note(format_args!(
-                        "`--resume --steps {step}` writes the checkpoint's model to start it from"
-                    ))
-                };
-                saved.inspect(advise);
-                Ok(ExitCode::FAILURE)
-            }
-            result => result,
-        }
-    }
+        // What the folder holds can change until it is ours, so nothing is read or checked before this.
+        let _lock = self.claim_output()?;
+        self.check_paths()?;
+        let replaces = self.finds_another_run();
+        let overwrite = replaces.then(|| Overwrite::begin(&self.output)).transpose()?;
 
-    /// `saved` follows the step of the last checkpoint.
-    fn train(&self, saved: &mut Option<usize>) -> Result<ExitCode> {
-        let (checkpoint, steps) = (self.checkpoint()?, self.steps as usize);
-        let options = self
+        let checkpoint = self.checkpoint()?;
+        let mut options = self
             .settings
             .options(checkpoint.as_ref(), self.steps)?
             .statistics(self.stats.is_some());
-        let options = self.group.into_iter().fold(options, TrainOptions::group);
+        if let Some(group) = self.group {
+            options = options.group(group);
+        }
         options.check()?;
         let seed = self.settings.seed(checkpoint.as_ref())?;
-        self.check_paths()?;
+        if let Some(checkpoint) = &checkpoint
+            && self.is_model_given.0
+        {
+            let source = &self.model.source;
+            checkpoint.expect_model(&source.model, &source.options(self.model.device.compile()))?;
+        }
 
-        let (mut trainer, data) = self.start(checkpoint.as_ref(), &options)?;
-        let data = seed.into_iter().fold(data, Dataset::shuffled);
-        let (data_hash, order) = (data.hash().to_string(), settings::order(seed));
-        let (path, notes) =
-            (self.output.join(CHECKPOINT), [("data", &*data_hash), ("order", &*order)]);
+        let (mut trainer, mut data) = self.start(checkpoint.as_ref(), &options)?;
+        if let Some(seed) = seed {
+            data = data.shuffled(seed);
+        }
+        self.meter.prepare(trainer.model().device().clone())?;
+        let data_hash = data.hash().to_string();
+        let order = settings::order(seed);
+        let mut saver = Saver {
+            folder: &self.output,
+            notes: &[("data", &data_hash), ("order", &order)],
+            log: self.open_log(trainer.losses(), replaces)?,
+            saved: checkpoint.map(|checkpoint| checkpoint.losses().len()),
+        };
+        if let Some(overwrite) = overwrite {
+            overwrite.confirm();
+            output::note(
+                "note: the earlier run stays until this one's first checkpoint, and Ctrl-C before then keeps it",
+            );
+        } else {
+            overwrite::call_off(&self.output)?;
+        }
+
+        match self.train(&mut trainer, &data, options.get_batch(), &mut saver, replaces) {
+            Err(error) if error.kind() == ErrorKind::Diverged => {
+                if let Some(log) = &saver.log {
+                    log.keep();
+                }
+                output::note(format_args!(
+                    "error: {error}; try a new run with a lower --lr, or with --clip"
+                ));
+                if let Some(step) = saver.saved {
+                    output::note(format_args!(
+                        "`--resume --steps {step}` writes the checkpoint's model to start it from"
+                    ));
+                }
+                Ok(ExitCode::FAILURE)
+            }
+            result => result.map(|()| ExitCode::SUCCESS),
+        }
+    }
+
+    fn open_log(&self, losses: &[f32], replaces: bool) -> Result<Option<StatsLog>> {
+        let Some(path) = &self.stats else { return Ok(None) };
+        let replace = if replaces {
+            Replace::AtCheckpoint
+        } else if self.overwrite {
+            Replace::Now
+        } else {
+            Replace::Never
+        };
+        StatsLog::open(path, losses, replace).map(Some)
+    }
+
+    /// Takes the steps and writes the results. `replaces` says that the folder holds another run's checkpoint.
+    fn train(
+        &self,
+        trainer: &mut Trainer,
+        data: &Dataset,
+        batch_size: usize,
+        saver: &mut Saver<'_>,
+        replaces: bool,
+    ) -> Result<()> {
         let done = trainer.losses().len();
-        let _lock = self.claim_output()?;
-        let draft =
-            self.receipt.as_deref().map(crate::paths::OutputFile::for_receipt).transpose()?;
-        let device = self.meter.prepare(trainer.model().device().clone())?;
-        let mut log = self
-            .stats
-            .as_deref()
-            .map(|path| StatsLog::open(path, trainer.losses(), self.overwrite))
-            .transpose()?;
-        *saved = checkpoint.is_some().then_some(done);
+        let steps = self.steps as usize;
+        let schedule = Schedule::new(self.checkpoint_every, trainer)?;
+        let mut progress = Progress::new(trainer.losses(), steps);
+        let mut seconds = Vec::new();
+        let mut is_idle = false;
 
-        let (mut progress, mut seconds, mut is_idle) =
-            (Progress::new(done, steps), Vec::new(), false);
-
-        let (trace, recording) = (self.meter.trace(&device)?, self.meter.record(&device)?);
+        let trace = self.meter.trace(trainer.model().device())?;
+        let recording = self.meter.record(trainer.model().device())?;
         // Whoever stops a run that overwrites may want the old checkpoint, so an interruption never replaces that.
         let defer = || {
             Deferral::new(
                 "\ninterrupted: saving a checkpoint after this step; interrupt again to stop without one",
             )
         };
-        let mut deferral = (!self.overwrite).then(defer);
-        for batch in data.batches(options.get_batch(), done).take(steps - done) {
-            let (start, report) = (Instant::now(), trainer.step(&batch)?);
+        let mut deferral = (!replaces).then(defer);
+        for batch in data.batches(batch_size, done).take(steps - done) {
+            let start = Instant::now();
+            let report = trainer.step(&batch)?;
             seconds.push(start.elapsed().as_secs_f64());
             if report.rate == 0.0 && !std::mem::replace(&mut is_idle, true) {
                 output::note(format_args!(
@@ -142,38 +197,38 @@ impl Train {
                     report.step
                 ));
             }
-            progress.show(trainer.losses());
-            log.as_mut().map(|log| log.write(&report)).transpose()?;
+            progress.show(report.loss);
+            if let Some(log) = &mut saver.log {
+                log.write(&report)?;
+            }
             if deferral.as_ref().is_some_and(Deferral::is_waiting) {
                 break;
-            } else if report.step.is_multiple_of(self.checkpoint_every as usize)
-                && report.step < steps
-            {
-                trainer.save_checkpoint(&path, &notes)?;
-                *saved = Some(report.step);
+            }
+            if report.step < steps && schedule.is_due(report.step, saver.saved.unwrap_or(0)) {
+                saver.save(trainer)?;
                 deferral.get_or_insert_with(defer);
             }
         }
 
-        let (spent, trace) =
-            (Spent::of(recording, seconds.len(), "step"), trace.map(Recording::finish));
+        let spent = Spent::of(recording, seconds.len(), "step");
+        let trace = trace.map(Recording::finish);
         drop(progress);
-        let hash = trainer.save_checkpoint(&path, &notes)?;
+        let hash = saver.save(trainer)?;
         if let Some(signal) = deferral.and_then(Deferral::take) {
             let step = trainer.losses().len();
             output::note(format_args!(
                 "saved step {step} in {}; go on with --resume",
-                path.display()
+                saver.path().display()
             ));
             interrupt::stop(signal);
         }
         trainer.model().save(&self.output)?;
-        if let Some(draft) = draft {
-            let receipt = isobit::models::Receipt::of_training(&trainer, &data)?;
-            receipt.write(draft.path())?;
+        if let Some(path) = &self.receipt {
+            let receipt = isobit::models::Receipt::of_training(trainer, data)?;
+            receipt.write(OutputFile::new(path)?.path())?;
         }
-        self.summarise(&trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)), spent)?;
-        self.meter.write_trace(trace).map(|()| ExitCode::SUCCESS)
+        self.summarise(trainer, hash, (!seconds.is_empty()).then(|| median(&mut seconds)), spent)?;
+        self.meter.write_trace(trace)
     }
 
     fn start(
@@ -199,7 +254,9 @@ impl Train {
             output::note(format_args!("resuming after step {}", trainer.losses().len()));
             (trainer, data)
         } else {
-            let model = source.load(&device, self.model.device.compile())?;
+            // The checkpoint needs the files' hashes. Taking them now also shows exactly whether a file changes later.
+            let loading = source.options(self.model.device.compile()).for_receipts(true);
+            let model = isobit::models::Model::load_with(&source.model, &device, &loading)?;
             let data = Dataset::read(&self.data, &model, options.get_tokens())?;
             (Trainer::new(&model, options)?, data)
         };

@@ -1,20 +1,35 @@
 //! The files that a run reads and writes, and keeping it from losing any.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use isobit::train::Checkpoint;
 use isobit::{Error, Result};
-use isobit_files::NewFolder;
+use isobit_files::FolderLock;
 
-use super::{CHECKPOINT, Train};
-use crate::paths::{expect_distinct, is_model_file, is_same};
+use super::{Train, overwrite};
+use crate::model_files::{CHECKPOINT, is_model_file};
+use crate::paths::{OutputFile, expect_distinct, is_same, link_chain, model_files_in};
 
 impl Train {
+    /// The file or the folder that `--resume` names.
+    fn resumed(&self) -> Option<&PathBuf> {
+        Some(self.resume.as_ref()?.as_ref().unwrap_or(&self.output))
+    }
+
     /// The file that `--resume` means.
     fn resumed_path(&self) -> Option<PathBuf> {
-        let given = self.resume.as_ref()?.as_ref().unwrap_or(&self.output);
+        let given = self.resumed()?;
         Some(if given.is_file() { given.clone() } else { given.join(CHECKPOINT) })
+    }
+
+    /// Whether the run goes on from the checkpoint in its output folder.
+    pub(super) fn resumes_in_place(&self) -> bool {
+        self.resumed_path().is_some_and(|path| is_same(&path, &self.output.join(CHECKPOINT)))
+    }
+
+    /// Whether the output folder holds the checkpoint of another run.
+    pub(super) fn finds_another_run(&self) -> bool {
+        self.output.join(CHECKPOINT).exists() && !self.resumes_in_place()
     }
 
     pub(super) fn checkpoint(&self) -> Result<Option<Checkpoint>> {
@@ -24,6 +39,9 @@ impl Train {
                 &path,
                 "there is no checkpoint to resume; start without --resume",
             ));
+        }
+        if let Some(folder) = self.resumed().filter(|given| given.is_dir()) {
+            overwrite::expect_settled(folder, &path)?;
         }
         let checkpoint = Checkpoint::open(&path)?;
         let (done, steps) = (checkpoint.losses().len(), self.steps);
@@ -36,12 +54,9 @@ impl Train {
         Ok(Some(checkpoint))
     }
 
-    /// Finds a path that would fail, or lose something, before the work starts.
+    /// Finds a path that would fail, or lose something, before the work starts. The output must be claimed first.
     pub(super) fn check_paths(&self) -> Result<()> {
         self.data.metadata().map_err(|error| Error::io(&self.data, error.kind()))?;
-        if self.output.exists() && !self.output.is_dir() {
-            return Err(Error::io(&self.output, "is a file; give a folder"));
-        }
         for (flag, path) in [
             ("--stats", self.stats.as_deref()),
             ("--receipt", self.receipt.as_deref()),
@@ -54,7 +69,7 @@ impl Train {
                     path,
                     format!("is the training data; give {flag} another file"),
                 ));
-            } else if is_model_file(path) || path.ends_with(CHECKPOINT) {
+            } else if link_chain(path).any(|link| is_model_file(&link)) {
                 return Err(Error::io(
                     path,
                     format!("has the name of a model's file; give {flag} another"),
@@ -68,43 +83,36 @@ impl Train {
             ("--receipt", self.receipt.as_deref()),
             ("--trace", self.meter.trace_path()),
         ])?;
+        self.stats.as_deref().map(OutputFile::new).transpose()?;
+        self.receipt.as_deref().map(OutputFile::for_receipt).transpose()?;
+        self.meter.trace_path().map(OutputFile::new).transpose()?;
         if self.receipt.is_some() && is_same(&self.model.source.model, &self.output) {
             return Err(Error::io(
                 &self.output,
                 "holds the model that verifying the receipt needs; choose another folder",
             ));
         }
-        let own = self.output.join(CHECKPOINT);
-        if self.overwrite || self.resumed_path().is_some_and(|path| is_same(&path, &own)) {
+        if self.overwrite || self.resumes_in_place() {
             return Ok(());
         }
-        if own.exists() {
+        if self.finds_another_run() {
             return Err(Error::io(
                 &self.output,
                 "holds a checkpoint; go on from it with a plain --resume, or replace it with --overwrite",
             ));
         }
-        let mut entries = std::fs::read_dir(&self.output).into_iter().flatten().flatten();
-        match entries.find(|entry| is_model_file(&entry.path())) {
-            Some(entry) => Err(Error::io(
-                &entry.path(),
-                "is in the way; choose another folder, or use --overwrite",
-            )),
+        match model_files_in(&self.output).next() {
+            Some(path) => {
+                Err(Error::io(&path, "is in the way; choose another folder, or use --overwrite"))
+            }
             None => Ok(()),
         }
     }
 
     /// Creates the output folder, shows that it can be written, and keeps a second run out of it.
-    pub(super) fn claim_output(&self) -> Result<(Option<File>, NewFolder)> {
-        let created = NewFolder::create(&self.output)?;
+    pub(super) fn claim_output(&self) -> Result<FolderLock> {
+        let lock = FolderLock::take(&self.output)?;
         isobit_files::expect_writable(&self.output.join(CHECKPOINT))?;
-        // Not every system can open a folder, or lock one.
-        let folder = File::open(&self.output).ok();
-        match folder.as_ref().map(File::try_lock) {
-            Some(Err(std::fs::TryLockError::WouldBlock)) => {
-                Err(Error::io(&self.output, "another run is writing here"))
-            }
-            _ => Ok((folder, created)),
-        }
+        Ok(lock)
     }
 }

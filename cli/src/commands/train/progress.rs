@@ -1,5 +1,6 @@
 //! The progress bar and the loss curve.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
@@ -10,24 +11,30 @@ use crate::output;
 pub(super) struct Progress {
     bar: ProgressBar,
     steps: usize,
+    totals: Totals,
     /// Where there is no terminal, when the last line was written.
     noted: Option<Instant>,
 }
 
 impl Progress {
-    pub(super) fn new(done: usize, steps: usize) -> Self {
+    pub(super) fn new(losses: &[f32], steps: usize) -> Self {
         let bar = progress_bar("step {pos}/{len} {wide_bar} {msg}, {eta} left")
-            .with_position(done as u64);
+            .with_position(losses.len() as u64);
         bar.set_length(steps as u64);
         bar.reset_eta();
-        Self { bar, steps, noted: None }
+        Self { bar, steps, totals: Totals::of(losses), noted: None }
     }
 
-    pub(super) fn show(&mut self, losses: &[f32]) {
+    /// Shows the next step.
+    pub(super) fn show(&mut self, loss: f32) {
         const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-        let (step, loss) = (losses.len(), losses[losses.len() - 1]);
-        let trend: String =
-            Plot::new(losses, 20, BLOCKS.len()).levels.iter().map(|&level| BLOCKS[level]).collect();
+        self.totals.push(loss);
+        let step = self.totals.steps();
+        let trend: String = Plot::new(&self.totals, 20, BLOCKS.len())
+            .levels
+            .iter()
+            .map(|&level| BLOCKS[level])
+            .collect();
         self.bar.set_message(format!("{trend} loss {loss:.4}"));
         self.bar.set_position(step as u64);
         let is_due = self.noted.is_none_or(|noted| noted.elapsed() > Duration::from_secs(5));
@@ -35,6 +42,29 @@ impl Progress {
             output::note(format_args!("step {step}/{}: loss {loss:.4}", self.steps));
             self.noted = Some(Instant::now());
         }
+    }
+}
+
+/// The prefix sums of the losses, from 0. With them a plot takes the same time however many steps it covers.
+struct Totals(Vec<f64>);
+
+impl Totals {
+    fn of(losses: &[f32]) -> Self {
+        let mut totals = Self(vec![0.0]);
+        losses.iter().for_each(|&loss| totals.push(loss));
+        totals
+    }
+
+    fn steps(&self) -> usize {
+        self.0.len() - 1
+    }
+
+    fn push(&mut self, loss: f32) {
+        self.0.push(self.0[self.steps()] + f64::from(loss));
+    }
+
+    fn mean(&self, steps: Range<usize>) -> f32 {
+        ((self.0[steps.end] - self.0[steps.start]) / steps.len() as f64) as f32
     }
 }
 
@@ -46,13 +76,10 @@ struct Plot {
 }
 
 impl Plot {
-    fn new(losses: &[f32], most_columns: usize, levels: usize) -> Self {
-        let columns = most_columns.min(losses.len());
-        let mean = |column: usize| {
-            let part =
-                &losses[losses.len() * column / columns..losses.len() * (column + 1) / columns];
-            part.iter().sum::<f32>() / part.len() as f32
-        };
+    fn new(totals: &Totals, most_columns: usize, levels: usize) -> Self {
+        let steps = totals.steps();
+        let columns = most_columns.min(steps);
+        let mean = |column| totals.mean(steps * column / columns..steps * (column + 1) / columns);
         let means: Vec<f32> = (0..columns).map(mean).collect();
         let low = means.iter().copied().fold(f32::INFINITY, f32::min);
         let high = means.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -69,7 +96,7 @@ pub(super) fn curve(losses: &[f32]) -> String {
     if losses.len() < 2 {
         return losses.iter().map(|loss| format!("loss {loss:.4}\n")).collect();
     }
-    let plot = Plot::new(losses, 64, HEIGHT);
+    let plot = Plot::new(&Totals::of(losses), 64, HEIGHT);
     let row = |level| {
         let label = match level {
             0 => format!("{:.4}", plot.low),
@@ -83,4 +110,11 @@ pub(super) fn curve(losses: &[f32]) -> String {
     };
     let rows: String = (0..HEIGHT).rev().map(row).collect();
     format!("{rows}{:>9} └{} steps 1 to {}\n", "", "─".repeat(plot.levels.len()), losses.len())
+}
+
+#[test]
+fn each_column_of_a_plot_is_the_mean_of_its_steps() {
+    let plot = Plot::new(&Totals::of(&[9.0, 7.0, 3.0, 5.0, 1.0, 0.0, 2.0]), 3, 8);
+    assert_eq!(plot.levels, [7, 3, 0]);
+    assert_eq!([plot.low, plot.high], [1.0, 8.0]);
 }

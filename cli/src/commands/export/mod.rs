@@ -1,3 +1,7 @@
+//! The `export` command. `stale` finds what an earlier export left.
+
+mod stale;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -8,6 +12,8 @@ use isobit::{
 };
 use isobit_files::Drafts;
 
+use self::stale::{DECODE, LAUNCHES, PREFILL};
+use crate::model_files::expect_replaceable;
 use crate::options::ModelSource;
 use crate::output;
 use crate::single_op::SingleOp;
@@ -63,7 +69,7 @@ impl Export {
             Format::Coreml => return self.write_shards(),
             Format::Header => {
                 let header = ("isobit_plugin.h".into(), isobit::extend::PLUGIN_HEADER.into());
-                return self.write(&[header].into());
+                return self.write(&[header].into(), &[]);
             }
         };
         let options = self
@@ -80,21 +86,47 @@ impl Export {
         }
         if self.all {
             // One list of launches cannot stand for thousands of programs.
-            files.retain(|path, _| !path.ends_with("launches.txt"));
+            files.retain(|path, _| !path.ends_with(LAUNCHES));
         }
-        self.write(&files)
+        self.write(&files, &self.stale_files(&files))
     }
 
-    fn write(&self, files: &BTreeMap<PathBuf, Vec<u8>>) -> Result<ExitCode> {
+    /// The files of an earlier export that `files` do not replace.
+    fn stale_files(&self, files: &BTreeMap<PathBuf, Vec<u8>>) -> Vec<PathBuf> {
+        let mut found = stale::exported_files(&self.output);
+        for step in [DECODE, PREFILL] {
+            let folder = self.output.join(step);
+            // A link leads out of the folder, so it is followed only if this export writes there too.
+            if !folder.is_symlink() || files.keys().any(|name| name.starts_with(step)) {
+                found.extend(stale::exported_files(&folder));
+            }
+        }
+        found.retain(|path| {
+            path.strip_prefix(&self.output).is_ok_and(|name| !files.contains_key(name))
+        });
+        found
+    }
+
+    fn write(&self, files: &BTreeMap<PathBuf, Vec<u8>>, stale: &[PathBuf]) -> Result<ExitCode> {
         let mut drafts = Drafts::default();
         let draft = drafts.contents(&self.output)?;
         for (name, bytes) in files {
+            expect_replaceable(&self.output.join(name))?;
             let path = draft.join(name);
             std::fs::create_dir_all(path.parent().unwrap_or(&draft))
                 .and_then(|()| std::fs::write(&path, bytes))
                 .map_err(|error| Error::io(&self.output.join(name), error))?;
         }
+        for path in stale {
+            drafts.remove(path);
+        }
         drafts.commit()?;
+        for folder in [DECODE, PREFILL].map(|step| self.output.join(step)) {
+            if stale.iter().any(|path| path.starts_with(&folder)) {
+                // This fails, as it should, if the folder holds anything else.
+                let _ = std::fs::remove_dir(folder);
+            }
+        }
         files.keys().try_for_each(|name| output::print_line(self.output.join(name).display()))?;
         Ok(ExitCode::SUCCESS)
     }
@@ -133,6 +165,6 @@ impl Export {
         }
         let model = self.model.load(device, options.clone())?;
 
-        Ok(vec![("decode", model.decode_program().clone()), ("prefill", model.prefill_program()?)])
+        Ok(vec![(DECODE, model.decode_program().clone()), (PREFILL, model.prefill_program()?)])
     }
 }
