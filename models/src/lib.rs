@@ -14,6 +14,7 @@
 //! | `folder`, `config`, `weights`, `data_file`, `file_stamp` | Reading a Hugging Face folder |
 //! | `gguf` | Reading a GGUF file as such a folder |
 //! | `text`, `chat` | The tokenizer and the chat template |
+//! | `locate` | From a model's name to its folder |
 //! | `hub`, `random` | Models that are downloaded, and models that are seeded |
 //! | `recent` | The small cache of programs and instances |
 
@@ -31,6 +32,7 @@ mod generation;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+mod locate;
 mod model;
 mod network;
 mod options;

@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{Error, Hash, Result, ensure};
+use isobit_core::{Hash, Result, ensure};
 
 use crate::chat::ChatTemplate;
 use crate::config::Config;
 use crate::folder::{Documents, Folder};
+use crate::locate::locate;
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::text::Tokenizer;
@@ -42,13 +43,18 @@ pub(crate) fn open(
     options: &ModelOptions,
 ) -> Result<(Network, impl Fn() -> Result<Arc<Text>> + Sync)> {
     let random = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX));
+    let mut name = model.to_string_lossy().into_owned();
+    let mut revision = None;
     let (folder, weights): (_, Box<dyn Weights>) = match random {
         Some(name) => (random::folder(name)?, Box::new(random::RandomWeights)),
         None if model.exists() && !model.is_dir() => {
             with_standard_mode(|| crate::gguf::open(model))?
         }
         None => {
-            let folder = locate(model, options)?;
+            let located = locate(model, options)?;
+            let folder = located.folder;
+            name = located.name;
+            revision = located.commit;
             // A model that cannot run is refused for that, before its weights are looked for.
             with_standard_mode(|| Config::read(&folder))?;
             let weights = Safetensors::open(&folder)?;
@@ -58,10 +64,8 @@ pub(crate) fn open(
     let network = read_network(&folder, weights, options)?;
     let text = move || {
         let mut text = read_text(&folder)?;
-        text.origin.name = model.to_string_lossy().into();
-        let snapshot = Some(folder.path("")).filter(|_| random.is_none() && !model.exists());
-        text.origin.revision =
-            snapshot.and_then(|snapshot| Some(snapshot.file_name()?.to_str()?.into()));
+        text.origin.name = name.clone();
+        text.origin.revision = revision.clone();
         random.inspect(|_| text.tokenizer = Tokenizer::Bytes);
         Ok(Arc::new(text))
     };
@@ -98,49 +102,4 @@ fn context(config: &Config, options: &ModelOptions) -> Result<usize> {
         "the context must be from 1 to the model's {limit} tokens, not {context}"
     );
     Ok(context)
-}
-
-fn is_gguf(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-}
-
-fn locate(model: &Path, options: &ModelOptions) -> Result<Folder> {
-    if model.is_dir() {
-        let (folder, mut entries) =
-            (Folder::at(model), model.read_dir().into_iter().flatten().flatten());
-        let gguf = entries
-            .find(|entry| is_gguf(&entry.path()))
-            .filter(|_| !folder.has(crate::folder::CONFIG));
-        let advise = |entry: std::fs::DirEntry| {
-            Err(Error::io(
-                model,
-                format!("holds GGUF files; name one, such as {}", entry.path().display()),
-            ))
-        };
-        return gguf.map_or(Ok(folder), advise);
-    } else if is_gguf(model) {
-        return Err(Error::io(model, "there is no such file"));
-    }
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-    };
-    let id = model.to_str().filter(|id| {
-        id.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
-    });
-    let id = id.ok_or_else(|| {
-        Error::io(
-            model,
-            "there is no such folder or file, and it is not a Hugging Face id like owner/name",
-        )
-    })?;
-    #[cfg(feature = "hub")]
-    return crate::hub::fetch(id, options.on_download.as_deref());
-    #[cfg(not(feature = "hub"))]
-    {
-        let _ = &options.on_download;
-        Err(Error::unsupported(format!(
-            "{id}: there is no such folder, and downloading needs the `hub` feature"
-        )))
-    }
 }

@@ -1,232 +1,196 @@
-//! The hub's HTTP interface: finding a file, and downloading it whole.
+//! What the hub says about one repository's files. No text from a server goes into a message, since
+//! it could repeat the token.
 
-use std::fs::{File, OpenOptions};
-use std::io::{Read, Seek, Write};
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use isobit_core::{Error, ErrorKind, Result};
-use ureq::http::Response;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body, RequestBuilder};
+use isobit_core::{Error, Result};
+use serde::Deserialize;
+use ureq::http::{Method, StatusCode};
 
-use crate::Download;
-use crate::options::OnDownload;
+use super::cache::{MAX_LISTING_BYTES, is_commit_name, read_up_to};
+use super::environment::Environment;
+use super::failed;
+use super::http::{Http, Reply};
+use super::retry::{Backoff, Failure};
+use super::url::{Url, encode};
+use crate::folder;
+use crate::locate::DEFAULT_REVISION;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// The longest that one request may stream. A stalled one then ends, and the next resumes it.
-const STRETCH: Duration = Duration::from_secs(120);
-const MAX_RENAMES: usize = 5;
+pub(super) struct Client<'a> {
+    http: Http<'a>,
+    id: &'a str,
+    pub(super) backoff: Backoff,
+}
 
-pub(super) struct Client {
-    agent: Agent,
-    repository: String,
-    authorisation: Option<String>,
+pub(super) enum Answer {
+    Found(Remote),
+    /// The hub says that the revision has no such file.
+    Absent {
+        commit: Option<String>,
+    },
+    /// A 404 with no reason. Some mirrors answer so for a missing file, but so may any server.
+    NotServed,
 }
 
 /// A file on the hub.
-pub(super) struct Remote<'a> {
-    file: &'a str,
-    url: String,
-    size: Option<u64>,
+pub(super) struct Remote {
+    pub(super) file: String,
     pub(super) commit: String,
-    /// The name of its blob. For a large file, this is its SHA-256.
+    /// The hub gives a large file's SHA-256, and a small one's hash as a git blob.
     pub(super) etag: String,
+    pub(super) size: Option<u64>,
 }
 
-impl Client {
-    pub(super) fn new(repository: String, token: Option<&str>) -> Self {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
-        #[allow(
-            deprecated,
-            reason = "the successor, with post-quantum key exchange, is a far larger C build"
-        )]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::from(roots))
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .http_status_as_error(false)
-            .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(PATIENCE))
-            .timeout_recv_response(Some(STRETCH))
-            .timeout_recv_body(Some(STRETCH))
-            .user_agent(concat!("isobit/", env!("CARGO_PKG_VERSION")));
-        Self {
-            agent: config.build().into(),
-            repository,
-            authorisation: token.map(|token| format!("Bearer {token}")),
+impl Answer {
+    pub(super) fn commit(&self) -> Option<&str> {
+        match self {
+            Self::Found(remote) => Some(&remote.commit),
+            Self::Absent { commit } => commit.as_deref(),
+            Self::NotServed => None,
         }
     }
+}
 
-    fn call(
-        &self,
-        request: RequestBuilder<ureq::typestate::WithoutBody>,
-    ) -> Result<Response<Body>> {
-        let request = self
-            .authorisation
-            .iter()
-            .fold(request, |request, value| request.header("Authorization", value));
-        request.call().map_err(|error| {
-            failed(format!("cannot reach the hub ({error}); check the network, or give a folder"))
+impl<'a> Client<'a> {
+    pub(super) fn new(environment: &'a Environment, id: &'a str, backoff: Backoff) -> Result<Self> {
+        Ok(Self { http: Http::new(environment)?, id, backoff })
+    }
+
+    /// The commit that a revision stands for now.
+    pub(super) fn resolve(&self, revision: &str) -> Result<String> {
+        for file in [folder::CONFIG, folder::ADAPTER_CONFIG] {
+            if let Some(commit) = self.find(revision, file)?.commit() {
+                return Ok(commit.into());
+            }
+        }
+        Err(not_found(revision))
+    }
+
+    pub(super) fn find(&self, revision: &str, file: &str) -> Result<Answer> {
+        let url = self.url(revision, file)?;
+        self.backoff.run(|| {
+            let reply = self.http.follow(&Method::HEAD, &url, None, file)?;
+            self.understand(&reply, revision, file)
         })
     }
 
-    /// A file at a revision, if it exists.
-    pub(super) fn find<'a>(&self, revision: &str, file: &'a str) -> Result<Option<Remote<'a>>> {
-        let mut url = format!("{}/resolve/{revision}/{file}", self.repository);
-        for _ in 0..MAX_RENAMES {
-            // A large file redirects to storage, but only the hub's own answer describes it.
-            let response = self.call(self.agent.head(&url).config().max_redirects(0).build())?;
-            let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-            let status = response.status();
-            if let Some(path) =
-                header("location").filter(|path| status.is_redirection() && path.starts_with('/'))
-            {
-                url = url.split('/').take(3).collect::<Vec<_>>().join("/") + path;
-                continue;
-            }
-            match status.as_u16() {
-                404 => return Ok(None),
-                401 | 403 => {
-                    return Err(failed(
-                        "there is no such folder, and the hub refuses it: check the id, or set HF_TOKEN if it is gated",
-                    ));
-                }
-                400.. => return Err(failed(format!("the hub answered {status} for {file}"))),
+    fn understand(&self, reply: &Reply, revision: &str, file: &str) -> Result<Answer, Failure> {
+        let commit = reply.commit.clone().filter(|commit| is_commit_name(commit));
+        let status = reply.status();
+        if status == StatusCode::NOT_FOUND {
+            // A commit on an earlier redirect means that the hub has the file and its storage failed.
+            let names_commit = reply.header("x-repo-commit").is_some();
+            match reply.header("x-error-code") {
+                Some("EntryNotFound") => return Ok(Answer::Absent { commit }),
+                None if names_commit => return Ok(Answer::Absent { commit }),
+                None if commit.is_none() => return Ok(Answer::NotServed),
                 _ => {}
             }
-            // Both become file names.
-            let name = |value: Option<&str>| {
-                let value = value.unwrap_or_default().trim_start_matches("W/").trim_matches('"');
-                let plain = !value.is_empty()
-                    && value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-                plain
-                    .then(|| value.to_string())
-                    .ok_or_else(|| failed(format!("the hub's answer for {file} names no version")))
-            };
-            let (commit, etag) =
-                (name(header("x-repo-commit"))?, name(header("x-linked-etag").or(header("etag")))?);
-            let size = header("x-linked-size")
-                .or(header("content-length").filter(|_| status.is_success()));
-            return Ok(Some(Remote {
-                file,
-                size: size.and_then(|size| size.parse().ok()),
-                url,
-                commit,
-                etag,
-            }));
         }
-        Err(failed(format!("the hub redirects {file} too often")))
+        if !status.is_success() && !status.is_redirection() {
+            return Err(self.refusal(reply, revision, file).into());
+        }
+        let lacks = |header: &str| {
+            failed(format!(
+                "the answer for {file} has no valid {header}, so it is not from a Hugging Face \
+                 hub; check HF_ENDPOINT and the proxy"
+            ))
+        };
+        let commit = commit.ok_or_else(|| lacks("X-Repo-Commit"))?;
+        let etag = reply.header("x-linked-etag").or(reply.header("etag"));
+        let etag = etag.ok_or_else(|| lacks("ETag"))?.trim_start_matches("W/").trim_matches('"');
+        // The length of a redirect is that of its own body.
+        let length = reply.number("content-length").filter(|_| status.is_success());
+        let size = reply.number("x-linked-size").or(length);
+        Ok(Answer::Found(Remote { file: file.into(), commit, etag: etag.into(), size }))
     }
 
-    /// Makes `blob` hold the whole file. What an earlier attempt left is resumed.
-    /// Other processes wait on the file `lock`.
-    pub(super) fn download(
-        &self,
-        remote: &Remote<'_>,
-        blob: &Path,
-        lock: &Path,
-        on_download: Option<&OnDownload>,
-    ) -> Result<()> {
-        let partial = blob.with_extension("incomplete");
-        let on_disk = |error| Error::io(&partial, error);
-        super::create_parent(blob).map_err(on_disk)?;
-        super::create_parent(lock).map_err(on_disk)?;
-        let lock = File::create(lock).map_err(on_disk)?;
-        lock.lock().map_err(on_disk)?;
-        if blob.exists() {
-            return Ok(());
+    /// Starts a file's body at byte `from`. It begins at the hub, since addresses in storage expire.
+    pub(super) fn open(&self, remote: &Remote, from: Option<u64>) -> Result<Reply, Failure> {
+        let url = self.url(&remote.commit, &remote.file)?;
+        let reply = self.http.follow(&Method::GET, &url, from, &remote.file)?;
+        match reply.status().as_u16() {
+            200 => Ok(reply),
+            206 | 416 if from.is_some() => Ok(reply),
+            _ => Err(self.refusal(&reply, &remote.commit, &remote.file).into()),
         }
-
-        let mut file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(&partial)
-            .map_err(on_disk)?;
-        let mut reached = file.metadata().map_err(on_disk)?.len();
-        while let Err(error) = self.resume(remote, &mut file, on_disk, on_download) {
-            let before = std::mem::replace(&mut reached, file.metadata().map_err(on_disk)?.len());
-            if reached <= before {
-                return Err(error);
-            }
-        }
-        if !is_intact(remote, &mut file).map_err(on_disk)? {
-            std::fs::remove_file(&partial).map_err(on_disk)?;
-            return Err(failed(format!("{} arrived damaged; try again", remote.file)));
-        }
-        file.sync_all().and_then(|()| std::fs::rename(&partial, blob)).map_err(on_disk)
     }
 
-    fn resume(
-        &self,
-        remote: &Remote<'_>,
-        file: &mut File,
-        on_disk: impl Fn(std::io::Error) -> Error,
-        on_download: Option<&OnDownload>,
-    ) -> Result<()> {
-        let mut done = file.seek(std::io::SeekFrom::End(0)).map_err(&on_disk)?;
-        let request = self.agent.get(&remote.url);
-        let resumable = done > 0 && remote.size.is_some_and(|size| done < size);
-        let response = self.call(if resumable {
-            request.header("Range", format!("bytes={done}-"))
-        } else {
-            request
-        })?;
-        match response.status().as_u16() {
-            206 if resumable => {}
-            200 => {
-                file.set_len(0).and_then(|()| file.rewind()).map_err(&on_disk)?;
-                done = 0;
-            }
-            _ => {
-                return Err(failed(format!(
-                    "the hub answered {} for {}",
-                    response.status(),
-                    remote.file
-                )));
-            }
+    /// The names of a commit's files, if this hub lists them.
+    pub(super) fn list(&self, commit: &str) -> Option<BTreeSet<String>> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+            siblings: Vec<Sibling>,
         }
-        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 16]);
-        loop {
-            let read = body.read(&mut buffer);
-            let read = read.map_err(|error| {
-                failed(format!("{} was interrupted ({error}); run again to resume", remote.file))
-            })?;
-            if read == 0 {
-                return Ok(());
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let url = self.http.url(&format!("api/models/{}/revision/{commit}", self.id)).ok()?;
+        let request = || self.http.follow(&Method::GET, &url, None, "the list of files");
+        let reply = self.backoff.run(request).ok()?;
+        let bytes = read_up_to(reply.into_body(), MAX_LISTING_BYTES).ok()?;
+        let revision: Revision = serde_json::from_slice(&bytes).ok()?;
+        if revision.sha != commit || revision.siblings.is_empty() {
+            return None;
+        }
+        Some(revision.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
+    }
+
+    fn url(&self, revision: &str, file: &str) -> Result<Url> {
+        let file: Vec<String> = file.split('/').map(encode).collect();
+        self.http.url(&format!("{}/resolve/{}/{}", self.id, encode(revision), file.join("/")))
+    }
+
+    fn refusal(&self, reply: &Reply, revision: &str, file: &str) -> Error {
+        let status = reply.status();
+        let message = reply.header("x-error-message");
+        let token = self.http.token_advice();
+        match reply.header("x-error-code") {
+            Some("RevisionNotFound") => Error::invalid(format!(
+                "the hub has no revision {revision} of this model; check the revision"
+            )),
+            Some("GatedRepo") => failed(format!(
+                "the model is gated: ask for access on its page on the hub, and {token}"
+            )),
+            Some("EgressLimitReached") => {
+                failed(format!("the hub's limit on downloads is reached at {file}; try later"))
             }
-            file.write_all(&buffer[..read]).map_err(&on_disk)?;
-            done += read as u64;
-            on_download.inspect(|report| {
-                report(&Download { file: remote.file, done, total: remote.size })
-            });
+            _ if message == Some("Access to this resource is disabled.") => {
+                failed("the hub has disabled this model; use another")
+            }
+            _ if message == Some("Invalid credentials in Authorization header") => {
+                failed(format!("the hub says that the token is invalid; {token}"))
+            }
+            // The hub answers 401 for a model that does not exist, so as to hide private ones.
+            code if code == Some("RepoNotFound") || status == StatusCode::UNAUTHORIZED => {
+                let message = format!(
+                    "there is no such folder, and the hub has no such model or it is private: \
+                     check the id, or {token}"
+                );
+                match status {
+                    StatusCode::NOT_FOUND => Error::invalid(message),
+                    _ => failed(message),
+                }
+            }
+            _ if status == StatusCode::FORBIDDEN => failed(format!(
+                "{} answered {status} for {file}: check the id, or {token}",
+                reply.origin
+            )),
+            _ => failed(format!(
+                "{} answered {status} for {file}; try again, or check HF_ENDPOINT and the proxy",
+                reply.origin
+            )),
         }
     }
 }
 
-fn is_intact(remote: &Remote<'_>, file: &mut File) -> std::io::Result<bool> {
-    let len = file.metadata()?.len();
-    if remote.etag.len() != 64 {
-        return Ok(remote.size.is_none_or(|size| size == len));
+/// The error for a hub that serves no config and does not say why.
+pub(super) fn not_found(revision: &str) -> Error {
+    let mut what = String::from("no such model");
+    if revision != DEFAULT_REVISION {
+        what += &format!(", or no revision {revision} of it");
     }
-    file.rewind()?;
-    let (mut digest, mut buffer) =
-        (ring::digest::Context::new(&ring::digest::SHA256), vec![0; 1 << 16]);
-    while let read @ 1.. = file.read(&mut buffer)? {
-        digest.update(&buffer[..read]);
-    }
-    Ok(hex(digest.finish().as_ref()) == remote.etag)
-}
-
-pub(super) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn failed(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Io, message)
+    Error::invalid(format!("there is no such folder, and the hub has {what}; check the name"))
 }

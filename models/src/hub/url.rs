@@ -1,0 +1,102 @@
+//! Addresses of HTTP servers. The `url` crate is not used, since it brings Unicode's tables along.
+
+use std::fmt;
+
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
+use ureq::http::Uri;
+
+/// An absolute `http` or `https` address.
+#[derive(Clone)]
+pub(super) struct Url {
+    pub(super) uri: Uri,
+    pub(super) origin: Origin,
+}
+
+/// Messages show only this part of an address, since the rest may hold a password or a signature.
+#[derive(Clone, PartialEq)]
+pub(super) struct Origin {
+    pub(super) scheme: &'static str,
+    /// It is in lower case, and an IPv6 address has its brackets.
+    pub(super) host: String,
+    pub(super) port: u16,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.scheme, self.host)?;
+        match (self.scheme, self.port) {
+            ("http", 80) | ("https", 443) => Ok(()),
+            (_, port) => write!(f, ":{port}"),
+        }
+    }
+}
+
+impl Url {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let uri: Uri = text.parse().ok()?;
+        let (scheme, default_port) = match uri.scheme_str()?.to_ascii_lowercase().as_str() {
+            "http" => ("http", 80),
+            "https" => ("https", 443),
+            _ => return None,
+        };
+        let host = uri.host().filter(|host| !host.is_empty())?;
+        // `Uri` takes a port that is no number for none at all.
+        let host_and_port = uri.authority()?.as_str().rsplit('@').next()?;
+        let port = match host_and_port.strip_prefix(host)? {
+            "" | ":" => default_port,
+            _ => uri.port_u16()?,
+        };
+        let origin = Origin { scheme, host: host.to_ascii_lowercase(), port };
+        Some(Self { uri, origin })
+    }
+
+    /// The address of `path` below this one.
+    pub(super) fn append(&self, path: &str) -> Option<Self> {
+        Self::parse(&format!("{}/{path}", self.uri.to_string().trim_end_matches('/')))
+    }
+
+    /// Resolves a redirect's `Location`, as section 5.2 of RFC 3986 does.
+    pub(super) fn join(&self, location: &[u8]) -> Option<Self> {
+        const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+        let location = percent_encode(location, UNSAFE).to_string();
+        let location = location.split('#').next()?;
+        let (path, query) = location.split_at(location.find('?').unwrap_or(location.len()));
+        let scheme = self.origin.scheme;
+        if path.starts_with("//") {
+            return Self::parse(&format!("{scheme}:{location}"));
+        }
+        if path.split('/').next()?.contains(':') {
+            return Self::parse(location);
+        }
+        let base = self.uri.path();
+        let path = if path.is_empty() {
+            base.into()
+        } else if path.starts_with('/') {
+            without_dots(path)
+        } else {
+            let (folder, _) = base.rsplit_once('/')?;
+            without_dots(&format!("{folder}/{path}"))
+        };
+        Self::parse(&format!("{scheme}://{}{path}{query}", self.uri.authority()?))
+    }
+}
+
+/// An absolute path with its `.` and `..` segments resolved.
+fn without_dots(path: &str) -> String {
+    let mut segments = Vec::new();
+    for segment in path.split('/').skip(1) {
+        match segment {
+            "." => {}
+            ".." => drop(segments.pop()),
+            _ => segments.push(segment),
+        }
+    }
+    format!("/{}", segments.join("/"))
+}
+
+/// Spells `text` as one segment of a path.
+pub(super) fn encode(text: &str) -> String {
+    const RESERVED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    percent_encode(text.as_bytes(), RESERVED).to_string()
+}

@@ -1,0 +1,142 @@
+//! From a model's name to its folder: one on the disk, or a snapshot from the hub.
+
+use std::path::Path;
+
+use isobit_core::{Error, Result, ensure};
+
+use crate::ModelOptions;
+use crate::folder::{self, Folder};
+
+/// The revision of an id that is given without one.
+pub(crate) const DEFAULT_REVISION: &str = "main";
+/// The hub's own limit on an owner, and on a name.
+const MAX_ID_PART: usize = 96;
+/// A revision becomes a file name.
+const MAX_REVISION: usize = 255;
+
+pub(crate) struct Located {
+    pub(crate) folder: Folder,
+    /// The path as it was given, or a hub id without its revision.
+    pub(crate) name: String,
+    /// The commit of a hub model.
+    pub(crate) commit: Option<String>,
+}
+
+/// Finds the folder that `model` names: a path, `owner/name` or `owner/name@revision`.
+pub(crate) fn locate(model: &Path, options: &ModelOptions) -> Result<Located> {
+    if model.is_dir() {
+        let name = model.to_string_lossy().into();
+        return Ok(Located { folder: on_disk(model)?, name, commit: None });
+    }
+    if is_gguf(model) {
+        return Err(Error::io(model, "there is no such file"));
+    }
+    let name = model.to_str().unwrap_or_default();
+    let (id, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
+    if !is_id(id) {
+        return Err(Error::io(
+            model,
+            "there is no such folder or file, and it is not a Hugging Face id like owner/name or \
+             owner/name@revision",
+        ));
+    }
+    ensure!(
+        is_revision(revision),
+        "{id}: {revision:?} is not a revision; after the @, give a branch, a tag, a commit or a \
+         reference such as refs/pr/1"
+    );
+    from_hub(id, revision, options).map_err(|error| error.about(name))
+}
+
+/// The name that locates the same files again, from the `name` and `commit` of a [`Located`].
+pub(crate) fn at_commit(name: &str, commit: Option<&str>) -> String {
+    match commit {
+        Some(commit) if is_id(name) => format!("{name}@{commit}"),
+        _ => name.into(),
+    }
+}
+
+fn on_disk(path: &Path) -> Result<Folder> {
+    let folder = Folder::at(path);
+    let mut entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    if !folder.has(folder::CONFIG)
+        && let Some(gguf) = entries.find(|entry| is_gguf(entry))
+    {
+        let advice = format!("holds GGUF files; name one, such as {}", gguf.display());
+        return Err(Error::io(path, advice));
+    }
+    Ok(folder)
+}
+
+#[cfg(feature = "hub")]
+fn from_hub(id: &str, revision: &str, options: &ModelOptions) -> Result<Located> {
+    crate::hub::fetch(id, revision, options.on_download.as_deref())
+}
+
+#[cfg(not(feature = "hub"))]
+fn from_hub(_id: &str, _revision: &str, options: &ModelOptions) -> Result<Located> {
+    let _ = &options.on_download;
+    Err(Error::unsupported("there is no such folder, and downloading needs the `hub` feature"))
+}
+
+fn is_gguf(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
+/// The cache spells an id's `/` as `--`, so an id with `--` could share another's folder.
+fn is_id(id: &str) -> bool {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let is_part = |part: &str| {
+        part.len() <= MAX_ID_PART
+            && part.starts_with(is_word)
+            && part.ends_with(is_word)
+            && part.chars().all(|c| is_word(c) || c == '.' || c == '-')
+    };
+    let Some((owner, name)) = id.split_once('/') else { return false };
+    is_part(owner) && is_part(name) && !id.contains("--") && !id.contains("..")
+}
+
+/// Git's rules for the name of a reference keep it inside the cache's `refs` folder. What Windows
+/// forbids in a file name is refused as well.
+fn is_revision(revision: &str) -> bool {
+    let is_part = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with('.');
+    let is_forbidden = |c: char| c.is_control() || " ~^:?*[\\<>|\"".contains(c);
+    revision.len() <= MAX_REVISION
+        && revision.split('/').all(is_part)
+        && !revision.contains("..")
+        && !revision.contains(is_forbidden)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revision_cannot_leave_the_cache() {
+        for revision in ["main", "v1.0", "refs/pr/1", "step#5", "größer", "12fd25f"] {
+            assert!(is_revision(revision), "{revision}");
+        }
+        let long = "a".repeat(MAX_REVISION + 1);
+        for revision in ["", "..", "a/../b", "/a", "a/", "a\\b", "c:a", "a?b", "a\nb", &long] {
+            let name = format!("owner/name@{revision}");
+            assert!(!is_revision(revision), "{name}");
+            let error = locate(Path::new(&name), &ModelOptions::new()).err().unwrap();
+            assert!(error.to_string().contains("is not a revision"), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_id_follows_the_rules_of_the_hub() {
+        assert!(is_id("_a/b-1.5_"));
+        for id in ["gpt2", "a/b/c", "a--b/c", "a/..", "./a", "a/b.", "a/", "a/é"] {
+            assert!(!is_id(id), "{id}");
+        }
+    }
+
+    #[test]
+    fn only_a_hub_id_takes_a_commit() {
+        assert_eq!(at_commit("a/b", Some("c")), "a/b@c");
+        assert_eq!(at_commit("a/b", None), "a/b");
+        assert_eq!(at_commit("./a", Some("c")), "./a");
+    }
+}
