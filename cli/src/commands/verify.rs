@@ -18,7 +18,7 @@ use crate::output;
 pub(crate) struct Verify {
     /// A file from `generate --receipt` or `train --receipt`
     receipt: PathBuf,
-    /// Where the model is [default: the id or path that the receipt names]
+    /// Where the model is [default: the path, or the id and commit, that the receipt names]
     #[arg(long)]
     model: Option<PathBuf>,
     /// Where a training run's data is [default: the path that the receipt names]
@@ -66,12 +66,22 @@ impl Verify {
             .filter(|moved| !Path::new(path).exists() && moved.exists())
     }
 
+    /// The receipt's own hub id means the commit that it recorded, unless a folder has that path.
+    fn find_model(&self, receipt: &Receipt) -> PathBuf {
+        let recorded = Path::new(receipt.model_name());
+        let given = self.model.clone().or_else(|| self.beside(receipt.model_name()));
+        match given {
+            Some(given) if given != recorded => given,
+            _ if recorded.exists() => recorded.into(),
+            _ => receipt.model().into(),
+        }
+    }
+
     fn recompute(&self, receipt: &Receipt) -> Result<(Verdict, f64)> {
         if self.data.is_some() && receipt.data().is_none() {
             return Err(Error::io(&self.receipt, "is of a generation, so --data does not apply"));
         }
-        let name =
-            &self.model.clone().or(self.beside(receipt.model())).unwrap_or(receipt.model().into());
+        let name = &self.find_model(receipt);
         let (data, device) = (
             self.data.clone().or(receipt.data().and_then(|data| self.beside(data))),
             self.device.open()?,

@@ -46,6 +46,49 @@ fn a_generation_verifies_until_it_is_changed() {
 }
 
 #[test]
+fn a_hub_receipt_holds_after_the_branch_has_moved() {
+    let folder = folder();
+    let repository = folder.path().join("models--owner--name");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/v1/model");
+    let put = |path: String, bytes: &[u8]| {
+        let path = repository.join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, bytes).unwrap();
+    };
+    let old = "a".repeat(40);
+    let new = "b".repeat(40);
+    for commit in [&old, &new] {
+        let mut files = serde_json::Map::new();
+        for entry in source.read_dir().unwrap() {
+            let file = entry.unwrap().file_name().into_string().unwrap();
+            put(format!("snapshots/{commit}/{file}"), &std::fs::read(source.join(&file)).unwrap());
+            files.insert(file, json!({}));
+        }
+        let tree = json!({"format_version": 1, "files": files});
+        put(format!("trees/{commit}.json"), tree.to_string().as_bytes());
+    }
+    put(format!("snapshots/{new}/chat_template.jinja"), b"another template");
+    put("refs/v1".into(), old.as_bytes());
+    put("refs/main".into(), new.as_bytes());
+
+    json(folder.path(), "generate hi --model owner/name@v1 --max-tokens 2 --receipt r.json");
+    let path = folder.path().join("r.json");
+    let receipt: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    assert_eq!(receipt["model"]["name"], "owner/name");
+    assert_eq!(receipt["model"]["revision"], old);
+    assert_eq!(isobit::models::Receipt::read(&path).unwrap().model(), format!("owner/name@{old}"));
+    assert_eq!(json(folder.path(), "verify r.json")["holds"], true);
+    assert_eq!(json(folder.path(), "verify r.json --model owner/name")["holds"], true);
+    expect_exit(folder.path(), "verify r.json --model owner/name@main", 1, "");
+
+    // A copy at the path that the id spells is used without the hub.
+    std::fs::create_dir(folder.path().join("owner")).unwrap();
+    let copy = folder.path().join("owner/name");
+    std::fs::rename(repository.join("snapshots").join(&old), copy).unwrap();
+    assert_eq!(json(folder.path(), "verify r.json")["holds"], true);
+}
+
+#[test]
 fn a_resumed_training_run_has_one_receipt_from_its_first_step() {
     let folder = folder();
     json(folder.path(), &format!("{TINY} --steps 2 -o out --clip auto --backend reference"));

@@ -33,7 +33,11 @@ const MAX_BYTES: u64 = 256 << 20;
 ///
 /// It shows that the output follows from the model and the input. It is not signed, so it does not show who ran it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Receipt(Fields);
+pub struct Receipt(
+    Fields,
+    /// The name that loads its model again.
+    String,
+);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -118,6 +122,11 @@ impl ModelFiles {
 }
 
 impl Receipt {
+    fn new(fields: Fields) -> Self {
+        let model = crate::locate::at_commit(&fields.model.name, fields.model.revision.as_deref());
+        Self(fields, model)
+    }
+
     fn fields(model: ModelFiles, bounded_kernels: Vec<String>) -> Fields {
         Fields {
             format: FORMAT,
@@ -135,7 +144,7 @@ impl Receipt {
     pub fn of_generation(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
         let model = &completion.model;
         let generation = Some(GenerationRecord::of(completion, prompt)?);
-        Ok(Self(Fields {
+        Ok(Self::new(Fields {
             generation,
             ..Self::fields(ModelFiles::of(model)?, model.bounded_kernels())
         }))
@@ -149,7 +158,7 @@ impl Receipt {
         );
         let model = history.model.clone().ok_or_else(|| Error::unsupported(no_files))?;
         let training = Some(TrainingRecord::of(trainer, data)?);
-        Ok(Self(Fields {
+        Ok(Self::new(Fields {
             training,
             ..Self::fields(model, history.bounded_kernels.iter().cloned().collect())
         }))
@@ -173,7 +182,7 @@ impl Receipt {
             fields.generation.is_some() != fields.training.is_some(),
             "is not a receipt: it needs `generation` or `training`"
         );
-        Ok(Self(fields))
+        Ok(Self::new(fields))
     }
 
     /// Its JSON.
@@ -195,8 +204,15 @@ impl Receipt {
         isobit_files::write(path.as_ref(), |file| file.write_all(self.to_json().as_bytes()))
     }
 
-    /// What the model was loaded as: an id or a path. Any copy of the same files will do.
+    /// What the model was loaded as: a path, or for a hub model `owner/name@commit`, which loads the commit that
+    /// it recorded. Any copy of the same files will do.
     pub fn model(&self) -> &str {
+        &self.1
+    }
+
+    /// The same without the commit.
+    #[doc(hidden)]
+    pub fn model_name(&self) -> &str {
         &self.0.model.name
     }
 
