@@ -63,8 +63,8 @@ pub mod plugins;
 #[cfg(feature = "models")]
 pub mod models {
     pub use isobit_models::{
-        Batch, Cancel, Cause, Completion, Conversation, Download, GenerateOptions, Generation,
-        Message, Model, ModelOptions, Receipt, Stop, Token, Verdict,
+        Batch, Cancel, Cause, Chat, Completion, Conversation, Download, GenerateOptions,
+        Generation, Message, Model, ModelOptions, Prompt, Receipt, Stop, Token, Verdict,
     };
 }
 
@@ -150,6 +150,8 @@ pub mod internal {
     };
     pub use isobit_core::Hasher;
     pub use isobit_energy::{Activity, Window};
+    #[cfg(feature = "models")]
+    pub use isobit_models::input;
 }
 
 /// The code in the manual is compiled and run as tests.

@@ -25,7 +25,12 @@ pub(crate) struct Config {
     pub(crate) tied: bool,
     pub(crate) attention_bias: bool,
     pub(crate) mlp_bias: bool,
+    /// The stop tokens that the files declare.
     pub(crate) stops: Vec<u32>,
+    /// The architecture's own, if the files leave it to that.
+    pub(crate) default_stop: Option<u32>,
+    /// How the first release misread the model, if it did.
+    pub(crate) misread: Option<&'static str>,
 }
 
 /// A JSON object in which null means absent.
@@ -39,6 +44,11 @@ impl Settings {
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
+    }
+
+    /// Whether it is there, if only as null.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     pub(crate) fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<Option<T>> {
@@ -75,29 +85,47 @@ impl Settings {
         }
     }
 
+    /// Refuses a setting unless it is absent or one of these names for the same thing.
+    pub(crate) fn expect_any(&self, name: &str, names: &[&str]) -> Result<()> {
+        match self.get::<&str>(name)? {
+            Some(given) if names.contains(&given) => Ok(()),
+            _ => self.expect(name, names[0].into()),
+        }
+    }
+
     pub(crate) fn eps(&self, name: &str, default: f32) -> Result<f32> {
         let eps: f32 = self.get(name)?.unwrap_or(default);
         ensure!(eps >= 0.0 && eps.is_finite(), "`{name}` cannot be {eps}");
         Ok(eps)
     }
 
-    pub(crate) fn rope(&self, head_size: usize) -> Result<RopeTable> {
-        rope(self, head_size)
+    pub(crate) fn rope(&self, head_size: usize, max_positions: usize) -> Result<RopeTable> {
+        rope(self, head_size, max_positions)
     }
 
+    /// Some converters write -1 for none.
     pub(crate) fn stops(&self) -> Result<Vec<u32>> {
-        match self.0.get("eos_token_id") {
-            Some(Value::Array(_)) => self.require("eos_token_id"),
-            _ => Ok(self.get("eos_token_id")?.into_iter().collect()),
-        }
+        let ids: Vec<i64> = match self.0.get("eos_token_id") {
+            Some(Value::Array(_)) => self.require("eos_token_id")?,
+            _ => self.get("eos_token_id")?.into_iter().collect(),
+        };
+        Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
     }
 }
 
 impl Config {
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
         let about = |file| move |error: Error| error.about(folder.path(file).display());
-        let mut config =
-            Self::parse(&folder.json(folder::CONFIG)?).map_err(about(folder::CONFIG))?;
+        if folder.has(folder::ADAPTER_CONFIG) {
+            return Err(about(folder::ADAPTER_CONFIG)(Error::unsupported(
+                "an adapter is not supported; merge it into its base model, as PEFT's `merge_and_unload` does",
+            )));
+        }
+        let settings: Settings = folder.json(folder::CONFIG)?;
+        let mut config = Self::parse(&settings).map_err(about(folder::CONFIG))?;
+        if settings.has("eos_token_id") || folder.has(folder::GENERATION_CONFIG) {
+            config.default_stop = None;
+        }
         let generation: Settings = folder.optional_json(folder::GENERATION_CONFIG)?;
         config.stops.extend(generation.stops().map_err(about(folder::GENERATION_CONFIG))?);
         Ok(config)
@@ -107,14 +135,23 @@ impl Config {
         let architecture = architecture::named("model_type", settings.require("model_type")?)?;
         settings.expect("quantization_config", Value::Null)?;
         settings.expect("is_causal", true.into())?;
+        settings.expect_any("transformers_weights", &[folder::WEIGHTS, folder::WEIGHTS_INDEX])?;
         (architecture.configure)(settings)
     }
 }
 
 /// Older files have `rope_theta` and `rope_scaling`. Newer ones put both in `rope_parameters`.
-fn rope(settings: &Settings, head_size: usize) -> Result<RopeTable> {
-    let mut rope: Settings = settings.get("rope_parameters")?.unwrap_or_default();
-    rope.0.extend(settings.get::<Settings>("rope_scaling")?.unwrap_or_default().0);
+fn rope(settings: &Settings, head_size: usize, max_positions: usize) -> Result<RopeTable> {
+    let scaling = settings.get::<Settings>("rope_scaling")?.filter(|scaling| !scaling.0.is_empty());
+    let mut rope = scaling.or(settings.get("rope_parameters")?).unwrap_or_default();
+    if let Some((kind, _)) = rope.0.iter().find(|(_, value)| value.is_object()) {
+        return Err(Error::unsupported(format!(
+            "RoPE settings for each kind of layer, such as `{kind}`, are not supported"
+        )));
+    }
+    if let Some(original) = settings.get::<Value>("original_max_position_embeddings")? {
+        rope.0.insert("original_max_position_embeddings".into(), original);
+    }
     [settings, &rope]
         .iter()
         .try_for_each(|place| place.expect("partial_rotary_factor", 1.into()))?;
@@ -124,13 +161,14 @@ fn rope(settings: &Settings, head_size: usize) -> Result<RopeTable> {
         None if rope.0.contains_key("factor") => {
             Err(Error::invalid("the RoPE settings have a `factor` but no `rope_type`"))
         }
-        None | Some("default") => Ok(table),
+        // Dynamic scaling starts only past `max_position_embeddings`, where no context reaches.
+        None | Some("default" | "dynamic") => Ok(table),
         Some("linear") => table.scaled_linearly(rope.require("factor")?),
         Some("llama3") => table.scaled_as_llama3(
             rope.require("factor")?,
             rope.require("low_freq_factor")?,
             rope.require("high_freq_factor")?,
-            rope.size("original_max_position_embeddings", None)?,
+            rope.size("original_max_position_embeddings", Some(max_positions))?,
         ),
         // With one list for every length and no scaling of attention, this is just a divisor for each frequency.
         Some("longrope")
@@ -140,7 +178,7 @@ fn rope(settings: &Settings, head_size: usize) -> Result<RopeTable> {
             table.scaled_each(&rope.require::<Vec<f32>>("short_factor")?)
         }
         Some(other) => Err(Error::unsupported(format!(
-            "RoPE type `{other}` is not supported; default, linear and llama3 are"
+            "RoPE type `{other}` is not supported; default, linear, dynamic and llama3 are"
         ))),
     }
 }

@@ -13,7 +13,6 @@ pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-/// It is only carried along, and not every copy of a model has it.
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const VOCAB: &str = "vocab.json";
@@ -24,8 +23,11 @@ pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The files that go with the weights.
-pub(crate) const DOCUMENTS: [&str; 6] =
-    [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
+#[rustfmt::skip]
+pub(crate) const DOCUMENTS: [&str; 10] = [
+    CONFIG, GENERATION_CONFIG, TOKENIZER, VOCAB, MERGES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS,
+    CHAT_TEMPLATE, TOOL_TEMPLATE,
+];
 
 /// The text of each of [`DOCUMENTS`] that a model has.
 pub(crate) type Documents = BTreeMap<String, String>;
@@ -47,7 +49,9 @@ impl Folder {
     }
 
     pub(crate) fn documents(&self) -> Result<Documents> {
-        let present = DOCUMENTS.into_iter().filter(|file| self.has(file));
+        // These repeat `tokenizer.json`, and are as large.
+        let is_repeat = |file| [VOCAB, MERGES].contains(&file) && self.has(TOKENIZER);
+        let present = DOCUMENTS.into_iter().filter(|&file| self.has(file) && !is_repeat(file));
         present.map(|file| Ok((file.into(), self.text(file)?))).collect()
     }
 
@@ -80,10 +84,11 @@ impl Folder {
     /// The hash of each file on the disk, besides the weights, that a model is made from.
     pub(crate) fn hashes(&self) -> Result<BTreeMap<String, Hash>> {
         let index = Some(WEIGHTS_INDEX).filter(|_| !self.has(WEIGHTS));
+        let is_read = crate::text::files_read(self)?;
         let present = DOCUMENTS
             .into_iter()
             .chain(index)
-            .filter(|file| self.held.is_none() && *file != SPECIAL_TOKENS && self.has(file));
+            .filter(|file| self.held.is_none() && is_read(file) && self.has(file));
         present
             .map(|file| Ok((file.into(), Hasher::default().bytes(&self.bytes(file)?).finish())))
             .collect()
@@ -95,22 +100,23 @@ impl Folder {
         if let Some(held) = &self.held {
             return held.get(file).cloned().ok_or_else(|| Error::io(&path, "is missing"));
         }
-        let bytes = self.bytes(file)?;
-        let text = std::str::from_utf8(&bytes)
-            .map_err(|_| invalid(&path, "is not UTF-8; save it as UTF-8"))?;
-        Ok(text.strip_prefix('\u{feff}').unwrap_or(text).into())
+        crate::input::decode(self.bytes(file)?).map_err(|error| error.about(path.display()))
     }
 
     pub(crate) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
-        serde_json::from_str(&self.text(file)?).map_err(|error| {
-            let remedy = if error.is_eof() { "; it is cut off, so download it again" } else { "" };
-            invalid(&self.path(file), format!("{error}{remedy}"))
-        })
+        parse(&self.path(file), &self.text(file)?)
     }
 
     pub(crate) fn optional_json<T: DeserializeOwned + Default>(&self, file: &str) -> Result<T> {
         if self.has(file) { self.json(file) } else { Ok(T::default()) }
     }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| {
+        let remedy = if error.is_eof() { "; it is cut off, so download it again" } else { "" };
+        invalid(path, format!("{error}{remedy}"))
+    })
 }
 
 pub(crate) fn invalid(path: &Path, problem: impl std::fmt::Display) -> Error {

@@ -15,6 +15,8 @@
 //! | `gguf` | Reading a GGUF file as such a folder |
 //! | `text`, `chat` | The tokenizer and the chat template |
 //! | `locate` | From a model's name to its folder |
+//! | `stops` | The tokens that end a generation |
+//! | `input`, `json` | Text and JSON as users write them |
 //! | `hub`, `random` | Models that are downloaded, and models that are seeded |
 //! | `recent` | The small cache of programs and instances |
 
@@ -32,6 +34,9 @@ mod generation;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
+#[doc(hidden)]
+pub mod input;
+mod json;
 mod locate;
 mod model;
 mod network;
@@ -45,13 +50,14 @@ mod save;
 mod sharded;
 mod source;
 mod step;
+mod stops;
 mod text;
 mod train;
 mod trainable;
 mod weights;
 
 pub use batch::Batch;
-pub use chat::Message;
+pub use chat::{Chat, Message, Prompt};
 pub use completion::Completion;
 pub use conversation::Conversation;
 pub use generation::{Generation, Stop, Token};

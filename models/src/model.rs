@@ -8,9 +8,8 @@ use isobit_core::{Error, Graph, Result, Tensor, ensure};
 use isobit_ops::Sampling;
 use isobit_runtime::{CompileOptions, Device, Program};
 
-use crate::chat::ChatTemplate;
+use crate::chat::Templates;
 use crate::conversation::PREFILL_CHUNK;
-use crate::folder::Documents;
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::recent::Recent;
@@ -18,13 +17,16 @@ use crate::sharded::Sharded;
 use crate::source::{self, Text};
 use crate::step::{self, Head};
 use crate::text::Tokenizer;
-use crate::{Conversation, Message, ModelOptions};
+use crate::{Conversation, ModelOptions};
 
 const CACHED_PROGRAMS: usize = 16;
 
 /// A language model with its weights on a device. Clones are cheap, and threads can share one.
 #[derive(Clone)]
-pub struct Model(Arc<Loaded>);
+pub struct Model {
+    loaded: Arc<Loaded>,
+    stops: Arc<[u32]>,
+}
 
 struct Loaded {
     network: Network,
@@ -95,16 +97,20 @@ impl Model {
         let in_shards = sharded.iter().flat_map(|sharded| sharded.kernels.clone());
         let bounded = Mutex::new(in_shards.chain(decode.plan().bounded_kernels()).collect());
         let programs = Mutex::new(Recent::new(CACHED_PROGRAMS));
-        Ok(Self(Arc::new(Loaded {
-            network,
-            text: text()?,
-            device,
-            compile,
-            sharded,
-            decode,
-            programs,
-            bounded,
-        })))
+        let text = text()?;
+        let stops = [&network.config.stops[..], &text.stops].concat();
+        let loaded =
+            Arc::new(Loaded { network, text, device, compile, sharded, decode, programs, bounded });
+        Ok(Self { loaded, stops: Arc::default() }.stopping_at(&stops))
+    }
+
+    /// The same model with more stop tokens. Those that it could never give are left out.
+    pub(crate) fn stopping_at(&self, more: &[u32]) -> Self {
+        let mut seen = BTreeSet::new();
+        let all = self.stops.iter().chain(more).copied();
+        let stops =
+            all.filter(|&id| (id as usize) < self.vocabulary() && seen.insert(id)).collect();
+        Self { loaded: self.loaded.clone(), stops }
     }
 
     /// Starts a sequence with an empty cache of its own.
@@ -114,49 +120,39 @@ impl Model {
 
     /// The device that holds the weights.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.loaded.device
     }
 
     /// The most tokens in a conversation.
     pub fn context(&self) -> usize {
-        self.0.network.context
+        self.loaded.network.context
     }
 
     /// The number of token ids.
     pub fn vocabulary(&self) -> usize {
-        self.0.network.config.vocabulary
+        self.loaded.network.config.vocabulary
     }
 
-    /// The tokens that end a generation.
+    /// The tokens that end a generation: those of the model's configs, and its tokenizer's end token.
     pub fn stop_tokens(&self) -> &[u32] {
-        &self.0.network.config.stops
+        &self.stops
     }
 
     /// Whether the model has a chat template. Base models do not.
     pub fn has_chat_template(&self) -> bool {
-        self.0.text.template.is_some()
+        self.loaded.text.templates.is_some()
     }
 
-    /// The ids of a plain text, with the start token if the tokenizer adds one.
+    /// The ids of a plain text, with the start token if the tokenizer adds one. A special token that it
+    /// spells becomes that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.0.text.tokenizer.encode(text, true)
-    }
-
-    /// The prompt that the chat template makes of messages, ending where the model's reply begins.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
-        ensure!(messages.iter().any(|message| !message.content.is_empty()), "the prompt is empty");
-        self.template()?.render(messages, true)
-    }
-
-    /// The ids of the [rendered](Self::render) messages.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.0.text.tokenizer.encode(&self.render(messages)?, false)
+        self.loaded.text.tokenizer.encode_framed(text)
     }
 
     /// The text of ids, without special tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.check_ids(tokens)?;
-        self.0.text.tokenizer.decode(tokens)
+        self.loaded.text.tokenizer.decode(tokens)
     }
 
     /// The log-probability of each token after the first, given those before it. These are the bits
@@ -175,7 +171,7 @@ impl Model {
     pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(String, Tensor)>)> {
         self.check_prompt(tokens)?;
         Ok((
-            step::graph(&self.0.network, tokens.len(), tokens.len(), &Head::Logits)?,
+            step::graph(&self.loaded.network, tokens.len(), tokens.len(), &Head::Logits)?,
             step::inputs(&[(tokens, 0)])?,
         ))
     }
@@ -183,7 +179,7 @@ impl Model {
     /// The program that decodes one token greedily. Its plan shows the kernels in use. On `ane` it is only the
     /// sampling, which the host does.
     pub fn decode_program(&self) -> &Program {
-        &self.0.decode
+        &self.loaded.decode
     }
 
     /// The program that reads a full chunk of a prompt, and draws the next token greedily.
@@ -194,37 +190,33 @@ impl Model {
 
     /// The bounded kernels in any program that it has compiled so far. With none, its results are the reference's.
     pub fn bounded_kernels(&self) -> Vec<String> {
-        self.0.bounded.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        self.loaded.bounded.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     pub(crate) fn network(&self) -> &Network {
-        &self.0.network
+        &self.loaded.network
     }
 
     pub(crate) fn sharded(&self) -> Option<&Sharded> {
-        self.0.sharded.as_ref()
+        self.loaded.sharded.as_ref()
     }
 
     pub(crate) fn text(&self) -> &Arc<Text> {
-        &self.0.text
+        &self.loaded.text
     }
 
-    pub(crate) fn documents(&self) -> &Documents {
-        &self.0.text.documents
-    }
-
-    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+    pub(crate) fn templates(&self) -> Result<&Templates> {
         let missing = || Error::unsupported("the model has no chat template; give it plain text");
-        self.0.text.template.as_ref().ok_or_else(missing)
+        self.loaded.text.templates.as_ref().ok_or_else(missing)
     }
 
     pub(crate) fn compile_options(&self) -> &CompileOptions {
-        &self.0.compile
+        &self.loaded.compile
     }
 
     pub(crate) fn compile(&self, graph: &Graph) -> Result<Program> {
-        let program = self.0.device.compile_with(graph, &self.0.compile)?;
-        self.0
+        let program = self.loaded.device.compile_with(graph, &self.loaded.compile)?;
+        self.loaded
             .bounded
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -233,20 +225,20 @@ impl Model {
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
-        &self.0.text.tokenizer
+        &self.loaded.text.tokenizer
     }
 
     pub(crate) fn program(&self, tokens: usize, head: &Head) -> Result<Program> {
         if (tokens, head) == (1, &greedy()) {
-            return Ok(self.0.decode.clone());
+            return Ok(self.loaded.decode.clone());
         }
         let compile = || match self.sharded() {
             Some(sharded) => {
                 sharded.host.compile(&step::from_logits(self.vocabulary(), tokens, head)?)
             }
-            None => self.compile(&step::graph(&self.0.network, self.context(), tokens, head)?),
+            None => self.compile(&step::graph(&self.loaded.network, self.context(), tokens, head)?),
         };
-        self.0
+        self.loaded
             .programs
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -256,7 +248,7 @@ impl Model {
 
     pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
         let (len, context, limit) =
-            (tokens.len(), self.context(), self.0.network.config.max_positions);
+            (tokens.len(), self.context(), self.loaded.network.config.max_positions);
         ensure!(len > 0, "the prompt is empty");
         let remedy = if len <= limit { "shorten it or raise the context" } else { "shorten it" };
         ensure!(
@@ -283,6 +275,6 @@ fn greedy() -> Head {
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Model({} layers on {})", self.0.network.config.layers, self.0.device)
+        write!(f, "Model({} layers on {})", self.loaded.network.config.layers, self.loaded.device)
     }
 }

@@ -88,7 +88,7 @@ impl Model {
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let root = folder.as_ref();
         let config = root.join(folder::CONFIG);
-        let mut documents = self.documents().clone();
+        let mut documents = self.documents()?;
         let config_text = documents.entry(folder::CONFIG.into()).or_default();
         *config_text = in_f32(config_text).map_err(|error| invalid(&config, error))?;
 

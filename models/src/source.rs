@@ -7,9 +7,9 @@ use std::sync::Arc;
 use isobit_core::float::with_standard_mode;
 use isobit_core::{Hash, Result, ensure};
 
-use crate::chat::ChatTemplate;
+use crate::chat::Templates;
 use crate::config::Config;
-use crate::folder::{Documents, Folder};
+use crate::folder::{self, Documents, Folder};
 use crate::locate::locate;
 use crate::network::Network;
 use crate::parameters::Parameters;
@@ -22,7 +22,9 @@ const DEFAULT_CONTEXT: usize = 8192;
 /// All that a model's files hold but the weights.
 pub(crate) struct Text {
     pub(crate) tokenizer: Tokenizer,
-    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) templates: Option<Templates>,
+    /// Stop tokens besides those that the configs declare.
+    pub(crate) stops: Vec<u32>,
     pub(crate) documents: Documents,
     pub(crate) origin: Origin,
 }
@@ -45,10 +47,13 @@ pub(crate) fn open(
     let random = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX));
     let mut name = model.to_string_lossy().into_owned();
     let mut revision = None;
+    let mut turn_ends = Vec::new();
     let (folder, weights): (_, Box<dyn Weights>) = match random {
         Some(name) => (random::folder(name)?, Box::new(random::RandomWeights)),
         None if model.exists() && !model.is_dir() => {
-            with_standard_mode(|| crate::gguf::open(model))?
+            let file = with_standard_mode(|| crate::gguf::open(model))?;
+            turn_ends = file.turn_ends;
+            (file.folder, file.weights)
         }
         None => {
             let located = locate(model, options)?;
@@ -62,11 +67,15 @@ pub(crate) fn open(
         }
     };
     let network = read_network(&folder, weights, options)?;
+    let config = network.config.clone();
     let text = move || {
-        let mut text = read_text(&folder)?;
+        let mut text = read_text(&folder, &config)?;
+        text.stops.extend(&turn_ends);
         text.origin.name = name.clone();
         text.origin.revision = revision.clone();
-        random.inspect(|_| text.tokenizer = Tokenizer::Bytes);
+        if random.is_some() {
+            text.tokenizer = Tokenizer::of_bytes();
+        }
         Ok(Arc::new(text))
     };
     Ok((network, text))
@@ -74,22 +83,34 @@ pub(crate) fn open(
 
 pub(crate) fn read_network(
     folder: &Folder,
-    weights: Box<dyn Weights>,
+    mut weights: Box<dyn Weights>,
     options: &ModelOptions,
 ) -> Result<Network> {
     with_standard_mode(|| {
-        let config = Config::read(folder)?;
+        let mut config = Config::read(folder)?;
+        if config.tied && !weights.tie(config.architecture.embedding)? {
+            config.tied = false;
+            config.misread = Some("used the embedding in place of the stored `lm_head.weight`");
+        }
         let context = context(&config, options)?;
         Network::new(config, Parameters::fixed(weights), context)
     })
 }
 
-pub(crate) fn read_text(folder: &Folder) -> Result<Text> {
+pub(crate) fn read_text(folder: &Folder, config: &Config) -> Result<Text> {
     with_standard_mode(|| {
-        let (tokenizer, template) = (Tokenizer::read(folder)?, ChatTemplate::read(folder)?);
-        let (documents, origin) =
-            (folder.documents()?, Origin { hashes: folder.hashes()?, ..Origin::default() });
-        Ok(Text { tokenizer, template, documents, origin })
+        let tokenizer = Tokenizer::read(folder)?;
+        let templates = Templates::read(folder)?;
+        let stops = tokenizer.end_token().or(config.default_stop).into_iter().collect();
+        let mut documents = folder.documents()?;
+        let mut settings: serde_json::Value = folder.json(folder::CONFIG)?;
+        // A head of its own is trained on its own, so whatever is saved must not say that it is tied.
+        if !config.tied && config.misread.is_some() {
+            settings["tie_word_embeddings"] = false.into();
+            documents.insert(folder::CONFIG.into(), settings.to_string());
+        }
+        let origin = Origin { hashes: folder.hashes()?, ..Origin::default() };
+        Ok(Text { tokenizer, templates, stops, documents, origin })
     })
 }
 

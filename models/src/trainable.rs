@@ -15,7 +15,9 @@ impl Model {
     pub fn trainable(&self) -> Result<Self> {
         ensure!(self.sharded().is_none(), "ane needs constant weights, so it cannot train");
         let network = live(self.network(), self.device())?;
-        Self::new(network, || Ok(self.text().clone()), self.device(), self.compile_options(), None)
+        let text = || Ok(self.text().clone());
+        let copy = Self::new(network, text, self.device(), self.compile_options(), None)?;
+        Ok(copy.stopping_at(self.stop_tokens()))
     }
 
     /// Loads straight into state, without packing the weights first.
@@ -26,7 +28,7 @@ impl Model {
         options: &ModelOptions,
     ) -> Result<Self> {
         let network = read_network(folder, Box::new(weights), options)?;
-        let text = std::sync::Arc::new(read_text(folder)?);
+        let text = std::sync::Arc::new(read_text(folder, &network.config)?);
         // Building a graph is what finds the tensors.
         let mut g = Graph::new();
         let tokens = g.input("tokens", isobit_core::DType::I32, [1, 1])?;

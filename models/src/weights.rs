@@ -23,6 +23,12 @@ pub(crate) trait Weights: Send + Sync {
         false
     }
 
+    /// Readies the tensors of a config that ties the head to `embedding`. Gives false if they have a head that
+    /// differs, which `transformers` then uses.
+    fn tie(&mut self, _embedding: &str) -> Result<bool> {
+        Ok(true)
+    }
+
     /// The files that hold them, by the names that receipts use.
     fn files(&self) -> Vec<(String, Arc<DataFile>)> {
         Vec::new()
@@ -54,18 +60,34 @@ impl Index {
     }
 }
 
-pub(crate) enum Safetensors {
+const HEAD: &str = "lm_head.weight";
+
+pub(crate) struct Safetensors {
+    layout: Layout,
+    /// The name of the embedding, if it is stored only as the head that it is tied to.
+    stored_as_head: Option<String>,
+}
+
+enum Layout {
     Single(Arc<Shard>),
     /// The index's path, and each tensor's shard.
     Sharded(PathBuf, BTreeMap<String, Arc<Shard>>),
 }
 
 impl Safetensors {
-    fn has(&self, name: &str) -> bool {
-        match self {
-            Self::Single(shard) => shard.header.info(name).is_some(),
-            Self::Sharded(_, tensors) => tensors.contains_key(name),
-        }
+    pub(crate) fn single(file: Arc<Shard>) -> Self {
+        Self { layout: Layout::Single(file), stored_as_head: None }
+    }
+
+    /// A tensor's name in the files, and its file.
+    fn find<'a>(&self, name: &'a str) -> Option<(&'a str, &Shard)> {
+        let name = if self.stored_as_head.as_deref() == Some(name) { HEAD } else { name };
+        // A model that was saved without its head has no prefix on its names.
+        let short = name.strip_prefix("model.").or(name.strip_prefix("transformer."));
+        [name].into_iter().chain(short).find_map(|name| match &self.layout {
+            Layout::Single(shard) => shard.header.info(name).map(|_| (name, &**shard)),
+            Layout::Sharded(_, tensors) => Some((name, tensors.get(name)?)),
+        })
     }
 
     pub(crate) fn open(folder: &Folder) -> Result<Self> {
@@ -78,14 +100,15 @@ impl Safetensors {
                 .weight_map
                 .iter()
                 .map(|(name, file)| (name.clone(), shards[file.as_str()].clone()));
-            return Ok(Self::Sharded(folder.path(folder::WEIGHTS_INDEX), tensors.collect()));
+            let layout = Layout::Sharded(folder.path(folder::WEIGHTS_INDEX), tensors.collect());
+            return Ok(Self { layout, stored_as_head: None });
         }
         let pickle = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
             .into_iter()
             .find(|file| folder.has(file));
         match pickle.filter(|_| !folder.has(folder::WEIGHTS)) {
             Some(file) => Err(invalid(&folder.path(file), PICKLE)),
-            None => Shard::open(&folder.path(folder::WEIGHTS)).map(Self::Single),
+            None => Shard::open(&folder.path(folder::WEIGHTS)).map(Self::single),
         }
     }
 }
@@ -95,26 +118,32 @@ const PICKLE: &str =
 
 impl Weights for Safetensors {
     fn files(&self) -> Vec<(String, Arc<DataFile>)> {
-        let shards: Vec<&Arc<Shard>> = match self {
-            Self::Single(shard) => vec![shard],
-            Self::Sharded(_, tensors) => tensors.values().collect(),
+        let shards: Vec<&Arc<Shard>> = match &self.layout {
+            Layout::Single(shard) => vec![shard],
+            Layout::Sharded(_, tensors) => tensors.values().collect(),
         };
         let name =
             |file: &DataFile| file.path().file_name().unwrap_or_default().to_string_lossy().into();
         shards.into_iter().map(|shard| (name(&shard.file), shard.file.clone())).collect()
     }
 
+    fn tie(&mut self, embedding: &str) -> Result<bool> {
+        let embedding = format!("{embedding}.weight");
+        match (self.find(&embedding), self.find(HEAD)) {
+            (Some(embedding), Some(head)) => return are_equal(embedding, head),
+            (None, Some(_)) => self.stored_as_head = Some(embedding),
+            (_, None) => {}
+        }
+        Ok(true)
+    }
+
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
-        // GPT-2 was first saved without its head, and so without this prefix.
-        let name = name
-            .strip_prefix("transformer.")
-            .filter(|short| self.has(short) && !self.has(name))
-            .unwrap_or(name);
-        let shard = match self {
-            Self::Single(shard) => shard,
-            Self::Sharded(index, tensors) => tensors
-                .get(name)
-                .ok_or_else(|| invalid(index, format!("there is no tensor `{name}`")))?,
+        let Some((name, shard)) = self.find(name) else {
+            let path = match &self.layout {
+                Layout::Single(shard) => shard.file.path(),
+                Layout::Sharded(index, _) => index,
+            };
+            return Err(invalid(path, format!("there is no tensor `{name}`")));
         };
         let checked = shard.constant(name).and_then(|constant| {
             let (dtype, found) = (constant.ty().dtype(), constant.ty().shape());
@@ -127,6 +156,30 @@ impl Weights for Safetensors {
         });
         checked.map_err(|error| error.about(shard.file.path().display()))
     }
+}
+
+/// Whether two tensors have the same values, in whatever types. They are large, so it reads a piece at a time.
+fn are_equal(a: (&str, &Shard), b: (&str, &Shard)) -> Result<bool> {
+    const PIECE: usize = 1 << 18;
+    let locate = |(name, shard): (&str, &Shard)| {
+        shard.locate(name).map_err(|error| error.about(shard.file.path().display()))
+    };
+    let places = [locate(a)?, locate(b)?];
+    if places[0].0.shape() != places[1].0.shape() {
+        return Ok(false);
+    }
+    let len = places[0].0.len();
+    for start in (0..len).step_by(PIECE) {
+        let piece = |shard: &Shard, (ty, offset): &(TensorType, u64)| {
+            let part = TensorType::new(ty.dtype(), [PIECE.min(len - start)])?;
+            shard.file.constant(part, offset + (start * ty.dtype().size()) as u64).load()
+        };
+        let [a, b] = [piece(a.1, &places[0])?, piece(b.1, &places[1])?];
+        if a != b && a.to_dtype(DType::F32)? != b.to_dtype(DType::F32)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 pub(crate) struct Shard {
@@ -175,6 +228,12 @@ impl Shard {
     }
 
     fn constant(&self, name: &str) -> Result<Constant> {
+        let (ty, offset) = self.locate(name)?;
+        Ok(self.file.constant(ty, offset))
+    }
+
+    /// A tensor's type, and its offset in the file.
+    fn locate(&self, name: &str) -> Result<(TensorType, u64)> {
         let info = self
             .header
             .info(name)
@@ -186,10 +245,7 @@ impl Shard {
             safetensors::Dtype::I32 => DType::I32,
             other => return Err(unsupported(name, other)),
         };
-        Ok(self.file.constant(
-            TensorType::new(dtype, &info.shape[..])?,
-            self.data_start + info.data_offsets.0 as u64,
-        ))
+        Ok((TensorType::new(dtype, &info.shape[..])?, self.data_start + info.data_offsets.0 as u64))
     }
 }
 

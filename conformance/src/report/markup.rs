@@ -1,6 +1,8 @@
 //! The report as JUnit XML and as a web page. The templates escape everything that they are given.
 
 use isobit_core::{Error, Result};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, context};
 
 use super::errors::short;
@@ -9,7 +11,7 @@ use super::{Errors, Report, printable, table};
 impl Report {
     /// JUnit XML, with a test suite for each device.
     pub fn to_junit(&self) -> Result<String> {
-        render(include_str!("junit.xml"), context! { report => self.json() })
+        render(include_str!("junit.xml"), context! { report => Serde(self.json()) })
     }
 
     /// One page that needs no other file: the matrix of ops by devices, the failures, and error plots.
@@ -39,18 +41,16 @@ impl Report {
             with_errors.filter(|(_, errors)| errors.worst_ulps() > 0.0).map(plot).collect();
         render(
             include_str!("page.html"),
-            context! { report => self.json(), pass => self.is_pass(), devices, rows, cells, plots, energy => super::energy::plots(&self.energy) },
+            context! { report => Serde(self.json()), pass => self.is_pass(), devices => Serde(devices), rows => Serde(rows), cells, plots, energy => Serde(super::energy::plots(&self.energy)) },
         )
     }
 }
 
 fn render(template: &str, context: minijinja::Value) -> Result<String> {
+    let failed = |error| Error::invalid(format!("report: {error}"));
+    let syntax = SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build();
     let mut jinja = Environment::new();
-    jinja.set_trim_blocks(true);
-    jinja.set_keep_trailing_newline(true);
+    jinja.set_syntax(syntax.map_err(failed)?);
     jinja.set_auto_escape_callback(|_| AutoEscape::Html);
-    jinja
-        .render_str(template, context)
-        .map(|page| printable(&page))
-        .map_err(|error| Error::invalid(format!("report: {error}")))
+    jinja.render_str(template, context).map(|page| printable(&page)).map_err(failed)
 }

@@ -59,6 +59,18 @@ fn each_kind_of_record_is_scored_where_it_should_be() -> Result<()> {
 }
 
 #[test]
+fn an_array_and_utf16_read_as_lines_in_utf8_do() -> Result<()> {
+    let records = json!([{ "text": "one" }, { "text": "two" }]);
+    let lines = format!("\u{feff}{}\r\n\u{feff}{}\r\n", records[0], records[1]);
+    let utf16: Vec<u8> = lines.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let spread = format!("{:#}\n{:#}", records[0], records[1]);
+    for contents in [utf16, lines.into(), format!("{records:#}").into(), spread.into()] {
+        assert_eq!(read("a.json", contents, 9)?, ["oNE", "tWO"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_record_ends_with_the_models_stop_token_once() -> Result<()> {
     let model = Folder::new().load(json!({ "eos_token_id": [5, 4] }))?;
     let data = read_with(
@@ -81,13 +93,22 @@ fn bad_data_is_an_error_that_names_the_line() {
         ("a.txt", b"caf\xe9", "is not UTF-8"),
         ("a.txt", b"a\0b\0", "is not UTF-8"),
         ("a.txt", b"{\"text\": \"ab\"}\n", "looks like JSON Lines"),
-        ("a.json", b"[\n{\"text\": \"ab\"}\n]", "line 1: is not JSON"),
+        ("a.json", b"[\n{\"text\": \"ab\"}\n", "is cut off"),
+        (
+            "a.json",
+            b"[\n{\"text\": \"ab\"},\n{\n\"text\" 1}]",
+            "line 3: is not JSON: expected `:` at line 4",
+        ),
+        ("a.txt", b"[\n {\n\"text\": \"ab\"}\n]", "looks like JSON Lines"),
+        ("a.CSV", b"text\nab", "pandas.read_csv"),
+        ("a.parquet", b"PAR1", "pandas.read_parquet"),
+        ("a.txt", b"prompt;completion\na;b", "is a CSV table"),
+        ("a.jsonl", b"{\"text\": \"a\", \"text\": \"b\"}", "`text` is given twice"),
         ("a.jsonl", b"\n{\"txt\": \"ab\"}", "line 2: needs an object with `text`"),
         ("a.jsonl", b"{\"text\": 5}", "`text` must be a string"),
         ("a.jsonl", b"{\"completion\": \"ab\"}", "`prompt` must be a string"),
         ("a.jsonl", b"{\"text\": \"a\", \"input_ids\": [1]}", "keep only one"),
         ("a.jsonl", b"{\"input_ids\": [1, 256]}", "line 1: token id 256"),
-        ("a.jsonl", b"{\"input_ids\": [1, 2], \"labels\": [-100, 2]}", "`labels` is not supported"),
         (
             "a.jsonl",
             b"{\"messages\": [{\"role\": \"user\", \"content\": \"a\"}]}",

@@ -12,7 +12,7 @@ use crate::{assert_error, cpu, uniform};
 pub(crate) struct Folder {
     pub(crate) root: tempfile::TempDir,
     pub(crate) tensors: BTreeMap<String, Tensor>,
-    config: Value,
+    pub(crate) config: Value,
 }
 
 impl Folder {
@@ -34,6 +34,7 @@ impl Folder {
         let config = json!({
             "model_type": "llama", "hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 1, "vocab_size": 6,
             "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "tie_word_embeddings": true,
+            "eos_token_id": null,
         });
         let root = tempfile::Builder::new().prefix("modèle avec espaces").tempdir().unwrap();
         let tensors = names
@@ -72,7 +73,7 @@ impl Folder {
         json!({ "attention_bias": true, "mlp_bias": true })
     }
 
-    fn remove(&self, file: &str) {
+    pub(crate) fn remove(&self, file: &str) {
         std::fs::remove_file(self.root.path().join(file)).unwrap();
     }
 
@@ -142,6 +143,63 @@ fn the_same_weights_give_the_same_logits_however_they_are_stored() {
 }
 
 #[test]
+fn a_tied_config_takes_the_head_or_the_embedding_that_is_stored() -> Result<()> {
+    let mut folder = Folder::new();
+    let tied = folder.logits(json!({}));
+    let store =
+        |folder: &Folder| folder.write("model.safetensors", safetensors(folder.tensors.iter(), 0));
+
+    folder.tensors.insert("lm_head.weight".into(), uniform(60, &[6, 12], 1.0));
+    store(&folder);
+    let untied = folder.logits(json!({ "tie_word_embeddings": false }));
+    assert!(untied != tied && folder.logits(json!({})) == untied, "a head of its own");
+    let saved = tempfile::tempdir().unwrap();
+    folder.load(json!({}))?.save(saved.path())?;
+    let config = std::fs::read_to_string(saved.path().join("config.json")).unwrap();
+    assert!(config.contains(r#""tie_word_embeddings": false"#), "{config}");
+
+    let embedding = folder.tensors.remove("model.embed_tokens.weight").unwrap();
+    folder.tensors.insert("lm_head.weight".into(), embedding);
+    store(&folder);
+    assert_eq!(folder.logits(json!({})), tied, "only a head");
+
+    let unprefixed = |(name, tensor): (String, Tensor)| (name.replace("model.", ""), tensor);
+    folder.tensors = Folder::new().tensors.into_iter().map(unprefixed).collect();
+    store(&folder);
+    assert_eq!(folder.logits(json!({})), tied, "saved without the head's prefix");
+    Ok(())
+}
+
+#[test]
+fn aliases_and_settings_that_change_nothing_load_as_in_transformers() -> Result<()> {
+    let folder = Folder::new();
+    let expected = folder.logits(json!({}));
+    for settings in [
+        json!({ "hidden_act": "swish" }),
+        json!({ "use_sliding_window": true, "sliding_window": 2, "max_window_layers": 1 }),
+        json!({ "use_sliding_window": true, "sliding_window": 2048, "max_window_layers": 0 }),
+        json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }),
+        json!({ "rope_scaling": { "rope_type": "default" }, "rope_parameters": { "rope_theta": 50 } }),
+    ] {
+        assert_eq!(folder.logits(settings.clone()), expected, "{settings}");
+    }
+    let llama3 =
+        json!({ "rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4 });
+    assert_eq!(
+        folder.logits(json!({ "rope_scaling": llama3, "max_position_embeddings": 99 })),
+        folder.logits(json!({ "rope_scaling": llama3, "original_max_position_embeddings": 99 }))
+    );
+    assert!(folder.load(json!({ "eos_token_id": -1 }))?.stop_tokens().is_empty());
+
+    let mut bare = Folder::new();
+    bare.config.as_object_mut().unwrap().remove("eos_token_id");
+    assert_eq!(bare.load(json!({}))?.stop_tokens(), [2]);
+    bare.write("adapter_config.json", "{}");
+    assert_error(bare.load(json!({})), "adapter_config.json: an adapter is not supported");
+    Ok(())
+}
+
+#[test]
 fn every_spelling_of_rope_settings_is_honoured() {
     let folder = Folder::new();
     let theta = folder.logits(json!({ "rope_theta": 50 }));
@@ -175,7 +233,15 @@ fn settings_that_we_do_not_implement_are_refused_by_name() {
     for (settings, message) in [
         (json!({ "rope_scaling": { "rope_type": "yarn", "factor": 2 } }), "RoPE type `yarn`"),
         (json!({ "model_type": "mamba" }), "`model_type` is \"mamba\""),
-        (json!({ "model_type": "qwen2", "use_sliding_window": true }), "`use_sliding_window`"),
+        (
+            json!({ "model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 0 }),
+            "`use_sliding_window`",
+        ),
+        (
+            json!({ "rope_parameters": { "full_attention": { "rope_theta": 50 } } }),
+            "`full_attention`",
+        ),
+        (json!({ "transformers_weights": "other.safetensors" }), "`transformers_weights`"),
         (json!({ "model_type": "qwen3", "layer_types": ["sliding_attention"] }), "`layer_types`"),
         (json!({ "model_type": "gpt2", "activation_function": "relu" }), "`activation_function`"),
         (

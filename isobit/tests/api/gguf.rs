@@ -269,6 +269,14 @@ fn the_built_in_tokenizer_template_and_stop_token_are_used() -> Result<()> {
         [1, 7]
     );
 
+    ends[7] = "<|end|>";
+    let file = File::new("llama").with("tokenizer.ggml.tokens", json!(ends));
+    assert_eq!(load(&file.bytes(), &cpu())?.stop_tokens(), [1, 7]);
+    // A token that pads is still an ordinary one.
+    let file = File::new("llama").with("tokenizer.ggml.pre", "smaug-bpe".into());
+    let file = file.with("tokenizer.ggml.padding_token_id", 2.into());
+    assert_eq!(load(&file.bytes(), &cpu())?.encode("ab ab")?, [5, 6]);
+
     let mut pieces = File::new("llama").with("tokenizer.ggml.model", "llama".into());
     pieces.metadata.remove("tokenizer.ggml.merges");
     let pieces = pieces

@@ -2,6 +2,7 @@
 
 mod autograd;
 mod batches;
+mod chats;
 mod checkpoints;
 mod conversations;
 mod datasets;
@@ -12,9 +13,12 @@ mod fusing;
 mod gguf;
 mod graphs;
 mod invariance;
+mod letters;
 mod real_model;
 mod receipts;
+mod records;
 mod saving;
+mod tokenizers;
 mod training;
 
 use isobit::{Device, DeviceOptions, Random, Result, Tensor};

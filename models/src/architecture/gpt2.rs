@@ -8,8 +8,14 @@ use crate::attention::Attention;
 use crate::config::{Config, Settings};
 use crate::network::Layers;
 
-pub(super) static GPT2: Architecture =
-    Architecture { name: "gpt2", class: "GPT2LMHeadModel", configure, hidden, logits };
+pub(super) static GPT2: Architecture = Architecture {
+    name: "gpt2",
+    class: "GPT2LMHeadModel",
+    embedding: EMBEDDING,
+    configure,
+    hidden,
+    logits,
+};
 
 const EMBEDDING: &str = "transformer.wte";
 
@@ -46,29 +52,38 @@ fn logits(net: &mut Layers<'_>, hidden: Value) -> Result<Value> {
 }
 
 fn configure(settings: &Settings) -> Result<Config> {
-    if settings.get("activation_function")? != Some("gelu_pytorch_tanh") {
-        settings.expect("activation_function", "gelu_new".into())?;
-    }
+    let tanh_gelu =
+        ["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"];
+    settings.expect_any("activation_function", &tanh_gelu)?;
     settings.expect("scale_attn_weights", true.into())?;
     settings.expect("scale_attn_by_inverse_layer_idx", false.into())?;
     settings.expect("add_cross_attention", false.into())?;
-    let (width, heads) = (settings.size("n_embd", Some(768))?, settings.size("n_head", Some(12))?);
+    // Each size also goes by the name that other models use, which wins.
+    let size =
+        |name, alias, default| settings.size(alias, Some(settings.size(name, Some(default))?));
+    let width = size("n_embd", "hidden_size", 768)?;
+    let heads = size("n_head", "num_attention_heads", 12)?;
+    let layers = size("n_layer", "num_hidden_layers", 12)?;
+    let is_aliased = heads != settings.size("n_head", Some(12))?
+        || layers != settings.size("n_layer", Some(12))?;
     ensure!(width.is_multiple_of(heads), "a width of {width} does not split into {heads} heads");
     Ok(Config {
         architecture: &GPT2,
         vocabulary: settings.size("vocab_size", Some(50257))?,
         width,
         feed_forward: settings.size("n_inner", Some(4 * width))?,
-        layers: settings.size("n_layer", Some(12))?,
+        layers,
         heads,
         kv_heads: heads,
         head_size: width / heads,
-        max_positions: settings.size("n_positions", Some(1024))?,
+        max_positions: size("n_positions", "max_position_embeddings", 1024)?,
         eps: settings.eps("layer_norm_epsilon", 1e-5)?,
         rope: None,
         tied: settings.get("tie_word_embeddings")?.unwrap_or(true),
         attention_bias: true,
         mlp_bias: true,
         stops: settings.stops()?,
+        default_stop: Some(50256),
+        misread: is_aliased.then_some("passed over `num_attention_heads` and `num_hidden_layers`"),
     })
 }

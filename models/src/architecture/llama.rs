@@ -1,6 +1,6 @@
 //! Llama: RMS norm before each block, grouped-query attention with RoPE, and a gated feed-forward block.
 
-use isobit_core::{Result, Value, ensure};
+use isobit_core::{Error, Result, Value, ensure};
 use isobit_ops::Ops;
 
 use super::Architecture;
@@ -11,15 +11,38 @@ use crate::network::Layers;
 pub(super) static LLAMA: Architecture = Architecture {
     name: "llama",
     class: "LlamaForCausalLM",
+    embedding: EMBEDDING,
     configure: |settings| {
-        let config = configure(settings, &LLAMA, None, 2048)?;
-        Ok(Config { mlp_bias: settings.get("mlp_bias")?.unwrap_or(false), ..config })
+        let config = configure(settings, &LLAMA, &DEFAULTS)?;
+        Ok(Config {
+            mlp_bias: settings.get("mlp_bias")?.unwrap_or(false),
+            default_stop: Some(2),
+            ..config
+        })
     },
     hidden: |net, tokens, attention| decoder(net, tokens, attention, project),
     logits,
 };
 
-const EMBEDDING: &str = "model.embed_tokens";
+pub(super) const EMBEDDING: &str = "model.embed_tokens";
+
+/// The sizes that a config may leave out, and in which Llama's relatives differ.
+pub(super) struct Defaults {
+    pub(super) vocabulary: usize,
+    pub(super) feed_forward: usize,
+    pub(super) max_positions: usize,
+    /// Without these two, every head has its own keys, and the heads share the width.
+    pub(super) kv_heads: Option<usize>,
+    pub(super) head_size: Option<usize>,
+}
+
+const DEFAULTS: Defaults = Defaults {
+    vocabulary: 32000,
+    feed_forward: 11008,
+    max_positions: 2048,
+    kv_heads: None,
+    head_size: None,
+};
 
 /// From a layer's attention's name and its input to queries, keys and values.
 pub(super) type Project = fn(&mut Layers<'_>, &str, Value) -> Result<[Value; 3]>;
@@ -76,45 +99,74 @@ pub(super) fn logits(net: &mut Layers<'_>, hidden: Value) -> Result<Value> {
     net.linear(if c.tied { EMBEDDING } else { "lm_head" }, h, c.vocabulary, false)
 }
 
-/// The settings that Llama's relatives share. They differ in the defaults of the last two arguments.
+/// The settings that Llama's relatives share.
 pub(super) fn configure(
     settings: &Settings,
     architecture: &'static Architecture,
-    head_size: Option<usize>,
-    max_positions: usize,
+    defaults: &Defaults,
 ) -> Result<Config> {
-    settings.expect("hidden_act", "silu".into())?;
+    settings.expect_any("hidden_act", &["silu", "swish"])?;
     settings.expect("rope_interleaved", false.into())?;
-    settings.expect("use_sliding_window", false.into())?;
-    let kinds: Vec<&str> = settings.get("layer_types")?.unwrap_or_default();
-    if let Some(kind) = kinds.iter().find(|&&kind| kind != "full_attention") {
-        return Err(isobit_core::Error::unsupported(format!(
-            "`layer_types` has {kind:?}, but only \"full_attention\" is supported"
-        )));
-    }
-    let (width, heads) =
-        (settings.size("hidden_size", None)?, settings.size("num_attention_heads", None)?);
-    let kv_heads = settings.size("num_key_value_heads", Some(heads))?;
+    let layers = settings.size("num_hidden_layers", Some(32))?;
+    let max_positions = settings.size("max_position_embeddings", Some(defaults.max_positions))?;
+    expect_full_attention(settings, layers, max_positions)?;
+    let width = settings.size("hidden_size", Some(4096))?;
+    let heads = settings.size("num_attention_heads", Some(32))?;
+    let default_kv_heads =
+        defaults.kv_heads.filter(|&count| count < heads && !settings.has("num_key_value_heads"));
+    let kv_heads = settings.size("num_key_value_heads", default_kv_heads.or(Some(heads)))?;
     ensure!(
         heads.is_multiple_of(kv_heads),
         "{heads} attention heads cannot share {kv_heads} key-value heads"
     );
-    let head_size = settings.size("head_dim", Some(head_size.unwrap_or(width / heads)))?;
+    let head_size = settings.size("head_dim", Some(defaults.head_size.unwrap_or(width / heads)))?;
+    let is_filled = |name| {
+        settings
+            .get::<Settings>(name)
+            .is_ok_and(|rope| rope.is_some_and(|rope| rope.names().count() > 0))
+    };
+    let has_two_ropes = is_filled("rope_scaling") && is_filled("rope_parameters");
     Ok(Config {
         architecture,
-        vocabulary: settings.size("vocab_size", None)?,
+        vocabulary: settings.size("vocab_size", Some(defaults.vocabulary))?,
         width,
-        feed_forward: settings.size("intermediate_size", None)?,
-        layers: settings.size("num_hidden_layers", None)?,
+        feed_forward: settings.size("intermediate_size", Some(defaults.feed_forward))?,
+        layers,
         heads,
         kv_heads,
         head_size,
-        max_positions: settings.size("max_position_embeddings", Some(max_positions))?,
+        max_positions,
         eps: settings.eps("rms_norm_eps", 1e-6)?,
-        rope: Some(settings.rope(head_size)?),
+        rope: Some(settings.rope(head_size, max_positions)?),
         tied: settings.get("tie_word_embeddings")?.unwrap_or(false),
         attention_bias: settings.get("attention_bias")?.unwrap_or(false),
         mlp_bias: false,
         stops: settings.stops()?,
+        default_stop: None,
+        misread: has_two_ropes
+            .then_some("merged `rope_parameters` into the `rope_scaling` that replaces it"),
     })
+}
+
+/// A sliding window changes nothing if no layer has it, or if it is as long as any context.
+fn expect_full_attention(settings: &Settings, layers: usize, max_positions: usize) -> Result<()> {
+    let window =
+        if settings.has("sliding_window") { settings.get("sliding_window")? } else { Some(4096) };
+    let window = window.filter(|_| settings.get("use_sliding_window") == Ok(Some(true)));
+    let is_harmless = window.is_some_and(|window: usize| window >= max_positions);
+    if let Some(kinds) = settings.get::<Vec<&str>>("layer_types")? {
+        let is_full =
+            |kind: &str| kind == "full_attention" || kind == "sliding_attention" && is_harmless;
+        if let Some(kind) = kinds.into_iter().find(|kind| !is_full(kind)) {
+            return Err(Error::unsupported(format!(
+                "`layer_types` has {kind:?}, but only \"full_attention\" is supported"
+            )));
+        }
+    } else if window.is_some()
+        && !is_harmless
+        && settings.get("max_window_layers")?.unwrap_or(28) < layers
+    {
+        settings.expect("use_sliding_window", false.into())?;
+    }
+    Ok(())
 }

@@ -16,6 +16,8 @@ pub(crate) struct Architecture {
     pub(crate) name: &'static str,
     /// Its class in `transformers`.
     pub(crate) class: &'static str,
+    /// The name of its embedding, without `.weight`.
+    pub(crate) embedding: &'static str,
     /// Reads `config.json`, with the defaults of `transformers`.
     pub(crate) configure: fn(&Settings) -> Result<Config>,
     /// From ids to hidden states.

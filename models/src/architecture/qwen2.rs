@@ -3,11 +3,20 @@
 use super::{Architecture, llama};
 use crate::config::Config;
 
+pub(super) const DEFAULTS: llama::Defaults = llama::Defaults {
+    vocabulary: 151_936,
+    feed_forward: 22016,
+    max_positions: 32768,
+    kv_heads: Some(32),
+    head_size: None,
+};
+
 pub(super) static QWEN2: Architecture = Architecture {
     name: "qwen2",
     class: "Qwen2ForCausalLM",
+    embedding: llama::EMBEDDING,
     configure: |settings| {
-        Ok(Config { attention_bias: false, ..llama::configure(settings, &QWEN2, None, 32768)? })
+        Ok(Config { attention_bias: false, ..llama::configure(settings, &QWEN2, &DEFAULTS)? })
     },
     hidden: |net, tokens, attention| {
         llama::decoder(net, tokens, attention, |net, name, x| {

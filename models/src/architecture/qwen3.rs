@@ -3,13 +3,16 @@
 use isobit_core::{Result, Value};
 use isobit_ops::Ops;
 
-use super::{Architecture, llama};
+use super::{Architecture, llama, qwen2};
 use crate::network::Layers;
+
+const DEFAULTS: llama::Defaults = llama::Defaults { head_size: Some(128), ..qwen2::DEFAULTS };
 
 pub(super) static QWEN3: Architecture = Architecture {
     name: "qwen3",
     class: "Qwen3ForCausalLM",
-    configure: |settings| llama::configure(settings, &QWEN3, Some(128), 32768),
+    embedding: llama::EMBEDDING,
+    configure: |settings| llama::configure(settings, &QWEN3, &DEFAULTS),
     hidden: |net, tokens, attention| llama::decoder(net, tokens, attention, project),
     logits: llama::logits,
 };

@@ -22,7 +22,14 @@ use crate::data_file::DataFile;
 use crate::folder::{self, Folder, invalid};
 use crate::weights::Weights;
 
-pub(crate) fn open(path: &Path) -> Result<(Folder, Box<dyn Weights>)> {
+pub(crate) struct Gguf {
+    pub(crate) folder: Folder,
+    pub(crate) weights: Box<dyn Weights>,
+    /// Stop tokens besides those of the folder's config.
+    pub(crate) turn_ends: Vec<u32>,
+}
+
+pub(crate) fn open(path: &Path) -> Result<Gguf> {
     let file = DataFile::open(path)?;
     if !file.start()?.starts_with(b"GGUF") {
         return Err(invalid(
@@ -46,11 +53,13 @@ pub(crate) fn open(path: &Path) -> Result<(Folder, Box<dyn Weights>)> {
         let config = config::convert(&metadata, architecture, &mut tensors)?;
         let mut documents = tokenizer::convert(&metadata)?;
         documents.insert(folder::CONFIG.into(), config.to_string());
-        Ok((documents, tensors))
+        let turn_ends = tokenizer::turn_ends(&metadata)?;
+        Ok(Gguf { folder: Folder::held(path, documents), weights: Box::new(tensors), turn_ends })
     };
     let name = path.display().to_string();
-    let (documents, tensors) = read().map_err(|error| {
-        if error.to_string().starts_with(&name) { error } else { error.about(&name) }
-    })?;
-    Ok((Folder::held(path, documents), Box::new(tensors)))
+    read().map_err(
+        |error| {
+            if error.to_string().starts_with(&name) { error } else { error.about(&name) }
+        },
+    )
 }

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::config::Settings;
 use crate::folder::{self, Documents};
+use crate::text::{byte_level as bytes, split_words as words};
 
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
@@ -58,18 +59,25 @@ pub(super) fn convert(metadata: &Settings) -> Result<Documents> {
 
     let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
     for (stored, name) in [("bos", "bos"), ("eos", "eos"), ("unknown", "unk"), ("padding", "pad")] {
-        special(stored)?
-            .into_iter()
-            .for_each(|(_, token)| config[format!("{name}_token")] = token.into());
+        // Naming a token makes it special, which an ordinary one such as `!` does not become by padding.
+        let is_named = |&(id, _): &(usize, &str)| {
+            ["bos", "eos"].contains(&name)
+                || kinds.get(id).is_some_and(|kind| [UNKNOWN, CONTROL].contains(kind))
+        };
+        if let Some((_, token)) = special(stored)?.filter(is_named) {
+            config[format!("{name}_token")] = token.into();
+        }
     }
-    let template = metadata
-        .get::<String>("tokenizer.chat_template")?
-        .map(|text| (folder::CHAT_TEMPLATE, text));
-    let files = [
+    let mut files = vec![
         (folder::TOKENIZER, tokenizer.to_string()),
         (folder::TOKENIZER_CONFIG, config.to_string()),
     ];
-    Ok(files.into_iter().chain(template).map(|(file, text)| (file.into(), text)).collect())
+    for (key, file) in [("", folder::CHAT_TEMPLATE), (".tool_use", folder::TOOL_TEMPLATE)] {
+        files.extend(
+            metadata.get(&format!("tokenizer.chat_template{key}"))?.map(|text| (file, text)),
+        );
+    }
+    Ok(files.into_iter().map(|(file, text)| (file.into(), text)).collect())
 }
 
 /// Puts a token before a text, or after it.
@@ -90,30 +98,28 @@ fn framing(ends: [Option<(usize, &str)>; 2]) -> Value {
 
 /// Gives the tokenizer, and whether it adds a start token when the file does not say.
 fn byte_level(metadata: &Settings) -> Result<(Value, bool)> {
-    let bytes = |splits: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
-    let words = |digits: &str| {
-        let pattern = format!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        );
-        json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false })
-    };
     let unnamed = || {
         Error::unsupported(
             "it has no `tokenizer.ggml.pre` to say how text is split; convert the model again",
         )
     };
     let name = metadata.get("tokenizer.ggml.pre")?.ok_or_else(unnamed)?;
-    let is_llama3 = ["llama-bpe", "llama3", "llama-v3"].contains(&name);
+    // These groups are llama.cpp's. Llama 3's own also takes whole words from the vocabulary, and adds a start token.
+    let is_llama3 = ["llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"].contains(&name);
     let (steps, normalizer) = match name {
-        "gpt-2" => (vec![bytes(true)], Value::Null),
-        "smollm" => {
+        "gpt-2" | "phi-2" | "gigachat" | "a.x-4.0" | "mellum" | "trillion" => {
+            (vec![bytes(true)], Value::Null)
+        }
+        "smollm" | "starcoder" | "refact" | "minerva-7b" => {
             (vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)], Value::Null)
         }
         "qwen2" | "deepseek-r1-qwen" => (vec![words(""), bytes(false)], json!({ "type": "NFC" })),
-        _ if is_llama3 => (vec![words("{1,3}"), bytes(false)], Value::Null),
+        _ if is_llama3 || ["smaug-bpe", "dbrx"].contains(&name) => {
+            (vec![words("{1,3}"), bytes(false)], Value::Null)
+        }
         other => {
             return Err(Error::unsupported(format!(
-                "`tokenizer.ggml.pre` is {other:?}, but only gpt-2, smollm, qwen2 and llama-bpe are supported"
+                "`tokenizer.ggml.pre` is {other:?}, but only those that split text as gpt-2, smollm, qwen2 or llama-bpe do are supported"
             )));
         }
     };
@@ -183,7 +189,26 @@ fn sentence_piece(
     }))
 }
 
-/// A file names one end of a text, but a chat model ends its turns with any of those that its folder lists.
+/// The tokens besides [`stop_tokens`] at which llama.cpp ends a chat's turn.
+pub(super) fn turn_ends(metadata: &Settings) -> Result<Vec<u32>> {
+    #[rustfmt::skip]
+    const ENDS: [&str; 12] = [
+        "<|end|>", "<|eot|>", "<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>",
+        "[EOT]", "[EOS]", "<eos>", "<｜end▁of▁sentence｜>",
+    ];
+    if metadata.get::<&str>("tokenizer.chat_template")?.is_none() {
+        return Ok(Vec::new());
+    }
+    let tokens: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
+    // In the harmony format, `<|end|>` ends only one of a turn's messages.
+    let is_harmony = tokens.contains(&"<|return|>") && tokens.contains(&"<|call|>");
+    let is_end = |token: &str| ENDS.contains(&token) && !(is_harmony && token == "<|end|>");
+    Ok(tokens.iter().zip(0..).filter(|(token, _)| is_end(token)).map(|(_, id)| id).collect())
+}
+
+/// The stop tokens that a file declares. It names one end of a text, but a chat model's folder lists more.
+///
+/// Receipts take these for granted, so any other belongs in [`turn_ends`].
 pub(super) fn stop_tokens(metadata: &Settings) -> Result<Vec<u32>> {
     const ENDS: [&str; 5] =
         ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];

@@ -43,11 +43,6 @@ struct Settings {
     stop_tokens: Vec<u32>,
 }
 
-/// Whether a text becomes these ids, either as it is or framed as a plain prompt.
-fn spells(model: &Model, text: &str, ids: &[u32]) -> Result<bool> {
-    Ok(model.tokenizer().encode(text, false)? == ids || model.encode(text)? == ids)
-}
-
 impl GenerationRecord {
     pub(super) fn of(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
         let (model, options) = (&completion.model, &completion.options);
@@ -56,11 +51,18 @@ impl GenerationRecord {
             .ok_or_else(|| Error::invalid("a receipt needs a generation that is hashed"))?;
         if let Some(text) = prompt {
             ensure!(
-                spells(model, text, completion.prompt())?,
+                model.tokenizer().spells(text, completion.prompt())?,
                 "the text is not that of the generation's prompt"
             );
         }
         let (temperature, top_k, top_p) = options.sampling.settings();
+        // A replay stops at these and at those that the model's files declare, and at no others.
+        let mut stop_tokens = options.stop_tokens.clone();
+        if !options.ignore_stops {
+            stop_tokens.extend(
+                model.added_stops().into_iter().filter(|id| !options.stop_tokens.contains(id)),
+            );
+        }
         let settings = Settings {
             temperature,
             top_k,
@@ -70,7 +72,7 @@ impl GenerationRecord {
             max_tokens: options.max_tokens,
             context: model.context(),
             ignore_stops: options.ignore_stops,
-            stop_tokens: options.stop_tokens.clone(),
+            stop_tokens,
         };
         let record = Self {
             prompt: prompt.map(Into::into),
@@ -111,20 +113,22 @@ impl GenerationRecord {
             .max(1)
     }
 
-    fn options(&self) -> Result<GenerateOptions> {
+    fn options(&self, model: &Model) -> Result<GenerateOptions> {
         let s = &self.settings;
         let seed =
             s.seed.parse().map_err(|_| Error::invalid(format!("`{}` is not a seed", s.seed)))?;
-        let options = GenerateOptions::new()
-            .hash(true)
-            .seed(seed)
-            .stream(s.stream)
-            .ignore_stops(s.ignore_stops);
+        let mut stop_tokens = s.stop_tokens.clone();
+        if !s.ignore_stops {
+            let declared = model.network().config.stops.iter();
+            stop_tokens.extend(declared.filter(|&&id| (id as usize) < model.vocabulary()));
+        }
+        let options =
+            GenerateOptions::new().hash(true).seed(seed).stream(s.stream).ignore_stops(true);
         let options =
             options.sampling(Sampling::temperature(s.temperature).top_k(s.top_k).top_p(s.top_p));
         Ok(s.max_tokens
             .into_iter()
-            .fold(options.stop_tokens(&s.stop_tokens[..]), GenerateOptions::max_tokens))
+            .fold(options.stop_tokens(stop_tokens), GenerateOptions::max_tokens))
     }
 
     pub(super) fn replay(&self, model: &Model) -> Result<Verdict> {
@@ -134,7 +138,7 @@ impl GenerationRecord {
             "the receipt needs a context of {needed} tokens"
         );
         let mut completion = match self
-            .options()
+            .options(model)
             .and_then(|options| Completion::new(model, &self.prompt_tokens, &options))
         {
             Ok(completion) => completion,
@@ -142,14 +146,18 @@ impl GenerationRecord {
         };
         let verdict =
             self.replay_steps(&mut completion)?.unwrap_or_else(|| self.compare_ending(&completion));
-        if self.prompt.as_ref().map(|text| spells(model, text, &self.prompt_tokens)).transpose()?
-            == Some(false)
+        let is_intact = self.hash_input() == self.input_hash;
+        if let Some(text) = &self.prompt
+            && !model.tokenizer().spells(text, &self.prompt_tokens)?
         {
-            return Ok(Verdict::input(
-                verdict.step(),
-                "the prompt's text and its ids do not match",
-            ));
-        } else if self.hash_input() != self.input_hash {
+            let mut detail = String::from("the prompt's text and its ids do not match");
+            if is_intact && model.tokenizer().is_amended && matches!(verdict, Verdict::Holds { .. })
+            {
+                detail += ", though every step follows from the ids. If the receipt is from the first release, that \
+                           misread the tokenizer: it passed over the settings in `tokenizer_config.json`";
+            }
+            return Ok(Verdict::input(verdict.step(), detail));
+        } else if !is_intact {
             return Ok(Verdict::input(
                 verdict.step(),
                 "the prompt or a setting is not what the receipt was made with",

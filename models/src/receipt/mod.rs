@@ -23,11 +23,15 @@ pub use verdict::{Cause, Verdict};
 use self::generation::GenerationRecord;
 use self::training::TrainingRecord;
 use crate::parameters::Parameters;
-use crate::{Completion, Dataset, Model, Trainer};
+use crate::{Completion, Dataset, Model, Trainer, folder};
 
 const FORMAT: u32 = 1;
 /// A receipt takes about 100 bytes a step.
 const MAX_BYTES: u64 = 256 << 20;
+
+/// The first release did not read these files, so its receipts do not list them. They cannot change a logit.
+const ONCE_UNREAD: [&str; 3] =
+    [folder::SPECIAL_TOKENS, folder::ADDED_TOKENS, folder::TOOL_TEMPLATE];
 
 /// A record of a generation or a training run that anyone with the model's files can verify.
 ///
@@ -110,6 +114,7 @@ impl ModelFiles {
             .files
             .keys()
             .chain(found.files.keys())
+            .filter(|&file| self.files.contains_key(file) || !ONCE_UNREAD.contains(&&**file))
             .find(|&file| self.files.get(file) != found.files.get(file))?;
         Some(match (self.files.get(file), found.files.get(file)) {
             (Some(recorded), Some(found)) => {
@@ -140,7 +145,7 @@ impl Receipt {
 
     /// The receipt of a generation so far, which must have been [hashed](crate::GenerateOptions::hash).
     ///
-    /// `prompt` is the text that became its ids: a plain one, or what [`Model::render`] gave.
+    /// `prompt` is the text that became its ids: a plain one, or that of its [`Prompt`](crate::Prompt).
     pub fn of_generation(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
         let model = &completion.model;
         let generation = Some(GenerationRecord::of(completion, prompt)?);
@@ -195,7 +200,7 @@ impl Receipt {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = isobit_files::read(path, MAX_BYTES, "a receipt")?;
-        let text = String::from_utf8(bytes).map_err(|error| Error::io(path, error))?;
+        let text = crate::input::decode(bytes).map_err(|error| error.about(path.display()))?;
         Self::from_json(&text).map_err(|error| error.about(path.display()))
     }
 
@@ -261,7 +266,7 @@ impl Receipt {
                 step: replayed.ok().and_then(|verdict| verdict.step()),
                 detail,
             }),
-            None => replayed,
+            None => Ok(replayed?.after_misreading(model.network().config.misread)),
         }
     }
 }

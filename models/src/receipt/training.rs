@@ -91,9 +91,9 @@ impl TrainingRecord {
             Ok(found) => found,
             Err(error) => return Ok(Verdict::input(None, error)),
         };
-        let replayed = Dataset::read(path, model, options.tokens).and_then(|data| {
+        let replayed = Dataset::read_again(path, model, options.tokens).and_then(|data| {
             let data = seed.into_iter().fold(data, Dataset::shuffled);
-            Ok((self.replay_steps(model, &options, &data)?, data.hash().to_string()))
+            Ok((self.replay_steps(model, &options, &data)?, data))
         });
         if self.hash_input(&options.optimizer) != self.input_hash {
             let step = replayed.ok().and_then(|(verdict, _)| verdict.step());
@@ -102,11 +102,11 @@ impl TrainingRecord {
                 "a setting or the data's hash is not what the receipt was made with",
             ));
         }
-        let (verdict, data_hash) = replayed?;
-        if data_hash != self.data_hash {
+        let (verdict, data) = replayed?;
+        if data.hash().to_string() != self.data_hash {
             return Ok(Verdict::input(
                 verdict.step(),
-                format!("{} is not the data that the receipt was made with", path.display()),
+                data.mismatch("that the receipt was made with"),
             ));
         }
         Ok(verdict)

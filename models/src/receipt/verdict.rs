@@ -50,6 +50,18 @@ impl Verdict {
         if let Self::Differs { step, .. } = self { *step } else { None }
     }
 
+    /// Adds that the first release misread the model in this way, if that would explain the verdict.
+    pub(super) fn after_misreading(mut self, how: Option<&str>) -> Self {
+        if let (Self::Differs { cause: Cause::Output, step: Some(1), detail }, Some(how)) =
+            (&mut self, how)
+        {
+            *detail += &format!(
+                ". If the receipt is from the first release, that misread this model: it {how}"
+            );
+        }
+        self
+    }
+
     pub(super) fn output(step: Option<usize>, detail: impl Into<String>) -> Self {
         Self::Differs { cause: Cause::Output, step, detail: detail.into() }
     }

@@ -23,6 +23,8 @@ const FORMAT: u32 = 1;
 const KEY: &str = "isobit.checkpoint";
 /// The history takes 69 bytes a step, so a long run passes the 100 MB that other safetensors files keep to.
 const MAX_HEADER: u64 = 1 << 30;
+/// The note that lists the stop tokens which the documents do not declare.
+const STOPS: &str = "isobit.stop_tokens";
 const LOSSES: &str = "losses";
 const DAMAGED: &str = "the checkpoint is damaged";
 
@@ -178,6 +180,12 @@ impl Trainer {
     ) -> Result<Hash> {
         let (revision, state, hash) = (self.model().revision(), self.state(), self.hash()?);
         let losses = Tensor::new([self.losses.len()], &self.losses)?;
+        let mut notes: BTreeMap<String, String> =
+            notes.iter().map(|&(name, note)| (name.into(), note.into())).collect();
+        let stops = self.model().added_stops();
+        if !stops.is_empty() {
+            notes.insert(STOPS.into(), Value::from(stops).to_string());
+        }
         let header = Header {
             format: FORMAT,
             contract: CONTRACT_VERSION,
@@ -185,8 +193,8 @@ impl Trainer {
             tokens: self.options.tokens,
             custom_loss: self.options.loss.is_some(),
             optimizer: parse(&self.options.optimizer.to_json()?)?,
-            notes: notes.iter().map(|&(name, note)| (name.into(), note.into())).collect(),
-            documents: self.model().documents().clone(),
+            notes,
+            documents: self.model().text().documents.clone(),
             history: self.history.clone(),
             hashes: [hash, losses.hash()].map(|hash| hash.to_string()),
         };
@@ -222,8 +230,9 @@ impl Trainer {
         checkpoint.expect_same_run(options).map_err(|error| error.about(path.display()))?;
         let folder = Folder::held(path, header.documents.clone());
         let model =
-            Model::trainable_from(&folder, Safetensors::Single(file.clone()), device, model)?;
-        let mut trainer = Self::new(&model, options)?;
+            Model::trainable_from(&folder, Safetensors::single(file.clone()), device, model)?;
+        let stops: Vec<u32> = parse(checkpoint.note(STOPS).unwrap_or("[]"))?;
+        let mut trainer = Self::new(&model.stopping_at(&stops), options)?;
         let weights = model.network().parameters.names();
         for name in trainer.tensors.iter().filter(|name| !weights.contains(name)) {
             trainer.state().set(name, &file.tensor(name)?)?;

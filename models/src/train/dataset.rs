@@ -1,91 +1,128 @@
-//! Text and JSON Lines files as sequences, and the order in which steps take them.
+//! A data file as sequences, and the order in which steps take them.
 
+use std::ops::Range;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-use isobit_core::{Error, Hash, Hasher, Result, ensure};
+use isobit_core::{Error, ErrorKind, Hash, Hasher, Result, ensure};
 use isobit_ops::host::Random;
-use serde_json::Value;
 
-use super::Sequence;
-use crate::folder::refuse_lfs_stub;
-use crate::{Message, Model};
-
-/// Tokens, and whether each is scored.
-type Document = Vec<(u32, bool)>;
-
-const KINDS: &str = "`text`, `messages`, `prompt` and `completion`, or `input_ids`";
+use super::corpus::{Builder, Corpus};
+use super::data_text::{self, DataText};
+use super::record::{Reader, Record};
+use super::{Sequence, TrainOptions};
+use crate::Model;
 
 /// The sequences of a file. A step's batch depends only on its number, so a resumed run sees the same data.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Dataset {
-    sequences: Vec<Sequence>,
-    longest: usize,
+    corpus: Arc<Corpus>,
+    /// The tokens of each sequence.
+    windows: Arc<[Range<usize>]>,
+    /// They take over twice the corpus's memory, so they are made only if they are asked for all at once.
+    sequences: OnceLock<Vec<Sequence>>,
+    tokens: usize,
+    findings: Findings,
     pub(crate) path: String,
     pub(crate) seed: Option<u64>,
 }
 
+#[derive(Clone, Default)]
+struct Findings {
+    longest_record: usize,
+    /// The same among records that have a prompt.
+    longest_prompted: usize,
+    notes: Vec<String>,
+    /// How the first release misread the file, if it did.
+    misread: Option<String>,
+}
+
 impl Dataset {
-    /// Reads UTF-8 text or JSON Lines, in sequences that predict up to `tokens` each.
+    /// Reads a text or records, in sequences that predict up to `tokens` each.
     ///
-    /// A file is JSON Lines if its name ends in `.jsonl`, `.ndjson` or `.json`. What is too long for one sequence
-    /// goes on in the next, so no token is lost.
+    /// A file has records if its name ends in `.jsonl`, `.ndjson` or `.json`. What is too long for one sequence goes
+    /// on in the next, which sees nothing earlier. [`Self::read_whole`] never cuts an answer from its prompt.
     pub fn read(path: impl AsRef<Path>, model: &Model, tokens: usize) -> Result<Self> {
-        let path = path.as_ref();
         ensure!(tokens > 0, "a sequence must have 1 or more tokens");
-        let bytes = std::fs::read(path).map_err(|error| Error::io(path, error.kind()))?;
-        refuse_lfs_stub(path, &bytes)?;
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let has_records = ["jsonl", "ndjson", "json"].iter().any(|known| extension == *known);
-        let dataset = Self::parse(&bytes, has_records, model, tokens)
-            .map_err(|error| error.about(path.display()))?;
-        Ok(Self { path: path.to_string_lossy().into(), ..dataset })
+        Self::read_with(path.as_ref(), model, Some(tokens))
     }
 
-    fn parse(bytes: &[u8], has_records: bool, model: &Model, tokens: usize) -> Result<Self> {
-        // UTF-16 of plain letters is also valid UTF-8, with zeros between them.
-        let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-        let text = text.ok_or_else(|| {
-            Error::invalid("is not UTF-8 text; decompress it, or save it as UTF-8")
-        })?;
-        let text =
-            text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
-        let lines = || (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-        let mut documents = Vec::new();
-        if has_records {
-            for (number, line) in lines() {
-                documents.extend(
-                    record(line, model)
-                        .map_err(|error| error.about(format_args!("line {number}")))?,
-                );
+    /// Reads in sequences that are long enough for every answer to see its whole prompt. Train with
+    /// [`Self::sequence_tokens`]. A record that the model's context cannot hold is an error.
+    pub fn read_whole(path: impl AsRef<Path>, model: &Model) -> Result<Self> {
+        Self::read_with(path.as_ref(), model, None)
+    }
+
+    fn read_with(path: &Path, model: &Model, tokens: Option<usize>) -> Result<Self> {
+        let about = |error: Error| error.about(path.display());
+        let mut builder = Builder::new(model, tokens.is_none().then(|| model.context()));
+        let mut findings = Findings::default();
+        match data_text::read(path)? {
+            DataText::Plain(text) if text.trim().is_empty() => {}
+            DataText::Plain(text) => builder.add_text(&text).map_err(about)?,
+            DataText::Records(text) => {
+                findings = add_records(&mut builder, model, &text).map_err(about)?
             }
-        } else if lines().next().is_some() {
-            let is_record = |(_, line)| {
-                serde_json::from_str::<Value>(line).is_ok_and(|value| value.is_object())
-            };
-            ensure!(
-                !lines().all(is_record),
-                "looks like JSON Lines; give it a name that ends in .jsonl"
-            );
-            documents.push(marked(&model.encode(&text)?, true));
+        }
+        if model.tokenizer().is_amended {
+            findings.misread = Some("passed over the settings in `tokenizer_config.json`".into());
+        }
+        let corpus = builder.corpus;
+        if corpus.documents.is_empty() {
+            let why: String = findings.notes.iter().map(|note| format!("; {note}")).collect();
+            return Err(about(Error::invalid(format!("has nothing to train on{why}"))));
         }
 
-        let mut dataset =
-            Self { sequences: Vec::new(), longest: 0, path: String::new(), seed: None };
-        for document in documents {
-            dataset.longest =
-                dataset.longest.max(if has_records { document.len().saturating_sub(1) } else { 0 });
-            for start in (0..document.len().saturating_sub(1)).step_by(tokens) {
-                let window = &document
-                    [start..document.len().min(start.saturating_add(tokens).saturating_add(1))];
-                let (ids, mask): (Vec<u32>, Vec<bool>) = window.iter().copied().unzip();
-                model.check_ids(&ids)?;
-                dataset.sequences.extend(
-                    mask[1..].contains(&true).then(|| Sequence::new(ids).masked(&mask[1..])),
-                );
+        let usual = TrainOptions::new().tokens.min(model.context());
+        let tokens = tokens.unwrap_or(usual.max(findings.longest_prompted));
+        if findings.longest_prompted > tokens {
+            findings.notes.push(format!(
+                "records are cut into sequences of {tokens} tokens, so an answer may not see its prompt; {} would fit them all",
+                findings.longest_prompted
+            ));
+        }
+        let mut windows = Vec::new();
+        for document in &corpus.documents {
+            for start in (document.start..document.end - 1).step_by(tokens) {
+                let end = document.end.min(start.saturating_add(tokens).saturating_add(1));
+                if corpus.mask(start + 1..end).any(|is_scored| is_scored) {
+                    windows.push(start..end);
+                }
             }
         }
-        ensure!(!dataset.sequences.is_empty(), "has nothing to train on");
-        Ok(dataset)
+        Ok(Self {
+            corpus: Arc::new(corpus),
+            windows: windows.into(),
+            sequences: OnceLock::new(),
+            tokens,
+            findings,
+            path: path.to_string_lossy().into(),
+            seed: None,
+        })
+    }
+
+    /// Reads the data of a run that is being verified or resumed.
+    #[doc(hidden)]
+    pub fn read_again(path: &Path, model: &Model, tokens: usize) -> Result<Self> {
+        Self::read(path, model, tokens).map_err(|error| match error.kind() {
+            ErrorKind::Unsupported => Error::unsupported(format!(
+                "{error}. If the run was made from this file, it is from the first release, which misread it"
+            )),
+            _ => error,
+        })
+    }
+
+    /// Says why its hash may not be the one that a run recorded. `run` names that record.
+    #[doc(hidden)]
+    pub fn mismatch(&self, run: &str) -> String {
+        match &self.findings.misread {
+            None => format!("{} is not the data {run}", self.path),
+            Some(how) => format!(
+                "{} does not give the tokens {run}. If it is the run's own file, the run is from the first release, \
+                 which misread it: it {how}",
+                self.path
+            ),
+        }
     }
 
     /// Takes each pass over the sequences in an order drawn from `seed`, not in the file's.
@@ -96,18 +133,41 @@ impl Dataset {
 
     /// The sequences, in the file's order.
     pub fn sequences(&self) -> &[Sequence] {
-        &self.sequences
+        self.sequences
+            .get_or_init(|| (0..self.windows.len()).map(|place| self.sequence(place)).collect())
+    }
+
+    fn sequence(&self, place: usize) -> Sequence {
+        let window = self.windows[place].clone();
+        let mask: Vec<bool> = self.corpus.mask(window.start + 1..window.end).collect();
+        let sequence = Sequence::new(&self.corpus.tokens[window]).masked(mask);
+        Sequence { turn_ends: self.corpus.turn_ends.clone(), ..sequence }
+    }
+
+    /// The number of sequences, which is at least 1.
+    pub fn sequence_count(&self) -> usize {
+        self.windows.len()
+    }
+
+    /// The most tokens that a sequence predicts, for [`TrainOptions::tokens`].
+    pub fn sequence_tokens(&self) -> usize {
+        self.tokens
     }
 
     /// The tokens that a sequence would have to predict for no record to be cut. It is 0 for a text.
     pub fn longest_record(&self) -> usize {
-        self.longest
+        self.findings.longest_record
+    }
+
+    /// Sentences for the user about what was not trained on: unused fields, records with nothing to score, and cuts.
+    pub fn notes(&self) -> &[String] {
+        &self.findings.notes
     }
 
     /// The hash of the sequences' tokens and masks.
     pub fn hash(&self) -> Hash {
         let mut hasher = Hasher::default();
-        for sequence in &self.sequences {
+        for sequence in (0..self.windows.len()).map(|place| self.sequence(place)) {
             hasher.list(sequence.tokens.iter().map(|&token| token.into()));
             hasher.list(sequence.mask.iter().map(|&scored| scored.into()));
         }
@@ -116,14 +176,15 @@ impl Dataset {
 
     /// Endless batches of `size` sequences, after the first `skipped` batches.
     pub fn batches(&self, size: usize, skipped: usize) -> impl Iterator<Item = Vec<Sequence>> {
-        let (taken, len) = (size as u128 * skipped as u128, self.sequences.len() as u128);
+        let taken = size as u128 * skipped as u128;
+        let len = self.windows.len() as u128;
         let passes = ((taken / len) as u64..).flat_map(|pass| self.order(pass as u32));
-        let mut sequences = passes.skip((taken % len) as usize).map(|i| self.sequences[i].clone());
+        let mut sequences = passes.skip((taken % len) as usize).map(|place| self.sequence(place));
         std::iter::repeat_with(move || sequences.by_ref().take(size).collect())
     }
 
     fn order(&self, pass: u32) -> Vec<usize> {
-        let mut order: Vec<usize> = (0..self.sequences.len()).collect();
+        let mut order: Vec<usize> = (0..self.windows.len()).collect();
         if let Some(seed) = self.seed {
             let mut random = Random::new(seed, pass);
             (1..order.len()).for_each(|i| order.swap(i, random.below(i + 1)));
@@ -132,94 +193,63 @@ impl Dataset {
     }
 }
 
-fn marked(tokens: &[u32], scored: bool) -> Document {
-    tokens.iter().map(|&token| (token, scored)).collect()
-}
-
-fn record(line: &str, model: &Model) -> Result<Vec<Document>> {
-    let record: Value = serde_json::from_str(line).map_err(|error| {
-        Error::invalid(format!(
-            "is not JSON at column {}; each line must be one whole object",
-            error.column()
-        ))
+fn add_records(builder: &mut Builder<'_>, model: &Model, text: &str) -> Result<Findings> {
+    let mut reader = Reader::new(model);
+    let mut findings = Findings::default();
+    let mut skipped = 0;
+    let mut first_skipped = None;
+    let mut first_endless = None;
+    data_text::each_record(text, &mut |line, json| {
+        let record = reader.read(json)?;
+        let known = builder.corpus.documents.len();
+        let added = builder.add(&record)?;
+        match builder.corpus.documents[known..].iter().map(|document| document.len() - 1).max() {
+            Some(longest) => findings.longest_record = findings.longest_record.max(longest),
+            None => {
+                let has_no_reply = matches!(&record, Record::Chat(chat, _)
+                    if chat.messages.iter().all(|message| message.role != "assistant"));
+                let why =
+                    if has_no_reply { ", which has no turn with the role `assistant`" } else { "" };
+                skipped += 1;
+                first_skipped.get_or_insert((line, why));
+            }
+        }
+        findings.longest_prompted = findings.longest_prompted.max(added.prompted);
+        if added.never_stops {
+            first_endless.get_or_insert(line);
+        }
+        if findings.misread.is_none() {
+            let dropped = reader.once_dropped.take().map(|name| format!("passed over `{name}`"));
+            let how = dropped.or(added.misread.map(String::from));
+            findings.misread = how.map(|how| format!("{how} (line {line})"));
+        }
+        Ok(())
     })?;
-    let field = |name| record.get(name).filter(|value| !value.is_null());
-    let text = |name| {
-        let text = field(name).and_then(Value::as_str);
-        text.ok_or_else(|| Error::invalid(format!("`{name}` must be a string, and be present")))
-    };
-    let kinds = ["text", "messages", "completion", "input_ids"];
-    let present: Vec<&str> = kinds.into_iter().filter(|&name| field(name).is_some()).collect();
-    let mut document = match present[..] {
-        ["text"] if text("text")?.is_empty() => return Ok(Vec::new()),
-        ["text"] => marked(&model.encode(text("text")?)?, true),
-        ["completion"] => {
-            let completion = model.tokenizer().encode(text("completion")?, false)?;
-            [marked(&model.encode(text("prompt")?)?, false), marked(&completion, true)].concat()
-        }
-        ["messages"] => return chat(&record["messages"], model),
-        ["input_ids"] => {
-            ensure!(
-                field("labels").is_none(),
-                "`labels` is not supported; use `prompt` and `completion`"
-            );
-            let ids: Vec<u32> = serde::Deserialize::deserialize(&record["input_ids"])
-                .map_err(|_| Error::invalid("`input_ids` must be a list of token ids"))?;
-            let is_real = |i: usize| {
-                field("attention_mask").is_none_or(|mask| mask[i] != 0 && mask[i] != false)
-            };
-            let ids: Vec<u32> = (0..ids.len()).filter(|&i| is_real(i)).map(|i| ids[i]).collect();
-            return model.check_ids(&ids).map(|()| vec![marked(&ids, true)]);
-        }
-        [] => {
-            return Err(Error::invalid(format!(
-                "needs an object with {KINDS}, one to a line and in no list"
-            )));
-        }
-        _ => {
-            return Err(Error::invalid(format!(
-                "has `{}`; keep only one",
-                present.join("` and `")
-            )));
-        }
-    };
-    if let Some(&end) =
-        model.stop_tokens().first().filter(|&&end| document.last() != Some(&(end, true)))
-    {
-        document.push((end, true));
+
+    if let Some((line, why)) = first_skipped {
+        findings.notes.push(match skipped {
+            1 => format!("1 record has nothing to score and is left out: line {line}{why}"),
+            _ => format!("{skipped} records have nothing to score and are left out, the first on line {line}{why}"),
+        });
     }
-    Ok(vec![document])
-}
-
-/// Only the assistant's turns are scored. Each follows the very prompt that generation would give it.
-fn chat(turns: &Value, model: &Model) -> Result<Vec<Document>> {
-    let message =
-        |value: &Value| Some(Message::new(value["role"].as_str()?, value["content"].as_str()?));
-    let messages: Option<Vec<Message>> =
-        turns.as_array().and_then(|all| all.iter().map(message).collect());
-    let messages = messages.ok_or_else(|| {
-        Error::invalid("`messages` must be a list of objects with a `role` and a `content` string")
-    })?;
-    let (mut documents, mut seen) = (Vec::<Document>::new(), None::<String>);
-    for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
-        let (prompt, whole) = (
-            model.render(&messages[..turn])?,
-            model.template()?.render(&messages[..=turn], false)?,
-        );
-        let reply = whole.strip_prefix(&prompt).ok_or_else(|| {
-            Error::unsupported("the chat template's reply does not follow its prompt; use `prompt` and `completion`")
-        })?;
-        // Some templates rewrite earlier turns. Then this one starts a document of its own.
-        let added = seen.as_deref().and_then(|seen| prompt.strip_prefix(seen));
-        let mut document = added.and_then(|_| documents.pop()).unwrap_or_default();
-        document.extend(marked(&model.tokenizer().encode(added.unwrap_or(&prompt), false)?, false));
-        document.extend(marked(
-            &model.tokenizer().encode(reply, false)?,
-            turns[turn]["weight"].as_f64() != Some(0.0),
+    if !reader.unused.is_empty() {
+        const SHOWN: usize = 40;
+        let names: Vec<&str> = reader.unused.iter().take(SHOWN).map(String::as_str).collect();
+        let more = if reader.unused.len() > SHOWN { " and more" } else { "" };
+        findings
+            .notes
+            .push(format!("these fields are not trained on: `{}`{more}", names.join("`, `")));
+    }
+    if let Some(line) = first_endless {
+        findings.notes.push(format!(
+            "the chat template puts no end token in the reply on line {line}, so the model will not learn to stop there"
         ));
-        documents.push(document);
-        seen = Some(whole);
     }
-    ensure!(!documents.is_empty(), "`messages` has no turn with the role `assistant`");
-    Ok(documents)
+    Ok(findings)
+}
+
+impl std::fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Dataset({} sequences from {})", self.windows.len(), self.path)
+    }
 }

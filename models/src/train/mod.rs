@@ -5,12 +5,19 @@
 //! | `trainer`, `options` | [`Trainer`], and how to set one up |
 //! | `graph`, `statistics` | The graph of one step, and what it measures |
 //! | `sequence`, `dataset` | One example, and files of them |
+//! | `data_text`, `record`, `columns` | A data file's records, their layouts, and their other fields |
+//! | `corpus`, `replies` | Records as tokens, and which of those are scored |
 //! | `checkpoint` | The file that a run resumes from |
 
 mod checkpoint;
+mod columns;
+mod corpus;
+mod data_text;
 mod dataset;
 mod graph;
 mod options;
+mod record;
+mod replies;
 mod sequence;
 mod statistics;
 mod trainer;

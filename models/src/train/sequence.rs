@@ -12,6 +12,8 @@ pub struct Sequence {
     pub(super) mask: Vec<bool>,
     pub(super) weights: Vec<f32>,
     pub(super) values: BTreeMap<String, Vec<f32>>,
+    /// The tokens that its data ends turns with, at which a model that learns from it must stop.
+    pub(super) turn_ends: Vec<u32>,
 }
 
 impl Sequence {
@@ -24,6 +26,7 @@ impl Sequence {
             mask: vec![true; targets],
             weights: vec![1.0; targets],
             values: BTreeMap::new(),
+            turn_ends: Vec::new(),
         }
     }
 

@@ -101,7 +101,7 @@ impl Trainer {
     }
 
     /// The model with the weights as they are now. It and its conversations follow every step, with no copy and
-    /// no compilation.
+    /// no compilation. After a step on chats from a [`Dataset`](super::Dataset), it stops where their turns end.
     pub fn model(&self) -> &Model {
         &self.model
     }
@@ -203,6 +203,9 @@ impl Trainer {
             return Err(Error::new(ErrorKind::Diverged, message));
         }
         self.losses.push(loss);
+        for sequence in batch.iter().filter(|sequence| !sequence.turn_ends.is_empty()) {
+            self.model = self.model.stopping_at(&sequence.turn_ends);
+        }
         let logprobs = done.get("logprobs")?;
         let rows = logprobs.values::<f32>()?.chunks(self.options.tokens).zip(batch);
         let logprobs: Vec<Vec<f32>> =

@@ -1,17 +1,19 @@
-//! The `generate` command. `request` holds a prompt's settings.
+//! The `generate` command. `request` holds a prompt's settings, and `prompts` answers a file of them.
 
+mod prompts;
 mod request;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use isobit::Result;
 use isobit::energy::Recording;
+use isobit::internal::input::{MAX_PROMPT_BYTES, read_text};
 use isobit::models::{Completion, Model, Receipt, Stop};
 use serde_json::{Value, json};
 
-use self::request::{Request, about_line};
+use self::request::Request;
 use crate::metering::{MeterArgs, Spent};
 use crate::options::ModelArgs;
 use crate::output;
@@ -25,7 +27,7 @@ isobit generate --prompts prompts.jsonl --model model.gguf"
 pub(crate) struct Generate {
     #[command(flatten)]
     request: Request,
-    /// Decode the prompts of a JSON Lines file together, and print a line of JSON for each
+    /// Decode the prompts of a JSON Lines file, or with - of standard input, as they come, and print a line of JSON for each
     #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prompt", "receipt"])]
     prompts: Option<PathBuf>,
     /// How many of those are decoded at a time; this changes no bit
@@ -47,32 +49,32 @@ pub(crate) struct Generate {
 }
 
 impl Generate {
-    pub(crate) fn run(self) -> Result<ExitCode> {
+    pub(crate) fn run(mut self) -> Result<ExitCode> {
         crate::paths::expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("--prompts", self.prompts.as_deref()),
             ("--receipt", self.receipt.as_deref()),
             ("--trace", self.meter.trace_path()),
         ])?;
-        self.prompts.as_deref().map_or_else(|| self.run_one(), |path| self.run_many(path))?;
-        Ok(ExitCode::SUCCESS)
+        if let Some(path) = &self.prompts {
+            return self.run_many(path);
+        }
+        if self.request.prompt.as_deref() == Some("-") {
+            let text = read_text(std::io::stdin(), MAX_PROMPT_BYTES as u64);
+            self.request.prompt = Some(text.map_err(|error| error.about("standard input"))?);
+        }
+        self.run_one().map(|()| ExitCode::SUCCESS)
     }
 
-    fn load<'a>(&self, mut requests: impl Iterator<Item = &'a Request>) -> Result<Model> {
-        let model = self.model.load_metered(&self.meter, self.receipt.is_some())?;
-        if requests.any(|request| request.lacks_template(&model)) {
-            output::note(
-                "note: the model has no chat template, so the prompt is continued as plain text",
-            );
-        }
-        Ok(model)
+    fn load(&self) -> Result<Model> {
+        self.model.load_metered(&self.meter, self.receipt.is_some())
     }
 
     fn run_one(&self) -> Result<()> {
         self.request.check()?;
         let draft =
             self.receipt.as_deref().map(crate::paths::OutputFile::for_receipt).transpose()?;
-        let model = self.load([&self.request].into_iter())?;
+        let model = self.load()?;
         let ((text, prompt), mut conversation) =
             (self.request.encode(&model)?, model.conversation());
         let mut generation =
@@ -143,43 +145,6 @@ impl Generate {
         }
         completion.hash().inspect(|hash| output::note(format_args!("hash {hash}")));
         self.meter.write_trace(trace)
-    }
-
-    /// Results are printed in the file's order, each as soon as it and those before it have ended.
-    fn run_many(&self, path: &Path) -> Result<()> {
-        let requests = self.request.read_all(path)?;
-        let model = self.load(requests.iter().map(|(_, request)| request))?;
-        let mut batch = model.batch(self.batch)?;
-        for (line, request) in &requests {
-            let added = request
-                .encode(&model)
-                .and_then(|(_, ids)| batch.add(&ids, &request.options().hash(!self.no_hash)));
-            added.map_err(|error| about_line(error, path, *line))?;
-        }
-        let (trace, recording) =
-            (self.meter.trace(model.device())?, self.meter.record(model.device())?);
-        let (start, mut written) = (Instant::now(), 0);
-        for (number, (_, request)) in requests.iter().enumerate() {
-            let is_running =
-                |completion: &Completion| completion.stop().is_none_or(|stop| stop == Stop::Failed);
-            while batch.completion(number).is_some_and(is_running) {
-                if let Some((number, Err(error))) = batch.next() {
-                    return Err(about_line(error, path, requests[number].0));
-                }
-            }
-            let Some(completion) = batch.remove(number) else { continue };
-            let mut result = describe(&completion, &model);
-            request.id.iter().for_each(|id| result["id"] = id.clone());
-            if !output::print(format_args!("{result}\n"))? {
-                return Ok(());
-            }
-            written += completion.tokens().len();
-        }
-        let (device, rate) = (model.device(), written as f64 / start.elapsed().as_secs_f64());
-        output::note(format_args!("{device}: wrote {written} tokens in all at {rate:.1} tokens/s"));
-        Spent::of(recording, written, "token")
-            .inspect(|spent| output::note(format_args!("energy, prompts included: {spent}")));
-        self.meter.write_trace(trace.map(Recording::finish))
     }
 }
 

@@ -44,7 +44,7 @@ use crate::paths::OutputFile;
 #[command(after_help = "Examples:\n  isobit train --data notes.txt --steps 10 -o tuned\n  \
 isobit train --data notes.txt --steps 20 -o tuned --resume")]
 pub(crate) struct Train {
-    /// UTF-8 text, or a .jsonl file of `text`, `messages`, `prompt` and `completion`, or `input_ids`
+    /// A text, or a .jsonl or .json file of records: texts, chats, prompts with completions, or ids
     #[arg(long, value_name = "F")]
     data: PathBuf,
     /// The step to stop after, counting those before a checkpoint
@@ -244,11 +244,10 @@ impl Train {
                 &source.options(self.model.device.compile()),
                 options,
             )?;
-            let data = Dataset::read(&self.data, trainer.model(), options.get_tokens())?;
+            let data = Dataset::read_again(&self.data, trainer.model(), options.get_tokens())?;
             if checkpoint.note("data") != Some(&data.hash().to_string()) {
-                return Err(Error::io(
-                    &self.data,
-                    "is not the data of the run that the checkpoint is from",
+                return Err(Error::invalid(
+                    data.mismatch("of the run that the checkpoint is from"),
                 ));
             }
             output::note(format_args!("resuming after step {}", trainer.losses().len()));
@@ -257,18 +256,20 @@ impl Train {
             // The checkpoint needs the files' hashes. Taking them now also shows exactly whether a file changes later.
             let loading = source.options(self.model.device.compile()).for_receipts(true);
             let model = isobit::models::Model::load_with(&source.model, &device, &loading)?;
-            let data = Dataset::read(&self.data, &model, options.get_tokens())?;
-            (Trainer::new(&model, options)?, data)
+            let data = match self.settings.seq {
+                Some(tokens) => Dataset::read(&self.data, &model, tokens)?,
+                None => Dataset::read_whole(&self.data, &model)?,
+            };
+            (Trainer::new(&model, &options.clone().tokens(data.sequence_tokens()))?, data)
         };
         crate::options::note_bounded(&trainer.program().plan().bounded_kernels());
-        let (longest, tokens) = (data.longest_record(), options.get_tokens());
-        if longest > tokens {
-            output::note(format_args!(
-                "note: records longer than --seq {tokens} are cut, so an answer may not see its prompt; --seq {longest} fits them all"
-            ));
-        }
-        let (count, batch) = (data.sequences().len(), options.get_batch());
-        output::note(format_args!("{device}: training on {count} sequences, {batch} a step"));
+        data.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
+        output::note(format_args!(
+            "{device}: training on {} sequences of up to {} tokens, {} a step",
+            data.sequence_count(),
+            data.sequence_tokens(),
+            options.get_batch()
+        ));
         Ok((trainer, data))
     }
 

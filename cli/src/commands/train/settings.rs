@@ -9,9 +9,9 @@ pub(super) struct RunSettings {
     /// Sequences in a step [default: 4]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
-    /// Tokens that a sequence predicts [default: 128]
+    /// Tokens that a sequence predicts [default: 128], or as many as the longest prompt and its answer need
     #[arg(long, value_name = "N")]
-    seq: Option<usize>,
+    pub(super) seq: Option<usize>,
     /// The learning rate [default: 1e-4]
     #[arg(long, value_name = "RATE", allow_hyphen_values = true)]
     lr: Option<f32>,

@@ -1,0 +1,60 @@
+//! Chats, and the model's template that turns them into a prompt.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `message` | [`Message`] and [`Chat`], as programs, prompt files and training data give them |
+//! | `template` | A model's templates, and running one |
+//! | `jinja`, `python` | The Jinja of `transformers`: its tags and functions, and Python's way of printing |
+//! | `renderer` | A chat made ready for its template, or refused if the template would drop part of it |
+//! | `literal` | Telling the special tokens that a template wrote from those that a message spells |
+
+mod jinja;
+mod literal;
+mod message;
+mod python;
+mod renderer;
+mod template;
+
+use isobit_core::{Result, ensure};
+
+pub(crate) use self::literal::Rendered;
+pub(crate) use self::message::KNOWN_FIELDS;
+pub use self::message::{Chat, Message};
+pub(crate) use self::renderer::{Ending, Renderer};
+pub(crate) use self::template::Templates;
+use crate::Model;
+
+/// A chat as the model reads it, ending where the model's reply begins.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// What the chat template printed.
+    pub text: String,
+    /// Its ids. A special token is among them only where the template wrote it, and not where a message spells it.
+    pub tokens: Vec<u32>,
+}
+
+impl Model {
+    /// The prompt that the chat template makes of a chat.
+    pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
+        let Rendered { text, literal, .. } = self.rendered(chat)?;
+        let tokens = self.tokenizer().encode_with(&text, &literal)?;
+        Ok(Prompt { text, tokens })
+    }
+
+    /// The text of the [prompt](Self::prompt) for messages alone.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
+        Ok(self.rendered(&Chat::new(messages))?.text)
+    }
+
+    /// The ids of the [prompt](Self::prompt) for messages alone.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        Ok(self.prompt(&Chat::new(messages))?.tokens)
+    }
+
+    fn rendered(&self, chat: &Chat) -> Result<Rendered> {
+        ensure!(!chat.messages.iter().all(Message::is_empty), "the prompt is empty");
+        let renderer = Renderer::new(self, chat, Ending::Open)?;
+        renderer.render(renderer.messages().iter().collect(), Ending::Open)
+    }
+}

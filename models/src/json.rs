@@ -1,0 +1,229 @@
+//! JSON as the user wrote it.
+//!
+//! A chat template prints tools and their arguments, so the order of keys and the digits of a long integer decide
+//! tokens. `serde_json::Value` keeps neither unless features are turned on for the user's whole program.
+
+use std::collections::HashSet;
+
+use isobit_core::{Error, Result, ensure};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
+
+const MAX_DEPTH: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Json {
+    Null,
+    Bool(bool),
+    /// The number's own text.
+    Number(Box<str>),
+    String(String),
+    Array(Vec<Json>),
+    Object(Object),
+}
+
+/// The fields of an object in their order. No name is there twice.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Object(pub(crate) Vec<(String, Json)>);
+
+impl Json {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let raw = serde_json::from_str(text)
+            .map_err(|error| Error::invalid(format!("is not JSON: {error}")))?;
+        Self::from_raw(raw)
+    }
+
+    pub(crate) fn from_raw(raw: &RawValue) -> Result<Self> {
+        Self::nested(raw.get(), 0)
+    }
+
+    /// `text` is one well-formed value.
+    fn nested(text: &str, depth: usize) -> Result<Self> {
+        ensure!(depth <= MAX_DEPTH, "its JSON is nested more than {MAX_DEPTH} deep");
+        // The syntax has been checked, but not that each escape stands for a character.
+        let broken = |_| Error::invalid("a string has a `\\u` escape that is half of a character");
+        let inner = |raw: &RawValue| Self::nested(raw.get(), depth + 1);
+        Ok(match text.as_bytes().first() {
+            Some(b'n') => Self::Null,
+            Some(b't') => Self::Bool(true),
+            Some(b'f') => Self::Bool(false),
+            Some(b'"') => Self::String(serde_json::from_str(text).map_err(broken)?),
+            Some(b'[') => {
+                let items: Vec<&RawValue> = serde_json::from_str(text).map_err(broken)?;
+                Self::Array(items.into_iter().map(inner).collect::<Result<_>>()?)
+            }
+            Some(b'{') => {
+                let mut reader = serde_json::Deserializer::from_str(text);
+                let fields = reader.deserialize_map(RawFields).map_err(broken)?;
+                let mut names = HashSet::new();
+                for (name, _) in &fields {
+                    ensure!(names.insert(name), "`{name}` is given twice");
+                }
+                let fields = fields.into_iter().map(|(name, raw)| Ok((name, inner(raw)?)));
+                Self::Object(Object(fields.collect::<Result<_>>()?))
+            }
+            _ => Self::Number(text.into()),
+        })
+    }
+
+    pub(crate) fn as_str(&self) -> Option<&str> {
+        if let Self::String(text) = self { Some(text) } else { None }
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Self> {
+        if let Self::Object(fields) = self { fields.get(name) } else { None }
+    }
+
+    /// A whole number, which pandas may have written as `3.0`.
+    pub(crate) fn as_whole(&self) -> Option<i64> {
+        let Self::Number(text) = self else { return None };
+        let number: f64 = text.parse().ok()?;
+        (number.fract() == 0.0 && number.abs() < 1e15).then_some(number as i64)
+    }
+
+    /// A boolean, 0 or 1.
+    pub(crate) fn as_flag(&self) -> Option<bool> {
+        match (self, self.as_whole()) {
+            (Self::Bool(flag), _) => Some(*flag),
+            (_, Some(number @ (0 | 1))) => Some(number == 1),
+            _ => None,
+        }
+    }
+
+    /// Whether it says nothing, as the cells of a table's unused column do.
+    pub(crate) fn is_blank(&self) -> bool {
+        match self {
+            Self::Null => true,
+            Self::String(text) => text.is_empty(),
+            Self::Array(items) => items.is_empty(),
+            Self::Object(fields) => fields.0.is_empty(),
+            Self::Bool(_) | Self::Number(_) => false,
+        }
+    }
+
+    /// Calls `visit` with every string in it, the names of fields included.
+    pub(crate) fn each_string<'a>(&'a self, visit: &mut dyn FnMut(&'a str)) {
+        match self {
+            Self::String(text) => visit(text),
+            Self::Array(items) => items.iter().for_each(|item| item.each_string(visit)),
+            Self::Object(fields) => {
+                for (name, value) in &fields.0 {
+                    visit(name);
+                    value.each_string(visit);
+                }
+            }
+            Self::Null | Self::Bool(_) | Self::Number(_) => {}
+        }
+    }
+}
+
+impl From<&str> for Json {
+    fn from(text: &str) -> Self {
+        Self::String(text.into())
+    }
+}
+
+impl Object {
+    pub(crate) fn of<const N: usize>(fields: [(&str, Json); N]) -> Self {
+        Self(fields.map(|(name, value)| (name.into(), value)).into())
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Json> {
+        self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value)
+    }
+
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Json> {
+        self.0.iter_mut().find(|(own, _)| own == name).map(|(_, value)| value)
+    }
+
+    /// Replaces a field where it stands, or adds it at the end.
+    pub(crate) fn set(&mut self, name: &str, value: Json) {
+        match self.get_mut(name) {
+            Some(old) => *old = value,
+            None => self.0.push((name.into(), value)),
+        }
+    }
+
+    pub(crate) fn take(&mut self, name: &str) -> Option<Json> {
+        let place = self.0.iter().position(|(own, _)| own == name)?;
+        Some(self.0.remove(place).1)
+    }
+
+    pub(crate) fn take_string(&mut self, name: &str) -> Result<Option<String>> {
+        match self.take(name) {
+            None => Ok(None),
+            Some(Json::String(text)) => Ok(Some(text)),
+            Some(_) => Err(Error::invalid(format!("`{name}` must be a string"))),
+        }
+    }
+
+    pub(crate) fn without_nulls(mut self) -> Self {
+        self.0.retain(|(_, value)| *value != Json::Null);
+        self
+    }
+}
+
+struct RawFields;
+
+impl<'de> Visitor<'de> for RawFields {
+    type Value = Vec<(String, &'de RawValue)>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}
+
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        Self::from_raw(&raw).map_err(serde::de::Error::custom)
+    }
+}
+
+impl Serialize for Json {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null => serializer.serialize_unit(),
+            Self::Bool(flag) => serializer.serialize_bool(*flag),
+            Self::Number(text) => {
+                let raw: &RawValue =
+                    serde_json::from_str(text).map_err(serde::ser::Error::custom)?;
+                raw.serialize(serializer)
+            }
+            Self::String(text) => serializer.serialize_str(text),
+            Self::Array(items) => serializer.collect_seq(items),
+            Self::Object(fields) => {
+                serializer.collect_map(fields.0.iter().map(|(name, value)| (name, value)))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn order_and_digits_come_back_as_they_were_written() {
+        let text =
+            r#"{"z":[123456789012345678901234567890123456789012,1.50],"a":{"y":null,"x":"é"}}"#;
+        assert_eq!(serde_json::to_string(&Json::parse(text).unwrap()).unwrap(), text);
+    }
+
+    #[test]
+    fn what_two_readers_could_read_differently_is_refused() {
+        let deep = "[".repeat(100_000) + &"]".repeat(100_000);
+        for (text, words) in [
+            (r#"[{"a": 1, "a": 2}]"#, "`a` is given twice"),
+            (r#""\ud83d""#, "half of a character"),
+            (&deep, "nested more than 64 deep"),
+        ] {
+            assert!(Json::parse(text).unwrap_err().to_string().contains(words), "{words}");
+        }
+    }
+}

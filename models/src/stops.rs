@@ -1,0 +1,38 @@
+//! The tokens that end a generation.
+//!
+//! A folder's `config.json` and `generation_config.json` declare some. The tokenizer, a GGUF file's vocabulary and
+//! training on chats add others. Receipts, checkpoints and saved folders each write those down, so that none relies
+//! on how they were found.
+
+use isobit_core::Result;
+use serde_json::{Map, Value};
+
+use crate::Model;
+use crate::folder::{self, Documents};
+
+impl Model {
+    /// The stop tokens that the model's files do not declare.
+    pub(crate) fn added_stops(&self) -> Vec<u32> {
+        let declared = &self.network().config.stops;
+        self.stop_tokens().iter().copied().filter(|id| !declared.contains(id)).collect()
+    }
+
+    /// The token that ends a record of training data.
+    pub(crate) fn end_token(&self) -> Option<u32> {
+        let own = self.tokenizer().end_token().filter(|&id| (id as usize) < self.vocabulary());
+        own.or(self.network().config.stops.first().copied())
+    }
+
+    /// The files to save beside the weights, which declare every stop token.
+    pub(crate) fn documents(&self) -> Result<Documents> {
+        let mut documents = self.text().documents.clone();
+        if !self.added_stops().is_empty() {
+            let text = documents.entry(folder::GENERATION_CONFIG.into()).or_insert("{}".into());
+            let mut settings: Map<String, Value> =
+                folder::parse(folder::GENERATION_CONFIG.as_ref(), text)?;
+            settings.insert("eos_token_id".into(), self.stop_tokens().into());
+            *text = format!("{:#}\n", Value::Object(settings));
+        }
+        Ok(documents)
+    }
+}

@@ -1,0 +1,221 @@
+//! Between text and token ids.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `files`, `settings` | A folder's tokenizer: its vocabulary, and what the other files add to it |
+//! | `special` | The tokens that a message cannot spell, and marks that stand for their characters |
+//! | `pieces` | Tokenising a text of any length, a piece at a time |
+//! | `stream` | Text for tokens as they are generated |
+
+mod files;
+mod pieces;
+mod settings;
+mod special;
+mod stream;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use isobit_core::internal::panic_message;
+use isobit_core::{Error, Result};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
+
+pub(crate) use self::files::{byte_level, split_words};
+pub(crate) use self::settings::files_read;
+pub(crate) use self::special::{Specials, StandIns};
+pub(crate) use self::stream::TextStream;
+
+/// A token's id, and the bytes of the text that it stands for.
+pub(crate) type Span = (u32, Range<usize>);
+
+#[derive(Default)]
+pub(crate) struct Tokenizer {
+    /// Without one, a token is a byte, and ids past 255 print as their lowest byte.
+    trained: Option<tokenizers::Tokenizer>,
+    /// The ids that go before a plain text, such as a start token, and those that go after it.
+    pub(crate) frame: [Vec<u32>; 2],
+    pub(crate) specials: Specials,
+    /// `bos_token` and the like.
+    pub(crate) named: BTreeMap<String, String>,
+    /// Whether the folder's other files make it differ from `tokenizer.json` alone.
+    pub(crate) is_amended: bool,
+}
+
+impl Tokenizer {
+    pub(crate) fn of_bytes() -> Self {
+        Self::default()
+    }
+
+    /// `controls` are added tokens to treat as special, besides those that are marked so.
+    fn new(trained: tokenizers::Tokenizer, controls: &[String]) -> Result<Self> {
+        const TEXT: u32 = u32::MAX;
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, "x".into(), (0, 1))], 0);
+        let framed = guarded(|| trained.post_process(text, None, true))?;
+        let mut sides = framed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec);
+        let frame = [sides.next().unwrap_or_default(), sides.next().unwrap_or_default()];
+        let added = trained.get_added_vocabulary().get_added_tokens_decoder().iter();
+        let specials = added
+            .filter(|(_, token)| token.special || controls.contains(&token.content))
+            .map(|(&id, token)| (id, token.content.clone()));
+        let specials = Specials::new(specials.collect())?;
+        Ok(Self { trained: Some(trained), frame, specials, ..Self::default() })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn from_json(file: &serde_json::Value) -> Self {
+        Self::new(serde_json::from_str(&file.to_string()).unwrap(), &[]).unwrap()
+    }
+
+    /// The id of `eos_token`.
+    pub(crate) fn end_token(&self) -> Option<u32> {
+        self.trained.as_ref()?.token_to_id(self.named.get("eos_token")?)
+    }
+
+    /// How an added token is spelt, whether or not it is special.
+    pub(crate) fn added(&self, id: u32) -> Option<&str> {
+        let added = self.trained.as_ref()?.get_added_vocabulary().get_added_tokens_decoder();
+        Some(&added.get(&id)?.content)
+    }
+
+    /// The ids of a text in its [frame](Self::frame).
+    pub(crate) fn encode_framed(&self, text: &str) -> Result<Vec<u32>> {
+        Ok([&self.frame[0][..], &self.encode(text)?, &self.frame[1]].concat())
+    }
+
+    /// The ids of a text in which every special token that is spelt is meant.
+    pub(crate) fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, &[])
+    }
+
+    /// A special token that is spelt at one of the ascending offsets in `literal` stays text.
+    pub(crate) fn encode_with(&self, text: &str, literal: &[usize]) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.each_token(text, literal, &mut |(id, _)| ids.push(id))?;
+        Ok(ids)
+    }
+
+    /// Gives each token to `take`, in order, in memory that does not grow with the text.
+    pub(crate) fn each_token(
+        &self,
+        text: &str,
+        literal: &[usize],
+        take: &mut dyn FnMut(Span),
+    ) -> Result<()> {
+        let Some(trained) = &self.trained else {
+            text.bytes().enumerate().for_each(|(at, byte)| take((byte.into(), at..at + 1)));
+            return Ok(());
+        };
+        pieces::each_token(text, take, &|piece| {
+            let first = literal.partition_point(|&at| at < piece.start);
+            let within = literal[first..].iter().take_while(|&&at| at < piece.end);
+            let within: Vec<usize> = within.map(|at| at - piece.start).collect();
+            self.spans(trained, &text[piece], &within)
+        })
+    }
+
+    /// The stages of `tokenizers::Tokenizer::encode`, but for the post-processor, which would trim the offsets.
+    fn spans(
+        &self,
+        trained: &tokenizers::Tokenizer,
+        text: &str,
+        literal: &[usize],
+    ) -> Result<Vec<Span>> {
+        // A special token is hidden from the search for added tokens by a stand-in for its first character.
+        let mut stand_ins = StandIns::default();
+        if !literal.is_empty() {
+            stand_ins = self.specials.stand_ins(&[text])?;
+        }
+        let hidden = stand_ins.hide(text, literal.iter().copied());
+        let encoding = guarded(|| {
+            let added = trained.get_added_vocabulary();
+            let mut words = added.extract_and_normalize(trained.get_normalizer(), &hidden);
+            if !literal.is_empty() {
+                words.normalize(|part| {
+                    part.map(|c| stand_ins.meaning(c).unwrap_or(c));
+                    Ok(())
+                })?;
+            }
+            if let Some(splitter) = trained.get_pre_tokenizer() {
+                splitter.pre_tokenize(&mut words)?;
+            }
+            words.tokenize(|word| {
+                let tokens = trained.get_model().tokenize(word.get())?;
+                if literal.is_empty() {
+                    Ok(tokens)
+                } else {
+                    self.respell(trained, word.get(), tokens)
+                }
+            })?;
+            words.into_encoding(None, 0, OffsetType::Byte)
+        })?;
+        // A stand-in has more bytes than what it stands for.
+        let mut growth = vec![(0, 0)];
+        for (at, c) in hidden.char_indices() {
+            if let Some(meant) = stand_ins.meaning(c) {
+                let grown = growth[growth.len() - 1].1 + c.len_utf8() - meant.len_utf8();
+                growth.push((at + c.len_utf8(), grown));
+            }
+        }
+        let original = |at: usize| at - growth[growth.partition_point(|&(end, _)| end <= at) - 1].1;
+        let spans = encoding.get_ids().iter().zip(encoding.get_offsets());
+        Ok(spans.map(|(&id, &(start, end))| (id, original(start)..original(end))).collect())
+    }
+
+    /// A vocabulary may reach a special token from its letters, by merges or as a whole word. This undoes that.
+    fn respell(
+        &self,
+        trained: &tokenizers::Tokenizer,
+        word: &str,
+        tokens: Vec<Token>,
+    ) -> tokenizers::Result<Vec<Token>> {
+        let mut plain = Vec::new();
+        for token in tokens {
+            let (start, end) = token.offsets;
+            if !self.specials.has(token.id) || word.get(start..end) != Some(&token.value) {
+                plain.push(token);
+                continue;
+            }
+            for (at, c) in token.value.char_indices() {
+                let offsets = (start + at, start + at + c.len_utf8());
+                let parts = trained.get_model().tokenize(&c.to_string())?;
+                plain.extend(parts.into_iter().map(|part| Token { offsets, ..part }));
+            }
+        }
+        Ok(plain)
+    }
+
+    /// Whether a text becomes these ids: as a plain prompt, or as a chat whose messages may spell special tokens.
+    pub(crate) fn spells(&self, text: &str, ids: &[u32]) -> Result<bool> {
+        if self.encode(text)? == ids || self.encode_framed(text)? == ids {
+            return Ok(true);
+        }
+        // The ids say which of the special tokens that the text spells were meant, in the order of the text.
+        let mut are_meant = Vec::new();
+        for run in ids.split(|&id| self.specials.has(id)) {
+            are_meant.extend(self.specials.find(&self.decode(run)?).map(|_| false));
+            are_meant.push(true);
+        }
+        let spellings = self.specials.find(text).zip(are_meant);
+        let literal =
+            spellings.filter(|(_, is_meant)| !is_meant).map(|(spelling, _)| spelling.start);
+        Ok(self.encode_with(text, &self.specials.touching(text, &literal.collect::<Vec<_>>()))?
+            == ids)
+    }
+
+    /// Special tokens give no text, and bytes that are not UTF-8 give U+FFFD.
+    pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
+        let Some(trained) = &self.trained else {
+            let bytes: Vec<u8> = ids.iter().map(|&id| id as u8).collect();
+            return Ok(String::from_utf8_lossy(&bytes).into());
+        };
+        guarded(|| trained.decode(ids, true))
+    }
+}
+
+/// The `tokenizers` crate panics on some damaged settings.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|panic| Err(panic_message(&*panic).into()));
+    result.map_err(|error| Error::invalid(format!("tokenizer: {error}")))
+}

@@ -1,0 +1,147 @@
+//! A data file's text, and the records in it.
+
+use std::path::Path;
+
+use isobit_core::{Error, Result, ensure};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::folder::refuse_lfs_stub;
+use crate::input::read_text;
+use crate::json::Json;
+
+const MAX_FILE_BYTES: u64 = 4 << 30;
+/// A pipe's length is not known until it has all been read.
+const MAX_PIPE_BYTES: u64 = 256 << 20;
+const MAX_RECORD_BYTES: usize = 64 << 20;
+
+const RECORD_FILES: [&str; 3] = ["jsonl", "ndjson", "json"];
+/// The extension of each kind of table, and the call that reads it in pandas.
+#[rustfmt::skip]
+const TABLES: [(&str, &str); 8] = [
+    ("csv", "read_csv(F)"), ("tsv", "read_table(F)"), ("tab", "read_table(F)"), ("parquet", "read_parquet(F)"),
+    ("feather", "read_feather(F)"), ("xlsx", "read_excel(F)"), ("xls", "read_excel(F)"), ("ods", "read_excel(F)"),
+];
+
+pub(super) enum DataText {
+    /// With every line ending as `\n`.
+    Plain(String),
+    Records(String),
+}
+
+pub(super) fn read(path: &Path) -> Result<DataText> {
+    let about = |error: Error| error.about(path.display());
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    if let Some((_, call)) = TABLES.iter().find(|(known, _)| *known == extension) {
+        return Err(about(a_table(&extension, call)));
+    }
+    let file = std::fs::File::open(path).map_err(|error| Error::io(path, error.kind()))?;
+    let found = file.metadata().map_err(|error| Error::io(path, error.kind()))?;
+    if found.len() > MAX_FILE_BYTES {
+        return Err(about(Error::invalid(format!(
+            "is longer than the limit of {} GiB",
+            MAX_FILE_BYTES >> 30
+        ))));
+    }
+    let limit = if found.is_file() { found.len().max(MAX_PIPE_BYTES) } else { MAX_PIPE_BYTES };
+    let mut text = read_text(file, limit).map_err(about)?;
+    refuse_lfs_stub(path, text.as_bytes())?;
+    if text.contains('\r') {
+        text = text.replace("\r\n", "\n");
+        text = text.replace('\r', "\n");
+    }
+    if RECORD_FILES.contains(&&*extension) {
+        return Ok(DataText::Records(text));
+    }
+    expect_prose(&text).map_err(about)?;
+    Ok(DataText::Plain(text))
+}
+
+fn a_table(kind: &str, call: &str) -> Error {
+    Error::unsupported(format!(
+        "is a {kind} table; convert it to JSON Lines, as pandas does with \
+         `pandas.{call}.to_json(\"data.jsonl\", orient=\"records\", lines=True)`"
+    ))
+}
+
+/// Records or a table under another name, or from a pipe, would be learnt with their punctuation.
+fn expect_prose(text: &str) -> Result<()> {
+    let text = text.trim_start();
+    let records = text.strip_prefix('[').unwrap_or(text).trim_start();
+    let mut values = serde_json::Deserializer::from_str(records).into_iter::<&RawValue>();
+    let starts_with_record = records.starts_with('{') && matches!(values.next(), Some(Ok(_)));
+    let rest = records[values.byte_offset()..].trim_start();
+    ensure!(
+        !(starts_with_record && (rest.is_empty() || rest.starts_with(['{', ',', ']']))),
+        "looks like JSON Lines; give it a name that ends in .jsonl"
+    );
+    let header = text.lines().next().unwrap_or_default();
+    let has = |name| header.split([',', '\t', ';']).any(|column| column.trim_matches('"') == name);
+    if has("prompt") && has("completion") || has("instruction") && has("output") {
+        return Err(a_table("CSV", "read_csv(F, sep=None)"));
+    }
+    Ok(())
+}
+
+/// Gives `take` each record with the number of the line that it starts on. They follow each other, as in JSON Lines,
+/// or are the items of one array.
+pub(super) fn each_record(
+    text: &str,
+    take: &mut dyn FnMut(usize, Json) -> Result<()>,
+) -> Result<()> {
+    let mut line = 1;
+    let mut counted = 0;
+    let mut line_of = |at: usize| {
+        line += text.as_bytes()[counted..at].iter().filter(|&&byte| byte == b'\n').count();
+        counted = at;
+        line
+    };
+    // Files that were joined may each have had a byte-order mark.
+    let skip_blank = |at: usize| {
+        text.len()
+            - text[at..].trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}').len()
+    };
+    let mut at = skip_blank(0);
+    let is_array = text[at..].starts_with('[');
+    if is_array {
+        at = skip_blank(at + 1);
+    }
+    while at < text.len() && !(is_array && text[at..].starts_with(']')) {
+        let line = line_of(at);
+        let about = |error: Error| error.about(format_args!("line {line}"));
+        let raw = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(&text[at..]));
+        let raw = raw.map_err(|error| about(not_json(&error, line)))?;
+        if raw.get().len() > MAX_RECORD_BYTES {
+            let limit = MAX_RECORD_BYTES >> 20;
+            return Err(about(Error::invalid(format!(
+                "the record is longer than the limit of {limit} MiB"
+            ))));
+        }
+        Json::from_raw(raw).and_then(|record| take(line, record)).map_err(about)?;
+        at = skip_blank(at + raw.get().len());
+        if text[at..].starts_with(',') {
+            at = skip_blank(at + 1);
+        }
+    }
+    if is_array {
+        ensure!(at < text.len(), "is cut off before the `]` that ends its array");
+        at = skip_blank(at + 1);
+        ensure!(
+            at == text.len(),
+            "line {}: there is more after the array; put one object on each line",
+            line_of(at)
+        );
+    }
+    Ok(())
+}
+
+/// The parser counts from the record's start, which is on `line`.
+fn not_json(error: &serde_json::Error, line: usize) -> Error {
+    let message = error.to_string();
+    let problem = message.split(" at line ").next().unwrap_or_default();
+    let place = match error.line() {
+        0 | 1 => format!("column {}", error.column()),
+        later => format!("line {}, column {}", line + later - 1, error.column()),
+    };
+    Error::invalid(format!("is not JSON: {problem} at {place}"))
+}
