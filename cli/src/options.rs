@@ -15,7 +15,7 @@ use crate::output;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelSource {
-    /// A Hugging Face id, a folder, a GGUF file, random:tiny or random:135m
+    /// A Hugging Face id or ID@REVISION, a folder, a GGUF file, random:tiny or random:135m
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
     /// The most tokens in a sequence [default: the model's limit, up to 8192, or 1024 on ane]

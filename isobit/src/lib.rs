@@ -158,6 +158,7 @@ pub mod internal {
 #[cfg(all(doctest, feature = "cpu", feature = "models", feature = "conformance"))]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/models.md")]
+#[doc = include_str!("../../docs/chats.md")]
 #[doc = include_str!("../../docs/receipts.md")]
 #[doc = include_str!("../../docs/training.md")]
 #[doc = include_str!("../../docs/conformance.md")]

@@ -41,8 +41,8 @@ struct Loaded {
 }
 
 impl Model {
-    /// Loads a folder, a GGUF file, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, `random:tiny`
-    /// or `random:135m`.
+    /// Loads a folder, a GGUF file, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct` with or without
+    /// `@revision`, `random:tiny` or `random:135m`.
     pub fn load(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_with(model, device, &ModelOptions::new())
     }

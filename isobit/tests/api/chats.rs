@@ -131,6 +131,15 @@ fn templates_print_what_python_prints() -> Result<()> {
             "{% for x in v %}{%- generation -%} {{ loop.index }}{{ x }}{% endgeneration %}{% endfor %}",
             "1z2a3e",
         ),
+        ("{{ '<'|safe + v.a }}{{ '<'|safe ~ v.a[1] }}", "<é&lt;&#39;\n<<"),
+        (
+            "{% set x = v.e %}{% macro f() %}{% set x = x + [1] %}{{ x }}{% endmacro %}{{ f() }}",
+            "[1]",
+        ),
+        (
+            "{% set x = v.e %}{% generation %}{% set x = x + [1] %}{{ x }}{% endgeneration %}{{ x }}",
+            "[1][]",
+        ),
         ("{{ 'a.b.v'.rsplit('.', 1) }}{{ ' \u{1c}a ' | trim }}", "['a.b', 'v']a"),
     ] {
         let chat = says("q").chat_template_kwargs(value)?;

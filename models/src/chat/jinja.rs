@@ -1,16 +1,15 @@
 //! The environment in which `transformers` runs a chat template.
 
 use std::fmt::Write;
-use std::ops::Range;
 use std::sync::Arc;
 
 use chrono::NaiveDateTime;
-use minijinja::machinery::{Span, Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Object, ValueKind};
+use minijinja::value::{Object, Rest, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 
 use super::python::{self, Numeral};
+use super::tags::{self, Rewritten};
 use crate::text::StandIns;
 
 /// The one template in an environment.
@@ -51,7 +50,7 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     // Jinja reads every kind of line ending as "\n".
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let (source, has_generation_blocks) = rewrite_tags(&source, &syntax)?;
+    let Rewritten { source, has_generation_blocks } = tags::rewrite(&source, &syntax)?;
 
     let mut jinja = Environment::new();
     jinja.set_syntax(syntax);
@@ -61,7 +60,8 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Error> {
     jinja.add_filter("tojson", python::tojson);
     jinja.add_filter("trim", python::trim);
     jinja.add_filter("__shallow", shallow);
-    jinja.add_function("__generation", generation);
+    jinja.add_filter("__generation", generation);
+    jinja.add_function("__add_markup", add_markup);
     jinja.add_function("strftime_now", strftime_now);
     jinja.add_function("raise_exception", |message: &Value| {
         Err::<(), _>(failed(message.to_string()))
@@ -87,50 +87,6 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Error> {
     Ok(Compiled { environment: jinja, has_generation_blocks })
 }
 
-/// The engine takes no tags of ours, so a `generation` block becomes the `call` block that it is in `transformers`.
-/// Only `set namespace.field` carries a value from one turn of a loop to the next, so that is where depth is checked.
-///
-/// Gives the new source, and whether there was such a block.
-fn rewrite_tags(source: &str, syntax: &SyntaxConfig) -> Result<(String, bool), Error> {
-    let bytes = |span: &Span| span.start_offset as usize..span.end_offset as usize;
-    let tokens = tokenize(source, false, syntax.clone()).collect::<Result<Vec<_>, _>>()?;
-    let mut edits: Vec<(Range<usize>, &str)> = Vec::new();
-    let mut has_generation_blocks = false;
-    for rest in tokens.split(|(token, _)| matches!(token, Token::BlockStart)).skip(1) {
-        let Some(len) = rest.iter().position(|(token, _)| matches!(token, Token::BlockEnd)) else {
-            continue;
-        };
-        match &rest[..len] {
-            [(Token::Ident("generation"), span)] => {
-                has_generation_blocks = true;
-                edits.push((bytes(span), "call __generation()"));
-            }
-            [(Token::Ident("endgeneration"), span)] => edits.push((bytes(span), "endcall")),
-            [
-                (Token::Ident("set"), _),
-                _,
-                (Token::Dot, _),
-                _,
-                (Token::Assign, equals),
-                ..,
-                (_, last),
-            ] => {
-                edits.push((bytes(equals), "= ("));
-                edits.push((bytes(last).end..bytes(last).end, ") | __shallow"));
-            }
-            _ => {}
-        }
-    }
-    let mut rewritten = String::new();
-    let mut done = 0;
-    for (range, replacement) in edits {
-        rewritten += &source[done..range.start];
-        rewritten += replacement;
-        done = range.end;
-    }
-    Ok((rewritten + &source[done..], has_generation_blocks))
-}
-
 fn shallow(state: &State, value: Value) -> Result<Value, Error> {
     fn check(state: &State, value: &Value, depth: usize, visited: &mut u64) -> Result<(), Error> {
         *visited += 1;
@@ -153,11 +109,34 @@ fn shallow(state: &State, value: Value) -> Result<Value, Error> {
     check(state, &value, 0, &mut 0).map(|()| value)
 }
 
-fn generation(state: &mut State, named: Kwargs) -> Result<Value, Error> {
-    let body = named.get::<Value>("caller")?.call(state, &[])?;
+fn generation(state: &State, body: &str) -> Result<String, Error> {
     let setting = setting(state)?;
     let [open, close] = setting.stand_ins.brackets;
-    Ok(if setting.marks_generation { format!("{open}{body}{close}").into() } else { body })
+    Ok(if setting.marks_generation { format!("{open}{body}{close}") } else { body.into() })
+}
+
+/// A sum of strings as MarkupSafe has it: if any is safe, the others are escaped.
+fn add_markup(state: &State, terms: Rest<Value>) -> Result<String, Error> {
+    let setting = setting(state)?;
+    let has_safe = terms.iter().any(Value::is_safe);
+    let mut sum = String::new();
+    for term in terms.iter() {
+        let text = term
+            .as_str()
+            .ok_or_else(|| failed(format!("cannot add {} to a string", term.kind())))?;
+        state.consume_fuel(text.len() as u64 / 8)?;
+        for c in text.chars() {
+            match setting.stand_ins.meaning(c).unwrap_or(c) {
+                _ if term.is_safe() || !has_safe => sum.push(c),
+                '&' => sum += "&amp;",
+                '<' => sum += "&lt;",
+                '>' => sum += "&gt;",
+                quote @ ('\'' | '"') => write!(sum, "&#{};", u32::from(quote))?,
+                _ => sum.push(c),
+            }
+        }
+    }
+    Ok(sum)
 }
 
 fn strftime_now(state: &State, format: &str) -> Result<String, Error> {

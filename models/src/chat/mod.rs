@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `message` | [`Message`] and [`Chat`], as programs, prompt files and training data give them |
 //! | `template` | A model's templates, and running one |
-//! | `jinja`, `python` | The Jinja of `transformers`: its tags and functions, and Python's way of printing |
+//! | `jinja`, `tags`, `python` | The Jinja of `transformers`: its functions, its tags, and Python's way of printing |
 //! | `renderer` | A chat made ready for its template, or refused if the template would drop part of it |
 //! | `literal` | Telling the special tokens that a template wrote from those that a message spells |
 
@@ -13,6 +13,7 @@ mod literal;
 mod message;
 mod python;
 mod renderer;
+mod tags;
 mod template;
 
 use isobit_core::{Result, ensure};
