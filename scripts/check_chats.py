@@ -31,8 +31,10 @@ WORDS = [
     *["the", "weather", "Paris", "naïve", "語", "🙂", "12345", "a<b", "x>y", "[1]"],
     *["it's", '"q"', "&", "\\", "\t", "\n", "\n\n", " ", "  ", ".", "{{ 1 }}"],
 ]
-# transformers cannot keep these as text and give a mask too, so only prompts have them.
-SPELLINGS = [*SPECIAL, "<tool_call>"]
+# Special tokens that no template here writes. In a message they must give the tokens
+# that transformers gives when it does not know them.
+SPARE = ["<|spare|>", "[END]"]
+WORDS += [*SPARE, "<|spa", "re|>", "<tool_call>"]
 
 TEMPLATES = {
     "turns": r"""
@@ -222,7 +224,11 @@ def check(args: argparse.Namespace, make: Callable[[Path], Any], work: Path) -> 
     tokenizer.add_tokens(ADDED)
     folder, file = work / "model", work / "data.jsonl"
     write_model(folder, tokenizer)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(SPARE, special_tokens=True)
+    write_model(folder, tokenizer)
+    # Plain text may spell any special token.
+    plain, tokenizer = transformers.AutoTokenizer.from_pretrained(folder), reference
     generate = [args.isobit, "generate", "--model", folder, "--no-energy"]
     generate += ["--max-tokens", 0, "--prompts"]
     results = []
@@ -233,13 +239,13 @@ def check(args: argparse.Namespace, make: Callable[[Path], Any], work: Path) -> 
             "strftime_now('%d %b %Y')", "'26 Jul 2024'"
         )
 
-        seeded = Chats(args.seed, WORDS + SPELLINGS)
+        seeded = Chats(args.seed, WORDS)
         prompts = [seeded.chat() for _ in range(CHATS)]
         for chat in prompts:
             chat["messages"].pop()
             if "style" in template:
                 chat["chat_template_kwargs"] = {"style": seeded.value()}
-        options = {"add_generation_prompt": True, "sanitize_control_tokens": True}
+        options = {"add_generation_prompt": True}
         wanted = [apply(tokenizer, chat, **options)["input_ids"] for chat in prompts]
         found = [line["prompt_tokens"] for line in answers(generate, prompts, file)]
         results.append(agree(f"{label}, prompts", prompts, found, wanted))
@@ -255,10 +261,12 @@ def check(args: argparse.Namespace, make: Callable[[Path], Any], work: Path) -> 
             results.append(agree(f"{label}, training, {how}", chats, found, wanted))
 
     seeded = Chats(args.seed + 2, WORDS)
-    pairs = [{"prompt": seeded.text(), "completion": seeded.text()} for _ in range(CHATS)]
+    pairs = [
+        {"prompt": seeded.text(), "completion": seeded.text()} for _ in range(CHATS)
+    ]
     wanted = []
     for pair in pairs:
-        row = tokenizer(pair["prompt"] + pair["completion"], return_offsets_mapping=True)
+        row = plain(pair["prompt"] + pair["completion"], return_offsets_mapping=True)
         mask = [end > len(pair["prompt"]) for _, end in row["offset_mapping"]]
         ids = [*row["input_ids"], tokenizer.eos_token_id]
         wanted.append(labelled(ids, [*mask, True]))
@@ -270,7 +278,7 @@ def check(args: argparse.Namespace, make: Callable[[Path], Any], work: Path) -> 
     output = subprocess.check_output([args.show_data, folder, work / "long.txt"])
     windows = [json.loads(line)["input_ids"] for line in output.splitlines()]
     ids = windows[0][:1] + [id for window in windows for id in window[1:]]
-    same = [ids == tokenizer(text)["input_ids"]]
+    same = [ids == plain(text)["input_ids"]]
     results.append(agree(f"{make.__name__}, long text", ["long.txt"], same, [True]))
     return all(results)
 

@@ -76,7 +76,7 @@ fn a_record_ends_with_the_models_stop_token_once() -> Result<()> {
     let data = read_with(
         &model,
         "a.jsonl",
-        "{\"text\": \"a b\"}\n{\"prompt\": \"a\", \"completion\": \"b e\"}",
+        "{\"text\": \"a b\"}\n{\"prompt\": \"a\", \"completion\": \" b e\"}",
         9,
     )?;
     assert!(

@@ -275,7 +275,7 @@ fn the_built_in_tokenizer_template_and_stop_token_are_used() -> Result<()> {
     // A token that pads is still an ordinary one.
     let file = File::new("llama").with("tokenizer.ggml.pre", "smaug-bpe".into());
     let file = file.with("tokenizer.ggml.padding_token_id", 2.into());
-    assert_eq!(load(&file.bytes(), &cpu())?.encode("ab ab")?, [5, 6]);
+    assert_eq!(load(&file.bytes(), &cpu())?.encode("ab ab")?, [0, 5, 6]);
 
     let mut pieces = File::new("llama").with("tokenizer.ggml.model", "llama".into());
     pieces.metadata.remove("tokenizer.ggml.merges");

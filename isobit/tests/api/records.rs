@@ -115,6 +115,14 @@ fn a_reply_is_found_in_every_style_of_template() -> Result<()> {
             ),
             &["q[«<b>»]p[«s»]"],
         ),
+        // The prompt that generation gives has a mark that an answered chat lacks.
+        (
+            each(
+                "{{ '!' if loop.last and m.role == 'user' }}{{ m.content }}{{ '<s>' if m.role == 'user' }}",
+                "",
+            ),
+            &["!q(<s>)«<b>»", "q(<s>)<b>!p(<s>)«s»"],
+        ),
         // Only the last reply has its tag, so each is trained after its own prompt.
         (
             each("{{ '!' if loop.last and m.role != 'user' }}{{ m.content }};", ""),

@@ -9,6 +9,7 @@ use isobit_core::{Error, Result};
 
 use crate::chat::{Ending, Rendered, Renderer};
 use crate::json::Json;
+use crate::text::Specials;
 use crate::{Chat, Message, Model};
 
 /// A rendered chat, and the bytes of each reply that is scored.
@@ -20,7 +21,8 @@ const FEW: usize = 4;
 /// Gives `take` the chat once, or once for each stretch of turns if the template rewrites earlier ones.
 pub(super) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<'_>) -> Result<()> {
     let renderer = Renderer::new(model, chat, Ending::Closed)?;
-    let finder = Finder { renderer, given: &chat.messages, scored };
+    let finder =
+        Finder { renderer, specials: &model.tokenizer().specials, given: &chat.messages, scored };
     let turns: Vec<usize> =
         (0..scored.len()).filter(|&turn| chat.messages[turn].role == "assistant").collect();
     if finder.renderer.has_generation_blocks()? {
@@ -36,6 +38,7 @@ pub(super) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<
 
 struct Finder<'a> {
     renderer: Renderer<'a>,
+    specials: &'a Specials,
     given: &'a [Message],
     scored: &'a [bool],
 }
@@ -121,17 +124,17 @@ impl Finder<'_> {
     fn reply(&self, before: Vec<&Json>, turn: usize) -> Result<(Rendered, usize)> {
         let with = |last| self.renderer.render([&before[..], &[last]].concat(), Ending::Closed);
         let message = &self.renderer.messages()[turn];
-        let whole = with(message)?;
+        let mut whole = with(message)?;
         let prompt = match self.renderer.render(before.clone(), Ending::Open) {
             Err(_) if before.is_empty() => {
                 return Err(Error::unsupported(
                     "the chat opens with a reply, for which the chat template has no prompt; give it `\"weight\": 0`",
                 ));
             }
-            prompt => prompt?.text,
+            prompt => prompt?,
         };
-        let mut start = shared_len(&prompt, &whole.text);
-        if start < prompt.len() {
+        let mut start = shared_len(&prompt.text, &whole.text);
+        if start < prompt.text.len() {
             // A prompt may open something, such as `<think>`, that a finished turn does not have. The reply then
             // starts where the two part, though not inside content that happens to start alike.
             let mut emptied = message.clone();
@@ -144,16 +147,35 @@ impl Finder<'_> {
                 start = start.min(shared_len(&emptied.text, &whole.text));
             }
             let history = self.renderer.render(before.clone(), Ending::Closed)?.text;
-            if start < shared_len(&history, &prompt) {
-                return Err(Error::unsupported(format!(
-                    "the chat template prints what comes before message {} differently once it is answered; \
-                     use `prompt` and `completion` strings",
-                    turn + 1
-                )));
+            if start < shared_len(&history, &prompt.text) {
+                let reply = self.after_header(&prompt.text, &whole.text, start).ok_or_else(|| {
+                    Error::unsupported(format!(
+                        "the chat template prints what comes before message {} differently once it is answered; \
+                         use `prompt` and `completion` strings",
+                        turn + 1
+                    ))
+                })?;
+                start = prompt.text.len();
+                let literal =
+                    whole.literal.iter().filter(|&&at| at >= reply).map(|at| at - reply + start);
+                whole = Rendered {
+                    literal: prompt.literal.into_iter().chain(literal).collect(),
+                    text: prompt.text + &whole.text[reply..],
+                    generated: Vec::new(),
+                };
             }
         }
         self.expect_reasoning(turn, &whole.text[start..])?;
         Ok((whole, start))
+    }
+
+    /// Where the reply starts in a chat that parts from its own prompt early, at `parting`. It follows what the prompt
+    /// ends with from its last special token on, if the rest of the chat has that just once.
+    fn after_header(&self, prompt: &str, whole: &str, parting: usize) -> Option<usize> {
+        let header = &prompt[self.specials.find(prompt).last()?.start..];
+        let mut found = whole[parting..].match_indices(header);
+        let (at, _) = found.next()?;
+        found.next().is_none().then_some(parting + at + header.len())
     }
 
     /// An error if a scored turn's reasoning is not in what the template printed for it.
