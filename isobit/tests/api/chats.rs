@@ -171,6 +171,10 @@ fn a_template_that_runs_away_is_an_error() {
     for (template, words) in [
         (repeated("'x'", 40, "n.x ~ n.x"), "steps of work"),
         (repeated("[]", 90_000, "[n.x]"), "nests a value"),
+        (repeated("[]", 1, "[n]"), "nests a value"),
+        (repeated("[1]", 40, "n.x + n.x"), "items"),
+        ("{% set x = [x] %}".repeat(9000), "nests a value"),
+        (format!("{{{{ 1{} }}}}", "+1".repeat(90_000)), "a tag has more than"),
         (repeated("''", 50_000, "n.x ~ 'x' * 1000"), "steps of work"),
         ("{% for i in range(30000) %}{{ 'x' * 1000 }}{% endfor %}".into(), "limit of 16 MiB"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion"),

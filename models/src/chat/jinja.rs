@@ -87,26 +87,35 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Error> {
     Ok(Compiled { environment: jinja, has_generation_blocks })
 }
 
-fn shallow(state: &State, value: Value) -> Result<Value, Error> {
-    fn check(state: &State, value: &Value, depth: usize, visited: &mut u64) -> Result<(), Error> {
-        *visited += 1;
-        if visited.is_multiple_of(16) {
-            state.consume_fuel(1)?;
-        }
-        if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
-            return Ok(());
-        } else if depth == MAX_DEPTH {
+/// Refuses a value that is too deep or too large to store, or that holds the namespace it is to be stored in.
+fn shallow(state: &State, value: Value, namespace: Option<Value>) -> Result<Value, Error> {
+    const MAX_ITEMS: u64 = 1 << 20;
+    let is_collection = |value: &Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map)
+    };
+    let mut pending = vec![(value.clone(), 0)];
+    let mut items = 0;
+    while let Some((outer, depth)) = pending.pop().filter(|(outer, _)| is_collection(outer)) {
+        if depth == MAX_DEPTH || namespace.as_ref().is_some_and(|own| tests::is_sameas(own, &outer))
+        {
             return Err(failed(format!("it nests a value more than {MAX_DEPTH} deep")));
         }
-        for item in value.try_iter().into_iter().flatten() {
-            if value.kind() == ValueKind::Map {
-                check(state, &value.get_item(&item)?, depth + 1, visited)?;
+        for item in outer.try_iter().into_iter().flatten() {
+            items += 1;
+            if items > MAX_ITEMS {
+                return Err(failed(format!("it stores a value of more than {MAX_ITEMS} items")));
             }
-            check(state, &item, depth + 1, visited)?;
+            let field = outer.get_item(&item).ok().filter(|_| outer.kind() == ValueKind::Map);
+            pending.extend(
+                field
+                    .into_iter()
+                    .chain([item])
+                    .filter(is_collection)
+                    .map(|inner| (inner, depth + 1)),
+            );
         }
-        Ok(())
     }
-    check(state, &value, 0, &mut 0).map(|()| value)
+    state.consume_fuel(items / 4).map(|()| value)
 }
 
 fn generation(state: &State, body: &str) -> Result<String, Error> {

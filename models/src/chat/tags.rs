@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use minijinja::Error;
 use minijinja::machinery::{Span, Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
+use minijinja::{Error, ErrorKind};
+
+/// The engine compiles a long expression by recursion.
+const MAX_TAG_TOKENS: usize = 1024;
 
 type Tag<'a> = [(Token<'a>, Span)];
 
@@ -18,6 +21,10 @@ pub(super) fn rewrite(source: &str, syntax: &SyntaxConfig) -> Result<Rewritten, 
     let tokens = tokenize(source, false, syntax.clone()).collect::<Result<Vec<_>, _>>()?;
     let mut editor = Editor { original: source, done: 0, result: Rewritten::default() };
     for part in tokens.split(|(token, _)| matches!(token, Token::BlockEnd | Token::VariableEnd)) {
+        if part.len() > MAX_TAG_TOKENS {
+            let problem = format!("a tag has more than {MAX_TAG_TOKENS} words and signs");
+            return Err(Error::new(ErrorKind::SyntaxError, problem));
+        }
         let is_start = |(token, _): &(Token<'_>, Span)| {
             matches!(token, Token::BlockStart | Token::VariableStart)
         };
@@ -65,10 +72,17 @@ impl Editor<'_> {
             [(Token::Ident("set"), span), (Token::Ident(name), _), rest @ ..] => {
                 // The engine's macros do not see an outer variable that they set before they read it.
                 self.replace(bytes(span), &format!("if {name} %}}{{% endif %}}{{% set"));
-                // Only a namespace carries a value from one turn of a loop to the next, so depth is checked here.
-                if let [(Token::Dot, _), _, (Token::Assign, equals), .., (_, last)] = rest {
-                    self.append(equals, " (");
-                    self.append(last, ") | __shallow");
+                // A value can only grow deep by being stored again and again, so that is where it is checked.
+                match rest {
+                    [(Token::Assign, equals), .., (_, last)] => {
+                        self.append(equals, " (");
+                        self.append(last, ") | __shallow");
+                    }
+                    [(Token::Dot, _), _, (Token::Assign, equals), .., (_, last)] => {
+                        self.append(equals, " (");
+                        self.append(last, &format!(") | __shallow({name})"));
+                    }
+                    _ => {}
                 }
             }
             _ => {}
