@@ -8,6 +8,8 @@ use serde_json::Value;
 use crate::architecture::{self, Architecture};
 use crate::folder::{self, Folder};
 
+const DEFAULT_THETA: f32 = 10_000.0;
+
 /// The sizes and settings of a model.
 #[derive(Clone)]
 pub(crate) struct Config {
@@ -103,6 +105,30 @@ impl Settings {
         rope(self, head_size, max_positions)
     }
 
+    /// How the first release misread RoPE settings that are given in two places, if it did.
+    pub(crate) fn rope_misreading(&self) -> Option<&'static str> {
+        const ORIGINAL: &str = "original_max_position_embeddings";
+        let number = |place: &str, name: &str| self.0.get(place)?[name].as_f64();
+        let has_scaling = self
+            .0
+            .get("rope_scaling")
+            .and_then(Value::as_object)
+            .is_some_and(|all| !all.is_empty());
+        let outer = |name: &str| self.0.get(name)?.as_f64();
+        let theta = number("rope_parameters", "rope_theta").filter(|_| has_scaling);
+        let original = number("rope_scaling", ORIGINAL).or(number("rope_parameters", ORIGINAL));
+        if number("rope_scaling", "rope_theta").is_none()
+            && theta
+                .is_some_and(|theta| theta != outer("rope_theta").unwrap_or(DEFAULT_THETA.into()))
+        {
+            Some("took `rope_theta` from the `rope_parameters` that `rope_scaling` replaces")
+        } else if original.zip(outer(ORIGINAL)).is_some_and(|(inner, outer)| inner != outer) {
+            Some("passed over the outer `original_max_position_embeddings`")
+        } else {
+            None
+        }
+    }
+
     /// Some converters write -1 for none.
     pub(crate) fn stops(&self) -> Result<Vec<u32>> {
         let ids: Vec<i64> = match self.0.get("eos_token_id") {
@@ -155,7 +181,7 @@ fn rope(settings: &Settings, head_size: usize, max_positions: usize) -> Result<R
     [settings, &rope]
         .iter()
         .try_for_each(|place| place.expect("partial_rotary_factor", 1.into()))?;
-    let theta = rope.get("rope_theta")?.or(settings.get("rope_theta")?).unwrap_or(10_000.0);
+    let theta = rope.get("rope_theta")?.or(settings.get("rope_theta")?).unwrap_or(DEFAULT_THETA);
     let table = RopeTable::new(head_size, theta)?;
     match rope.get("rope_type")?.or(rope.get("type")?) {
         None if rope.0.contains_key("factor") => {

@@ -11,6 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 const MAX_DEPTH: usize = 64;
+/// Each takes some 80 bytes, however short its text.
+const MAX_VALUES: usize = 4_000_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Json {
@@ -35,7 +37,12 @@ impl Json {
     }
 
     pub(crate) fn from_raw(raw: &RawValue) -> Result<Self> {
-        Self::nested(raw.get(), 0)
+        let text = raw.get();
+        ensure!(
+            text.len() < MAX_VALUES || count_commas(text) < MAX_VALUES,
+            "its JSON has more than {MAX_VALUES} values"
+        );
+        Self::nested(text, 0)
     }
 
     /// `text` is one well-formed value.
@@ -73,6 +80,14 @@ impl Json {
 
     pub(crate) fn get(&self, name: &str) -> Option<&Self> {
         if let Self::Object(fields) = self { fields.get(name) } else { None }
+    }
+
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Self> {
+        if let Self::Object(fields) = self { fields.get_mut(name) } else { None }
+    }
+
+    pub(crate) fn as_list_mut(&mut self) -> Option<&mut Vec<Self>> {
+        if let Self::Array(items) = self { Some(items) } else { None }
     }
 
     /// A whole number, which pandas may have written as `3.0`.
@@ -164,6 +179,22 @@ impl Object {
     }
 }
 
+/// The commas that are outside strings, which is one for nearly every value.
+fn count_commas(json: &str) -> usize {
+    let mut bytes = json.bytes();
+    let mut is_in_string = false;
+    let mut commas = 0;
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => is_in_string = !is_in_string,
+            b',' if !is_in_string => commas += 1,
+            _ => {}
+        }
+    }
+    commas
+}
+
 struct RawFields;
 
 impl<'de> Visitor<'de> for RawFields {
@@ -221,6 +252,7 @@ mod tests {
         for (text, words) in [
             (r#"[{"a": 1, "a": 2}]"#, "`a` is given twice"),
             (r#""\ud83d""#, "half of a character"),
+            (&format!("[{}1]", "1,".repeat(MAX_VALUES)), "more than 4000000 values"),
             (&deep, "nested more than 64 deep"),
         ] {
             assert!(Json::parse(text).unwrap_err().to_string().contains(words), "{words}");

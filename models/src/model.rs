@@ -206,7 +206,11 @@ impl Model {
     }
 
     pub(crate) fn templates(&self) -> Result<&Templates> {
-        let missing = || Error::unsupported("the model has no chat template; give it plain text");
+        let missing = || {
+            Error::unsupported(
+                "the model has no chat template; give it plain text, or put a chat_template.jinja in its folder",
+            )
+        };
         self.loaded.text.templates.as_ref().ok_or_else(missing)
     }
 

@@ -92,6 +92,20 @@ impl Model {
         let config_text = documents.entry(folder::CONFIG.into()).or_default();
         *config_text = in_f32(config_text).map_err(|error| invalid(&config, error))?;
 
+        let target = Folder::at(root);
+        if target.has(folder::ADAPTER_CONFIG) {
+            let adapter = target.path(folder::ADAPTER_CONFIG);
+            return Err(Error::io(
+                &adapter,
+                "would be taken for the saved model's adapter; save in another folder",
+            ));
+        }
+        // These two only repeat `tokenizer.json`, so they are stale only if that changes.
+        let tokenizer = documents.get(folder::TOKENIZER);
+        let is_same_tokenizer =
+            tokenizer.is_some() && target.text(folder::TOKENIZER).ok().as_ref() == tokenizer;
+        let is_kept = |name| is_same_tokenizer && [folder::VOCAB, folder::MERGES].contains(&name);
+
         let mut drafts = Drafts::default();
         drafts.folder(root)?;
         // If only the weights differ, one rename takes the folder from the old model to the new.
@@ -109,7 +123,7 @@ impl Model {
             if let Some(text) = documents.get(name) {
                 drafts.folder(path.parent().unwrap_or(root))?;
                 drafts.file(&path, |file| file.write_all(text.as_bytes()))?;
-            } else if path.is_symlink() || path.is_file() {
+            } else if !is_kept(name) && (path.is_symlink() || path.is_file()) {
                 // Another model's template or settings would pass for this one's.
                 drafts.remove(&path);
             }

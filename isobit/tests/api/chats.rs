@@ -60,6 +60,35 @@ fn parts_stay_a_list_only_for_a_template_that_reads_one() -> Result<()> {
 }
 
 #[test]
+fn arguments_in_a_string_stay_one_only_for_a_template_that_prints_it_as_it_is() -> Result<()> {
+    let call = json!([{ "function": { "name": "f", "arguments": r#"{"z":1}"# } }]);
+    let chat = Chat::new([Message::assistant("").tool_calls(&call.to_string())?]);
+    for (printed, expected) in
+        [("a", r#"{"z":1}"#), ("a | tojson", r#"{"z": 1}"#), ("a.items() | list", "[('z', 1)]")]
+    {
+        let template = format!(
+            "{{% set a = messages[0].tool_calls[0].function.arguments %}}{{{{ {printed} }}}}"
+        );
+        assert_eq!(prompt(&template, &chat)?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn text_that_a_normaliser_would_turn_into_a_special_token_is_refused() -> Result<()> {
+    let folder = letters::folder();
+    let mut tokenizer = letters::tokenizer();
+    tokenizer["normalizer"] = json!({ "type": "Lowercase" });
+    tokenizer["added_tokens"][1]["normalized"] = true.into();
+    folder.write("tokenizer.json", tokenizer.to_string());
+    folder.write("chat_template.jinja", "{{ messages[0].content }}</s>");
+    let model = folder.load(json!({}))?;
+    assert_eq!(spelt(&model.prompt(&says("A</s>"))?.tokens), "a</s>(</s>)");
+    assert_error(model.prompt(&says("a</S>")), "would normalise `</S>`");
+    Ok(())
+}
+
+#[test]
 fn what_the_template_would_drop_is_refused_by_name() -> Result<()> {
     let plain = "{% for m in messages %}{{ m.content }}{% endfor %}";
     let first_only =
@@ -70,6 +99,7 @@ fn what_the_template_would_drop_is_refused_by_name() -> Result<()> {
     let read = |message: Value| Chat::from_messages(&json!([message]).to_string());
     for (template, chat, words) in [
         (plain, says("q").tools(r#"[{"name": "f"}]"#), "does not print `tools`"),
+        (first_only, Ok(Chat::new([Message::new("User", "q")])), "message 1, whose role is `User`"),
         (plain, calling(CALL), "does not print the `tool_calls` of message 2"),
         (
             first_only,
@@ -156,7 +186,7 @@ fn a_chat_with_tools_gets_the_template_for_those() -> Result<()> {
     let named = json!([{ "name": "tool_use", "template": "{{ tools | length }}" }, { "name": "default", "template": "d" }]);
     folder.write("tokenizer_config.json", json!({ "chat_template": named }).to_string());
     let model = folder.load(json!({}))?;
-    assert_eq!(model.prompt(&says("q"))?.text, "d");
+    assert_eq!(model.prompt(&says("q").tools("[]")?)?.text, "d");
     assert_eq!(model.prompt(&says("q").tools("[{}]")?)?.text, "1");
     Ok(())
 }
@@ -190,6 +220,11 @@ fn a_special_token_comes_only_from_the_template() -> Result<()> {
         ("{{ m.content }}", &["a</s><think>"][..], "a</s>(<think>)(</s>)"),
         ("{{ m.content }}", &["<|e", "nd|>"], "<|end|>(</s>)"),
         ("{{ m.content | lower | replace('x', '') }}", &["<|ExND|>"], "<|end|>(</s>)"),
+        (
+            "{{ m.content.split('</think>')[-1] | replace('x', '') }}",
+            &["</think><|exnd|>"],
+            "<|end|>(</s>)",
+        ),
         ("<{{ m.content }}", &["s>"], "<s>(</s>)"),
         ("{{ m.content | tojson(ensure_ascii=true) }}", &["<s>"], "\"<s>\"(</s>)"),
         (

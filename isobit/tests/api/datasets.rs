@@ -37,6 +37,7 @@ fn every_token_of_a_text_but_the_first_is_predicted_once() -> Result<()> {
     for text in ["abc\ndefg", "\u{feff}abc\r\ndefg", "abc\rdefg"] {
         assert_eq!(read("données à lire.txt", text, 3)?, ["aBC\n", "\nDEF", "fG"]);
     }
+    assert_eq!(read("a.txt", "{}\n{a} b", 99)?, ["{}\n{A} B"], "it only starts as JSON does");
     Ok(())
 }
 

@@ -138,7 +138,10 @@ fn a_reply_is_found_in_every_style_of_template() -> Result<()> {
 fn a_long_chat_is_scored_as_a_short_one_even_if_the_template_counts_its_turns() -> Result<()> {
     let turns: Vec<Value> =
         (0..20).map(|i| turn(["user", "assistant"][i % 2], &i.to_string())).collect();
-    for head in ["{{ m.content }}", "{{ loop.index0 }}"] {
+    for head in [
+        "{{ m.content }}",
+        "{{ m.content if loop.index0 == m.content[:2] | int(loop.index0) else '?' }}",
+    ] {
         let template = format!("{{% for m in messages %}}{head};{{% endfor %}}");
         let expected: String = (0..10).map(|i| format!("{};«{};»", 2 * i, 2 * i + 1)).collect();
         assert_eq!(read(&template, json!({ "messages": turns }))?, [expected]);
@@ -187,11 +190,16 @@ fn a_field_that_could_change_what_is_learnt_is_refused_by_name() {
         (json!({ "input_ids": [1, 2], "attention_mask": [1] }), "`attention_mask` has 1 entries"),
         (json!({ "input_ids": [1, 2], "loss_mask": [1, 0.5] }), "`loss_mask` must be 0 or 1"),
         (json!({ "input_ids": [1, 2], "position_ids": [0, 0] }), "has `position_ids`"),
+        (json!({ "instruction": "a", "output": "b", "kto_tag": false }), "has `kto_tag`"),
+        (json!({ "text": { "0": "ab" } }), "orient="),
         (reply("weight", json!(0.5)), "message 2: `weight` must be 0 or 1"),
         (reply("train", json!(false)), "message 2 has `train`"),
-        (reply("role", json!("ai")), "the role `ai`"),
+        (json!({ "prompt": "10+5", "completion": "15", "weight": "0" }), "has `weight`"),
+        (json!({ "text": "ab", "lossMask": [0, 1] }), "has `lossMask`"),
+        (reply("role", json!("critic")), "no turn with the role"),
+        (reply("reasoning", json!([{ "text": "why" }])), "`reasoning` must be a string"),
         (reply("tool_calls", json!([{ "name": "f" }])), "does not print the `tool_calls`"),
-        (reply("reasoning_content", json!("why")), "does not print the `reasoning_content`"),
+        (reply("reasoning_content", json!("r")), "does not print the `reasoning_content`"),
         (reply("content", json!("<think>why</think>r")), "does not print the `<think>` block"),
     ] {
         assert_error(read(plain, record), words);
@@ -199,15 +207,52 @@ fn a_field_that_could_change_what_is_learnt_is_refused_by_name() {
 }
 
 #[test]
+fn a_message_that_the_template_drops_is_refused_and_one_in_a_role_of_its_own_is_noted() -> Result<()>
+{
+    let known = "{% for m in messages if m.role != 'tool' %}{% generation %}\
+        {{ m.tool_calls or m.content }}{% endgeneration %}{% endfor %}";
+    let chat =
+        |first: Value| json!({ "messages": [turn("user", "q"), first, turn("assistant", "r")] });
+    let calling = json!({ "role": "assistant", "content": "c", "tool_calls": [{ "name": "f" }] });
+    let thinking = json!({ "role": "assistant", "content": "c", "reasoning_content": "why" });
+    for (first, name) in
+        [(turn("tool", "1"), "content"), (calling, "content"), (thinking, "reasoning_content")]
+    {
+        assert_error(
+            read(known, chat(first)),
+            &format!("does not print the `{name}` of message 2"),
+        );
+    }
+    let data = dataset(
+        &with_template(TEMPLATE),
+        &[chat(turn("narrator", "n")), json!({ "text": "ab", "label": 1 })],
+    )?;
+    assert_eq!(shown(&data), ["u:q(<|end|>)n:n(<|end|>)a:«r(<|end|>)»", "a«b(</s>)»"]);
+    assert!(data.notes()[1].ends_with("read but not scored: `narrator`"), "{:?}", data.notes());
+    Ok(())
+}
+
+#[test]
+fn a_word_of_an_answer_does_not_become_a_stop_token() -> Result<()> {
+    let model = with_template("{% for m in messages %}{{ m.content }} {% endfor %}");
+    let data = dataset(&model, &[exchange(turn("assistant", "r<think>"))])?;
+    let mut trainer = Trainer::new(&model, &TrainOptions::new().batch(1).tokens(9))?;
+    trainer.step(data.sequences())?;
+    assert_eq!(trainer.model().stop_tokens(), [129]);
+    assert!(data.notes()[0].contains("will not learn to stop"), "{:?}", data.notes());
+    Ok(())
+}
+
+#[test]
 fn what_is_left_out_is_said_once() -> Result<()> {
     let good = json!({ "messages": [turn("user", "q"), turn("assistant", "r")], "prompt": "q", "id": 1, "source": "s" });
-    let empty = [json!({ "text": "", "id": 2 }), json!({ "messages": [turn("user", "q")] })];
+    let empty = [json!({ "text": null, "id": 2 }), json!({ "messages": [turn("user", "q")] })];
     let data = dataset(&with_template(TEMPLATE), &[&[good][..], &empty, &empty].concat())?;
     assert_eq!(
         data.notes(),
         [
             "4 records have nothing to score and are left out, the first on line 2",
-            "these fields are not trained on: `id`, `prompt`, `source`"
+            "these fields are not read: `id`, `prompt`, `source`"
         ]
     );
     Ok(())
@@ -221,6 +266,7 @@ fn sequences_grow_until_each_answer_sees_its_prompt_or_the_context_is_full() -> 
     assert_eq!(dataset(&model, &[answer(9), text.clone()])?.sequence_tokens(), 128);
     let data = dataset(&model, &[answer(299), text])?;
     assert_eq!((data.sequence_tokens(), data.sequences()[0].tokens().len()), (300, 301));
+    assert_eq!(data.longest_record(), 999);
     assert_error(
         dataset(&model, &[answer(9), answer(300)]),
         "line 2: needs a context of 301 tokens",

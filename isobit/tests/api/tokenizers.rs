@@ -100,6 +100,21 @@ fn a_vocabulary_and_its_merges_stand_for_the_one_file_and_are_saved_and_hashed()
 }
 
 #[test]
+fn saving_keeps_a_vocabulary_that_still_matches_and_refuses_an_adapters_folder() -> Result<()> {
+    let folder = letters::folder();
+    let vocab = folder.root.path().join("vocab.json");
+    folder.write("vocab.json", "{}");
+    folder.load(json!({}))?.save(folder.root.path())?;
+    assert!(vocab.exists());
+    let other = Folder::new().load(json!({}))?;
+    other.save(folder.root.path())?;
+    assert!(!vocab.exists());
+    folder.write("adapter_config.json", "{}");
+    assert_error(other.save(folder.root.path()), "the saved model's adapter");
+    Ok(())
+}
+
+#[test]
 fn dropout_saved_with_a_tokenizer_does_not_randomise_a_prompt() -> Result<()> {
     let mut tokenizer = letters::tokenizer();
     tokenizer["model"]["vocab"]["ab"] = 128.into();

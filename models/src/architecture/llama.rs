@@ -120,12 +120,6 @@ pub(super) fn configure(
         "{heads} attention heads cannot share {kv_heads} key-value heads"
     );
     let head_size = settings.size("head_dim", Some(defaults.head_size.unwrap_or(width / heads)))?;
-    let is_filled = |name| {
-        settings
-            .get::<Settings>(name)
-            .is_ok_and(|rope| rope.is_some_and(|rope| rope.names().count() > 0))
-    };
-    let has_two_ropes = is_filled("rope_scaling") && is_filled("rope_parameters");
     Ok(Config {
         architecture,
         vocabulary: settings.size("vocab_size", Some(defaults.vocabulary))?,
@@ -143,8 +137,7 @@ pub(super) fn configure(
         mlp_bias: false,
         stops: settings.stops()?,
         default_stop: None,
-        misread: has_two_ropes
-            .then_some("merged `rope_parameters` into the `rope_scaling` that replaces it"),
+        misread: settings.rope_misreading(),
     })
 }
 

@@ -26,6 +26,7 @@ pub(super) type Rewrite<'a> = dyn Fn(&str, bool) -> String + 'a;
 pub(super) fn render(
     specials: &Specials,
     stand_ins: &StandIns,
+    source: &str,
     strings: &[(&str, bool)],
     run: &dyn Fn(&Rewrite<'_>) -> Result<String>,
 ) -> Result<Rendered> {
@@ -48,8 +49,23 @@ pub(super) fn render(
         return hidden;
     }
 
-    // The template looks for tags in the text, such as `</think>`, so only spellings can be hidden. A special one that
-    // it looks for in the assistant's turns is the template's own markup, which it takes apart and writes again.
+    // The template looks for tags in the text, such as `</think>`, so those that it spells keep their brackets.
+    let known: BTreeSet<&str> = tags(specials, source).map(|tag| &source[tag]).collect();
+    let hidden = revealed(&|text, _| {
+        let mut offsets = widely(text);
+        for tag in tags(specials, text).filter(|tag| known.contains(&text[tag.clone()])) {
+            offsets.remove(&tag.start);
+            offsets.remove(&text.floor_char_boundary(tag.end - 1));
+        }
+        offsets.extend(specials.find(text).map(|spelling| spelling.start));
+        stand_ins.hide(text, offsets)
+    });
+    if is_unchanged(&hidden) {
+        return hidden;
+    }
+
+    // It looks at other brackets too, so only spellings can be hidden. A special token that it looks for in the
+    // assistant's turns is the template's own markup, which it takes apart and writes again.
     let hide = |text: &str, is_hidden: &dyn Fn(&str) -> bool| {
         let spellings = specials.find(text).filter(|spelling| is_hidden(&text[spelling.clone()]));
         stand_ins
@@ -65,6 +81,17 @@ pub(super) fn render(
         }))
     });
     revealed(&|text, is_reply| hide(text, &|spelling| !(is_reply && markup.contains(spelling))))
+}
+
+/// Each word that has a bracket at both ends, and none inside.
+fn tags<'a>(specials: &'a Specials, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    let brackets = || text.char_indices().filter(|&(_, c)| specials.is_bracket(c));
+    let pairs = brackets().zip(brackets().skip(1));
+    pairs.filter_map(move |((start, open), (last, close))| {
+        let inside = &text[start + open.len_utf8()..last];
+        let is_word = !inside.is_empty() && !inside.contains(char::is_whitespace);
+        is_word.then_some(start..last + close.len_utf8())
+    })
 }
 
 fn reveal(specials: &Specials, stand_ins: &StandIns, output: &str) -> Rendered {

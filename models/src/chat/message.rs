@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::json::{Json, Object};
 
 /// The names that a turn's reasoning goes by. The first is the standard one.
-const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub(super) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// The fields that a message may have with any template.
 #[rustfmt::skip]
@@ -92,6 +92,12 @@ impl Message {
     }
 
     fn checked(mut self) -> Result<Self> {
+        for name in REASONING_FIELDS {
+            ensure!(
+                self.fields.get(name).is_none_or(|text| text.as_str().is_some()),
+                "`{name}` must be a string"
+            );
+        }
         if let Some(calls) = self.fields.get("tool_calls") {
             ensure!(is_list_of_objects(calls), "`tool_calls` must be a list of objects");
             // Clients send an empty list for a turn with no call, and templates would open one for it.
@@ -107,6 +113,10 @@ impl Message {
             return Err(Error::invalid("a message must be an object with `role` and `content`"));
         };
         let mut fields = fields.without_nulls();
+        ensure!(
+            fields.get("function_call").is_none() || fields.get("content").is_some(),
+            r#"`function_call` is OpenAI's older layout; write it as "tool_calls": [{{"function": …}}]"#
+        );
         let role = fields.take_string("role")?;
         let role = role.ok_or_else(|| Error::invalid("a message needs a `role`"))?;
         let (content, given) = match fields.take("content") {
@@ -189,7 +199,7 @@ fn text_of_part(part: Json) -> Result<String> {
     let kind = fields.take_string("type")?.ok_or_else(wrong)?;
     if kind != "text" {
         return Err(Error::unsupported(format!(
-            "`content` has a part of type `{kind}`, but only text is supported"
+            "`content` has a part of type `{kind}`, but only the type `text` is supported"
         )));
     }
     let text = fields.take_string("text")?.ok_or_else(wrong)?;
@@ -225,7 +235,7 @@ impl<'de> Deserialize<'de> for Message {
 pub struct Chat {
     /// The turns so far.
     pub messages: Vec<Message>,
-    /// A list, or null.
+    /// A list that is not empty, or null.
     pub(super) tools: Json,
     pub(super) variables: Object,
     pub(super) now: NaiveDateTime,
@@ -275,7 +285,8 @@ impl Chat {
             tools == Json::Null || is_list_of_objects(&tools),
             "`tools` must be a list of objects"
         );
-        Ok(Self { tools, ..self })
+        // Some templates would announce an empty list.
+        Ok(Self { tools: if tools.is_blank() { Json::Null } else { tools }, ..self })
     }
 
     pub(crate) fn with_variables(mut self, variables: Json) -> Result<Self> {

@@ -5,12 +5,13 @@
 //! | `message` | [`Message`] and [`Chat`], as programs, prompt files and training data give them |
 //! | `template` | A model's templates, and running one |
 //! | `jinja`, `tags`, `python` | The Jinja of `transformers`: its functions, its tags, and Python's way of printing |
-//! | `renderer` | A chat made ready for its template, or refused if the template would drop part of it |
+//! | `renderer`, `probes` | A chat made ready for its template, or refused if the template would drop part of it |
 //! | `literal` | Telling the special tokens that a template wrote from those that a message spells |
 
 mod jinja;
 mod literal;
 mod message;
+mod probes;
 mod python;
 mod renderer;
 mod tags;
@@ -39,7 +40,8 @@ impl Model {
     /// The prompt that the chat template makes of a chat.
     pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
         let Rendered { text, literal, .. } = self.rendered(chat)?;
-        let tokens = self.tokenizer().encode_with(&text, &literal)?;
+        let tokens =
+            self.tokenizer().chat_spans(&text, &literal)?.into_iter().map(|(id, _)| id).collect();
         Ok(Prompt { text, tokens })
     }
 
@@ -56,6 +58,11 @@ impl Model {
     fn rendered(&self, chat: &Chat) -> Result<Rendered> {
         ensure!(!chat.messages.iter().all(Message::is_empty), "the prompt is empty");
         let renderer = Renderer::new(self, chat, Ending::Open)?;
+        // Many templates pass over a role that they do not know.
+        let is_unusual = |place: usize| {
+            !["system", "user", "assistant", "tool"].contains(&&*chat.messages[place].role)
+        };
+        renderer.refuse_unprinted_text(&is_unusual, Ending::Open)?;
         renderer.render(renderer.messages().iter().collect(), Ending::Open)
     }
 }

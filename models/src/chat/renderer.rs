@@ -1,16 +1,14 @@
 //! A chat made ready for its template, or refused if the template would drop part of it.
 
-use std::collections::BTreeSet;
-
-use isobit_core::{Error, Result};
+use isobit_core::Result;
 use minijinja::Value;
 
 use super::literal::{self, Rendered, Rewrite};
-use super::message::text_parts;
+use super::probes::string_arguments;
 use super::template::Template;
-use super::{Chat, KNOWN_FIELDS, Message, jinja, python};
+use super::{Chat, Message, jinja, python};
 use crate::Model;
-use crate::json::{Json, Object};
+use crate::json::Json;
 use crate::text::{StandIns, Tokenizer};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,27 +22,16 @@ pub(crate) enum Ending {
 }
 
 pub(crate) struct Renderer<'a> {
-    template: &'a Template,
+    pub(super) template: &'a Template,
     tokenizer: &'a Tokenizer,
-    chat: &'a Chat,
+    pub(super) chat: &'a Chat,
     /// The messages as the template gets them.
-    messages: Vec<Json>,
+    pub(super) messages: Vec<Json>,
     stand_ins: StandIns,
 }
 
-/// A word to look for in the output, to learn whether the template prints what it replaces.
-const PROBE: &str = "qzxprobe";
-
-fn probe(number: usize) -> String {
-    format!("{PROBE}{number}x")
-}
-
-fn probes_in(text: &str) -> BTreeSet<usize> {
-    text.split(PROBE).skip(1).filter_map(|rest| rest.split_once('x')?.0.parse().ok()).collect()
-}
-
 /// Fills the fields that templates read a turn's reasoning from, as `transformers` does.
-fn for_template(message: &Message, content: Option<Json>) -> Json {
+pub(super) fn for_template(message: &Message, content: Option<Json>) -> Json {
     let mut object = message.to_object(content);
     if let Some(reasoning) = message.reasoning() {
         if object.get("thinking").is_none() {
@@ -70,19 +57,32 @@ impl<'a> Renderer<'a> {
             stand_ins: StandIns::default(),
         };
 
-        let strings = renderer.strings(&renderer.messages.iter().collect::<Vec<_>>());
-        let texts: Vec<&str> =
-            strings.iter().map(|(text, _)| *text).chain([&*template.source]).collect();
-        renderer.stand_ins = tokenizer.specials.stand_ins(&texts)?;
         renderer.refuse_unread_names()?;
+        renderer.choose_stand_ins()?;
         if !renderer.takes_content_as_given(ending) {
             let as_text =
                 |message: &Message| for_template(message, Some(message.content.as_str().into()));
             renderer.messages = chat.messages.iter().map(as_text).collect();
         }
+        if !renderer.takes_arguments_as_given(ending) {
+            for arguments in renderer.messages.iter_mut().flat_map(string_arguments) {
+                let text = arguments.as_str().filter(|text| !text.is_empty()).unwrap_or("{}");
+                *arguments = Json::parse(text)
+                    .map_err(|error| error.about("the `arguments` of a tool call"))?;
+            }
+            renderer.choose_stand_ins()?;
+        }
         renderer.refuse_unprinted_tools(ending)?;
         renderer.refuse_unprinted_calls(ending)?;
         Ok(renderer)
+    }
+
+    fn choose_stand_ins(&mut self) -> Result<()> {
+        let strings = self.strings(&self.messages.iter().collect::<Vec<_>>());
+        let texts: Vec<&str> =
+            strings.iter().map(|(text, _)| *text).chain([&*self.template.source]).collect();
+        self.stand_ins = self.tokenizer.specials.stand_ins(&texts)?;
+        Ok(())
     }
 
     pub(crate) fn messages(&self) -> &[Json] {
@@ -98,6 +98,7 @@ impl<'a> Renderer<'a> {
         literal::render(
             &self.tokenizer.specials,
             &self.stand_ins,
+            &self.template.source,
             &self.strings(&messages),
             &|rewrite| self.run(&messages, &self.chat.tools, ending, rewrite),
         )
@@ -115,7 +116,7 @@ impl<'a> Renderer<'a> {
         strings
     }
 
-    fn run(
+    pub(super) fn run(
         &self,
         messages: &[&Json],
         tools: &Json,
@@ -145,122 +146,8 @@ impl<'a> Renderer<'a> {
         variables.push((jinja::SETTING, Value::from_object(setting)));
         self.template.run(Value::from_pairs(variables))
     }
-
-    fn try_with(&self, messages: &[Json], tools: &Json, ending: Ending) -> Result<String> {
-        self.run(&messages.iter().collect::<Vec<_>>(), tools, ending, &|text, _| text.into())
-    }
-
-    fn refuse_unread_names(&self) -> Result<()> {
-        let is_unread =
-            |(name, value): &&(String, Json)| !value.is_blank() && !self.template.mentions(name);
-        if let Some((name, _)) = self.chat.variables.0.iter().find(is_unread) {
-            return Err(Error::unsupported(format!(
-                "the chat template does not read `{name}`; take it out of `chat_template_kwargs`"
-            )));
-        }
-        for (message, number) in self.chat.messages.iter().zip(1usize..) {
-            let mut others =
-                message.fields.0.iter().filter(|(name, _)| !KNOWN_FIELDS.contains(&&**name));
-            if let Some((name, _)) = others.find(is_unread) {
-                return Err(Error::unsupported(format!(
-                    "message {number} has `{name}`, which the chat template does not read"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    /// Most templates know only strings. Given a list of parts, they fail, drop it or print its brackets.
-    fn takes_content_as_given(&self, ending: Ending) -> bool {
-        let given = &self.chat.messages;
-        if given.iter().all(|message| message.parts().is_none() && !message.lacks_content()) {
-            return true;
-        }
-        let mut probes = (0..).map(probe);
-        let mut as_given = Vec::new();
-        let mut as_text = Vec::new();
-        for message in given {
-            let parts =
-                message.parts().map(|parts| probes.by_ref().take(parts.len()).collect::<Vec<_>>());
-            let text =
-                parts.as_ref().map_or_else(|| message.content.clone(), |parts| parts.concat());
-            as_given.push(for_template(
-                message,
-                parts.as_deref().map(text_parts).or(message.given_content()),
-            ));
-            as_text.push(for_template(message, Some(Json::String(text))));
-        }
-        let Ok(as_given) = self.try_with(&as_given, &self.chat.tools, ending) else { return false };
-        let as_text = self.try_with(&as_text, &self.chat.tools, ending).unwrap_or_default();
-        let prints_brackets = [format!("'text': '{PROBE}"), format!("\"text\": \"{PROBE}")];
-        probes_in(&as_given).is_superset(&probes_in(&as_text))
-            && !prints_brackets.iter().any(|brackets| as_given.contains(brackets))
-    }
-
-    fn refuse_unprinted_tools(&self, ending: Ending) -> Result<()> {
-        if self.chat.tools.is_blank() {
-            return Ok(());
-        }
-        let with = self.try_with(&self.messages, &self.chat.tools, ending)?;
-        if self.try_with(&self.messages, &Json::Null, ending) == Ok(with) {
-            return Err(Error::unsupported(
-                "the chat template does not print `tools`; describe them in a message, or use a model that has tool use",
-            ));
-        }
-        Ok(())
-    }
-
-    /// Some templates print no call, and some only a turn's first, or only those of a turn with no text.
-    fn refuse_unprinted_calls(&self, ending: Ending) -> Result<()> {
-        let has_calls = |message: &Json| message.get("tool_calls").is_some();
-        let Some(first) = self.messages.iter().position(has_calls) else { return Ok(()) };
-        let whole = self.try_with(&self.messages, &self.chat.tools, ending)?;
-        let mut renamed = self.messages.clone();
-        let mut without = self.messages.clone();
-        // The message that each probe is in.
-        let mut owners = Vec::new();
-        for (place, (renamed, without)) in renamed.iter_mut().zip(&mut without).enumerate() {
-            let (Json::Object(renamed), Json::Object(without)) = (renamed, without) else {
-                continue;
-            };
-            without.take("tool_calls");
-            let Some(Json::Array(calls)) = renamed.get_mut("tool_calls") else { continue };
-            for name in calls.iter_mut().filter_map(name_of_call) {
-                name.push_str(&probe(owners.len()));
-                owners.push(place);
-            }
-        }
-        let printed =
-            probes_in(&self.try_with(&renamed, &self.chat.tools, ending).unwrap_or_default());
-        let dropped = if printed.is_empty() {
-            (self.try_with(&without, &self.chat.tools, ending) == Ok(whole)).then_some(first)
-        } else {
-            (0..owners.len()).find(|call| !printed.contains(call)).map(|call| owners[call])
-        };
-        match dropped {
-            Some(place) => Err(Error::unsupported(format!(
-                "the chat template does not print {}the `tool_calls` of message {}; write them in its `content`, \
-                 or use a model whose template does",
-                if printed.is_empty() { "" } else { "all " },
-                place + 1
-            ))),
-            None => Ok(()),
-        }
-    }
 }
 
 fn is_reply(message: &Json) -> bool {
     message.get("role").and_then(Json::as_str) == Some("assistant")
-}
-
-/// A call has its name and arguments under `function`, or at its top.
-fn name_of_call(call: &mut Json) -> Option<&mut String> {
-    let Json::Object(call) = call else { return None };
-    let function: &mut Object = if call.get("function").is_some() {
-        let Json::Object(function) = call.get_mut("function")? else { return None };
-        function
-    } else {
-        call
-    };
-    if let Json::String(name) = function.get_mut("name")? { Some(name) } else { None }
 }

@@ -52,6 +52,11 @@ impl Templates {
             .ok_or_else(|| Error::invalid("none of the model's chat templates is named `default`"))
     }
 
+    /// Whether any of them has this text, if only inside a longer word.
+    pub(crate) fn spell(&self, text: &str) -> bool {
+        self.default.iter().chain(&self.tool_use).any(|template| template.source.contains(text))
+    }
+
     /// Whether any of them has this word.
     pub(crate) fn mention(&self, word: &str) -> bool {
         self.default.iter().chain(&self.tool_use).any(|template| template.mentions(word))

@@ -1,7 +1,6 @@
 //! Which of a repository's files a model needs. Each answer decides what is asked for next.
 
 use isobit_core::{Error, Result};
-use serde_json::Value;
 
 use super::cache::Snapshot;
 use crate::config::Config;
@@ -46,7 +45,7 @@ fn tokenizer(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
     // This comes first, so that no interrupted download leaves a model that loads without it.
     get(folder::TOOL_TEMPLATE)?;
     get(folder::CHAT_TEMPLATE)?;
-    if get(folder::TOKENIZER_CONFIG)? != Presence::Unknown && !lists_added_tokens(folder) {
+    if get(folder::TOKENIZER_CONFIG)? != Presence::Unknown && reads_older_token_files(folder) {
         get(folder::SPECIAL_TOKENS)?;
         get(folder::ADDED_TOKENS)?;
     }
@@ -62,9 +61,8 @@ fn tokenizer(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
 }
 
 /// What is wrong with a file that cannot be parsed is for the tokenizer to report.
-fn lists_added_tokens(folder: &Folder) -> bool {
-    let config = folder.json::<Value>(folder::TOKENIZER_CONFIG);
-    config.is_ok_and(|config| !config["added_tokens_decoder"].is_null())
+fn reads_older_token_files(folder: &Folder) -> bool {
+    crate::text::files_read(folder).is_ok_and(|is_read| is_read(folder::SPECIAL_TOKENS))
 }
 
 fn weights(folder: &Folder, get: &mut Get<'_>) -> Result<()> {

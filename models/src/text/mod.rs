@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use isobit_core::internal::panic_message;
-use isobit_core::{Error, Result};
+use isobit_core::{Error, Result, ensure};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 pub(crate) use self::files::{byte_level, split_words};
@@ -89,10 +89,28 @@ impl Tokenizer {
     }
 
     /// A special token that is spelt at one of the ascending offsets in `literal` stays text.
-    pub(crate) fn encode_with(&self, text: &str, literal: &[usize]) -> Result<Vec<u32>> {
+    fn encode_with(&self, text: &str, literal: &[usize]) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         self.each_token(text, literal, &mut |(id, _)| ids.push(id))?;
         Ok(ids)
+    }
+
+    /// The tokens of a rendered chat. A special one that a normaliser made of other letters is an error.
+    pub(crate) fn chat_spans(&self, text: &str, literal: &[usize]) -> Result<Vec<Span>> {
+        let mut spans = Vec::new();
+        self.each_token(text, literal, &mut |span| spans.push(span))?;
+        let Some(trained) = &self.trained else { return Ok(spans) };
+        let added = trained.get_added_vocabulary().get_added_tokens_decoder();
+        for (id, span) in spans.iter().filter(|(id, _)| self.specials.has(*id)) {
+            let Some((token, source)) = added.get(id).zip(text.get(span.clone())) else { continue };
+            let is_unknown = self.named.get("unk_token") == Some(&token.content);
+            ensure!(
+                !token.normalized || is_unknown || source.contains(&token.content),
+                "the tokenizer would normalise `{source}` into the special token `{}`; spell it otherwise",
+                token.content
+            );
+        }
+        Ok(spans)
     }
 
     /// Gives each token to `take`, in order, in memory that does not grow with the text.

@@ -39,15 +39,22 @@ impl Piece {
         self.tokens.get(place(range.start)..place(range.end)).unwrap_or_default()
     }
 
-    /// The next piece and the offset from which its tokens count, if the two agree.
-    fn next(&self, text: &str, encode: &Encode<'_>) -> Result<Option<(Self, usize)>> {
-        let middle = self.bytes.end - 2 * STRETCH..self.bytes.end - STRETCH;
-        let shared = self.within(middle.clone());
+    /// The next piece and the offset from which its tokens count, if the two agree somewhere after `done`.
+    fn next(&self, text: &str, done: usize, encode: &Encode<'_>) -> Result<Option<(Self, usize)>> {
         // How white space is split depends on what ends it, however far away that is.
-        let is_blank = text.as_bytes()[middle.clone()].iter().all(u8::is_ascii_whitespace);
+        let starts = (done + 2 * STRETCH..=self.bytes.end - 2 * STRETCH).rev().step_by(STRETCH);
+        let is_blank = |range: &Range<usize>| {
+            text.as_bytes()[range.clone()].iter().all(u8::is_ascii_whitespace)
+        };
+        let Some(middle) =
+            starts.map(|start| start..start + STRETCH).find(|range| !is_blank(range))
+        else {
+            return Ok(None);
+        };
+        let shared = self.within(middle.clone());
         // Starting at a token keeps a repeating text, such as a run of digits, in step.
         let before = self.within(middle.start - STRETCH..middle.start);
-        let Some((_, first)) = before.first().filter(|_| !is_blank && !shared.is_empty()) else {
+        let Some((_, first)) = before.first().filter(|_| !shared.is_empty()) else {
             return Ok(None);
         };
         let next = Self::new(text, first.start, PIECE, encode)?;
@@ -64,7 +71,7 @@ pub(super) fn each_token(
     let mut piece = Piece::new(text, 0, PIECE, encode)?;
     let mut done = 0;
     while piece.bytes.end < text.len() {
-        if let Some((next, joint)) = piece.next(text, encode)? {
+        if let Some((next, joint)) = piece.next(text, done, encode)? {
             piece.within(done..joint).iter().cloned().for_each(&mut *take);
             piece = next;
             done = joint;
@@ -118,6 +125,7 @@ mod tests {
                 let run = if random.below(4000) == 0 { 9001 } else { 1 + random.below(3) };
                 text += &["a", "1", " ", "\n", "é"][random.below(5)].repeat(run);
             }
+            text += &format!("a{:2047}", "").repeat(40);
             let whole = tokenizer.trained.as_ref().unwrap().encode_fast(&*text, false).unwrap();
             assert!(tokenizer.encode(&text).unwrap() == whole.get_ids(), "{alphabet}");
         }

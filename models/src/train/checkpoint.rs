@@ -25,6 +25,8 @@ const KEY: &str = "isobit.checkpoint";
 const MAX_HEADER: u64 = 1 << 30;
 /// The note that lists the stop tokens which the documents do not declare.
 const STOPS: &str = "isobit.stop_tokens";
+/// A note that says the config was read rightly, for one that the first release misread.
+const REREAD: &str = "isobit.config";
 const LOSSES: &str = "losses";
 const DAMAGED: &str = "the checkpoint is damaged";
 
@@ -186,6 +188,9 @@ impl Trainer {
         if !stops.is_empty() {
             notes.insert(STOPS.into(), Value::from(stops).to_string());
         }
+        if self.model().network().config.misread.is_some() {
+            notes.insert(REREAD.into(), "as in transformers".into());
+        }
         let header = Header {
             format: FORMAT,
             contract: CONTRACT_VERSION,
@@ -231,6 +236,16 @@ impl Trainer {
         let folder = Folder::held(path, header.documents.clone());
         let model =
             Model::trainable_from(&folder, Safetensors::single(file.clone()), device, model)?;
+        if let Some(how) =
+            model.network().config.misread.filter(|_| checkpoint.note(REREAD).is_none())
+        {
+            return Err(invalid(
+                path,
+                format!(
+                    "is from the first release, which misread the model: it {how}; start the run again"
+                ),
+            ));
+        }
         let stops: Vec<u32> = parse(checkpoint.note(STOPS).unwrap_or("[]"))?;
         let mut trainer = Self::new(&model.stopping_at(&stops), options)?;
         let weights = model.network().parameters.names();

@@ -31,6 +31,14 @@ impl Corpus {
         }
     }
 
+    fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.scored.truncate(self.scored.partition_point(|run| run.start < len));
+        if let Some(run) = self.scored.last_mut() {
+            run.end = run.end.min(len);
+        }
+    }
+
     /// Whether each of these tokens is scored.
     pub(super) fn mask(&self, tokens: Range<usize>) -> impl Iterator<Item = bool> {
         let mut runs = &self.scored[self.scored.partition_point(|run| run.end <= tokens.start)..];
@@ -59,12 +67,24 @@ pub(super) struct Builder<'a> {
     pub(super) corpus: Corpus,
     /// A document with a prompt that predicts more tokens is an error.
     longest_prompted: Option<usize>,
+    /// Whether to look for the misreadings that take time to find.
+    checks_seams: bool,
     added: Added,
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn new(model: &'a Model, longest_prompted: Option<usize>) -> Self {
-        Self { model, corpus: Corpus::default(), longest_prompted, added: Added::default() }
+    pub(super) fn new(
+        model: &'a Model,
+        longest_prompted: Option<usize>,
+        checks_seams: bool,
+    ) -> Self {
+        Self {
+            model,
+            corpus: Corpus::default(),
+            longest_prompted,
+            checks_seams,
+            added: Added::default(),
+        }
     }
 
     /// A whole file as one text, with no end token.
@@ -134,8 +154,7 @@ impl<'a> Builder<'a> {
 
     fn push_chat(&mut self, text: &str, literal: &[usize], replies: &[Range<usize>]) -> Result<()> {
         let start = self.corpus.tokens.len();
-        let mut spans = Vec::new();
-        self.model.tokenizer().each_token(text, literal, &mut |span| spans.push(span))?;
+        let spans = self.model.tokenizer().chat_spans(text, literal)?;
         let mut rest = replies;
         for (id, span) in &spans {
             while rest.first().is_some_and(|reply| reply.end <= span.start) {
@@ -170,9 +189,11 @@ impl<'a> Builder<'a> {
         }
         // A closing tag such as `</think>` or `</tool_call>` may end a reply, but a turn can go on after it.
         let tokenizer = self.model.tokenizer();
+        let is_templates = |tag: &str| {
+            !tag.starts_with("</") && self.model.templates().is_ok_and(|all| all.spell(tag))
+        };
         let is_end = |&&id: &&u32| {
-            tokenizer.specials.has(id)
-                || tokenizer.added(id).is_some_and(|tag| !tag.starts_with("</"))
+            tokenizer.specials.has(id) || tokenizer.added(id).is_some_and(is_templates)
         };
         match reply.last().filter(is_end) {
             Some(&end) => self.corpus.turn_ends.push(end),
@@ -185,7 +206,7 @@ impl<'a> Builder<'a> {
         const REACH: usize = 24;
         let start = text.floor_char_boundary(at.saturating_sub(REACH));
         let end = text.floor_char_boundary(at + REACH);
-        if self.added.misread.is_none() && start < at && at < end {
+        if self.checks_seams && self.added.misread.is_none() && start < at && at < end {
             let encode = |range: Range<usize>| self.model.tokenizer().encode(&text[range]);
             if [encode(start..at)?, encode(at..end)?].concat() != encode(start..end)? {
                 self.added.misread = Some("tokenised a prompt and its answer apart");
@@ -199,6 +220,7 @@ impl<'a> Builder<'a> {
         let end = self.corpus.tokens.len();
         self.model.check_ids(&self.corpus.tokens[start..])?;
         if end < start + 2 || !self.corpus.mask(start + 1..end).any(|is_scored| is_scored) {
+            self.corpus.truncate(start);
             return Ok(());
         }
         self.corpus.documents.push(start..end);

@@ -35,6 +35,12 @@ pub(super) fn read(path: &Path) -> Result<DataText> {
     if let Some((_, call)) = TABLES.iter().find(|(known, _)| *known == extension) {
         return Err(about(a_table(&extension, call)));
     }
+    if path.is_dir() {
+        return Err(Error::io(
+            path,
+            "is a folder; give one file, such as a dataset's `to_json` writes",
+        ));
+    }
     let file = std::fs::File::open(path).map_err(|error| Error::io(path, error.kind()))?;
     let found = file.metadata().map_err(|error| Error::io(path, error.kind()))?;
     if found.len() > MAX_FILE_BYTES {
@@ -68,11 +74,12 @@ fn a_table(kind: &str, call: &str) -> Error {
 fn expect_prose(text: &str) -> Result<()> {
     let text = text.trim_start();
     let records = text.strip_prefix('[').unwrap_or(text).trim_start();
-    let mut values = serde_json::Deserializer::from_str(records).into_iter::<&RawValue>();
-    let starts_with_record = records.starts_with('{') && matches!(values.next(), Some(Ok(_)));
-    let rest = records[values.byte_offset()..].trim_start();
+    let after_first =
+        after_object(records).map(|rest| rest.strip_prefix(',').unwrap_or(rest).trim_start());
     ensure!(
-        !(starts_with_record && (rest.is_empty() || rest.starts_with(['{', ',', ']']))),
+        !after_first.is_some_and(
+            |rest| ["", "]"].contains(&rest.trim_end()) || after_object(rest).is_some()
+        ),
         "looks like JSON Lines; give it a name that ends in .jsonl"
     );
     let header = text.lines().next().unwrap_or_default();
@@ -81,6 +88,12 @@ fn expect_prose(text: &str) -> Result<()> {
         return Err(a_table("CSV", "read_csv(F, sep=None)"));
     }
     Ok(())
+}
+
+/// What follows the JSON object that a text starts with, if it starts with one.
+fn after_object(text: &str) -> Option<&str> {
+    let object = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text)).ok()?;
+    text.starts_with('{').then(|| text[object.get().len()..].trim_start())
 }
 
 /// Gives `take` each record with the number of the line that it starts on. They follow each other, as in JSON Lines,
@@ -110,7 +123,7 @@ pub(super) fn each_record(
         let line = line_of(at);
         let about = |error: Error| error.about(format_args!("line {line}"));
         let raw = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(&text[at..]));
-        let raw = raw.map_err(|error| about(not_json(&error, line)))?;
+        let raw = raw.map_err(|error| about(not_json(&error, &text[at..], line)))?;
         if raw.get().len() > MAX_RECORD_BYTES {
             let limit = MAX_RECORD_BYTES >> 20;
             return Err(about(Error::invalid(format!(
@@ -136,12 +149,18 @@ pub(super) fn each_record(
 }
 
 /// The parser counts from the record's start, which is on `line`.
-fn not_json(error: &serde_json::Error, line: usize) -> Error {
+fn not_json(error: &serde_json::Error, record: &str, line: usize) -> Error {
     let message = error.to_string();
     let problem = message.split(" at line ").next().unwrap_or_default();
     let place = match error.line() {
         0 | 1 => format!("column {}", error.column()),
         later => format!("line {}, column {}", line + later - 1, error.column()),
     };
-    Error::invalid(format!("is not JSON: {problem} at {place}"))
+    let own_line = record.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let found =
+        own_line[own_line.floor_char_boundary(error.column().saturating_sub(1))..].chars().take(12);
+    Error::invalid(format!(
+        "is not JSON: {problem} at {place}, before `{}`",
+        found.collect::<String>()
+    ))
 }

@@ -30,8 +30,9 @@ pub struct Dataset {
 #[derive(Clone, Default)]
 struct Findings {
     longest_record: usize,
-    /// The same among records that have a prompt.
+    /// The same among records that have a prompt, and the line of that record.
     longest_prompted: usize,
+    longest_line: usize,
     notes: Vec<String>,
     /// How the first release misread the file, if it did.
     misread: Option<String>,
@@ -43,19 +44,24 @@ impl Dataset {
     /// A file has records if its name ends in `.jsonl`, `.ndjson` or `.json`. What is too long for one sequence goes
     /// on in the next, which sees nothing earlier. [`Self::read_whole`] never cuts an answer from its prompt.
     pub fn read(path: impl AsRef<Path>, model: &Model, tokens: usize) -> Result<Self> {
-        ensure!(tokens > 0, "a sequence must have 1 or more tokens");
-        Self::read_with(path.as_ref(), model, Some(tokens))
+        Self::read_with(path.as_ref(), model, Some(tokens), false)
     }
 
     /// Reads in sequences that are long enough for every answer to see its whole prompt. Train with
     /// [`Self::sequence_tokens`]. A record that the model's context cannot hold is an error.
     pub fn read_whole(path: impl AsRef<Path>, model: &Model) -> Result<Self> {
-        Self::read_with(path.as_ref(), model, None)
+        Self::read_with(path.as_ref(), model, None, false)
     }
 
-    fn read_with(path: &Path, model: &Model, tokens: Option<usize>) -> Result<Self> {
+    fn read_with(
+        path: &Path,
+        model: &Model,
+        tokens: Option<usize>,
+        is_again: bool,
+    ) -> Result<Self> {
+        ensure!(tokens != Some(0), "a sequence must have 1 or more tokens");
         let about = |error: Error| error.about(path.display());
-        let mut builder = Builder::new(model, tokens.is_none().then(|| model.context()));
+        let mut builder = Builder::new(model, tokens.is_none().then(|| model.context()), is_again);
         let mut findings = Findings::default();
         match data_text::read(path)? {
             DataText::Plain(text) if text.trim().is_empty() => {}
@@ -74,6 +80,12 @@ impl Dataset {
         }
 
         let usual = TrainOptions::new().tokens.min(model.context());
+        if tokens.is_none() && findings.longest_prompted > usual {
+            findings.notes.push(format!(
+                "sequences grow to {} tokens to fit the record on line {}; if memory runs out, shorten or remove it",
+                findings.longest_prompted, findings.longest_line
+            ));
+        }
         let tokens = tokens.unwrap_or(usual.max(findings.longest_prompted));
         if findings.longest_prompted > tokens {
             findings.notes.push(format!(
@@ -104,9 +116,9 @@ impl Dataset {
     /// Reads the data of a run that is being verified or resumed.
     #[doc(hidden)]
     pub fn read_again(path: &Path, model: &Model, tokens: usize) -> Result<Self> {
-        Self::read(path, model, tokens).map_err(|error| match error.kind() {
+        Self::read_with(path, model, Some(tokens), true).map_err(|error| match error.kind() {
             ErrorKind::Unsupported => Error::unsupported(format!(
-                "{error}. If the run was made from this file, it is from the first release, which misread it"
+                "{error}. If the run was made from this file, it is from the first release, which passed over that"
             )),
             _ => error,
         })
@@ -159,7 +171,7 @@ impl Dataset {
         self.findings.longest_record
     }
 
-    /// Sentences for the user about what was not trained on: unused fields, records with nothing to score, and cuts.
+    /// Sentences for the user: unused fields, records with nothing to score, and any that grew the sequences or were cut.
     pub fn notes(&self) -> &[String] {
         &self.findings.notes
     }
@@ -193,6 +205,9 @@ impl Dataset {
     }
 }
 
+/// The most names in a note.
+const SHOWN: usize = 40;
+
 fn add_records(builder: &mut Builder<'_>, model: &Model, text: &str) -> Result<Findings> {
     let mut reader = Reader::new(model);
     let mut findings = Findings::default();
@@ -214,7 +229,10 @@ fn add_records(builder: &mut Builder<'_>, model: &Model, text: &str) -> Result<F
                 first_skipped.get_or_insert((line, why));
             }
         }
-        findings.longest_prompted = findings.longest_prompted.max(added.prompted);
+        if added.prompted > findings.longest_prompted {
+            findings.longest_prompted = added.prompted;
+            findings.longest_line = line;
+        }
         if added.never_stops {
             first_endless.get_or_insert(line);
         }
@@ -233,16 +251,21 @@ fn add_records(builder: &mut Builder<'_>, model: &Model, text: &str) -> Result<F
         });
     }
     if !reader.unused.is_empty() {
-        const SHOWN: usize = 40;
         let names: Vec<&str> = reader.unused.iter().take(SHOWN).map(String::as_str).collect();
         let more = if reader.unused.len() > SHOWN { " and more" } else { "" };
-        findings
-            .notes
-            .push(format!("these fields are not trained on: `{}`{more}", names.join("`, `")));
+        findings.notes.push(format!("these fields are not read: `{}`{more}", names.join("`, `")));
+    }
+    if !reader.other_roles.is_empty() {
+        let roles: Vec<&str> = reader.other_roles.iter().take(SHOWN).map(String::as_str).collect();
+        findings.notes.push(format!(
+            "turns with these roles are read but not scored: `{}`",
+            roles.join("`, `")
+        ));
     }
     if let Some(line) = first_endless {
         findings.notes.push(format!(
-            "the chat template puts no end token in the reply on line {line}, so the model will not learn to stop there"
+            "the chat template puts no end token in the reply on line {line}, so the model will not learn to stop there; \
+             end its turns with `eos_token`"
         ));
     }
     Ok(findings)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use isobit_core::{Error, Result, ensure};
 
-use super::columns::may_matter;
+use super::columns::Column;
 use crate::chat::KNOWN_FIELDS;
 use crate::json::{Json, Object};
 use crate::{Chat, Message, Model};
@@ -29,7 +29,7 @@ const UNSCORED: i64 = -100;
 /// Other names of roles, as ShareGPT files have them.
 #[rustfmt::skip]
 const ROLES: [(&str, &[&str]); 4] = [
-    ("system", &[]), ("user", &["human"]), ("assistant", &["gpt", "chatgpt", "bot", "model", "function_call"]),
+    ("system", &[]), ("user", &["human"]), ("assistant", &["gpt", "chatgpt", "bot", "ai", "model", "function_call"]),
     ("tool", &["observation", "function_response"]),
 ];
 
@@ -37,19 +37,23 @@ pub(super) struct Reader<'a> {
     model: &'a Model,
     /// The fields that were passed over.
     pub(super) unused: BTreeSet<String>,
+    /// The roles that are not the standard four.
+    pub(super) other_roles: BTreeSet<String>,
     /// A field of the last record that the first release passed over, though it matters.
     pub(super) once_dropped: Option<String>,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(model: &'a Model) -> Self {
-        Self { model, unused: BTreeSet::new(), once_dropped: None }
+        Self { model, unused: BTreeSet::new(), other_roles: BTreeSet::new(), once_dropped: None }
     }
 
     pub(super) fn read(&mut self, json: Json) -> Result<Record> {
         let Json::Object(fields) = json else {
             return Err(Error::invalid(format!("needs an object with {LAYOUTS}")));
         };
+        // pandas writes an empty cell as null.
+        let has_no_text = fields.get("text") == Some(&Json::Null);
         let mut fields = fields.without_nulls();
         let newer = ["system", "tools", "chat_template_kwargs"].into_iter().chain(MASKS);
         self.once_dropped =
@@ -67,6 +71,7 @@ impl<'a> Reader<'a> {
                 self.chat(&mut fields, turns, 0)?
             }
             [] if fields.get("instruction").is_some() => self.alpaca(&mut fields)?,
+            [] if has_no_text => Record::Text(String::new()),
             [] => {
                 let names: Vec<&str> =
                     fields.0.iter().take(9).map(|(name, _)| name.as_str()).collect();
@@ -82,9 +87,14 @@ impl<'a> Reader<'a> {
             }
         };
         for (name, value) in fields.0 {
-            // Many datasets repeat a prompt in a column of its own.
-            let is_repeated = value.as_str().is_some_and(|text| record.contains(text.trim()));
-            if value.is_blank() || is_repeated || !may_matter(&name) {
+            let is_harmless = match Column::named(&name) {
+                // A text's class is no part of it.
+                Column::Scoring => name == "label" && matches!(record, Record::Text(_)),
+                // Many datasets repeat a prompt in a column of its own.
+                Column::Part => value.as_str().is_some_and(|text| record.contains(text.trim())),
+                Column::Description => true,
+            };
+            if is_harmless || value.is_blank() {
                 self.unused.insert(name);
             } else {
                 return Err(Error::unsupported(format!(
@@ -116,12 +126,17 @@ impl<'a> Reader<'a> {
     }
 
     fn alpaca(&mut self, fields: &mut Object) -> Result<Record> {
+        ensure!(
+            fields.get("response").is_none() || fields.get("output").is_some(),
+            "has `instruction` and `response`; name the answer `output`, and any `context` `input`"
+        );
         let mut request = required(fields, "instruction")?;
         if let Some(input) = fields.take_string("input")?.filter(|input| !input.is_empty()) {
             request = if request.is_empty() { input } else { format!("{request}\n\n{input}") };
         }
         let output = required(fields, "output")?;
-        if !self.model.has_chat_template() {
+        let is_given = |name| fields.get(name).is_some_and(|value| !value.is_blank());
+        if !self.model.has_chat_template() && !is_given("system") && !is_given("history") {
             return Ok(Record::Completion { prompt: request + "\n\n", completion: output });
         }
         let mut turns = Vec::new();
@@ -194,7 +209,10 @@ impl<'a> Reader<'a> {
         }
         let templates = self.model.templates()?;
         for (name, value) in std::mem::take(&mut message.fields.0) {
-            if KNOWN_FIELDS.contains(&&*name) || templates.mention(&name) || may_matter(&name) {
+            if KNOWN_FIELDS.contains(&&*name)
+                || templates.mention(&name)
+                || Column::named(&name) != Column::Description
+            {
                 self.once_dropped = Some(name.clone());
                 message.fields.0.push((name, value));
             } else {
@@ -203,30 +221,28 @@ impl<'a> Reader<'a> {
         }
         // ShareGPT files give every turn a weight, and only the assistant's count.
         let is_reply = message.role == "assistant";
-        ensure!(
-            is_reply || is_sharegpt || weight != Some(true),
-            "has `weight` 1 and the role `{}`, but only the assistant's turns are scored",
-            message.role
-        );
+        if weight == Some(true) && !is_reply && !is_sharegpt {
+            return Err(Error::unsupported(format!(
+                "has `weight` 1 and the role `{}`, but only the assistant's turns are scored",
+                message.role
+            )));
+        }
         Ok((message, is_reply && weight != Some(false)))
     }
 
-    /// An unknown role could be the assistant's, whose turns would then go unscored.
-    fn role(&self, given: &str, is_sharegpt: bool) -> Result<String> {
+    /// The standard name of a role, unless the template knows it by this one.
+    fn role(&mut self, given: &str, is_sharegpt: bool) -> Result<String> {
         let lower = given.to_lowercase();
         let standard =
             ROLES.iter().find(|(role, others)| *role == lower || others.contains(&&*lower));
         let is_templates_own = !is_sharegpt && self.model.templates()?.mention(given);
         match standard {
             Some((role, _)) if *role == "assistant" || !is_templates_own => Ok(role.to_string()),
-            _ if self.model.templates()?.mention(given)
-                || ["developer", "function", "ipython"].contains(&given) =>
-            {
+            Some(_) => Ok(given.into()),
+            None => {
+                self.other_roles.insert(given.into());
                 Ok(given.into())
             }
-            _ => Err(Error::unsupported(format!(
-                "has the role `{given}`, which the chat template does not know; use system, user, assistant or tool"
-            ))),
         }
     }
 }
@@ -247,6 +263,10 @@ impl Record {
 }
 
 fn required(fields: &mut Object, name: &str) -> Result<String> {
+    ensure!(
+        fields.get(name).and_then(|column| column.get("0")).is_none(),
+        "`{name}` is a whole column; in pandas, save with `orient=\"records\"`"
+    );
     let text = fields.take_string(name)?;
     text.ok_or_else(|| Error::invalid(format!("`{name}` must be a string, and be present")))
 }

@@ -10,7 +10,7 @@ use isobit_core::{Error, Result};
 use crate::chat::{Ending, Rendered, Renderer};
 use crate::json::Json;
 use crate::text::Specials;
-use crate::{Chat, Message, Model};
+use crate::{Chat, Model};
 
 /// A rendered chat, and the bytes of each reply that is scored.
 pub(super) type Take<'a> = dyn FnMut(&Rendered, &[Range<usize>]) -> Result<()> + 'a;
@@ -21,8 +21,9 @@ const FEW: usize = 4;
 /// Gives `take` the chat once, or once for each stretch of turns if the template rewrites earlier ones.
 pub(super) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<'_>) -> Result<()> {
     let renderer = Renderer::new(model, chat, Ending::Closed)?;
-    let finder =
-        Finder { renderer, specials: &model.tokenizer().specials, given: &chat.messages, scored };
+    let matters = |place: usize| scored[place] || chat.messages[place].role != "assistant";
+    renderer.refuse_unprinted_text(&matters, Ending::Closed)?;
+    let finder = Finder { renderer, specials: &model.tokenizer().specials, scored };
     let turns: Vec<usize> =
         (0..scored.len()).filter(|&turn| chat.messages[turn].role == "assistant").collect();
     if finder.renderer.has_generation_blocks()? {
@@ -39,7 +40,6 @@ pub(super) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<
 struct Finder<'a> {
     renderer: Renderer<'a>,
     specials: &'a Specials,
-    given: &'a [Message],
     scored: &'a [bool],
 }
 
@@ -49,7 +49,7 @@ impl Finder<'_> {
     }
 
     fn by_blocks(&self, turns: &[usize], take: &mut Take<'_>) -> Result<()> {
-        let whole = self.renderer.render(self.messages(0..self.given.len()), Ending::Marked)?;
+        let whole = self.renderer.render(self.messages(0..self.scored.len()), Ending::Marked)?;
         let mut replies = whole.generated.clone();
         if turns.iter().any(|&turn| !self.scored[turn]) {
             if replies.len() != turns.len() {
@@ -60,8 +60,6 @@ impl Finder<'_> {
             let mut is_scored = turns.iter().map(|&turn| self.scored[turn]);
             replies.retain(|_| is_scored.next() == Some(true));
         }
-        // Templates drop the reasoning of earlier turns on purpose.
-        self.expect_reasoning(self.given.len() - 1, &whole.text)?;
         take(&whole, &replies)
     }
 
@@ -70,6 +68,9 @@ impl Finder<'_> {
         let mut so_far: Option<Rendered> = None;
         let mut replies = Vec::new();
         for &turn in turns {
+            if !self.scored[turn] && replies.is_empty() {
+                continue;
+            }
             let (whole, start) = self.reply(self.messages(0..turn), turn)?;
             if let Some(earlier) =
                 so_far.filter(|earlier| !whole.text[..start].starts_with(&earlier.text))
@@ -165,7 +166,6 @@ impl Finder<'_> {
                 };
             }
         }
-        self.expect_reasoning(turn, &whole.text[start..])?;
         Ok((whole, start))
     }
 
@@ -175,31 +175,8 @@ impl Finder<'_> {
         let header = &prompt[self.specials.find(prompt).last()?.start..];
         let mut found = whole[parting..].match_indices(header);
         let (at, _) = found.next()?;
-        found.next().is_none().then_some(parting + at + header.len())
-    }
-
-    /// An error if a scored turn's reasoning is not in what the template printed for it.
-    fn expect_reasoning(&self, turn: usize, printed: &str) -> Result<()> {
-        let message = &self.given[turn];
-        let inline = message
-            .content
-            .split_once("</think>")
-            .map(|(reasoning, _)| reasoning.replace("<think>", ""));
-        let field = message.reasoning().and_then(Json::as_str);
-        for (name, reasoning) in
-            [("`reasoning_content`", field), ("`<think>` block", inline.as_deref())]
-        {
-            let first_line =
-                reasoning.and_then(|text| text.trim().lines().next()).unwrap_or_default();
-            if self.scored[turn] && !printed.contains(first_line.trim()) {
-                return Err(Error::unsupported(format!(
-                    "the chat template does not print the {name} of message {}; take it out, or use `prompt` and \
-                     `completion` strings",
-                    turn + 1
-                )));
-            }
-        }
-        Ok(())
+        let start = parting + at + header.len();
+        (found.next().is_none() && start < whole.len()).then_some(start)
     }
 }
 

@@ -85,6 +85,9 @@ impl Request {
                 serde_json::from_str(line).map(|prompt| Self { prompt, ..Self::default() })
             }
             Some('{') => serde_json::from_str(line),
+            Some('[') => {
+                return Err(Error::invalid("is an array; put each prompt on a line of its own"));
+            }
             _ => {
                 return Err(Error::invalid(
                     r#"each line must be an object such as {"prompt": "Hello"}, or a quoted string"#,

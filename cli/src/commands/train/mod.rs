@@ -250,6 +250,7 @@ impl Train {
                     data.mismatch("of the run that the checkpoint is from"),
                 ));
             }
+            show_notes(&data);
             output::note(format_args!("resuming after step {}", trainer.losses().len()));
             (trainer, data)
         } else {
@@ -260,10 +261,10 @@ impl Train {
                 Some(tokens) => Dataset::read(&self.data, &model, tokens)?,
                 None => Dataset::read_whole(&self.data, &model)?,
             };
+            show_notes(&data);
             (Trainer::new(&model, &options.clone().tokens(data.sequence_tokens()))?, data)
         };
         crate::options::note_bounded(&trainer.program().plan().bounded_kernels());
-        data.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
         output::note(format_args!(
             "{device}: training on {} sequences of up to {} tokens, {} a step",
             data.sequence_count(),
@@ -301,4 +302,8 @@ impl Train {
         }
         Ok(())
     }
+}
+
+fn show_notes(data: &Dataset) {
+    data.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
 }

@@ -92,6 +92,13 @@ impl Train {
                 "holds the model that verifying the receipt needs; choose another folder",
             ));
         }
+        let adapter = self.output.join("adapter_config.json");
+        if adapter.exists() {
+            return Err(Error::io(
+                &adapter,
+                "would be taken for the tuned model's adapter; choose another folder",
+            ));
+        }
         if self.overwrite || self.resumes_in_place() {
             return Ok(());
         }
