@@ -89,6 +89,16 @@ fn text_that_a_normaliser_would_turn_into_a_special_token_is_refused() -> Result
 }
 
 #[test]
+fn a_prompt_says_if_the_template_left_out_a_message_in_a_standard_role() -> Result<()> {
+    let model =
+        with_template("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}");
+    assert_eq!(model.prompt(&says("q"))?.note, None);
+    let prompt = model.prompt(&Chat::new([Message::user("q"), Message::tool("1", "r")]))?;
+    assert!(prompt.text == "q" && prompt.note.is_some_and(|note| note.contains("message 2")));
+    Ok(())
+}
+
+#[test]
 fn what_the_template_would_drop_is_refused_by_name() -> Result<()> {
     let plain = "{% for m in messages %}{{ m.content }}{% endfor %}";
     let first_only =
@@ -202,7 +212,7 @@ fn a_template_that_runs_away_is_an_error() {
         (repeated("'x'", 40, "n.x ~ n.x"), "steps of work"),
         (repeated("[]", 90_000, "[n.x]"), "nests a value"),
         (repeated("[]", 1, "[n]"), "nests a value"),
-        (repeated("[1]", 40, "n.x + n.x"), "items"),
+        (repeated("[1]", 1, "n.x * 2000000"), "items"),
         ("{% set x = [x] %}".repeat(9000), "nests a value"),
         (format!("{{{{ 1{} }}}}", "+1".repeat(90_000)), "a tag has more than"),
         (repeated("''", 50_000, "n.x ~ 'x' * 1000"), "steps of work"),

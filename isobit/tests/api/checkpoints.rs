@@ -32,6 +32,35 @@ fn resume(path: &Path, device: &Device) -> Result<Trainer> {
 }
 
 #[test]
+fn a_run_on_a_config_that_the_first_release_misread_resumes_only_if_it_is_a_later_one() -> Result<()>
+{
+    let rope = serde_json::json!({ "rope_scaling": { "type": "default" }, "rope_parameters": { "rope_theta": 50 } });
+    let folder = crate::folders::Folder::new();
+    let path = folder.root.path().join("c");
+    let options = TrainOptions::new().tokens(4);
+    Trainer::new(&folder.load(rope)?, &options)?.save_checkpoint(&path, &[])?;
+    let resume =
+        || Trainer::resume(&Checkpoint::open(&path)?, &cpu(), &Default::default(), &options);
+    resume()?;
+
+    // The first release wrote the same file without this note. Its header starts with the hash of the rest.
+    let mut bytes = std::fs::read(&path).unwrap();
+    let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let header = String::from_utf8(bytes[8..end].to_vec())
+        .unwrap()
+        .replace("isobit.config", "isobit.xxxxxx");
+    let parsed: serde_json::Value = serde_json::from_str(&header).unwrap();
+    let (hash, text) =
+        parsed["__metadata__"]["isobit.checkpoint"].as_str().unwrap().split_once(' ').unwrap();
+    bytes[8..end].copy_from_slice(
+        header.replace(hash, &blake3::hash(text.as_bytes()).to_string()).as_bytes(),
+    );
+    std::fs::write(&path, bytes).unwrap();
+    assert_error(resume(), "misread the model: it took `rope_theta`");
+    Ok(())
+}
+
+#[test]
 fn a_run_resumes_on_another_backend_without_its_model_folder() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run");

@@ -1,7 +1,7 @@
 //! Tokenizers, with all that a folder says of them.
 
 use isobit::Result;
-use isobit::models::{Cause, GenerateOptions, Message, Model, Receipt, Stop, Verdict};
+use isobit::models::{Cause, GenerateOptions, Message, Model, Receipt, Verdict};
 use serde_json::{Value, json};
 
 use crate::assert_error;
@@ -144,18 +144,22 @@ fn as_if_from(receipt: &Receipt, model: &Model) -> Result<Receipt> {
 #[test]
 fn the_tokenizers_end_token_stops_a_generation_but_not_a_receipt_that_did_not_record_it()
 -> Result<()> {
-    let before = receipt(&load(&[])?, "a", 3)?;
-    let json: Value = serde_json::from_str(&before.to_json()).unwrap();
+    let json: Value = serde_json::from_str(&receipt(&load(&[])?, "a", 1)?.to_json()).unwrap();
     let first = json["generation"]["tokens"][0].as_u64().unwrap() as u32;
-    assert_eq!(json["generation"]["stop"], Stop::MaxTokens.name());
-
-    // It is named in a file that the first release did not read. Its text must stay as it was, so it is not special.
-    let model = load(&[("special_tokens_map.json", json!({ "eos_token": spelt(&[first]) }))])?;
+    let named = |name: &str| load(&[("special_tokens_map.json", json!({ name: spelt(&[first]) }))]);
+    let model = named("eos_token")?;
     assert_eq!(model.stop_tokens(), [129, first]);
-    let now = receipt(&model, "a", 3)?;
-    assert!(matches!(now.verify(&model, None)?, Verdict::Holds { steps: 1, finished: true, .. }));
-    let verdict = as_if_from(&before, &model)?.verify(&model, None)?;
-    assert!(verdict.step().is_none(), "{verdict}");
+    let stopped = receipt(&model, "a", 3)?;
+    assert!(matches!(
+        stopped.verify(&model, None)?,
+        Verdict::Holds { steps: 1, finished: true, .. }
+    ));
+
+    let went_on = as_if_from(&receipt(&named("pad_token")?, "a", 3)?, &model)?;
+    assert!(matches!(
+        went_on.verify(&model, None)?,
+        Verdict::Holds { steps: 3, finished: true, .. }
+    ));
     Ok(())
 }
 

@@ -34,20 +34,22 @@ pub struct Prompt {
     pub text: String,
     /// Its ids. A special token is among them only where the template wrote it, and not where a message spells it.
     pub tokens: Vec<u32>,
+    /// A sentence for the user, if the template left out a system, user or tool message, as some do by design.
+    pub note: Option<String>,
 }
 
 impl Model {
     /// The prompt that the chat template makes of a chat.
     pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
-        let Rendered { text, literal, .. } = self.rendered(chat)?;
+        let (Rendered { text, literal, .. }, note) = self.rendered(chat)?;
         let tokens =
             self.tokenizer().chat_spans(&text, &literal)?.into_iter().map(|(id, _)| id).collect();
-        Ok(Prompt { text, tokens })
+        Ok(Prompt { text, tokens, note })
     }
 
     /// The text of the [prompt](Self::prompt) for messages alone.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        Ok(self.rendered(&Chat::new(messages))?.text)
+        Ok(self.rendered(&Chat::new(messages))?.0.text)
     }
 
     /// The ids of the [prompt](Self::prompt) for messages alone.
@@ -55,14 +57,20 @@ impl Model {
         Ok(self.prompt(&Chat::new(messages))?.tokens)
     }
 
-    fn rendered(&self, chat: &Chat) -> Result<Rendered> {
+    fn rendered(&self, chat: &Chat) -> Result<(Rendered, Option<String>)> {
         ensure!(!chat.messages.iter().all(Message::is_empty), "the prompt is empty");
         let renderer = Renderer::new(self, chat, Ending::Open)?;
-        // Many templates pass over a role that they do not know.
-        let is_unusual = |place: usize| {
-            !["system", "user", "assistant", "tool"].contains(&&*chat.messages[place].role)
-        };
-        renderer.refuse_unprinted_text(&is_unusual, Ending::Open)?;
-        renderer.render(renderer.messages().iter().collect(), Ending::Open)
+        let role = |place: usize| chat.messages[place].role.as_str();
+        let is_input = |place| ["system", "user", "tool"].contains(&role(place));
+        // Many templates pass over a role that they do not know, which is then likely to be misspelt.
+        renderer.refuse_unprinted_text(
+            &|place| !is_input(place) && role(place) != "assistant",
+            Ending::Open,
+        )?;
+        let note = renderer
+            .refuse_unprinted_text(&is_input, Ending::Open)
+            .err()
+            .map(|error| error.to_string());
+        Ok((renderer.render(renderer.messages().iter().collect(), Ending::Open)?, note))
     }
 }

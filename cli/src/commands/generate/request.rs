@@ -184,6 +184,9 @@ impl Request {
             chat = chat.chat_template_kwargs(variables.get())?;
         }
         let prompt = model.prompt(&chat)?;
+        if let Some(note) = prompt.note {
+            output::note(format_args!("note: {note}"));
+        }
         Ok((prompt.text, prompt.tokens))
     }
 }
