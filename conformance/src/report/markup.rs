@@ -41,7 +41,15 @@ impl Report {
             with_errors.filter(|(_, errors)| errors.worst_ulps() > 0.0).map(plot).collect();
         render(
             include_str!("page.html"),
-            context! { report => Serde(self.json()), pass => self.is_pass(), devices => Serde(devices), rows => Serde(rows), cells, plots, energy => Serde(super::energy::plots(&self.energy)) },
+            context! {
+                report => Serde(self.json()),
+                pass => self.is_pass(),
+                devices => Serde(devices),
+                rows => Serde(rows),
+                cells,
+                plots,
+                energy => Serde(super::energy::plots(&self.energy)),
+            },
         )
     }
 }

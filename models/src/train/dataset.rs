@@ -171,7 +171,7 @@ impl Dataset {
         self.findings.longest_record
     }
 
-    /// Sentences for the user: unused fields, records with nothing to score, and any that grew the sequences or were cut.
+    /// Sentences for the user on unused fields, records with nothing to score, and records that are long.
     pub fn notes(&self) -> &[String] {
         &self.findings.notes
     }

@@ -27,7 +27,7 @@ isobit generate --prompts prompts.jsonl --model model.gguf"
 pub(crate) struct Generate {
     #[command(flatten)]
     request: Request,
-    /// Decode the prompts of a JSON Lines file, or with - of standard input, as they come, and print a line of JSON for each
+    /// Answer each line of a JSON Lines file with a line of JSON, as they come; - is standard input
     #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prompt", "receipt"])]
     prompts: Option<PathBuf>,
     /// How many of those are decoded at a time; this changes no bit
