@@ -74,8 +74,8 @@ pub struct ChainStep {
 }
 
 impl Chain {
-    /// Opens a folder that `export coreml` wrote, with the options of an `ane` device. A shard's `.mlmodelc` is used if it is
-    /// there, and otherwise its `.mlpackage`.
+    /// Opens a folder that `export coreml` wrote, with the options of an `ane` device. A shard's `.mlpackage` is used if it is
+    /// there, since its hash can be checked, and otherwise its `.mlmodelc`.
     pub fn open(folder: impl AsRef<Path>, options: &DeviceOptions) -> Result<Self> {
         Self::open_on(folder.as_ref(), || engine::open(options))
     }
@@ -88,7 +88,7 @@ impl Chain {
             if package.is_dir() {
                 manifest::expect_hash(&package, crate::mil::hash_package(&package)?, &shard.hash)?;
             }
-            [compiled, package].into_iter().find(|path| path.is_dir()).ok_or_else(|| {
+            [package, compiled].into_iter().find(|path| path.is_dir()).ok_or_else(|| {
                 Error::io(folder, format_args!("the shard {} is missing", shard.name))
             })
         };

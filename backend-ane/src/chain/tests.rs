@@ -99,7 +99,7 @@ fn hidden_state_passes_between_two_buffers_and_masks_are_shared() -> Result<()> 
 
     let calls = calls.lock().unwrap();
     let names: Vec<_> = calls[..3].iter().map(|call| call.0.as_str()).collect();
-    assert_eq!(names, ["layer_00.mlpackage", "layer_01.mlmodelc", "layer_02.mlmodelc"]);
+    assert_eq!(names, ["layer_00.mlpackage", "layer_01.mlpackage", "layer_02.mlmodelc"]);
     let distinct = |addresses: Vec<usize>| {
         addresses.into_iter().collect::<std::collections::BTreeSet<_>>().len()
     };
