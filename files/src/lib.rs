@@ -14,5 +14,5 @@ mod temporary;
 
 pub use drafts::{Drafts, expect_writable, is_stream, remove, write};
 pub use lock::FolderLock;
-pub use read::{open_regular, read};
+pub use read::{open_regular, read, read_up_to};
 pub use temporary::{NewFolder, Temporary, abandon};

@@ -1,7 +1,7 @@
 //! Reading a file that may be far too large, or may never end.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use isobit_core::{Error, Result};
@@ -16,10 +16,19 @@ pub fn read(path: &Path, limit: u64, kind: &str) -> Result<Vec<u8>> {
         return Err(too_large(path, limit, kind));
     }
     // A pipe or a device has no length, so the limit also applies to what is read.
+    read_up_to(file, limit).map_err(|error| match error.kind() {
+        io::ErrorKind::FileTooLarge => too_large(path, limit, kind),
+        _ => failed(error),
+    })
+}
+
+/// All that `source` holds, or an error if that is more than `limit` bytes.
+pub fn read_up_to(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(limit + 1).read_to_end(&mut bytes).map_err(failed)?;
+    source.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
-        return Err(too_large(path, limit, kind));
+        let problem = format!("is longer than the limit of {limit} bytes");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
     }
     Ok(bytes)
 }
@@ -28,7 +37,7 @@ pub fn read(path: &Path, limit: u64, kind: &str) -> Result<Vec<u8>> {
 ///
 /// This is for a file that is found in a folder, where a pipe would wait for a writer that never comes.
 pub fn open_regular(path: &Path, limit: u64, kind: &str) -> Result<(File, u64)> {
-    let failed = |error: std::io::Error| Error::io(path, error.kind());
+    let failed = |error: io::Error| Error::io(path, error.kind());
     let metadata = path.metadata().map_err(failed)?;
     if !metadata.is_file() {
         return Err(Error::io(path, format_args!("is not a regular file, as {kind} must be")));

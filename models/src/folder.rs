@@ -29,6 +29,9 @@ pub(crate) const DOCUMENTS: [&str; 10] = [
     CHAT_TEMPLATE, TOOL_TEMPLATE,
 ];
 
+/// The largest tokenizers take about 35 MB.
+pub(crate) const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
+
 /// The text of each of [`DOCUMENTS`] that a model has.
 pub(crate) type Documents = BTreeMap<String, String>;
 
@@ -68,13 +71,11 @@ impl Folder {
     }
 
     fn bytes(&self, file: &str) -> Result<Vec<u8>> {
-        /// The largest tokenizers take about 35 MB.
-        const MAX_BYTES: u64 = 256 << 20;
         let file = DataFile::open(&self.path(file))?;
-        if file.len() > MAX_BYTES {
+        if file.len() > MAX_DOCUMENT_BYTES {
             return Err(invalid(
                 file.path(),
-                format!("has {} bytes, and the limit is {MAX_BYTES}", file.len()),
+                format!("has {} bytes, and the limit is {MAX_DOCUMENT_BYTES}", file.len()),
             ));
         }
         let mut bytes = vec![0; file.len() as usize];

@@ -103,9 +103,9 @@ pub(crate) fn read_text(folder: &Folder, config: &Config) -> Result<Text> {
         let templates = Templates::read(folder)?;
         let stops = tokenizer.end_token().or(config.default_stop).into_iter().collect();
         let mut documents = folder.documents()?;
-        let mut settings: serde_json::Value = folder.json(folder::CONFIG)?;
         // A head of its own is trained on its own, so whatever is saved must not say that it is tied.
         if !config.tied && config.misread.is_some() {
+            let mut settings: serde_json::Value = folder.json(folder::CONFIG)?;
             settings["tie_word_embeddings"] = false.into();
             documents.insert(folder::CONFIG.into(), settings.to_string());
         }

@@ -74,8 +74,8 @@ pub struct ChainStep {
 }
 
 impl Chain {
-    /// Opens a folder that `export coreml` wrote, with the options of an `ane` device. A shard's `.mlpackage` is used if it is
-    /// there, since its hash can be checked, and otherwise its `.mlmodelc`.
+    /// Opens a folder that `export coreml` wrote, with the options of an `ane` device. A shard's `.mlpackage` is
+    /// used if it is there, since its hash can be checked, and otherwise its `.mlmodelc`.
     pub fn open(folder: impl AsRef<Path>, options: &DeviceOptions) -> Result<Self> {
         Self::open_on(folder.as_ref(), || engine::open(options))
     }

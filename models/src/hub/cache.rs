@@ -11,10 +11,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
+use isobit_files::read_up_to;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -209,15 +210,4 @@ fn read_regular(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         return Err(io::Error::other("is not a regular file"));
     }
     read_up_to(File::open(path)?, limit)
-}
-
-/// All that `source` holds, or an error if that is more than `limit` bytes.
-pub(super) fn read_up_to(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
-        let problem = format!("is longer than the limit of {limit} bytes");
-        return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
-    }
-    Ok(bytes)
 }

@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Error, Result};
+use isobit_files::read_up_to;
 use serde::Deserialize;
 use ureq::http::{Method, StatusCode};
 
-use super::cache::{MAX_LISTING_BYTES, is_commit_name, read_up_to};
+use super::cache::{MAX_LISTING_BYTES, is_commit_name};
 use super::environment::Environment;
 use super::failed;
 use super::http::{Http, Reply};

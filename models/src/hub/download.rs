@@ -14,10 +14,9 @@ use super::failed;
 use super::http::{Reply, body_cause};
 use super::retry::Failure;
 use crate::Download;
+use crate::folder::MAX_DOCUMENT_BYTES;
 use crate::options::OnDownload;
 
-/// No longer config, tokenizer or template could be read.
-const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
 /// The limit on a file of weights whose size no header gives.
 const MAX_UNDECLARED_BYTES: u64 = 8 << 30;
 const BUFFER_BYTES: usize = 1 << 16;

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use isobit_core::{Error, Result, ensure};
+use isobit_files::read_up_to;
 use ureq::http::HeaderValue;
 
-use super::cache::read_up_to;
 use super::url::Url;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";

@@ -123,7 +123,8 @@ impl Finder<'_> {
 
     /// The chat of `before` and one more turn, and where that turn's reply starts.
     fn reply(&self, before: Vec<&Json>, turn: usize) -> Result<(Rendered, usize)> {
-        let with = |last| self.renderer.render([&before[..], &[last]].concat(), Ending::Closed);
+        let with =
+            |last: &Json| self.renderer.render([&before[..], &[last]].concat(), Ending::Closed);
         let message = &self.renderer.messages()[turn];
         let mut whole = with(message)?;
         let prompt = match self.renderer.render(before.clone(), Ending::Open) {
@@ -142,9 +143,7 @@ impl Finder<'_> {
             if let Json::Object(fields) = &mut emptied {
                 fields.set("content", "".into());
             }
-            if let Ok(emptied) =
-                self.renderer.render([&before[..], &[&emptied]].concat(), Ending::Closed)
-            {
+            if let Ok(emptied) = with(&emptied) {
                 start = start.min(shared_len(&emptied.text, &whole.text));
             }
             let history = self.renderer.render(before.clone(), Ending::Closed)?.text;
