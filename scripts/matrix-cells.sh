@@ -73,7 +73,7 @@ rust_example() {
 
 # c_plugin SOURCE OUTPUT [FLAG...]: builds against the released header, as a plug-in in the wild was.
 c_plugin() {
-    cc -O2 -Wall -Wextra -Wno-unused-parameter -Werror -shared -fPIC -I compatibility/v1 "examples/c-kernels/$1" -o "$2" "${@:3}"
+    cc -O2 -Wall -Wextra -Wno-unused-parameter -Werror -shared -fPIC -I conformance/released/v1 "examples/c-kernels/$1" -o "$2" "${@:3}"
 }
 
 openblas() {

@@ -149,7 +149,7 @@ impl Driver for Opened {
             ));
         }
         if !step.outputs.is_empty() {
-            let folder = isobit_files::Temporary::folder()?;
+            let folder = isobit_formats::Temporary::folder()?;
             let path = folder.path().join("step.mlpackage");
             package.write(&path)?;
             step.session = Some(self.0.load(&path, false)?.session()?);

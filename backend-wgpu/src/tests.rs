@@ -9,7 +9,7 @@ use isobit_core::{
     Tensor, Usage,
 };
 use isobit_gpu_kernels::{Arithmetic, Target, probe, self_test};
-use isobit_models::{GenerateOptions, Model};
+use isobit_lm::{GenerateOptions, Model};
 use isobit_ops::host::Random;
 use isobit_ops::{Ops, Sampling};
 use isobit_runtime::Device;

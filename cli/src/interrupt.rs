@@ -69,7 +69,7 @@ pub(crate) fn remove_on_ctrl_c(path: &Path) {
 
 /// Ends as the signal would have, so that a shell script stops too.
 pub(crate) fn stop(signal: i32) -> ! {
-    isobit_files::abandon();
+    isobit_formats::abandon();
     #[cfg(unix)]
     if signal == libc::SIGINT {
         for path in removals().iter() {

@@ -54,7 +54,7 @@ impl MeterArgs {
 
     pub(crate) fn write_trace(&self, profile: Option<Profile>) -> Result<()> {
         let Some((path, profile)) = self.trace_path().zip(profile) else { return Ok(()) };
-        isobit_files::write(OutputFile::new(path)?.path(), |file| profile.write_timeline(file))?;
+        isobit_formats::write(OutputFile::new(path)?.path(), |file| profile.write_timeline(file))?;
         output::note(format_args!("wrote {}", path.display()));
         Ok(())
     }

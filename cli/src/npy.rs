@@ -6,7 +6,7 @@ use std::path::Path;
 
 use isobit::extend::shape::IndexMap;
 use isobit::{DType, Error, Result, Tensor, TensorType};
-use isobit_files::Drafts;
+use isobit_formats::Drafts;
 use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 
 use crate::model_files::expect_replaceable;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use isobit::models::Receipt;
 use isobit::{Error, Result};
-use isobit_files::is_stream;
+use isobit_formats::is_stream;
 
 use crate::model_files::{TEMPLATES, expect_replaceable, is_model_file};
 
@@ -81,7 +81,7 @@ impl OutputFile {
             expect_replaceable(&link)?;
             target = link;
         }
-        isobit_files::expect_writable(&target)?;
+        isobit_formats::expect_writable(&target)?;
         Ok(Self(target))
     }
 
@@ -107,6 +107,6 @@ impl OutputFile {
     pub(crate) fn write_text(&self, text: &str) -> Result<()> {
         // A checkpoint may have been put there while the work went on.
         expect_replaceable(&self.0)?;
-        isobit_files::write(&self.0, |file| file.write_all(text.as_bytes()))
+        isobit_formats::write(&self.0, |file| file.write_all(text.as_bytes()))
     }
 }

@@ -59,7 +59,7 @@ fn names(folder: &Path) -> Vec<String> {
 #[test]
 #[ignore = "needs Core ML or ISOBIT_EVALUATOR"]
 fn the_released_shards_give_their_models_logits() -> Result<()> {
-    let v1 = Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/v1");
+    let v1 = Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/released/v1");
     let mut chain = Chain::open(v1.join("shards"), &options())?;
     let wanted = Model::load(v1.join("tuned"), &Device::open("cpu")?)?.logits(&TOKENS, 16)?;
     for (token, wanted) in TOKENS.into_iter().zip(wanted.values::<f32>()?.chunks(256)) {

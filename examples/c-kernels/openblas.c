@@ -1,6 +1,6 @@
 /* Matmul for the cpu backend, by OpenBLAS. It adds in its own order, so it is bounded and not exact.
  *
- *     cc -O2 -shared -fPIC -I plugin/include examples/c-kernels/openblas.c -lopenblas -o openblas.so
+ *     cc -O2 -shared -fPIC -I engine/plugin/include examples/c-kernels/openblas.c -lopenblas -o openblas.so
  *     isobit generate "Hello" --plugin openblas.so --allow-bounded
  *
  * With -DCLAIM_EXACT it claims what it cannot keep, and is refused.

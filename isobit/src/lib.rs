@@ -62,7 +62,7 @@ pub mod plugins;
 /// Language models: load a [`Model`](models::Model), and stream from its conversations.
 #[cfg(feature = "models")]
 pub mod models {
-    pub use isobit_models::{
+    pub use isobit_lm::{
         Batch, Cancel, Cause, Chat, Completion, Conversation, Download, GenerateOptions,
         Generation, Message, Model, ModelOptions, Prompt, Receipt, Stop, Token, Verdict,
     };
@@ -71,10 +71,10 @@ pub mod models {
 /// Training: an [`Optimizer`](train::Optimizer) for any graph, and a trainer for language models.
 pub mod train {
     #[cfg(feature = "models")]
-    pub use isobit_models::{
+    pub use isobit_lm::{
         Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
     };
-    pub use isobit_training::{Clip, Init, Optimizer, Update};
+    pub use isobit_ops::optim::{Clip, Init, Optimizer, Update};
 }
 
 /// Apple's Neural Engine: a [`Chain`](ane::Chain) runs the shards that `Model::export_coreml` writes.
@@ -151,7 +151,7 @@ pub mod internal {
     pub use isobit_core::Hasher;
     pub use isobit_energy::{Activity, Window};
     #[cfg(feature = "models")]
-    pub use isobit_models::input;
+    pub use isobit_lm::input;
 }
 
 /// The code in the manual is compiled and run as tests.

@@ -103,7 +103,7 @@ impl Manifest {
                 "there is no such regular file; give a folder that `export coreml` wrote",
             ));
         }
-        let bytes = isobit_files::read(&path, MAX_MANIFEST_BYTES, "a manifest")?;
+        let bytes = isobit_formats::read(&path, MAX_MANIFEST_BYTES, "a manifest")?;
         let json: serde_json::Value =
             serde_json::from_slice(&bytes).map_err(|error| Error::io(&path, error))?;
         if json["version"] != VERSION {
@@ -120,7 +120,7 @@ impl Manifest {
     }
 
     fn read_tables(&self, path: &Path) -> Result<Vec<f16>> {
-        let (mut file, len) = isobit_files::open_regular(path, MAX_TABLES_BYTES, "the tables")?;
+        let (mut file, len) = isobit_formats::open_regular(path, MAX_TABLES_BYTES, "the tables")?;
         // No memory is taken for more than the manifest has a use for.
         let listed = self.table_len().saturating_mul(size_of::<f16>());
         ensure!(

@@ -113,7 +113,8 @@ pub(crate) fn hash_package(package: &Path) -> Result<Hash> {
 /// Adds a file's length and bytes, a piece at a time.
 fn hash_file(path: &Path, hasher: &mut Hasher) -> Result<()> {
     const PIECE: usize = 1 << 18;
-    let (mut file, len) = isobit_files::open_regular(path, MAX_FILE_BYTES, "a file of a package")?;
+    let (mut file, len) =
+        isobit_formats::open_regular(path, MAX_FILE_BYTES, "a file of a package")?;
     hasher.bytes(&len.to_le_bytes());
     let mut piece = vec![0; PIECE];
     for offset in (0..len).step_by(PIECE) {

@@ -196,7 +196,7 @@ fn save(report: &Report, folder: &Path) -> Result<()> {
         let name = format!("{number}-{}-{}", outcome.device, outcome.name)
             .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let folder = folder.join(name);
-        let mut drafts = isobit_files::Drafts::default();
+        let mut drafts = isobit_formats::Drafts::default();
         drafts.folder(&folder)?;
         for (role, tensors) in [("input", &failure.inputs), ("expected", &failure.expected)] {
             for (index, tensor) in tensors.iter().enumerate() {

@@ -64,7 +64,7 @@ impl Op {
             output::note(program.plan().to_string().trim_end());
         }
         let results = program.run(&[])?;
-        let mut drafts = isobit_files::Drafts::default();
+        let mut drafts = isobit_formats::Drafts::default();
         for (file, tensor) in files.iter().zip(&results) {
             npy::draft(&mut drafts, file.path(), tensor)?;
         }

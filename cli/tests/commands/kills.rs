@@ -25,7 +25,7 @@ fn a_kill_between_any_two_renames_mixes_no_model_no_run_and_no_log() {
     let at = folder.path();
     let root = env!("CARGO_MANIFEST_DIR");
     shell(at, &format!("cc -shared -fPIC -o kill_at.so '{root}/tests/commands/kill_at.c'"));
-    shell(at, &format!("cp -R '{root}/../compatibility/v1/model' base"));
+    shell(at, &format!("cp -R '{root}/../conformance/released/v1/model' base"));
     let train = "train --data training.jsonl --batch 2 --seq 8 --no-energy";
     json(at, &format!("{train} --model random:tiny --steps 1 -o old --stats old/log"));
     let new = json(at, &format!("{train} --model base --steps 2 -o new --stats new/log"));

@@ -65,7 +65,8 @@ mod endless {
     #[test]
     #[cfg(feature = "ane")]
     fn each_file_of_a_core_ml_folder_has_a_limit() {
-        let shards = Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/v1/shards");
+        let shards =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/released/v1/shards");
         for (change, words) in [
             ("ln -sf /dev/zero chain.json", "no such regular file"),
             ("truncate -s 8G chain.json", "the limit for a manifest"),

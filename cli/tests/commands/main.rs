@@ -51,7 +51,7 @@ fn matrix() -> Vec<u8> {
 #[test]
 fn both_backends_give_the_committed_model_hashes() {
     let folder = tempfile::tempdir().unwrap();
-    for (hash, line) in include_str!("../../../compatibility/v1/model-hashes.txt")
+    for (hash, line) in include_str!("../../../conformance/released/v1/model-hashes.txt")
         .lines()
         .filter(|line| !line.starts_with('#'))
         .map(|line| line.split_once(' ').unwrap())

@@ -49,7 +49,7 @@ fn a_generation_verifies_until_it_is_changed() {
 fn a_hub_receipt_holds_after_the_branch_has_moved() {
     let folder = folder();
     let repository = folder.path().join("models--owner--name");
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/v1/model");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/released/v1/model");
     let put = |path: String, bytes: &[u8]| {
         let path = repository.join(path);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();

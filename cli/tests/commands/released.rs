@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::{command, json};
 
 fn v1() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/v1")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/released/v1")
 }
 
 #[test]

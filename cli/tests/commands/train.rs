@@ -12,7 +12,7 @@ pub(crate) fn folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(
         folder.path().join("training.jsonl"),
-        include_str!("../../../compatibility/v1/training.jsonl"),
+        include_str!("../../../conformance/released/v1/training.jsonl"),
     )
     .unwrap();
     folder
@@ -27,7 +27,7 @@ pub(crate) fn expect_exit(folder: &Path, line: &str, code: i32, words: &str) {
 
 #[test]
 fn a_hundred_steps_give_the_committed_hash_with_or_without_a_change_of_backend() {
-    let (hash, line) = include_str!("../../../compatibility/v1/training-hash.txt")
+    let (hash, line) = include_str!("../../../conformance/released/v1/training-hash.txt")
         .lines()
         .last()
         .unwrap()

@@ -60,7 +60,7 @@ fn cuda_verifies_the_committed_receipts_and_decodes_prompts_together() {
 #[test]
 fn a_training_step_is_one_graph_launch() {
     let (driver, folder) = (Driver::emulated(), tempfile::tempdir().unwrap());
-    let train = "train --model random:tiny --data ../compatibility/v1/training.jsonl --backend cuda --batch 2 --group 1 --seq 2 --clip auto";
+    let train = "train --model random:tiny --data ../conformance/released/v1/training.jsonl --backend cuda --batch 2 --group 1 --seq 2 --clip auto";
     let [few, more] = [1, 3].map(|steps| {
         driver.calls(&format!("{train} --overwrite -o {} --steps {steps}", folder.path().display()))
     });

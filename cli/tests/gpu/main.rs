@@ -35,7 +35,7 @@ fn expect_error(command: &mut Command, words: &str) {
 
 /// The committed hashes of `random:tiny`, each with its command.
 fn model_hashes() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let lines = include_str!("../../../compatibility/v1/model-hashes.txt")
+    let lines = include_str!("../../../conformance/released/v1/model-hashes.txt")
         .lines()
         .filter(|line| !line.starts_with('#'));
     lines.map(|line| line.split_once(' ').unwrap())
@@ -45,7 +45,7 @@ fn expect_receipts_and_batches(isobit: impl Fn(&str) -> Command, backend: &str) 
     for kind in ["generation", "training"] {
         json(
             isobit(&format!("verify {kind}-receipt.json --backend {backend}"))
-                .current_dir("../compatibility/v1"),
+                .current_dir("../conformance/released/v1"),
             0,
         );
     }

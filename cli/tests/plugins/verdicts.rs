@@ -13,7 +13,7 @@ fn the_tutorials_kernel_passes_and_runs_and_its_first_attempt_is_refused() {
     let first = source.replace("x[i] <= 0 ? 0 : x[i]", "x[i] > 0 ? x[i] : 0");
     assert!(first != source && tutorial.contains(&first));
     // It is built against the released header, and its first attempt against today's.
-    let folder = Folder::with("../examples/c-kernels/relu.c", &["-I../compatibility/v1"]);
+    let folder = Folder::with("../examples/c-kernels/relu.c", &["-I../conformance/released/v1"]);
     let report = folder.json("conform --kernel cpu/my-relu --backend cpu", 0);
     assert!(
         rows(&report, "my-relu")

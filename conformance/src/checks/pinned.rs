@@ -62,7 +62,7 @@ pub(crate) fn check(device: &Device) -> Verdict<usize> {
 
 /// The uniform values of a stream, times `scale`.
 pub(super) fn uniform(shape: &[usize], scale: f32, stream: u32) -> Result<Tensor> {
-    isobit_training::Init::Uniform(scale).tensor(shape, 1, stream)
+    isobit_ops::optim::Init::Uniform(scale).tensor(shape, 1, stream)
 }
 
 /// `TYPE[SHAPE]:FILL`.

@@ -3,8 +3,8 @@
 use isobit_core::{DType, Graph, Result, Tensor};
 use isobit_ops::Ops;
 use isobit_ops::host::Random;
+use isobit_ops::optim::Init;
 use isobit_runtime::Device;
-use isobit_training::Init;
 
 use super::training::{Problem, evaluate, expect_close, solve};
 use super::{Miss, Verdict};

@@ -1,9 +1,9 @@
 //! Small training problems with answers known in advance. Each must also give the reference's bits.
 
 use isobit_core::{DType, Graph, Result, Tensor, Value};
+use isobit_ops::optim::{Clip, Init, Optimizer};
 use isobit_ops::{Ops, expression};
 use isobit_runtime::{Device, Instance};
-use isobit_training::{Clip, Init, Optimizer};
 
 use super::gradients::{differences, expect_near};
 use super::pinned::{self, Vector};

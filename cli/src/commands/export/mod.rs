@@ -10,7 +10,7 @@ use isobit::internal::case_graphs;
 use isobit::{
     Artifact, CompileOptions, Device, DeviceOptions, Error, Graph, Program, Result, Tensor,
 };
-use isobit_files::Drafts;
+use isobit_formats::Drafts;
 
 use self::stale::{DECODE, LAUNCHES, PREFILL};
 use crate::model_files::expect_replaceable;

@@ -33,7 +33,7 @@ pub(super) fn expect_settled(folder: &Path, checkpoint: &Path) -> Result<()> {
 
 /// Removes any marker, for a run that goes on with the folder's checkpoint.
 pub(super) fn call_off(folder: &Path) -> Result<()> {
-    isobit_files::remove(&marker(folder))
+    isobit_formats::remove(&marker(folder))
 }
 
 /// An overwrite that has been asked for. Dropping it takes that back, since the run was refused before its first step.
@@ -50,7 +50,7 @@ impl Overwrite {
         }
         // Ctrl-C is a person calling the overwrite off. After any other signal, a script may restart with `--resume`.
         interrupt::remove_on_ctrl_c(&marker);
-        isobit_files::write(&marker, |file| file.write_all(MARKER_TEXT.as_bytes()))?;
+        isobit_formats::write(&marker, |file| file.write_all(MARKER_TEXT.as_bytes()))?;
         Ok(Self { undo: Some(marker) })
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use isobit::train::Checkpoint;
 use isobit::{Error, Result};
-use isobit_files::FolderLock;
+use isobit_formats::FolderLock;
 
 use super::{Train, overwrite};
 use crate::model_files::{CHECKPOINT, is_model_file};
@@ -119,7 +119,7 @@ impl Train {
     /// Creates the output folder, shows that it can be written, and keeps a second run out of it.
     pub(super) fn claim_output(&self) -> Result<FolderLock> {
         let lock = FolderLock::take(&self.output)?;
-        isobit_files::expect_writable(&self.output.join(CHECKPOINT))?;
+        isobit_formats::expect_writable(&self.output.join(CHECKPOINT))?;
         Ok(lock)
     }
 }

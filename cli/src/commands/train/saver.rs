@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use isobit::train::Trainer;
 use isobit::{Hash, Result};
-use isobit_files::Drafts;
+use isobit_formats::Drafts;
 
 use super::overwrite;
 use super::stats::StatsLog;

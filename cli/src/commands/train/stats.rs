@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use isobit::train::{GroupStatistics, StepReport};
 use isobit::{Error, Result};
-use isobit_files::{Drafts, is_stream};
+use isobit_formats::{Drafts, is_stream};
 use serde_json::{Map, json};
 
 use super::logged::Logged;
@@ -82,16 +82,16 @@ impl StatsLog {
         }
         if is_in_use && kept == 0 {
             // Emptying the file in place would also empty any other name that it has.
-            isobit_files::write(&path, |_| Ok(()))?;
+            isobit_formats::write(&path, |_| Ok(()))?;
             file = open_locked(&path)?;
         }
         file.set_len(kept).map_err(failed)?;
         file.seek(SeekFrom::End(0)).map_err(failed)?;
         if kept > 0 {
-            isobit_files::remove(&unsaved)?;
+            isobit_formats::remove(&unsaved)?;
             return Ok(Self { path, file, state: State::Saved });
         }
-        isobit_files::write(&unsaved, |_| Ok(()))?;
+        isobit_formats::write(&unsaved, |_| Ok(()))?;
         Ok(Self { path, file, state: State::Unsaved })
     }
 
@@ -191,6 +191,6 @@ fn recover_next(log: &Path, losses: &[f32]) -> Result<Option<File>> {
             return Ok(Some(file));
         }
     }
-    isobit_files::remove(&next)?;
+    isobit_formats::remove(&next)?;
     Ok(None)
 }

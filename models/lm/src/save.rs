@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{DType, Error, ErrorKind, Result, Tensor, TensorType};
-use isobit_files::Drafts;
+use isobit_formats::Drafts;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use crate::Model;

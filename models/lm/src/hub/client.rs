@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Error, Result};
-use isobit_files::read_up_to;
+use isobit_formats::read_up_to;
 use serde::Deserialize;
 use ureq::http::{Method, StatusCode};
 

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor, ensure};
-use isobit_files::Drafts;
+use isobit_formats::Drafts;
+use isobit_ops::optim::Optimizer;
 use isobit_runtime::Device;
-use isobit_training::Optimizer;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -20,7 +20,7 @@ from contract.forward import F32, I32, Array, bits, cast, mul_high, random_bits
 from contract.optimisers import adamw, update
 from contract.tape import Value, backward
 
-PINNED = Path(__file__).resolve().parent.parent / "conformance" / "contract-v1.txt"
+PINNED = Path(__file__).resolve().parent.parent / "contract-v1.txt"
 OPS = {**forward.OPS, **statistics.OPS, "adamw": adamw}
 
 

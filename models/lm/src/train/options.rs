@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use isobit_core::{Graph, Result, Value, ensure};
-use isobit_training::Optimizer;
+use isobit_ops::optim::Optimizer;
 
 use super::Forward;
 

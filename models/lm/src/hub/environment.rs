@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use isobit_core::{Error, Result, ensure};
-use isobit_files::read_up_to;
+use isobit_formats::read_up_to;
 use ureq::http::HeaderValue;
 
 use super::url::Url;

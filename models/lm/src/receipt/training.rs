@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use isobit_core::{Error, ErrorKind, Hasher, Result};
-use isobit_training::Optimizer;
+use isobit_ops::optim::Optimizer;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use isobit_backend_ane::{Chain, ChainInput, Decoder};
 use isobit_core::{Cost, Error, OpKind, Result, Tensor, ensure};
-use isobit_files::{Drafts, Temporary};
+use isobit_formats::{Drafts, Temporary};
 use isobit_runtime::{CompileOptions, Device};
 
 use crate::network::Network;

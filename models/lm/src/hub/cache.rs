@@ -15,7 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
-use isobit_files::read_up_to;
+use isobit_formats::read_up_to;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -64,7 +64,7 @@ impl Repository {
     pub(super) fn record(&self, revision: &str, commit: &str) {
         let path = self.reference(revision);
         if create_parent(&path).is_ok() {
-            let _ = isobit_files::write(&path, |file| file.write_all(commit.as_bytes()));
+            let _ = isobit_formats::write(&path, |file| file.write_all(commit.as_bytes()));
         }
     }
 

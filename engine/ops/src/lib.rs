@@ -5,6 +5,7 @@
 //! | `op` | One file for each op, or for a family of elementwise ones |
 //! | `builder` | [`Ops`], which gives [`Graph`](isobit_core::Graph) a method for each op |
 //! | `autograd` | Rule 9: gradients, as more nodes |
+//! | [`optim`] | Optimisers and initialisers, as nodes and state of any graph |
 //! | `expression` | A macro for formulas |
 //! | [`functions`] | `exp`, `log` and the other programs of rule 6, written once for every backend |
 //! | [`chain`] | The op that joins elementwise ones, for kernels that generate code |
@@ -18,6 +19,7 @@ mod expression;
 pub mod functions;
 pub mod host;
 mod op;
+pub mod optim;
 pub mod shape;
 
 pub use builder::Ops;

@@ -1,10 +1,10 @@
 //! The optimisers.
 
+use crate::{Ops, expression};
 use isobit_core::{Error, Graph, Result, Value};
-use isobit_ops::{Ops, expression};
 
-use crate::settings::{Rule, Settings};
-use crate::{Clip, Update, update};
+use super::settings::{Rule, Settings};
+use super::{Clip, Update, update};
 
 /// Adds to a graph the nodes and the state that update its parameters at every step.
 ///

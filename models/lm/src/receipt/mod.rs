@@ -199,14 +199,14 @@ impl Receipt {
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = isobit_files::read(path, MAX_BYTES, "a receipt")?;
+        let bytes = isobit_formats::read(path, MAX_BYTES, "a receipt")?;
         let text = crate::input::decode(bytes).map_err(|error| error.about(path.display()))?;
         Self::from_json(&text).map_err(|error| error.about(path.display()))
     }
 
     /// Writes a file, whole or not at all.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        isobit_files::write(path.as_ref(), |file| file.write_all(self.to_json().as_bytes()))
+        isobit_formats::write(path.as_ref(), |file| file.write_all(self.to_json().as_bytes()))
     }
 
     /// What the model was loaded as: a path, or for a hub model `owner/name@commit`, which loads the commit that

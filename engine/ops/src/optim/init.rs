@@ -2,9 +2,9 @@
 
 use std::f64::consts::TAU;
 
+use crate::host::{self, Random};
 use isobit_core::float::with_standard_mode;
 use isobit_core::{DType, Result, Tensor, TensorType, ensure};
-use isobit_ops::host::{self, Random};
 
 /// A distribution of initial weights. A matrix is `[outputs, inputs]`, as `linear` takes it.
 #[derive(Clone, Copy, Debug, PartialEq)]

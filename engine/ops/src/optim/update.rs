@@ -2,11 +2,11 @@
 
 use std::f32::consts::PI;
 
+use crate::{Ops, expression, host, total_of_products};
 use isobit_core::DType::{F32, I32};
 use isobit_core::{Attrs, Error, Graph, Result, Source, Value, ensure};
-use isobit_ops::{Ops, expression, host, total_of_products};
 
-use crate::settings::{Rule, Settings};
+use super::settings::{Rule, Settings};
 
 /// The values of an update, which a graph may output or compute with.
 #[derive(Clone, Debug)]
