@@ -1,13 +1,14 @@
 //! Any graph of lowered ops as one package. Its buffers are the host's, and are copied in and out at each step.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use isobit_core::{
     Backend, Binding, Buffer, Constant, DType, DeviceInfo, DeviceOptions, Driver, Error,
     Executable, Kernel, Launch, Result, RunContext, Tensor, TensorType, Usage, register_backend,
 };
+use parking_lot::RwLock;
 
 use crate::engine::{self, Array, Engine, Session};
 use crate::lower::{Feed, Lowerer, Operand, RULES, Rule};
@@ -39,15 +40,12 @@ struct Memory {
 
 impl Buffer for Memory {
     unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.bytes.write().unwrap_or_else(PoisonError::into_inner)[offset..][..bytes.len()]
-            .copy_from_slice(bytes);
+        self.bytes.write()[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
     unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        bytes.copy_from_slice(
-            &self.bytes.read().unwrap_or_else(PoisonError::into_inner)[offset..][..bytes.len()],
-        );
+        bytes.copy_from_slice(&self.bytes.read()[offset..][..bytes.len()]);
         Ok(())
     }
 }

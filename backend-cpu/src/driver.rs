@@ -1,11 +1,12 @@
 //! The CPU as a device.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use isobit_core::{
     Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch,
     Result, Usage, register_backend,
 };
+use parking_lot::Mutex;
 
 use crate::memory::{Memory, Slabs};
 use crate::pool::Pool;

@@ -1,10 +1,11 @@
 //! Host memory, zeroed and aligned to cache lines.
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use isobit_core::{Buffer, Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
 
 use crate::simd::LINE;
 
@@ -100,7 +101,7 @@ impl Slabs {
         if len < MAPPED {
             return Memory::zeroed(len, false);
         }
-        let (current, used) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (current, used) = &mut *self.0.lock();
         let slab = match current.upgrade() {
             Some(slab) if *used + len <= slab.len() => slab,
             _ => {

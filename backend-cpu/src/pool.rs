@@ -9,15 +9,16 @@
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::internal::panic_message;
 use isobit_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
 use crate::upcoming::{Fetcher, Upcoming};
 
@@ -101,7 +102,7 @@ impl Pool {
             shared.work(0, &mut fetcher);
             while !spin_until(&mut fetcher, || shared.unfinished.0.load(Acquire) == 0) {}
         }
-        shared.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+        shared.failure.lock().take().map_or(Ok(()), Err)
     }
 }
 
@@ -156,8 +157,7 @@ impl Shared {
             Ok(Err(error)) => error.to_string(),
             Err(panic) => format!("the kernel panicked: {}", panic_message(&*panic)),
         };
-        *self.failure.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some(Error::new(ErrorKind::Device, message));
+        *self.failure.lock() = Some(Error::new(ErrorKind::Device, message));
     }
 }
 
@@ -220,11 +220,11 @@ mod tests {
         let (mut pool, ran) =
             (Pool { shared, workers: vec![std::thread::spawn(|| ())] }, Mutex::new(Vec::new()));
         pool.run(7, Upcoming::default(), &|task, thread| {
-            ran.lock().unwrap().push((task, thread));
+            ran.lock().push((task, thread));
             Ok(())
         })
         .unwrap();
-        assert_eq!(*ran.lock().unwrap(), [0, 1, 2, 3, 4, 5, 6].map(|task| (task, 0)));
+        assert_eq!(*ran.lock(), [0, 1, 2, 3, 4, 5, 6].map(|task| (task, 0)));
     }
 
     #[test]

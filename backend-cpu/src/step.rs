@@ -1,9 +1,10 @@
 //! A linked step: its launches, in waves that each end with the threads meeting.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use isobit_core::{Executable, Result, RunContext};
+use parking_lot::Mutex;
 
 use crate::pool::Pool;
 use crate::upcoming::Upcoming;
@@ -59,7 +60,7 @@ impl Step {
 
 impl Executable for Step {
     unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
-        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pool = self.pool.lock();
         // SAFETY: the caller's duty, and each range below is a wave or one launch.
         let mut run = |launches| unsafe { self.run_together(&mut pool, launches) };
         if context.times().is_none() {

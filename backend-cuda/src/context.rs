@@ -1,9 +1,10 @@
 //! A device's primary context, and handles that are given back when they are dropped.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 use isobit_core::Result;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::library::{check, get};
 
@@ -44,7 +45,7 @@ impl Context {
     pub(crate) fn quiet(&self) -> MutexGuard<'_, ()> {
         // Those may synchronise the primary context, which every `Context` on a GPU shares.
         static QUIET: Mutex<()> = Mutex::new(());
-        QUIET.lock().unwrap_or_else(PoisonError::into_inner)
+        QUIET.lock()
     }
 
     /// # Safety

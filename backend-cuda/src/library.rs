@@ -5,10 +5,26 @@ use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{self, CUresult};
-use isobit_core::{Error, ErrorKind, Result};
+use isobit_core::{Error, ErrorKind, Reason, Result};
 
 /// CUDA 12.0, which has every function that is called.
 const OLDEST_DRIVER: i32 = 12_000;
+
+/// The errors after which, according to `cuda.h`, all further work in the process fails.
+const STICKY_ERRORS: [CUresult; 12] = [
+    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUresult::CUDA_ERROR_LAUNCH_TIMEOUT,
+    CUresult::CUDA_ERROR_ASSERT,
+    CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR,
+    CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION,
+    CUresult::CUDA_ERROR_MISALIGNED_ADDRESS,
+    CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE,
+    CUresult::CUDA_ERROR_INVALID_PC,
+    CUresult::CUDA_ERROR_LAUNCH_FAILED,
+    CUresult::CUDA_ERROR_CONTAINED,
+    CUresult::CUDA_ERROR_TENSOR_MEMORY_LEAK,
+    CUresult::CUDA_ERROR_EXTERNAL_DEVICE,
+];
 
 /// Turns what a driver function returned into a result. `doing` starts the message.
 pub(crate) fn check(doing: &str, code: CUresult) -> Result<()> {
@@ -22,7 +38,12 @@ pub(crate) fn check(doing: &str, code: CUresult) -> Result<()> {
             sys::cuGetErrorString(code, &mut text) == CUresult::CUDA_SUCCESS && !text.is_null();
         if known { CStr::from_ptr(text).to_string_lossy() } else { "unknown error".into() }
     };
-    Err(Error::new(ErrorKind::Device, format!("{doing}: {text} ({code:?})")))
+    let error = Error::new(ErrorKind::Device, format!("{doing}: {text} ({code:?})"));
+    Err(match code {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => error.with_reason(Reason::OutOfMemory),
+        _ if STICKY_ERRORS.contains(&code) => error.with_reason(Reason::DeviceLost),
+        _ => error,
+    })
 }
 
 /// The value that a driver function gives through its first argument.

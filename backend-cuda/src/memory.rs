@@ -5,10 +5,11 @@
 //! or reads a token with no driver call, and no other kernel reads across the bus.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use cudarc::driver::sys;
 use isobit_core::{Buffer, Result, Usage};
+use parking_lot::Mutex;
 
 use crate::context::{Context, Owned, Stream};
 use crate::library::{check, get};
@@ -64,7 +65,7 @@ impl Heap {
     }
 
     fn slot(&self) -> Result<Slot> {
-        let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut free = self.free.lock();
         if let Some(slot) = free.pop() {
             return Ok(slot);
         }
@@ -131,7 +132,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         if let Home::Twinned(Slot { slab, offset }) = &self.home {
-            let mut free = self.heap.free.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut free = self.heap.free.lock();
             free.push(Slot { slab: slab.clone(), offset: *offset });
         }
     }

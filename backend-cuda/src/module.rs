@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUjit_option};
 use isobit_core::{Error, Result};
 use isobit_gpu_kernels::Code;
 use isobit_gpu_kernels::ir::Shader;
+use parking_lot::Mutex;
 
 use crate::context::{Context, Owned};
 use crate::library::get;
@@ -83,10 +84,7 @@ impl Modules {
     }
 
     pub(crate) fn of_code(&self, code: &Code) -> Result<Arc<Function>> {
-        let (mut known, key) = (
-            self.outside.lock().unwrap_or_else(PoisonError::into_inner),
-            [code.text.clone(), code.entry.clone()],
-        );
+        let (mut known, key) = (self.outside.lock(), [code.text.clone(), code.entry.clone()]);
         let function = known
             .get(&key)
             .cloned()
@@ -95,7 +93,7 @@ impl Modules {
     }
 
     pub(crate) fn get(&self, shader: &Shader) -> Result<Arc<Function>> {
-        let mut compiled = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut compiled = self.compiled.lock();
         if let Some(function) = compiled.get(shader) {
             return Ok(function.clone());
         }

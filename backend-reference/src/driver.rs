@@ -1,12 +1,13 @@
 //! The reference device. It uses no raw pointers, so a fault here is a panic, not a wrong number.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use isobit_core::{
     Backend, Binding, Buffer, Call, DType, DeviceInfo, DeviceOptions, Driver, Error, Executable,
     Hardware, Kernel, Launch, Lowering, Result, RunContext, Site, Usage, float, register_backend,
 };
+use parking_lot::RwLock;
 
 const NAME: &str = "reference";
 
@@ -112,12 +113,12 @@ impl Driver for Reference {
 struct Memory(RwLock<Vec<u32>>);
 
 impl Memory {
-    fn shared(&self) -> std::sync::RwLockReadGuard<'_, Vec<u32>> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    fn shared(&self) -> parking_lot::RwLockReadGuard<'_, Vec<u32>> {
+        self.0.read()
     }
 
-    fn exclusive(&self) -> std::sync::RwLockWriteGuard<'_, Vec<u32>> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    fn exclusive(&self) -> parking_lot::RwLockWriteGuard<'_, Vec<u32>> {
+        self.0.write()
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroU64;
-use std::sync::{Mutex, PoisonError};
 
 use isobit_core::{Launch, Result, ensure};
 use isobit_gpu_kernels::Code;
+use parking_lot::Mutex;
 
 use crate::context::Context;
 use crate::memory::{ALIGNMENT, Memory};
@@ -36,7 +36,7 @@ impl CodePipelines {
             code.entry.clone(),
             Code::operands(launch).map(|(_, written)| written).collect(),
         );
-        let pipeline = match self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key) {
+        let pipeline = match self.0.lock().entry(key) {
             std::collections::hash_map::Entry::Occupied(known) => known.get().clone(),
             std::collections::hash_map::Entry::Vacant(new) => {
                 let compiled = compile(context, new.key())

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 
-use isobit_core::{Error, ErrorKind, Result};
+use isobit_core::{Error, ErrorKind, Reason, Result};
 
 /// Uploads wait in host memory until the next submission. Past this many bytes, one is made for them.
 const MOST_STAGED: usize = 64 << 20;
@@ -26,6 +26,7 @@ fn failure(message: impl Into<String>) -> Error {
 
 fn lost(reason: &str) -> Error {
     failure(format!("the device was lost ({reason}); open it again"))
+        .with_reason(Reason::DeviceLost)
 }
 
 /// An error on one line.
@@ -77,7 +78,7 @@ impl Context {
         }
         match (errors.first(), self.lost.get()) {
             (Some(wgpu::Error::OutOfMemory { .. }), _) => {
-                Err(failure("out of memory on the device"))
+                Err(failure("out of memory on the device").with_reason(Reason::OutOfMemory))
             }
             (_, Some(reason)) => Err(lost(reason)),
             (Some(error), _) => Err(failure(explain(error))),
@@ -90,7 +91,7 @@ impl Context {
         if size > most {
             return Err(failure(format!(
                 "out of memory: cannot allocate {size} bytes, since this device's buffers hold at most {most}"
-            )));
+            )).with_reason(Reason::OutOfMemory));
         }
         let descriptor =
             wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
@@ -145,10 +146,10 @@ impl Context {
             self.device
                 .poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None })
         })?;
-        polled.map_err(|error| failure(explain(&error)))?;
+        polled.map_err(|error| failure(explain(&error)).with_source(error))?;
         // Another thread's poll may be the one that calls back.
         mapped.iter().try_for_each(|result| {
-            self.checked(|| result)?.map_err(|error| failure(explain(&error)))
+            self.checked(|| result)?.map_err(|error| failure(explain(&error)).with_source(error))
         })
     }
 }

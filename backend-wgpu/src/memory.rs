@@ -1,9 +1,10 @@
 //! Buffers, and the way that results come back from them.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use isobit_core::{Buffer, Error, ErrorKind, Result, Usage};
+use parking_lot::{Mutex, MutexGuard};
 use wgpu::BufferUsages;
 
 use crate::context::Context;
@@ -111,7 +112,7 @@ impl Memory {
     }
 
     fn mirror(&self) -> MutexGuard<'_, Mirror> {
-        self.mirror.lock().unwrap_or_else(PoisonError::into_inner)
+        self.mirror.lock()
     }
 
     fn fetch<'a>(

@@ -1,10 +1,11 @@
 //! Compiled shaders, kept for as long as the device is open.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use isobit_core::Result;
 use isobit_gpu_kernels::ir::Shader;
+use parking_lot::Mutex;
 
 use crate::code::CodePipelines;
 use crate::context::Context;
@@ -32,7 +33,7 @@ impl Pipelines {
         paging: Paging,
     ) -> Result<Pipeline> {
         let slot = {
-            let mut all = self.own.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut all = self.own.lock();
             let known = all.get(shader).and_then(|by_paging| by_paging.get(&paging)).cloned();
             known.unwrap_or_else(|| {
                 all.entry(shader.clone()).or_default().entry(paging.clone()).or_default().clone()

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 
 use isobit_backend_reference as _;
 use isobit_core::{
-    Backend, DType, DeviceOptions, Driver, Error, ErrorKind, Graph, Kernel, Registry, Result,
-    Tensor, Usage,
+    Backend, DType, DeviceOptions, Driver, Error, ErrorKind, Graph, Kernel, Reason, Registry,
+    Result, Tensor, Usage,
 };
 use isobit_gpu_kernels::{Arithmetic, Target, probe, self_test};
 use isobit_lm::{GenerateOptions, Model};
@@ -215,7 +215,7 @@ fn exhausted_memory_and_a_lost_device_are_errors() -> Result<()> {
 
     let error = gpu.allocate(1 << 50, Usage::State).err().unwrap();
     assert!(
-        error.kind() == ErrorKind::Device && error.to_string().contains("out of memory"),
+        error.kind() == ErrorKind::Device && error.reason() == Some(&Reason::OutOfMemory),
         "{error}"
     );
     instance.step()?;
@@ -224,7 +224,7 @@ fn exhausted_memory_and_a_lost_device_are_errors() -> Result<()> {
     gpu.context.device.destroy();
     for error in [instance.step().unwrap_err(), device.compile(&g)?.instance().unwrap_err()] {
         assert!(
-            error.kind() == ErrorKind::Device && error.to_string().contains("the device was lost"),
+            error.kind() == ErrorKind::Device && error.reason() == Some(&Reason::DeviceLost),
             "{error}"
         );
     }

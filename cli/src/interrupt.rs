@@ -1,7 +1,8 @@
 //! Ctrl-C and the other signals that ask the command to stop.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::output;
 
@@ -17,7 +18,7 @@ enum Mode {
 
 fn mode() -> MutexGuard<'static, Mode> {
     static MODE: Mutex<Mode> = Mutex::new(Mode::Stop);
-    MODE.lock().unwrap_or_else(PoisonError::into_inner)
+    MODE.lock()
 }
 
 /// From now on, those signals remove unfinished files before they end the process.
@@ -59,7 +60,7 @@ fn receive(signal: i32) {
 
 fn removals() -> MutexGuard<'static, Vec<PathBuf>> {
     static REMOVALS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    REMOVALS.lock().unwrap_or_else(PoisonError::into_inner)
+    REMOVALS.lock()
 }
 
 /// Names a file that Ctrl-C removes, if it is still there, and that any other ending leaves.

@@ -78,7 +78,7 @@ fn kind_of_contents(path: &Path) -> io::Result<Option<&'static str>> {
 pub(crate) fn expect_replaceable(path: &Path) -> Result<()> {
     let mut problem = None;
     if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
-        problem = kind_of_contents(path).map_err(|error| Error::io(path, error))?;
+        problem = kind_of_contents(path).map_err(|error| Error::file(path, error))?;
     }
     if name_of(path) == CHECKPOINT {
         problem = problem.or(Some("has the name of a checkpoint"));

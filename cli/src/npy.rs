@@ -21,8 +21,8 @@ const MAX_HEADER: usize = 1 << 16;
 ///
 /// It reads only the data that the header declares, and converts it as it comes, so it needs no memory but the tensor's.
 pub(crate) fn read(path: &Path) -> Result<Tensor> {
-    let file = File::open(path).map_err(|error| Error::io(path, error))?;
-    parse(&file, path).map_err(|error| error.about(path.display()))
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    parse(&file, path).map_err(|error| error.in_file(path))
 }
 
 fn parse(file: &File, path: &Path) -> Result<Tensor> {

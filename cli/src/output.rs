@@ -17,7 +17,7 @@ pub(crate) fn is_read(written: std::io::Result<()>) -> Result<bool> {
     match written {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Error::io(Path::new("stdout"), error)),
+        Err(error) => Err(Error::file(Path::new("stdout"), error)),
     }
 }
 

@@ -40,7 +40,7 @@ pub use constant::Constant;
 pub use cost::Cost;
 pub use driver::{Artifact, Binding, Buffer, Driver, Executable, Launch, RunContext, Usage};
 pub use dtype::{DType, TensorType};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Reason, Result};
 pub use graph::{Graph, Node, Source, Value};
 pub use hardware::{EnergyCounter, Hardware};
 pub use hash::{Hash, Hasher};

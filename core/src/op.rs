@@ -147,16 +147,16 @@ impl IndexRange {
 
     /// An error if `value` is not allowed.
     pub fn check(&self, value: i32) -> Result<()> {
-        let (what, low, high) = (self.what, self.allowed.start(), self.allowed.end());
-        crate::ensure!(
-            !self.allowed.is_empty(),
-            "{what} {value} is out of range: the axis is empty"
-        );
-        crate::ensure!(
-            self.allowed.contains(&value),
-            "{what} {value} is out of range {low} to {high}"
-        );
-        Ok(())
+        if self.allowed.contains(&value) {
+            return Ok(());
+        }
+        let range = if self.allowed.is_empty() {
+            String::from(": the axis is empty")
+        } else {
+            format!(" {} to {}", self.allowed.start(), self.allowed.end())
+        };
+        let message = format!("{} {value} is out of range{range}", self.what);
+        Err(Error::index_out_of_range(value.into(), message))
     }
 }
 

@@ -1,10 +1,10 @@
 //! The check that a plug-in's kernels pass on a device before it opens for a user.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use isobit_conformance::{Failure, Suite};
 use isobit_core::{DeviceOptions, Error, Grade, Kernel, Lowering, Registry, Result, Site};
+use parking_lot::Mutex;
 
 type Kernels = Vec<&'static dyn Kernel>;
 
@@ -26,7 +26,7 @@ impl Admission {
         backend: &str,
         options: &DeviceOptions,
     ) -> Result<()> {
-        let mut passed = self.passed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut passed = self.passed.lock();
         let place = passed
             .iter()
             .take_while(|known| (known.0.as_str(), &known.1) != (backend, options))

@@ -37,7 +37,7 @@ use isobit_backend_reference as _;
 use isobit_backend_wgpu as _;
 pub use isobit_core::{
     Artifact, Attr, Attrs, CONTRACT_VERSION, Constant, Cost, DType, DeviceInfo, DeviceOptions,
-    Element, Error, ErrorKind, Graph, Hash, Result, Tensor, TensorType, Value,
+    Element, Error, ErrorKind, Graph, Hash, Reason, Result, Tensor, TensorType, Value,
 };
 pub use isobit_ops::host::{Random, RopeTable, random_key};
 pub use isobit_ops::{Ops, Sampling};

@@ -123,7 +123,7 @@ impl Decoder {
                     serde_json::to_string_pretty(&manifest)? + "\n",
                 )
             })
-            .map_err(|error| Error::io(folder, error))
+            .map_err(|error| Error::file(folder, error))
     }
 
     fn constant(&self, value: Value) -> Option<&Constant> {

@@ -115,7 +115,7 @@ impl Manifest {
         let manifest: Self =
             serde_json::from_value(json).map_err(|error| Error::io(&path, error))?;
         let tables = manifest.read_tables(&folder.join(TABLES))?;
-        manifest.check(tables.len()).map_err(|error| error.about(path.display()))?;
+        manifest.check(tables.len()).map_err(|error| error.in_file(&path))?;
         Ok((manifest, tables))
     }
 
@@ -132,7 +132,7 @@ impl Manifest {
         let mut tables: Vec<f16> = bytemuck::allocation::try_zeroed_vec(len.div_ceil(2))
             .map_err(|()| Error::out_of_memory(len))?;
         let bytes = &mut bytemuck::cast_slice_mut(&mut tables)[..len];
-        file.read_exact(bytes).map_err(|error| Error::io(path, error))?;
+        file.read_exact(bytes).map_err(|error| Error::file(path, error))?;
         expect_hash(path, Hasher::default().bytes(bytes).finish(), &self.tables_hash)?;
         tables.truncate(len / 2);
         Ok(tables)

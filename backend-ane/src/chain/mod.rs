@@ -96,7 +96,7 @@ impl Chain {
             (manifest.shards.iter().map(find).collect::<Result<Vec<_>>>()?, engine()?);
         let programs = paths
             .iter()
-            .map(|path| engine.load(path, true).map_err(|error| error.about(path.display())))
+            .map(|path| engine.load(path, true).map_err(|error| error.in_file(path)))
             .collect::<Result<_>>()?;
         Self::new(Arc::new(Shards { manifest, tables, programs, info: engine.info() }))
     }

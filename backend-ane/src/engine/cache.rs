@@ -18,7 +18,8 @@ pub(super) fn compiled(
         let moved = move_in(&made, cache, &kept);
         // It has gone already, unless it was on another volume or another process was quicker.
         let _ = std::fs::remove_dir_all(made);
-        moved.or_else(|error| if kept.is_dir() { Ok(()) } else { Err(Error::io(cache, error)) })?;
+        moved
+            .or_else(|error| if kept.is_dir() { Ok(()) } else { Err(Error::file(cache, error)) })?;
     }
     Ok(kept)
 }

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 
 use block2::RcBlock;
 use isobit_core::{DeviceInfo, Error, Hardware, Result};
@@ -22,6 +22,7 @@ use objc2_core_ml::{
 use objc2_foundation::{
     NSArray, NSDictionary, NSError, NSNumber, NSObjectProtocol, NSString, NSURL,
 };
+use parking_lot::Mutex;
 
 use super::{Array, Engine, Loaded, Notes, Placement, Session, cache, failure, unavailable};
 
@@ -161,7 +162,7 @@ struct Program {
 impl Loaded for Program {
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
         let state = autoreleasepool(|_| {
-            let model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+            let model = self.model.lock();
             // SAFETY: see the module.
             unsafe {
                 (model.0.modelDescription().stateDescriptionsByName().count() > 0)
@@ -294,10 +295,7 @@ fn collect(result: &MLMultiArray, to: &mut Array) -> Result<bool> {
 impl Session for Running {
     fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
         autoreleasepool(|_| {
-            let (model, mut notes) = (
-                self.program.model.lock().unwrap_or_else(PoisonError::into_inner),
-                Notes::default(),
-            );
+            let (model, mut notes) = (self.program.model.lock(), Notes::default());
             // SAFETY: the arrays are borrowed until the prediction is over, and Core ML only reads the inputs.
             unsafe {
                 let given = wrap(inputs.iter().copied())?;

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::thread::ThreadId;
 
 use isobit_core::{DeviceInfo, Hardware, Result};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -58,7 +59,7 @@ impl Process {
     fn ask(&self, request: Value, arrays: &[&Array]) -> Result<Reply> {
         /// The user names the program, so it may be one that never ends a line.
         const MAX_REPLY_LINE: u64 = 64 << 20;
-        let (_, to, from) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (_, to, from) = &mut *self.0.lock();
         let mut exchange = || -> std::io::Result<Reply> {
             to.write_all(format!("{request}\n").as_bytes())?;
             arrays.iter().try_for_each(|array| to.write_all(array.bytes()))?;
@@ -78,7 +79,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let (child, ..) = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (child, ..) = self.0.get_mut();
         // It may have ended already.
         let _ = child.kill().and_then(|()| child.wait());
     }
@@ -108,10 +109,7 @@ impl Engine for Evaluator {
     }
 
     fn load(&self, path: &Path, _: bool) -> Result<Arc<dyn Loaded>> {
-        let (mut processes, thread) = (
-            self.processes.lock().unwrap_or_else(PoisonError::into_inner),
-            std::thread::current().id(),
-        );
+        let (mut processes, thread) = (self.processes.lock(), std::thread::current().id());
         let process =
             processes.get(&thread).cloned().map_or_else(|| Process::start(&self.python), Ok)?;
         processes.insert(thread, process.clone());

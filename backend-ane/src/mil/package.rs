@@ -71,7 +71,7 @@ impl Package {
             .and_then(|()| std::fs::write(data.join("weights/weight.bin"), &self.weights.bytes))
             .and_then(|()| std::fs::write(data.join("model.mlmodel"), self.model.encode_to_vec()))
             .and_then(|()| std::fs::write(path.join("Manifest.json"), format!("{manifest:#}\n")))
-            .map_err(|error| Error::io(path, error))
+            .map_err(|error| Error::file(path, error))
     }
 }
 
@@ -99,7 +99,7 @@ pub(crate) fn files(folder: &Path, within: &Path, found: &mut Vec<PathBuf>) -> i
 /// The hash of a package's program and weights.
 pub(crate) fn hash_package(package: &Path) -> Result<Hash> {
     let (mut names, mut hasher) = (Vec::new(), Hasher::default());
-    files(package, Path::new("Data"), &mut names).map_err(|error| Error::io(package, error))?;
+    files(package, Path::new("Data"), &mut names).map_err(|error| Error::file(package, error))?;
     // The Finder leaves hidden files in folders.
     for name in names
         .iter()
@@ -119,7 +119,7 @@ fn hash_file(path: &Path, hasher: &mut Hasher) -> Result<()> {
     let mut piece = vec![0; PIECE];
     for offset in (0..len).step_by(PIECE) {
         let piece = &mut piece[..(len - offset).min(PIECE as u64) as usize];
-        file.read_exact(piece).map_err(|error| Error::io(path, error))?;
+        file.read_exact(piece).map_err(|error| Error::file(path, error))?;
         hasher.bytes(piece);
     }
     Ok(())

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use crate::driver::lock;
+use parking_lot::{Mutex, MutexGuard};
+
 use crate::error::{Error, Result, error, require};
 use crate::kernel::Kernel;
 use crate::memory::Memory;
@@ -96,7 +97,7 @@ impl Context {
     }
 
     pub(crate) fn objects(&self) -> MutexGuard<'_, Objects> {
-        lock(&self.objects)
+        self.objects.lock()
     }
 
     /// Fails with the fault, once a synchronisation has reported it.

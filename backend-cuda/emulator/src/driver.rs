@@ -1,7 +1,9 @@
 //! Initialisation, devices and the current context.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 use crate::context::{Context, new_handle};
 use crate::error::{Result, error, require};
@@ -55,14 +57,16 @@ impl Driver {
 
     pub(crate) fn retain(&self, ordinal: i32) -> Result<usize> {
         let device = self.device(ordinal)?;
-        lock(&device.primary)
+        device
+            .primary
+            .lock()
             .get_or_insert_with(|| (Arc::new(Context::new(self.settings.memory)), 0))
             .1 += 1;
         Ok(device.context_handle)
     }
 
     pub(crate) fn release(&self, ordinal: i32) -> Result {
-        let mut primary = lock(&self.device(ordinal)?.primary);
+        let mut primary = self.device(ordinal)?.primary.lock();
         match &mut *primary {
             None => return Err(error!(InvalidContext, "the primary context is not retained")),
             Some((_, 1)) => *primary = None,
@@ -86,16 +90,11 @@ impl Driver {
         let device = self
             .owner_of(CURRENT.get())
             .ok_or_else(|| error!(InvalidContext, "the thread has no current context"))?;
-        let context = lock(&device.primary).as_ref().map(|(context, _)| context.clone());
+        let context = device.primary.lock().as_ref().map(|(context, _)| context.clone());
         context.ok_or_else(|| error!(ContextIsDestroyed, "the current context has been released"))
     }
 
     fn owner_of(&self, context_handle: usize) -> Option<&Device> {
         self.devices.iter().find(|device| device.context_handle == context_handle)
     }
-}
-
-/// Locks even after a panic, which its own call has already reported.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,11 +3,12 @@
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex};
 
-use crate::driver::lock;
+use parking_lot::Mutex;
+
 use crate::error::{Result, error, require};
 
 /// The entry of [`Allocation::written`] for a word whose four bytes are all written.
@@ -153,12 +154,12 @@ impl Memory {
     }
 
     pub(crate) fn available(&self) -> usize {
-        self.capacity - lock(&self.table).device_bytes
+        self.capacity - self.table.lock().device_bytes
     }
 
     pub(crate) fn allocate(&self, bytes: usize, kind: Kind) -> Result<Arc<Allocation>> {
         require!(bytes > 0, InvalidValue, "an allocation cannot be empty");
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let available = self.capacity - table.device_bytes;
         let fits = kind != Kind::Device || bytes <= available;
         require!(fits, OutOfMemory, "out of memory: {bytes} bytes wanted, {available} free");
@@ -175,7 +176,7 @@ impl Memory {
     }
 
     pub(crate) fn free_device(&self, address: u64) -> Result {
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let bytes = table
             .by_address
             .get(&address)
@@ -188,7 +189,7 @@ impl Memory {
     }
 
     pub(crate) fn free_pinned(&self, host_address: usize) -> Result {
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let allocation = table.pinned_by_host_address.remove(&host_address).ok_or_else(|| {
             error!(InvalidValue, "{host_address:#x} is not a live pinned allocation")
         })?;
@@ -198,7 +199,7 @@ impl Memory {
 
     /// The allocation that an address is in, or has run off the end of.
     pub(crate) fn near(&self, address: u64) -> Result<Arc<Allocation>> {
-        let found = lock(&self.table).by_address.get(&(address - address % SPACING)).cloned();
+        let found = self.table.lock().by_address.get(&(address - address % SPACING)).cloned();
         found.ok_or_else(|| {
             let was_issued = (FIRST_ADDRESS..NEXT_ADDRESS.load(Relaxed)).contains(&address);
             if was_issued && address % SPACING < SPACING / 2 {
@@ -232,7 +233,7 @@ impl Memory {
 
     /// The device's address for a byte of pinned memory.
     pub(crate) fn pinned_address(&self, host_address: usize) -> Option<u64> {
-        let table = lock(&self.table);
+        let table = self.table.lock();
         let (start, allocation) =
             table.pinned_by_host_address.range(..=host_address).next_back()?;
         let offset = host_address - start;

@@ -99,7 +99,7 @@ impl Conform {
             return self.suite(plugins.registry()?).run_with_progress(progress);
         }
         let program =
-            std::env::current_exe().map_err(|error| Error::io(Path::new("isobit"), error))?;
+            std::env::current_exe().map_err(|error| Error::file(Path::new("isobit"), error))?;
         let worker = || {
             let mut command = Command::new(&program);
             command.args(["conform", "--worker"]).args(std::env::args_os().skip(2));

@@ -2,7 +2,7 @@
 //!
 //! Each runs as given and again repeated along a new first axis, since small inputs miss fast paths.
 
-use isobit_core::{Attrs, DType, ErrorKind, Graph, Result, Tensor};
+use isobit_core::{Attrs, DType, Error, Graph, Reason, Result, Tensor};
 use isobit_ops::Ops;
 use isobit_ops::host::RopeTable;
 use isobit_runtime::Device;
@@ -254,6 +254,10 @@ fn check_aliasing(device: &Device) -> Verdict {
     Ok(())
 }
 
+fn names_index(error: &Error, expected: i32) -> bool {
+    matches!(error.reason(), Some(Reason::IndexOutOfRange { index, .. }) if *index == i64::from(expected))
+}
+
 /// An index out of range is an error, whether it is given or computed on the device.
 fn check_indices(device: &Device) -> Verdict {
     for (index, computed) in [(-4, false), (3, false), (-4, true), (3, true), (i32::MAX, true)] {
@@ -264,9 +268,7 @@ fn check_indices(device: &Device) -> Verdict {
         let rows = g.gather(table, ids)?;
         g.output("rows", rows)?;
         match device.compile(&g)?.run(&[("ids", &i(&[2], &[0, index])?)]) {
-            Err(error)
-                if error.kind() == ErrorKind::Invalid
-                    && error.to_string().contains(&format!("index {index} ")) => {}
+            Err(error) if names_index(&error, index) => {}
             other => {
                 return Err(Miss::Failed(
                     "an index out of range",

@@ -6,10 +6,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use isobit_core::{Error, ErrorKind, Grade, Registry, Result};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{Progress, Run, Suite, Task, run_all};
@@ -170,7 +170,7 @@ impl Suite {
             };
         let mut outcomes = received(outcomes);
         let culprits = Mutex::new(Vec::<Doing>::new());
-        let culprits = || culprits.lock().unwrap_or_else(PoisonError::into_inner);
+        let culprits = || culprits.lock();
         let perform = |task: &Task| {
             let mut failures = Vec::new();
             loop {

@@ -124,7 +124,7 @@ impl EnergyModel {
         let text = crate::small_file::read(path).map_err(|error| {
             Error::io(path, format_args!("cannot read the energy model: {error}"))
         })?;
-        Self::from_json(&text).map_err(|error| error.about(path.display()))
+        Self::from_json(&text).map_err(|error| error.in_file(path))
     }
 
     /// Parses what [`Self::to_json`] writes. Whatever is left out keeps its default.

@@ -2,13 +2,14 @@
 //! every wrap. Nobody waits for that thread unless they ask for the period.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use isobit_core::{Error, Result};
+use parking_lot::Mutex;
 
 use crate::zone::{Role, Tally, Zone};
-use crate::{Joules, Part, Source, lock, unavailable};
+use crate::{Joules, Part, Source, unavailable};
 
 /// A window's ends may each miss a period, so this many keep the error near 2%.
 pub(crate) const PERIODS: u32 = 50;
@@ -88,7 +89,7 @@ impl Gauge {
 
     /// The names of the zones that are added, and whether any is a model's output.
     pub(crate) fn describe(&self) -> (Vec<String>, bool) {
-        let zones = lock(&self.shared.zones);
+        let zones = self.shared.zones.lock();
         let added = || {
             zones.iter().filter(|zone| {
                 zone.role == Role::Needed
@@ -118,7 +119,7 @@ impl Gauge {
             )));
         }
         let mut found = Found { parts: Vec::new(), apart: Vec::new() };
-        for (zone, (start, end)) in lock(&self.shared.zones).iter().zip(start.iter().zip(end)) {
+        for (zone, (start, end)) in self.shared.zones.lock().iter().zip(start.iter().zip(end)) {
             let (name, gained) =
                 (zone.counter.name(), end.microjoules.wrapping_sub(start.microjoules));
             let source =
@@ -143,7 +144,7 @@ impl Gauge {
 
 impl Shared {
     fn poll(&self) -> Vec<Tally> {
-        let mut zones = lock(&self.zones);
+        let mut zones = self.zones.lock();
         zones.iter_mut().for_each(|zone| zone.poll(self.kind));
         zones.iter().map(|zone| zone.tally).collect()
     }
@@ -162,7 +163,7 @@ impl Shared {
                 steps.push(std::mem::replace(&mut since, Instant::now()).elapsed());
                 last = tally;
             } else if waited > self.kind.patience && tally.faults > last.faults {
-                return Err(unavailable(&lock(&self.zones)[0].fault));
+                return Err(unavailable(&self.zones.lock()[0].fault));
             }
         }
         // The first wait began part-way through a period.

@@ -29,11 +29,6 @@ pub use meter::{Meter, Window};
 pub use options::MeterOptions;
 pub use status::MeterStatus;
 
-/// Locks a mutex whose contents stay whole even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
 fn unavailable(reason: impl Into<String>) -> isobit_core::Error {
     isobit_core::Error::new(isobit_core::ErrorKind::Unavailable, reason)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::{
@@ -10,10 +10,11 @@ use isobit_core::{
     Tensor, TensorType,
 };
 use isobit_energy::{Meter, MeterOptions};
+use parking_lot::Mutex;
 
 use crate::recording::Logs;
 use crate::region::Region;
-use crate::{CompileOptions, Program, lock};
+use crate::{CompileOptions, Program};
 
 /// A device that graphs are compiled for. Clones share its threads and its packed constants.
 #[derive(Clone)]
@@ -105,7 +106,7 @@ impl Device {
 
     /// The meter of its traces and recordings. Unless one was set, the first call opens the default.
     pub fn meter(&self) -> Result<Meter> {
-        let mut meter = lock(&self.0.meter);
+        let mut meter = self.0.meter.lock();
         let open = || Meter::open(&self.info(), &MeterOptions::new());
         let found = meter.take().map_or_else(open, Ok)?;
         Ok(meter.insert(found).clone())
@@ -114,7 +115,7 @@ impl Device {
     /// Opens its meter afresh, with these options.
     pub fn open_meter(&self, options: &MeterOptions) -> Result<Meter> {
         let meter = Meter::open(&self.info(), options)?;
-        Ok(lock(&self.0.meter).insert(meter).clone())
+        Ok(self.0.meter.lock().insert(meter).clone())
     }
 
     /// Compiles a graph with exact kernels, and packs its constants.
@@ -180,7 +181,7 @@ impl Device {
         }
 
         let key = (constant.id(), layout.map(|layout| (layout.key(), ty.clone())));
-        let mut constants = lock(&self.0.constants);
+        let mut constants = self.0.constants.lock();
         if let Some(buffer) = constants.packed.get(&key).and_then(Weak::upgrade) {
             return Ok(Region { buffer, band, len });
         }

@@ -39,8 +39,3 @@ pub use program::Program;
 pub use recording::{Detail, Recording};
 pub use state::State;
 pub use trace::{NodeTrace, Trace};
-
-/// Locks a mutex whose contents stay whole even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

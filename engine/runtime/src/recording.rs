@@ -1,13 +1,14 @@
 //! Recording the steps that a device runs, whoever starts them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use isobit_core::{Result, RunContext};
 use isobit_energy::{Activity, Meter, Window};
+use parking_lot::Mutex;
 
 use crate::profile::{Launches, Log, StepLog};
-use crate::{Device, Instance, Profile, lock};
+use crate::{Device, Instance, Profile};
 
 /// How much a [`Recording`] keeps. Each keeps what those before it do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,15 +38,15 @@ impl Device {
     pub fn record(&self, detail: Detail) -> Result<Recording> {
         let meter = self.meter()?;
         let (window, log) = (meter.start(), Arc::new(Mutex::new(Log::new(detail))));
-        lock(self.logs()).push(log.clone());
+        self.logs().lock().push(log.clone());
         Ok(Recording { device: self.clone(), meter, window, log })
     }
 
     /// Adds to its recordings a step that was run by other means than an [`Instance`].
     #[doc(hidden)]
     pub fn note_step(&self, time: Duration, cost: isobit_core::Cost) {
-        for log in lock(self.logs()).iter() {
-            let mut log = lock(log);
+        for log in self.logs().lock().iter() {
+            let mut log = log.lock();
             log.activity += Activity::new(time, cost);
             log.count += 1;
         }
@@ -60,14 +61,14 @@ impl Recording {
 
     /// Ends it.
     pub fn finish(self) -> Profile {
-        let log = std::mem::replace(&mut *lock(&self.log), Log::new(Detail::Totals));
+        let log = std::mem::replace(&mut *self.log.lock(), Log::new(Detail::Totals));
         Profile::new(self.window.energy(log.activity), log, &self.meter, self.device.to_string())
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        lock(self.device.logs()).retain(|log| !Arc::ptr_eq(log, &self.log));
+        self.device.logs().lock().retain(|log| !Arc::ptr_eq(log, &self.log));
     }
 }
 
@@ -81,7 +82,7 @@ impl Instance {
     /// Runs a step and adds it to the device's recordings, and to `own`.
     pub(crate) fn run_recorded(&mut self, own: Option<&mut Log>) -> Result<()> {
         let device = self.program.0.device.clone();
-        let wanted = lock(device.logs()).iter().map(|log| lock(log).detail).max();
+        let wanted = device.logs().lock().iter().map(|log| log.lock().detail).max();
         let Some(detail) = wanted.max(own.as_ref().map(|log| log.detail)) else {
             return self.run(&mut RunContext::default());
         };
@@ -98,7 +99,7 @@ impl Instance {
         let activity = Activity::new(start.elapsed(), cost);
         let step = StepLog { program: self.program.clone(), start, activity, launches };
         own.into_iter().for_each(|log| log.add(&step));
-        lock(device.logs()).iter().for_each(|log| lock(log).add(&step));
+        device.logs().lock().iter().for_each(|log| log.lock().add(&step));
         Ok(())
     }
 }

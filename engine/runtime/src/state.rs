@@ -1,13 +1,14 @@
 //! Tensors that stay on a device between steps.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use isobit_core::{Error, Graph, Result, Source, Tensor, TensorType, Usage, ensure};
+use parking_lot::{Mutex, MutexGuard};
 
+use crate::Device;
 use crate::region::Region;
-use crate::{Device, lock};
 
 /// Named tensors on a device, such as a KV cache or trained weights. Clones share them.
 ///
@@ -49,7 +50,7 @@ impl State {
 
     /// The names of its tensors, sorted.
     pub fn names(&self) -> Vec<String> {
-        let names = |layer: &Arc<Layer>| lock(&layer.tensors).keys().cloned().collect::<Vec<_>>();
+        let names = |layer: &Arc<Layer>| layer.tensors.lock().keys().cloned().collect::<Vec<_>>();
         let mut names: Vec<_> = self.base.iter().chain([&self.own]).flat_map(names).collect();
         names.sort();
         names.dedup();
@@ -58,12 +59,12 @@ impl State {
 
     /// The type of a tensor.
     pub fn ty(&self, name: &str) -> Result<TensorType> {
-        Ok(find(&lock(&self.layer(name).tensors), name)?.0.clone())
+        Ok(find(&self.layer(name).tensors.lock(), name)?.0.clone())
     }
 
     /// Copies a tensor from the device.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let tensors = lock(&self.layer(name).tensors);
+        let tensors = self.layer(name).tensors.lock();
         let (ty, region) = find(&tensors, name)?;
         // SAFETY: the lock is held.
         unsafe { region.tensor(ty) }
@@ -77,7 +78,7 @@ impl State {
     /// [`Self::set`], adding the tensor if the name is new, as it is before a program is bound.
     pub fn insert(&self, name: &str, tensor: &Tensor) -> Result<()> {
         let layer = self.layer(name);
-        let mut tensors = lock(&layer.tensors);
+        let mut tensors = layer.tensors.lock();
         let region = self.region_in(&mut tensors, name, tensor.ty())?;
         layer.revision.fetch_add(1, Ordering::SeqCst);
         // SAFETY: the lock is held.
@@ -98,12 +99,12 @@ impl State {
 
     /// The layer that has a name, or that would get it.
     fn layer(&self, name: &str) -> &Arc<Layer> {
-        let has = |layer: &Layer| lock(&layer.tensors).contains_key(name);
+        let has = |layer: &Layer| layer.tensors.lock().contains_key(name);
         self.base.as_ref().filter(|base| has(base) && !has(&self.own)).unwrap_or(&self.own)
     }
 
     pub(crate) fn region(&self, name: &str, ty: &TensorType) -> Result<Region> {
-        self.region_in(&mut lock(&self.layer(name).tensors), name, ty)
+        self.region_in(&mut self.layer(name).tensors.lock(), name, ty)
     }
 
     fn region_in(&self, tensors: &mut Tensors, name: &str, ty: &TensorType) -> Result<Region> {
@@ -133,7 +134,7 @@ impl State {
     pub(crate) fn lock_for_step(&self, changes: Changes) -> [Option<MutexGuard<'_, Tensors>>; 2] {
         [0, 1].map(|i| {
             let layer = [self.base.as_ref(), Some(&self.own)][i]?;
-            let tensors = lock(&layer.tensors);
+            let tensors = layer.tensors.lock();
             layer.revision.fetch_add(changes.0[i].into(), Ordering::SeqCst);
             Some(tensors)
         })

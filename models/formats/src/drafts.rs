@@ -66,7 +66,7 @@ fn draft_for(path: &Path) -> Result<(Temporary, File)> {
     }
     Temporary::beside(path, |path| File::create_new(path)).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => Error::io(path, "its folder does not exist"),
-        _ => Error::io(path, error),
+        _ => Error::file(path, error),
     })
 }
 
@@ -79,7 +79,7 @@ impl Drafts {
         path: &Path,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
-        let failed = |error: io::Error| error.downcast().unwrap_or_else(|io| Error::io(path, io));
+        let failed = |error: io::Error| error.downcast().unwrap_or_else(|io| Error::file(path, io));
         let fill = |file: &File| {
             let mut writer = BufWriter::new(file);
             fill(&mut writer).and_then(|()| writer.flush())
@@ -107,7 +107,7 @@ impl Drafts {
     pub fn contents(&mut self, folder: &Path) -> Result<PathBuf> {
         self.folder(folder)?;
         let made = Temporary::beside(&folder.join("isobit"), |path| std::fs::create_dir(path));
-        let (draft, ()) = made.map_err(|error| Error::io(folder, error))?;
+        let (draft, ()) = made.map_err(|error| Error::file(folder, error))?;
         let path = draft.path().into();
         self.rename(draft.path(), folder);
         self.drafts.push(draft);
@@ -138,13 +138,13 @@ impl Drafts {
 /// Removes a file, if it exists.
 pub fn remove(path: &Path) -> Result<()> {
     match std::fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::io(path, error)),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::file(path, error)),
         _ => Ok(()),
     }
 }
 
 fn merge(from: &Path, to: &Path) -> Result<()> {
-    let failed = |error| Error::io(to, error);
+    let failed = |error| Error::file(to, error);
     if !(from.is_dir() && to.is_dir()) {
         return std::fs::rename(from, to).map_err(failed);
     }

@@ -10,7 +10,7 @@ use isobit_core::{Error, Result};
 ///
 /// `kind` says what it should hold, such as "a receipt".
 pub fn read(path: &Path, limit: u64, kind: &str) -> Result<Vec<u8>> {
-    let failed = |error| Error::io(path, error);
+    let failed = |error| Error::file(path, error);
     let file = File::open(path).map_err(failed)?;
     if file.metadata().map_err(failed)?.len() > limit {
         return Err(too_large(path, limit, kind));
@@ -37,7 +37,7 @@ pub fn read_up_to(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
 ///
 /// This is for a file that is found in a folder, where a pipe would wait for a writer that never comes.
 pub fn open_regular(path: &Path, limit: u64, kind: &str) -> Result<(File, u64)> {
-    let failed = |error: io::Error| Error::io(path, error.kind());
+    let failed = |error: io::Error| Error::file(path, error);
     let metadata = path.metadata().map_err(failed)?;
     if !metadata.is_file() {
         return Err(Error::io(path, format_args!("is not a regular file, as {kind} must be")));

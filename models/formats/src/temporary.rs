@@ -3,9 +3,9 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use isobit_core::{Error, Result};
+use parking_lot::{Mutex, MutexGuard};
 
 const SUFFIX: &str = ".partial";
 const RANDOM_LEN: usize = 6;
@@ -16,7 +16,7 @@ type Entry = (PathBuf, fn(&Path));
 /// Oldest first. Whoever holds the lock cannot be cut short by [`abandon`].
 pub(crate) fn live() -> MutexGuard<'static, Vec<Entry>> {
     static LIVE: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
+    LIVE.lock()
 }
 
 /// Removes all that is unfinished, for a process that is about to end. Any thread that goes on writing waits for ever.
@@ -54,7 +54,7 @@ impl Temporary {
     pub fn folder() -> Result<Self> {
         let mut live = live();
         let folder =
-            tempfile::tempdir().map_err(|error| Error::io(&std::env::temp_dir(), error))?;
+            tempfile::tempdir().map_err(|error| Error::file(&std::env::temp_dir(), error))?;
         let path = folder.keep();
         live.push((path.clone(), remove_all));
         Ok(Self { path, _handle: None })
@@ -124,7 +124,7 @@ pub struct NewFolder(Vec<PathBuf>);
 impl NewFolder {
     /// Creates whatever is missing of `path`.
     pub fn create(path: &Path) -> Result<Self> {
-        let failed = |error| Error::io(path, error);
+        let failed = |error| Error::file(path, error);
         let whole = std::path::absolute(path).map_err(failed)?;
         if whole.exists() && !whole.is_dir() {
             return Err(Error::io(path, "is a file; give a folder"));

@@ -141,7 +141,7 @@ impl Settings {
 
 impl Config {
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
-        let about = |file| move |error: Error| error.about(folder.path(file).display());
+        let about = |file| move |error: Error| error.in_file(&folder.path(file));
         if folder.has(folder::ADAPTER_CONFIG) {
             return Err(about(folder::ADAPTER_CONFIG)(Error::unsupported(
                 "an adapter is not supported; merge it into its base model, as PEFT's `merge_and_unload` does",

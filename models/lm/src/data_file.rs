@@ -4,9 +4,10 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use isobit_core::{Constant, Error, Hash, Hasher, Result, Tensor, TensorType};
+use parking_lot::Mutex;
 
 use crate::file_stamp::FileStamp;
 use crate::folder::{invalid, refuse_lfs_stub, unreadable};
@@ -22,7 +23,7 @@ pub(crate) struct DataFile {
 
 impl DataFile {
     pub(crate) fn open(path: &Path) -> Result<Arc<Self>> {
-        let failed = |error| unreadable(path, &error);
+        let failed = |error| unreadable(path, error);
         if !path.metadata().map_err(failed)?.is_file() {
             return Err(invalid(path, "is not a regular file"));
         }
@@ -73,8 +74,8 @@ impl DataFile {
         /// A harmless change, such as a rename, costs one more attempt.
         const ATTEMPTS: usize = 4;
         self.expect(offset.saturating_add(bytes.len() as u64))?;
-        let failed = |error| Error::io(&self.path, error);
-        let (file, known) = &mut *self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let failed = |error| Error::file(&self.path, error);
+        let (file, known) = &mut *self.file.lock();
         for _ in 0..ATTEMPTS {
             let result = read_at(file, offset, bytes);
             // The stamp is taken after the read, so that it shows any write that the read saw.

@@ -101,7 +101,7 @@ impl Folder {
         if let Some(held) = &self.held {
             return held.get(file).cloned().ok_or_else(|| Error::io(&path, "is missing"));
         }
-        crate::input::decode(self.bytes(file)?).map_err(|error| error.about(path.display()))
+        crate::input::decode(self.bytes(file)?).map_err(|error| error.in_file(&path))
     }
 
     pub(crate) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
@@ -124,13 +124,15 @@ pub(crate) fn invalid(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{}: {problem}", path.display()))
 }
 
-pub(crate) fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+pub(crate) fn unreadable(path: &Path, error: std::io::Error) -> Error {
     match error.kind() {
-        std::io::ErrorKind::NotFound => {
-            Error::io(path, "is missing; copy or download the whole model folder")
-        }
-        _ => Error::io(path, error),
+        std::io::ErrorKind::NotFound => missing(path).with_source(error),
+        _ => Error::file(path, error),
     }
+}
+
+pub(crate) fn missing(path: &Path) -> Error {
+    Error::not_found(path, "is missing; copy or download the whole model folder")
 }
 
 pub(crate) fn refuse_lfs_stub(path: &Path, start: &[u8]) -> Result<()> {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use isobit_core::{Error, Graph, Result, Tensor, ensure};
 use isobit_ops::Sampling;
 use isobit_runtime::{CompileOptions, Device, Program};
+use parking_lot::Mutex;
 
 use crate::chat::Templates;
 use crate::conversation::PREFILL_CHUNK;
@@ -190,7 +191,7 @@ impl Model {
 
     /// The bounded kernels in any program that it has compiled so far. With none, its results are the reference's.
     pub fn bounded_kernels(&self) -> Vec<String> {
-        self.loaded.bounded.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        self.loaded.bounded.lock().iter().cloned().collect()
     }
 
     pub(crate) fn network(&self) -> &Network {
@@ -220,11 +221,7 @@ impl Model {
 
     pub(crate) fn compile(&self, graph: &Graph) -> Result<Program> {
         let program = self.loaded.device.compile_with(graph, &self.loaded.compile)?;
-        self.loaded
-            .bounded
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .extend(program.plan().bounded_kernels());
+        self.loaded.bounded.lock().extend(program.plan().bounded_kernels());
         Ok(program)
     }
 
@@ -242,12 +239,7 @@ impl Model {
             }
             None => self.compile(&step::graph(&self.loaded.network, self.context(), tokens, head)?),
         };
-        self.loaded
-            .programs
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get_or((tokens, head.clone()), compile)
-            .cloned()
+        self.loaded.programs.lock().get_or((tokens, head.clone()), compile).cloned()
     }
 
     pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {

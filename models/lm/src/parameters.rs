@@ -1,10 +1,10 @@
 //! A model's tensors by name, as graphs take them.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use isobit_core::{Constant, DType, Graph, Result, Tensor, Value, ensure};
 use isobit_runtime::State;
+use parking_lot::Mutex;
 
 use crate::weights::Weights;
 
@@ -15,10 +15,6 @@ pub(crate) enum Parameters {
     Live(State, Vec<String>),
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Parameters {
     pub(crate) fn fixed(weights: Box<dyn Weights>) -> Self {
         Self::Fixed(weights, Mutex::default())
@@ -26,7 +22,7 @@ impl Parameters {
 
     pub(crate) fn value(&self, g: &mut Graph, name: &str, shape: &[usize]) -> Result<Value> {
         let (weights, mut fetched) = match self {
-            Self::Fixed(weights, fetched) => (weights, lock(fetched)),
+            Self::Fixed(weights, fetched) => (weights, fetched.lock()),
             Self::Live(state, _) => {
                 // State goes by name, so a second model would silently be the first.
                 ensure!(
@@ -55,7 +51,7 @@ impl Parameters {
     /// The sorted names of those that a graph has asked for.
     pub(crate) fn names(&self) -> Vec<String> {
         match self {
-            Self::Fixed(_, fetched) => lock(fetched).keys().cloned().collect(),
+            Self::Fixed(_, fetched) => fetched.lock().keys().cloned().collect(),
             Self::Live(_, names) => names.clone(),
         }
     }
@@ -63,7 +59,7 @@ impl Parameters {
     /// The shape of one of [`Self::names`], as it was asked for.
     pub(crate) fn shape(&self, name: &str) -> Result<Vec<usize>> {
         let mut shape = match self {
-            Self::Fixed(_, fetched) => lock(fetched)[name].ty().shape().to_vec(),
+            Self::Fixed(_, fetched) => fetched.lock()[name].ty().shape().to_vec(),
             Self::Live(state, _) => state.ty(name)?.shape().to_vec(),
         };
         if self.is_turned(name) {
@@ -75,7 +71,7 @@ impl Parameters {
     /// One of [`Self::names`], in f32 and in that shape.
     pub(crate) fn widened(&self, name: &str) -> Result<Tensor> {
         let constant = match self {
-            Self::Fixed(_, fetched) => lock(fetched)[name].clone(),
+            Self::Fixed(_, fetched) => fetched.lock()[name].clone(),
             Self::Live(state, _) => return state.get(name),
         };
         let tensor = constant.load()?.to_dtype(DType::F32)?;

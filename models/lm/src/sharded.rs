@@ -2,12 +2,12 @@
 //! samples from their logits.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use isobit_backend_ane::{Chain, ChainInput, Decoder};
 use isobit_core::{Cost, Error, OpKind, Result, Tensor, ensure};
 use isobit_formats::{Drafts, Temporary};
 use isobit_runtime::{CompileOptions, Device};
+use parking_lot::Mutex;
 
 use crate::network::Network;
 use crate::step::{self, Head};
@@ -102,8 +102,7 @@ impl Sharded {
         start: usize,
         rows: usize,
     ) -> Result<Tensor> {
-        let fresh =
-            || self.chain.lock().unwrap_or_else(PoisonError::into_inner).fresh().map(Sequence);
+        let fresh = || self.chain.lock().fresh().map(Sequence);
         // After an error the conversation starts again, and so does its cache.
         let own = sequence.take().map_or_else(fresh, Ok)?;
         let (Sequence(mut chain), mut logits) = (own, Vec::new());

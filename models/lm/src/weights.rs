@@ -154,7 +154,7 @@ impl Weights for Safetensors {
             );
             if dtype == DType::I32 { Err(unsupported(name, "I32")) } else { Ok(constant) }
         });
-        checked.map_err(|error| error.about(shard.file.path().display()))
+        checked.map_err(|error| error.in_file(shard.file.path()))
     }
 }
 
@@ -162,7 +162,7 @@ impl Weights for Safetensors {
 fn are_equal(a: (&str, &Shard), b: (&str, &Shard)) -> Result<bool> {
     const PIECE: usize = 1 << 18;
     let locate = |(name, shard): (&str, &Shard)| {
-        shard.locate(name).map_err(|error| error.about(shard.file.path().display()))
+        shard.locate(name).map_err(|error| error.in_file(shard.file.path()))
     };
     let places = [locate(a)?, locate(b)?];
     if places[0].0.shape() != places[1].0.shape() {
@@ -224,7 +224,7 @@ impl Shard {
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.constant(name).map_err(|error| error.about(self.file.path().display()))?.load()
+        self.constant(name).map_err(|error| error.in_file(self.file.path()))?.load()
     }
 
     fn constant(&self, name: &str) -> Result<Constant> {

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use super::{Out, give};
-use crate::driver::{Driver, lock};
+use crate::driver::Driver;
 use crate::error::{Code, Error, Result, error};
 
 static LATEST_IN_PROCESS: Mutex<BTreeMap<Code, String>> = Mutex::new(BTreeMap::new());
@@ -31,7 +32,7 @@ pub(super) fn call(name: &str, body: impl FnOnce() -> Result) -> u32 {
     };
     // A thread that is ending falls back on the process's record.
     _ = LATEST_IN_THREAD.try_with(|latest| latest.borrow_mut().insert(code, detail.clone()));
-    lock(&LATEST_IN_PROCESS).insert(code, detail);
+    LATEST_IN_PROCESS.lock().insert(code, detail);
     code as u32
 }
 
@@ -40,11 +41,11 @@ fn latest_detail(code: Code) -> &'static CStr {
     static GIVEN: Mutex<BTreeSet<&CStr>> = Mutex::new(BTreeSet::new());
 
     let own = LATEST_IN_THREAD.try_with(|latest| latest.borrow().get(&code).cloned());
-    let detail = own.ok().flatten().or_else(|| lock(&LATEST_IN_PROCESS).get(&code).cloned());
+    let detail = own.ok().flatten().or_else(|| LATEST_IN_PROCESS.lock().get(&code).cloned());
     let Some(detail) = detail.and_then(|detail| CString::new(detail).ok()) else {
         return code.name();
     };
-    let mut given = lock(&GIVEN);
+    let mut given = GIVEN.lock();
     let kept = given
         .get(detail.as_c_str())
         .copied()

@@ -3,9 +3,9 @@
 use std::ffi::{CStr, CString, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use isobit_cuda_emulator::*;
+use parking_lot::{Mutex, MutexGuard};
 
 /// Calls a driver function. An argument `_` is the pointer for a result, which this gives.
 macro_rules! call {
@@ -75,7 +75,7 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub(crate) fn new() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let turn = TURN.lock();
         call!(cuInit(0)).unwrap();
         let context = call!(cuDevicePrimaryCtxRetain(_, 0)).unwrap();
         call!(cuCtxSetCurrent(context)).unwrap();

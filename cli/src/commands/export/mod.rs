@@ -115,7 +115,7 @@ impl Export {
             let path = draft.join(name);
             std::fs::create_dir_all(path.parent().unwrap_or(&draft))
                 .and_then(|()| std::fs::write(&path, bytes))
-                .map_err(|error| Error::io(&self.output.join(name), error))?;
+                .map_err(|error| Error::file(&self.output.join(name), error))?;
         }
         for path in stale {
             drafts.remove(path);

@@ -94,7 +94,7 @@ fn read_lines(path: &Path) -> Result<Receiver<Line>> {
     let input: Box<dyn Read + Send> = if path == "-" {
         Box::new(std::io::stdin())
     } else {
-        Box::new(std::fs::File::open(path).map_err(|error| Error::io(path, error))?)
+        Box::new(std::fs::File::open(path).map_err(|error| Error::file(path, error))?)
     };
     let (sender, receiver) = mpsc::sync_channel(8);
     let name = path.display().to_string();
@@ -113,7 +113,7 @@ fn read_lines(path: &Path) -> Result<Receiver<Line>> {
             }
         }
     };
-    std::thread::Builder::new().spawn(read).map_err(|error| Error::io(path, error))?;
+    std::thread::Builder::new().spawn(read).map_err(|error| Error::file(path, error))?;
     Ok(receiver)
 }
 

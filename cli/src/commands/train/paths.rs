@@ -56,7 +56,7 @@ impl Train {
 
     /// Finds a path that would fail, or lose something, before the work starts. The output must be claimed first.
     pub(super) fn check_paths(&self) -> Result<()> {
-        self.data.metadata().map_err(|error| Error::io(&self.data, error.kind()))?;
+        self.data.metadata().map_err(|error| Error::file(&self.data, error))?;
         for (flag, path) in [
             ("--stats", self.stats.as_deref()),
             ("--receipt", self.receipt.as_deref()),

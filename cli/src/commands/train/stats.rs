@@ -55,7 +55,7 @@ impl StatsLog {
     /// Keeps the lines of the steps with these `losses`. Those after them are about to be computed again.
     pub(super) fn open(path: &Path, losses: &[f32], replace: Replace) -> Result<Self> {
         let path = OutputFile::new(path)?.path().to_path_buf();
-        let failed = |error: io::Error| Error::io(&path, error);
+        let failed = |error: io::Error| Error::file(&path, error);
         if is_stream(&path) {
             let file = File::options().append(true).open(&path).map_err(failed)?;
             return Ok(Self { path, file, state: State::Stream });
@@ -98,7 +98,7 @@ impl StatsLog {
     /// Starts the `next` file with the first `kept` bytes of the log.
     fn open_next(path: PathBuf, mut old: File, kept: u64) -> Result<Self> {
         let next = beside(&path, NEXT);
-        let failed = |error: io::Error| Error::io(&next, error);
+        let failed = |error: io::Error| Error::file(&next, error);
         interrupt::remove_on_ctrl_c(&next);
         let mut file = open_locked(&next)?;
         // A private log stays private. Some file systems have no permissions to keep.
@@ -122,7 +122,7 @@ impl StatsLog {
         }
         drafts.remove(&beside(&self.path, UNSAVED));
         self.state = State::Saved;
-        self.file.sync_data().map_err(|error| Error::io(&self.path, error))
+        self.file.sync_data().map_err(|error| Error::file(&self.path, error))
     }
 
     /// Keeps the next run from replacing the log of one that diverged, since it shows why.
@@ -156,7 +156,7 @@ impl StatsLog {
         self.file.write_all(format!("{line}\n").as_bytes()).map_err(|error| {
             // A full disk may have taken part of the line.
             let _ = whole.and_then(|before| self.file.set_len(before.len()));
-            Error::io(&self.path, error)
+            Error::file(&self.path, error)
         })
     }
 }
@@ -169,7 +169,7 @@ fn beside(log: &Path, suffix: &str) -> PathBuf {
 
 fn open_locked(path: &Path) -> Result<File> {
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
-    let file = file.map_err(|error| Error::io(path, error))?;
+    let file = file.map_err(|error| Error::file(path, error))?;
     // On Windows a lock would also bar those who only read the log.
     if cfg!(unix) && matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
         return Err(Error::io(path, "another run is writing this log; give --stats another file"));
@@ -181,7 +181,7 @@ fn open_locked(path: &Path) -> Result<File> {
 /// place, the file is that checkpoint's log, so it is renamed to `log` and returned.
 fn recover_next(log: &Path, losses: &[f32]) -> Result<Option<File>> {
     let next = beside(log, NEXT);
-    let failed = |error: io::Error| Error::io(&next, error);
+    let failed = |error: io::Error| Error::file(&next, error);
     if next.is_file() {
         let mut file = open_locked(&next)?;
         let logged = Logged::read(&file, losses).map_err(failed)?;

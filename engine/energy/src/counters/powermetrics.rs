@@ -4,14 +4,15 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use isobit_core::{EnergyCounter, Result};
+use parking_lot::Mutex;
 
 use crate::gauge::{Gauge, Kind};
 use crate::zone::{Role, Zone};
-use crate::{Processor, lock, unavailable};
+use crate::{Processor, unavailable};
 
 const ARGUMENTS: [&str; 6] = ["--samplers", "cpu_power,gpu_power", "-i", "100", "-b", "1"];
 const REMEDY: &str = "keep `sudo powermetrics --samplers cpu_power,gpu_power -i 100 -b 1 -o FILE` running, \
@@ -90,7 +91,7 @@ struct Counter {
 fn drain(mut from: impl Read, parser: &Mutex<Parser>) {
     let mut bytes = [0; 4096];
     while let Ok(count @ 1..) = from.read(&mut bytes) {
-        lock(parser).feed(&bytes[..count]);
+        parser.lock().feed(&bytes[..count]);
     }
 }
 
@@ -104,7 +105,7 @@ impl EnergyCounter for Counter {
     }
 
     fn read(&self) -> Result<u64> {
-        match &mut *lock(&self.feed) {
+        match &mut *self.feed.lock() {
             Feed::File(file) => {
                 if file.stream_position().ok() > file.metadata().ok().map(|about| about.len()) {
                     file.seek(SeekFrom::End(0)).map_err(remedy)?;
@@ -120,7 +121,7 @@ impl EnergyCounter for Counter {
                 }
             }
         }
-        Ok(lock(&self.parser).microjoules[self.processor as usize] as u64)
+        Ok(self.parser.lock().microjoules[self.processor as usize] as u64)
     }
 
     fn is_modelled(&self) -> bool {

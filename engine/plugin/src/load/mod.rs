@@ -43,13 +43,13 @@ impl Library {
     /// # Safety
     /// The library's code runs in this process, and must keep the rules of `isobit_plugin.h`.
     pub unsafe fn open(path: &Path) -> Result<Self> {
-        let whole = path.canonicalize().map_err(|error| Error::io(path, error.kind()))?;
+        let whole = path.canonicalize().map_err(|error| Error::file(path, error))?;
         if !whole.is_file() {
             return Err(Error::io(path, "is not a file; give a shared library"));
         }
         // SAFETY: the caller's duty.
         unsafe { entry(&whole).and_then(|table| Self::read(table, path)) }
-            .map_err(|error| error.about(path.display()))
+            .map_err(|error| error.in_file(path))
     }
 
     /// # Safety

@@ -1,9 +1,10 @@
 //! A step on a plug-in's device, and waiting for it.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use isobit_core::{Binding, Executable, Launch, Result, RunContext};
+use parking_lot::{Condvar, Mutex};
 
 use super::device::{Device, Memory};
 use super::kernel::Lowered;
@@ -39,7 +40,7 @@ unsafe extern "C" fn done(context: Opaque, status: Status, message: abi::Text) {
             from_status(status, || abi::text(message, "").unwrap_or_default()),
         )
     };
-    *completion.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
+    *completion.result.lock() = Some(result);
     completion.came.notify_one();
 }
 
@@ -99,11 +100,9 @@ impl Executable for Step {
         // SAFETY: the caller's duties are the header's promises, and `run` lasts until the wait is over.
         check(|error| unsafe { submit(self.device.table.state, self.handle, &run, error) })?;
         let Completion { result, came } = &*self.completion;
-        let waited = came
-            .wait_while(result.lock().unwrap_or_else(PoisonError::into_inner), |result| {
-                result.is_none()
-            });
-        waited.unwrap_or_else(PoisonError::into_inner).take().transpose()?;
+        let mut result = result.lock();
+        came.wait_while(&mut result, |result| result.is_none());
+        result.take().transpose()?;
         for (time, nanoseconds) in times.into_iter().flatten().zip(&mut self.nanoseconds) {
             *time = Duration::from_nanos(std::mem::take(nanoseconds));
         }

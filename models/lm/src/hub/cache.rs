@@ -164,7 +164,7 @@ impl Snapshot<'_> {
     /// Makes a file of the snapshot stand for a blob.
     pub(super) fn link(&self, file: &str, blob: &str) -> Result<()> {
         let path = self.folder.path(file);
-        let on_disk = |error| Error::io(&path, error);
+        let on_disk = |error| Error::file(&path, error);
         if path.exists() {
             return Ok(());
         }

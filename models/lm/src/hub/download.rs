@@ -34,7 +34,7 @@ pub(super) fn download(
     if snapshot.folder.path(&remote.file).exists() {
         return Ok(());
     }
-    let on_disk = |error| Error::io(&blob, error);
+    let on_disk = |error| Error::file(&blob, error);
     if blob.is_file() && !is_intact(remote, &blob).map_err(on_disk)? {
         std::fs::remove_file(&blob).map_err(on_disk)?;
     }
@@ -85,7 +85,7 @@ impl<'a> Transfer<'a> {
         path: &Path,
         on_download: Option<&'a OnDownload>,
     ) -> Result<Self> {
-        let on_disk = |error| Error::io(path, error);
+        let on_disk = |error| Error::file(path, error);
         create_parent(path).map_err(on_disk)?;
         let mut options = OpenOptions::new();
         let mut file =
@@ -108,7 +108,7 @@ impl<'a> Transfer<'a> {
     fn finish(mut self) -> Result<bool> {
         let received = self.receive();
         let Self { remote, path, file, done, overran, .. } = self;
-        let on_disk = |error| Error::io(&path, error);
+        let on_disk = |error| Error::file(&path, error);
         file.sync_all().map_err(on_disk)?;
         drop(file);
         if let Err(error) = received {
@@ -178,7 +178,7 @@ impl<'a> Transfer<'a> {
                 let problem = format!("{file} goes on past {bound}, {limit} bytes");
                 return Err(failed(format!("{problem}; check HF_ENDPOINT and the proxy")).into());
             }
-            self.file.write_all(&buffer[..read]).map_err(|error| Error::io(&self.path, error))?;
+            self.file.write_all(&buffer[..read]).map_err(|error| Error::file(&self.path, error))?;
             self.done += read as u64;
             if let Some(report) = self.on_download {
                 report(&Download { file, done: self.done, total: self.size });
@@ -207,7 +207,7 @@ impl<'a> Transfer<'a> {
     fn restart(&mut self) -> Result<()> {
         self.done = 0;
         let emptied = self.file.set_len(0).and_then(|()| self.file.rewind());
-        emptied.map_err(|error| Error::io(&self.path, error))
+        emptied.map_err(|error| Error::file(&self.path, error))
     }
 
     fn interrupted(&self, cause: &str) -> Failure {

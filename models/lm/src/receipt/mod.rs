@@ -200,8 +200,8 @@ impl Receipt {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = isobit_formats::read(path, MAX_BYTES, "a receipt")?;
-        let text = crate::input::decode(bytes).map_err(|error| error.about(path.display()))?;
-        Self::from_json(&text).map_err(|error| error.about(path.display()))
+        let text = crate::input::decode(bytes).map_err(|error| error.in_file(path))?;
+        Self::from_json(&text).map_err(|error| error.in_file(path))
     }
 
     /// Writes a file, whole or not at all.

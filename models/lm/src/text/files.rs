@@ -34,13 +34,10 @@ pub(super) fn read(folder: &Folder, class: Class) -> Result<tokenizers::Tokenize
             folder::TOKENIZER
         )));
     } else {
-        return Err(folder::unreadable(
-            &folder.path(folder::TOKENIZER),
-            &std::io::ErrorKind::NotFound.into(),
-        ));
+        return Err(folder::missing(&folder.path(folder::TOKENIZER)));
     };
     let path = folder.path(file);
-    let about = |error: Error| error.about(path.display());
+    let about = |error: Error| error.in_file(&path);
     let outline: Outline = folder::parse(&path, &text)?;
     outline.check().map_err(about)?;
     let mut tokenizer: tokenizers::Tokenizer =

@@ -62,7 +62,7 @@ pub(crate) fn files_read(folder: &Folder) -> Result<impl Fn(&str) -> bool + use<
 
 impl Tokenizer {
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
-        let about = |error: Error| error.about(folder.path(folder::TOKENIZER_CONFIG).display());
+        let about = |error: Error| error.in_file(&folder.path(folder::TOKENIZER_CONFIG));
         let is_read = files_read(folder)?;
         let mut settings: Map<String, Value> = folder.optional_json(folder::TOKENIZER_CONFIG)?;
         let mut older_tokens = BTreeMap::new();

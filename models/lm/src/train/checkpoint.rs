@@ -65,7 +65,7 @@ impl Checkpoint {
     /// Reads a checkpoint's settings. Its tensors are read and checked by [`Trainer::resume`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        path.metadata().map_err(|error| Error::io(path, error.kind()))?;
+        path.metadata().map_err(|error| Error::file(path, error))?;
         let file = Shard::open_with_limit(path, MAX_HEADER)?;
         let entry =
             file.metadata(KEY).ok_or_else(|| invalid(path, "is not an isobit checkpoint"))?;

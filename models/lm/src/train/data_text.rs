@@ -30,7 +30,7 @@ pub(super) enum DataText {
 }
 
 pub(super) fn read(path: &Path) -> Result<DataText> {
-    let about = |error: Error| error.about(path.display());
+    let about = |error: Error| error.in_file(path);
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     if let Some((_, call)) = TABLES.iter().find(|(known, _)| *known == extension) {
         return Err(about(a_table(&extension, call)));
@@ -41,8 +41,8 @@ pub(super) fn read(path: &Path) -> Result<DataText> {
             "is a folder; give one file, such as a dataset's `to_json` writes",
         ));
     }
-    let file = std::fs::File::open(path).map_err(|error| Error::io(path, error.kind()))?;
-    let found = file.metadata().map_err(|error| Error::io(path, error.kind()))?;
+    let file = std::fs::File::open(path).map_err(|error| Error::file(path, error))?;
+    let found = file.metadata().map_err(|error| Error::file(path, error))?;
     if found.len() > MAX_FILE_BYTES {
         return Err(about(Error::invalid(format!(
             "is longer than the limit of {} GiB",

@@ -60,7 +60,7 @@ impl Dataset {
         is_again: bool,
     ) -> Result<Self> {
         ensure!(tokens != Some(0), "a sequence must have 1 or more tokens");
-        let about = |error: Error| error.about(path.display());
+        let about = |error: Error| error.in_file(path);
         let mut builder = Builder::new(model, tokens.is_none().then(|| model.context()), is_again);
         let mut findings = Findings::default();
         match data_text::read(path)? {
