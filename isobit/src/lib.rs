@@ -154,23 +154,5 @@ pub mod internal {
     pub use isobit_lm::input;
 }
 
-/// The code in the manual is compiled and run as tests.
-#[cfg(all(doctest, feature = "cpu", feature = "models", feature = "conformance"))]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/models.md")]
-#[doc = include_str!("../../docs/chats.md")]
-#[doc = include_str!("../../docs/receipts.md")]
-#[doc = include_str!("../../docs/training.md")]
-#[doc = include_str!("../../docs/conformance.md")]
-#[doc = include_str!("../../docs/energy.md")]
-#[doc = include_str!("../../docs/graphs.md")]
-#[doc = include_str!("../../docs/extending.md")]
-struct Manual;
-
-#[cfg(all(doctest, feature = "wgpu"))]
-#[doc = include_str!("../../docs/wgpu.md")]
-struct WgpuManual;
-
-#[cfg(all(doctest, feature = "ane", feature = "models"))]
-#[doc = include_str!("../../docs/ane.md")]
-struct AneManual;
+#[cfg(doctest)]
+mod manual;
