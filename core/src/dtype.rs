@@ -77,12 +77,30 @@ impl DType {
         }
     }
 
+    /// This type as an enum that the sibling crates can match without a wildcard arm.
+    #[doc(hidden)]
+    pub const fn storage(self) -> Storage {
+        match self {
+            Self::F32 => Storage::F32,
+            Self::F16 => Storage::F16,
+            Self::BF16 => Storage::BF16,
+            Self::I32 => Storage::I32,
+            Self::Bool => Storage::Bool,
+            Self::Q8_0 => Storage::Block(BlockFormat::Q8_0),
+            Self::Q4_0 => Storage::Block(BlockFormat::Q4_0),
+            Self::Q4_1 => Storage::Block(BlockFormat::Q4_1),
+            Self::Q5_0 => Storage::Block(BlockFormat::Q5_0),
+            Self::Q4K => Storage::Block(BlockFormat::Q4K),
+            Self::Q5K => Storage::Block(BlockFormat::Q5K),
+            Self::Q6K => Storage::Block(BlockFormat::Q6K),
+        }
+    }
+
     /// The elements in a block, or 1 for a type that has none.
     pub const fn block_len(self) -> usize {
-        match self {
-            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 => 32,
-            Self::Q4K | Self::Q5K | Self::Q6K => 256,
-            _ => 1,
+        match self.storage() {
+            Storage::Block(format) => format.block_len(),
+            Storage::F32 | Storage::F16 | Storage::BF16 | Storage::I32 | Storage::Bool => 1,
         }
     }
 
@@ -120,6 +138,62 @@ impl FromStr for DType {
             .ok_or_else(|| {
                 Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
             })
+    }
+}
+
+/// How a [`DType`] stores its elements.
+///
+/// `DType` is `#[non_exhaustive]` for users' sake, which forces a wildcard arm on every other crate. This enum is
+/// exhaustive and `isobit` does not export it, so a new type is a compile error wherever it needs handling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "each variant is documented on `DType`")]
+pub enum Storage {
+    F32,
+    F16,
+    BF16,
+    I32,
+    Bool,
+    Block(BlockFormat),
+}
+
+/// One of GGUF's quantised block formats. Like [`Storage`], it is exhaustive and internal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "each variant is documented on `DType`")]
+pub enum BlockFormat {
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q4K,
+    Q5K,
+    Q6K,
+}
+
+impl BlockFormat {
+    /// The element type with this format.
+    pub const fn dtype(self) -> DType {
+        match self {
+            Self::Q8_0 => DType::Q8_0,
+            Self::Q4_0 => DType::Q4_0,
+            Self::Q4_1 => DType::Q4_1,
+            Self::Q5_0 => DType::Q5_0,
+            Self::Q4K => DType::Q4K,
+            Self::Q5K => DType::Q5K,
+            Self::Q6K => DType::Q6K,
+        }
+    }
+
+    /// The elements in a block.
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 => 32,
+            Self::Q4K | Self::Q5K | Self::Q6K => 256,
+        }
+    }
+
+    /// The bytes in a block.
+    pub const fn block_bytes(self) -> usize {
+        self.dtype().size()
     }
 }
 

@@ -39,7 +39,7 @@ pub use bound::{Bound, Interval};
 pub use constant::Constant;
 pub use cost::Cost;
 pub use driver::{Artifact, Binding, Buffer, Driver, Executable, Launch, RunContext, Usage};
-pub use dtype::{DType, TensorType};
+pub use dtype::{BlockFormat, DType, Storage, TensorType};
 pub use error::{Error, ErrorKind, Reason, Result};
 pub use graph::{Graph, Node, Source, Value};
 pub use hardware::{EnergyCounter, Hardware};
@@ -57,6 +57,6 @@ pub const CONTRACT_VERSION: u32 = 1;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::error::panic_message;
-    pub use crate::registry::Entry;
+    pub use crate::registry::{Entry, registered_ops};
     pub use inventory::submit;
 }

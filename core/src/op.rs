@@ -42,6 +42,15 @@ pub trait Op: Any + Send + Sync {
         &[]
     }
 
+    /// Whether each output element depends only on the input elements at the same broadcast position.
+    ///
+    /// Such ops are fused into `chain` nodes, and each backend's elementwise kernel must compute them. So only a
+    /// built-in op may say so.
+    #[doc(hidden)]
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
     /// Whether an input in a [storage type](crate::DType::is_narrow) stays so. Otherwise the builder widens it to f32 first.
     fn reads_narrow(&self, _input: usize, _ty: &TensorType, _attrs: &Attrs) -> bool {
         false

@@ -19,6 +19,16 @@ pub enum Entry {
 
 inventory::collect!(Entry);
 
+/// The ops that the crates in this program registered, in link order.
+///
+/// Unlike [`Registry::linked`], this may be called from [`Backend::kernels`], while the registry is being built.
+pub fn registered_ops() -> impl Iterator<Item = &'static dyn Op> {
+    inventory::iter::<Entry>.into_iter().filter_map(|entry| match *entry {
+        Entry::Op(op) => Some(op),
+        Entry::Kernel(_) | Entry::Backend(_) | Entry::Absent(_) => None,
+    })
+}
+
 #[doc(hidden)]
 #[macro_export]
 macro_rules! register_entry {

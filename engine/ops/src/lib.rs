@@ -25,6 +25,7 @@ pub mod shape;
 pub use builder::Ops;
 pub use op::adamw::AdamWSettings;
 pub use op::chain;
+pub use op::elementwise::elementwise_ops;
 pub use op::sample::Sampling;
 #[doc(hidden)]
 pub use op::statistics::total_of_products;

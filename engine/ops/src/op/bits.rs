@@ -11,6 +11,7 @@ struct Bitcast;
 
 impl Op for Bitcast {
     signature!("bitcast", Primitive, 1..=1);
+    elementwise!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let from = common_dtype(call.inputs(), &[F32, I32])?;

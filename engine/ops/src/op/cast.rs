@@ -8,6 +8,7 @@ struct Cast;
 
 impl Op for Cast {
     signature!("cast", Primitive, 1..=1, "dtype": Text);
+    elementwise!();
     passes_gradient!();
 
     reads_16_bits!();

@@ -4,8 +4,7 @@
 //! numbers of its operands and any `attribute=value` settings. The inputs are numbered from 0, and each link's
 //! result takes the next number. The last is the output. So `silu(0);mul(2,1)` is `silu(a) * b`.
 
-use isobit_core::Registry;
-
+use super::elementwise::elementwise_ops;
 use super::prelude::*;
 
 /// The most inputs. With the output they fit the 8 buffers that any GPU can bind.
@@ -13,18 +12,9 @@ pub const MAX_INPUTS: usize = 6;
 /// The most links, which keeps a generated kernel quick to compile.
 pub const MAX_LINKS: usize = 16;
 
-#[rustfmt::skip]
-const LINKS: &[&str] = &[
-    "add", "sub", "mul", "div", "fma", "sqrt", "neg", "abs", "maximum", "minimum", "equal", "less", "less_equal",
-    "select", "bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right", "shift_right_logical",
-    "mul_high", "cast", "bitcast", "exp", "log", "tanh", "erf", "sin", "cos", "sigmoid", "silu", "relu", "gelu",
-];
-
 /// Whether a call can be a link.
 pub fn can_link(call: &Call) -> bool {
-    let (op, type_of) = (call.op(), |op: &dyn std::any::Any| op.type_id());
-    let built_in = || Registry::linked()?.op(op.name());
-    LINKS.contains(&op.name()) && built_in().is_ok_and(|built_in| type_of(built_in) == type_of(op))
+    call.op().is_elementwise()
 }
 
 /// The text of the link for a call on the operands with these numbers.
@@ -52,7 +42,11 @@ fn build(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Value> {
             return Err(Error::invalid(format!("`{link}` is not a link such as `mul(0,1)`")));
         };
         let (mut operands, mut attrs) = (Vec::new(), Attrs::new());
-        ensure!(LINKS.contains(&op), "`{op}` cannot be a link; these can: {}", LINKS.join(", "));
+        if !elementwise_ops().iter().any(|known| known.name() == op) {
+            let names: Vec<_> = elementwise_ops().iter().map(|known| known.name()).collect();
+            let names = names.join(", ");
+            return Err(Error::invalid(format!("`{op}` cannot be a link; these can: {names}")));
+        }
         for word in words.split(',').map(str::trim) {
             if let Some((name, value)) = word.split_once('=') {
                 attrs = attrs.with(name, value);

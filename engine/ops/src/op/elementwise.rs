@@ -1,7 +1,22 @@
 //! What the elementwise primitives share.
 
+use std::sync::LazyLock;
+
 use super::prelude::*;
 use crate::shape::IndexMap;
+
+/// The built-in elementwise ops, sorted by name: the ops that a `chain` accepts.
+///
+/// A backend may call this while the registry is being built, to list its kernels.
+pub fn elementwise_ops() -> &'static [&'static dyn Op] {
+    static OPS: LazyLock<Vec<&'static dyn Op>> = LazyLock::new(|| {
+        let registered = isobit_core::internal::registered_ops();
+        let mut ops: Vec<_> = registered.filter(|op| op.is_elementwise()).collect();
+        ops.sort_by_key(|&op| op.name());
+        ops
+    });
+    &OPS
+}
 
 /// The interval of one output element, from those of the input elements.
 pub(super) type Rule = fn(&Rounding, &[Interval]) -> Interval;
@@ -23,6 +38,8 @@ pub(super) struct Elementwise {
 }
 
 impl Op for Elementwise {
+    elementwise!();
+
     fn name(&self) -> &str {
         self.name
     }

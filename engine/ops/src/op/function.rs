@@ -23,6 +23,8 @@ fn infer(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 impl Op for Unary {
+    elementwise!();
+
     fn name(&self) -> &str {
         self.name
     }
@@ -55,6 +57,7 @@ struct Gelu;
 
 impl Op for Gelu {
     signature!("gelu", Composite, 1..=1, "approximate": Text = "none");
+    elementwise!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let approximate: &str = call.attr("approximate")?;

@@ -21,6 +21,15 @@ macro_rules! signature {
     };
 }
 
+/// The [`Op::is_elementwise`] of an op that may be fused into a chain.
+macro_rules! elementwise {
+    () => {
+        fn is_elementwise(&self) -> bool {
+            true
+        }
+    };
+}
+
 /// The [`Op::bound`] of an op that only moves elements.
 macro_rules! moves_elements {
     () => {
@@ -61,7 +70,7 @@ mod compare;
 mod concat;
 mod copy;
 mod cumsum;
-mod elementwise;
+pub(crate) mod elementwise;
 mod formula;
 mod function;
 mod function_slope;

@@ -6,6 +6,7 @@ struct Select;
 
 impl Op for Select {
     signature!("select", Primitive, 3..=3);
+    elementwise!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         ensure!(call.inputs()[0].dtype() == Bool, "the condition must be bool");
