@@ -1,21 +1,57 @@
-//! Compiles and runs the Rust blocks of the manual as doctests.
+//! Compiles and runs the Rust blocks of today's manual, and of each released one, as doctests. Each page has an item of
+//! its own, so that a failure names the right file and line.
+#![cfg(all(feature = "cpu", feature = "models", feature = "conformance"))]
 
-#[cfg(all(feature = "cpu", feature = "models", feature = "conformance"))]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/models.md")]
-#[doc = include_str!("../../docs/chats.md")]
-#[doc = include_str!("../../docs/receipts.md")]
-#[doc = include_str!("../../docs/training.md")]
-#[doc = include_str!("../../docs/conformance.md")]
-#[doc = include_str!("../../docs/energy.md")]
-#[doc = include_str!("../../docs/graphs.md")]
-#[doc = include_str!("../../docs/extending.md")]
-struct Manual;
+/// Today's pages.
+mod current {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[cfg(feature = "ane")]
+    #[doc = include_str!("../../docs/ane.md")]
+    struct Ane;
+    #[doc = include_str!("../../docs/chats.md")]
+    struct Chats;
+    #[doc = include_str!("../../docs/conformance.md")]
+    struct Conformance;
+    #[doc = include_str!("../../docs/energy.md")]
+    struct Energy;
+    #[doc = include_str!("../../docs/extending.md")]
+    struct Extending;
+    #[doc = include_str!("../../docs/graphs.md")]
+    struct Graphs;
+    #[doc = include_str!("../../docs/models.md")]
+    struct Models;
+    #[doc = include_str!("../../docs/receipts.md")]
+    struct Receipts;
+    #[doc = include_str!("../../docs/training.md")]
+    struct Training;
+    #[cfg(feature = "wgpu")]
+    #[doc = include_str!("../../docs/wgpu.md")]
+    struct Wgpu;
+}
 
-#[cfg(feature = "wgpu")]
-#[doc = include_str!("../../docs/wgpu.md")]
-struct WgpuManual;
-
-#[cfg(all(feature = "ane", feature = "models"))]
-#[doc = include_str!("../../docs/ane.md")]
-struct AneManual;
+/// The first release's programs, which must keep working unchanged. See `docs/stability.md`.
+mod v1 {
+    #[doc = include_str!("../../conformance/released/v1/manual/README.md")]
+    struct Readme;
+    #[cfg(feature = "ane")]
+    #[doc = include_str!("../../conformance/released/v1/manual/ane.md")]
+    struct Ane;
+    #[doc = include_str!("../../conformance/released/v1/manual/conformance.md")]
+    struct Conformance;
+    #[doc = include_str!("../../conformance/released/v1/manual/energy.md")]
+    struct Energy;
+    #[doc = include_str!("../../conformance/released/v1/manual/extending.md")]
+    struct Extending;
+    #[doc = include_str!("../../conformance/released/v1/manual/graphs.md")]
+    struct Graphs;
+    #[doc = include_str!("../../conformance/released/v1/manual/models.md")]
+    struct Models;
+    #[doc = include_str!("../../conformance/released/v1/manual/receipts.md")]
+    struct Receipts;
+    #[doc = include_str!("../../conformance/released/v1/manual/training.md")]
+    struct Training;
+    #[cfg(feature = "wgpu")]
+    #[doc = include_str!("../../conformance/released/v1/manual/wgpu.md")]
+    struct Wgpu;
+}
