@@ -66,9 +66,8 @@ fn devices(command: &mut Command, backend: &str) -> Vec<Value> {
 
 #[test]
 fn the_documented_support_table_is_the_registrys() {
-    let table = String::from_utf8(isobit("devices --ops").output().unwrap().stdout).unwrap();
-    assert!(
-        table.contains("wgpu") && include_str!("../../../docs/ops.md").ends_with(&table),
-        "{table}"
-    );
+    let tables = String::from_utf8(isobit("devices --ops").output().unwrap().stdout).unwrap();
+    assert!(tables.contains("| `wgpu` |"), "{tables}");
+    let page = include_str!("../../../docs/ops.md");
+    assert!(page.ends_with(&tables), "docs/ops.md must end with:\n{tables}");
 }
