@@ -1,7 +1,7 @@
 """Compare isobit with its peers, interleaved, on the same models and threads.
 
-Prints a table as it goes, and draws a plot. Exits with 1 if a target is missed, and
-with 2 on an error.
+Prints a table as it goes, and draws a plot. Exits with 1 if a ratio misses its target,
+which CONTRIBUTING.md lists, and with 2 on an error.
 """
 
 import argparse
@@ -111,13 +111,15 @@ def main() -> int:
         for row in general(bench) if name in args.only else ():
             show(row)
     for model in models:
-        print(f"| *{model.short}* {'| ' * 5}|", flush=True)
+        print(f"| *{model.short}* {'| ' * 4}|", flush=True)
         for row in (row for contest in wanted for row in contest(model)):
             show(row, f"{model.short.removesuffix('-Instruct')}: ")
     plot(rows, title, args.plot)
-    missed = sum(row.missed for row in rows)
-    print(f"\nTargets missed: {missed}. The plot is {args.plot}.")
-    return int(missed > 0)
+    print(f"\nThe plot is {args.plot}.")
+    missed = [row for row in rows if row.missed]
+    for row in missed:
+        print(f"Missed: {row.shortfall()}", file=sys.stderr)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -36,26 +36,28 @@ class Row:
         return not self.ratio >= self.target
 
     def line(self) -> str:
-        sign, (least, most) = "≤" if self.lower_is_better else "≥", self.spread
-        target = f"{sign} {self.target:g}" if self.target else ""
+        least, most = self.spread
         cells = [
             self.work,
             summary(self.ours),
             self.peer,
             summary(self.theirs),
             f"**{self.ratio:.2f}**" + f" ({least:.2f}–{most:.2f})" * (least < most),
-            target + ", missed" * self.missed,
         ]
         return f"| {' | '.join(cells)} |"
 
+    def shortfall(self) -> str:
+        sign = "≤" if self.lower_is_better else "≥"
+        return (
+            f"{self.work}: {self.ratio:.2f}, against a target of {sign} {self.target:g}"
+        )
 
-HEADER = (
-    "| Work | isobit | Against | Its figure | Ratio | Target |\n" + "|---" * 6 + "|"
-)
+
+HEADER = "| Work | isobit | Against | Its figure | Ratio |\n" + "|---" * 5 + "|"
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
-    """Ratios on a log scale, turned so that right is better."""
+    """Ratios on a log scale, inverted where needed so that right is better."""
     import matplotlib
 
     matplotlib.use("agg")
@@ -65,11 +67,9 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     size = (10, 1.4 + 0.26 * len(rows))
     figure, axes = pyplot.subplots(figsize=size, layout="constrained")
     for y, row in enumerate(rows):
-        power, colour = -1 if row.lower_is_better else 1, "C3" if row.missed else "C0"
-        axes.plot([x**power for x in row.spread], [y, y], color=colour)
-        axes.plot(row.ratio**power, y, "o", color=colour)
-        if row.target:
-            axes.plot(row.target**power, y, "k|", markersize=11)
+        power = -1 if row.lower_is_better else 1
+        axes.plot([x**power for x in row.spread], [y, y], color="C0")
+        axes.plot(row.ratio**power, y, "o", color="C0")
     axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     axes.set_xscale("log")
     ticks = [0.5, 0.7, 1, 1.5, 2, 3, 5]
@@ -77,7 +77,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     axes.minorticks_off()
     axes.set_yticks(range(len(rows)), [f"{row.work} vs {row.peer}" for row in rows])
     axes.set_ylim(len(rows) - 0.3, -0.7)
-    key = "Dot: medians. Line: rounds. Bar: target."
+    key = "Dot: medians. Line: rounds."
     axes.set_xlabel(f"Times better; ratios of time and memory are inverted.\n{key}")
     figure.suptitle(title)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
