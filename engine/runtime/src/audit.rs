@@ -1,74 +1,108 @@
-//! A step that checks what kernels do to memory.
+//! An audited step, which catches kernels that write where they must not. The conformance suite runs these.
+//!
+//! In an audited program, each input, constant and arena buffer has guard bytes (canaries) on both sides. Before the
+//! step, the guard bytes and the whole arena are filled with a poison byte. Afterwards, the guard bytes, the inputs and
+//! the constants must be unchanged. A kernel that reads uninitialised memory shows up too, as results that depend on
+//! the poison.
 
-use isobit_core::{Error, ErrorKind, Result};
+use isobit_core::{Error, ErrorKind, Result, ensure};
 
 use crate::Instance;
 use crate::region::Region;
 
-/// Bytes on each side of every buffer in an audited program. Wider than any vector or tile row.
-pub(crate) const GUARD_BAND: usize = 1024;
+/// The guard bytes on each side of a buffer. This is wider than any vector or any row of a tile.
+pub(crate) const GUARD_BYTES: usize = 1024;
 
 impl Instance {
-    /// Steps with outputs, scratch and guard bands filled with `poison`. It is an error if a band,
+    /// Runs a step with outputs, scratch memory and guard bytes filled with `poison`. It is an error if a guard byte,
     /// an input or a constant changes.
     ///
     /// # Safety
-    /// No other instance of the program steps meanwhile, since the constants' bands are written.
+    /// No other instance of the program steps meanwhile, since this writes to the buffers of the program's constants.
     #[doc(hidden)]
     pub unsafe fn step_audited(&mut self, poison: u8) -> Result<()> {
-        isobit_core::ensure!(self.program.0.band > 0, "the program was not compiled to be audited");
-        // Each region with its name and, if kernels must not change it, its contents.
+        ensure!(self.program.guard_len() > 0, "the program was not compiled to be audited");
+
         let mut watched = Vec::new();
         for input in &self.inputs {
-            watched.push((
-                format!("input `{}`", input.name),
-                input.region.clone(),
-                Some(input.given.clone()),
-            ));
+            let name = format!("input `{}`", input.name);
+            watched.push(WatchedBuffer::read_only(&name, &input.region, &input.host_copy, poison));
         }
-        for region in self.program.0.constants.iter().flatten().flatten() {
-            let mut bytes = vec![0; region.len];
-            // SAFETY: the caller's duty keeps others off it.
-            unsafe { region.read(&mut bytes)? };
-            watched.push(("a constant".into(), region.clone(), Some(bytes)));
+        for region in self.program.constants().iter().flatten().flatten() {
+            let mut contents = vec![0; region.len];
+            // SAFETY: only an audited step writes a constant, and the caller guarantees that no other is running.
+            unsafe { region.read(&mut contents)? };
+            watched.push(WatchedBuffer::read_only("a constant", region, &contents, poison));
         }
-        watched.extend(
-            self.slots
-                .iter()
-                .map(|region| ("an output or scratch memory".into(), region.clone(), None)),
-        );
+        for region in &self.arena {
+            watched.push(WatchedBuffer::writable("an output or scratch memory", region, poison));
+        }
 
-        let mut before = Vec::new();
-        for (_, region, contents) in &mut watched {
-            let (mut bytes, kept) = (
-                vec![poison; region.len + 2 * region.band],
-                contents.as_mut().map(std::mem::take).unwrap_or_default(),
-            );
-            bytes[region.band..][..kept.len()].copy_from_slice(&kept);
-            // SAFETY: the range is the whole buffer, and the caller's duty keeps others off it.
-            unsafe { region.buffer.write(0, &bytes)? };
-            before.push(bytes);
+        for buffer in &watched {
+            // SAFETY: the buffer is this instance's, which is borrowed mutably, or a constant, which the caller keeps
+            // other instances away from.
+            unsafe { buffer.initialise()? };
         }
         self.step()?;
-        for ((name, region, contents), before) in watched.iter().zip(before) {
-            let mut after = vec![0; before.len()];
-            // SAFETY: as above.
-            unsafe { region.buffer.read(0, &mut after)? };
-            if let Some(damage) = damage(region, contents.is_some(), &before, &after) {
-                return Err(Error::new(ErrorKind::Device, format!("{damage} {name}")));
-            }
+        for buffer in &watched {
+            // SAFETY: as for `initialise`, and the step is over.
+            unsafe { buffer.verify()? };
         }
         Ok(())
     }
 }
 
-fn damage(region: &Region, read_only: bool, before: &[u8], after: &[u8]) -> Option<&'static str> {
-    let (start, end) = (region.band, region.band + region.len);
-    if before[..start] != after[..start] {
-        Some("wrote before the start of")
-    } else if before[end..] != after[end..] {
-        Some("wrote past the end of")
-    } else {
-        (read_only && before != after).then_some("changed")
+/// A buffer, and the bytes that it holds when the step begins.
+struct WatchedBuffer {
+    /// What an error calls the buffer.
+    name: String,
+    region: Region,
+    is_read_only: bool,
+    /// The whole buffer, guard bytes included.
+    before: Vec<u8>,
+}
+
+impl WatchedBuffer {
+    /// A buffer that starts as poison throughout, and that kernels may write between its guards.
+    fn writable(name: &str, region: &Region, poison: u8) -> Self {
+        let before = vec![poison; region.len + 2 * region.guard_len];
+        Self { name: name.into(), region: region.clone(), is_read_only: false, before }
+    }
+
+    /// A buffer that must still hold `contents` after the step.
+    fn read_only(name: &str, region: &Region, contents: &[u8], poison: u8) -> Self {
+        let mut buffer = Self { is_read_only: true, ..Self::writable(name, region, poison) };
+        buffer.before[region.guard_len..][..contents.len()].copy_from_slice(contents);
+        buffer
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes the buffer meanwhile.
+    unsafe fn initialise(&self) -> Result<()> {
+        // SAFETY: the range is the whole buffer, and the caller guarantees exclusive access.
+        unsafe { self.region.buffer.write(0, &self.before) }
+    }
+
+    /// An error that says where the step wrote, if it wrote where it must not.
+    ///
+    /// # Safety
+    /// Nothing writes the buffer meanwhile.
+    unsafe fn verify(&self) -> Result<()> {
+        let mut after = vec![0; self.before.len()];
+        // SAFETY: the range is the whole buffer, and the caller guarantees that nothing writes it.
+        unsafe { self.region.buffer.read(0, &mut after)? };
+
+        let start = self.region.guard_len;
+        let end = start + self.region.len;
+        let violation = if self.before[..start] != after[..start] {
+            "wrote before the start of"
+        } else if self.before[end..] != after[end..] {
+            "wrote past the end of"
+        } else if self.is_read_only && self.before != after {
+            "changed"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Device, format!("{violation} {}", self.name)))
     }
 }

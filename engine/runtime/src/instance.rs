@@ -1,15 +1,16 @@
-//! A program bound to memory.
+//! A program bound to memory: setting its inputs, running a step and reading its outputs.
 
-use std::collections::{HashMap, HashSet};
+use std::fmt;
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::{
-    Element, Error, Executable, Launch, Result, RunContext, Source, Tensor, TensorType, Usage,
-    Value, ensure,
+    Artifact, Element, Error, Executable, Result, RunContext, Tensor, TensorType, Value, ensure,
 };
 
+use crate::cost_model::mean_index;
+use crate::linking::{LinkedProgram, link};
 use crate::region::Region;
-use crate::state::Changes;
+use crate::state::WrittenScopes;
 use crate::{Program, State};
 
 /// A program with memory for its inputs, its intermediate values and its state.
@@ -19,22 +20,32 @@ use crate::{Program, State};
 pub struct Instance {
     pub(crate) program: Program,
     state: State,
-    changes: Changes,
-    pub(crate) executable: Box<dyn Executable>,
-    pub(crate) inputs: Vec<Input>,
-    pub(crate) slots: Vec<Region>,
+    written_scopes: WrittenScopes,
+    executable: Box<dyn Executable>,
+    pub(crate) inputs: Vec<InputSlot>,
+    /// The buffers of the memory plan, by index.
+    pub(crate) arena: Vec<Region>,
+    /// Whether the last step succeeded.
     has_results: bool,
 }
 
-pub(crate) struct Input {
+/// The memory of one of the graph's inputs, and what is known of its contents.
+pub(crate) struct InputSlot {
     pub(crate) name: String,
     pub(crate) value: Value,
     pub(crate) region: Region,
     is_set: bool,
-    /// If it holds indices, their mean. The work of a step may follow it.
+    /// For an input that holds indices, their mean, which the [cost model](crate::cost_model) needs.
     pub(crate) mean_index: f64,
-    /// In an audited program, the bytes that it was set to.
-    pub(crate) given: Vec<u8>,
+    /// In an audited program, the bytes that the input was set to.
+    pub(crate) host_copy: Vec<u8>,
+}
+
+impl InputSlot {
+    pub(crate) fn new(name: &str, value: Value, region: Region) -> Self {
+        let name = name.into();
+        Self { name, value, region, is_set: false, mean_index: 0.0, host_copy: Vec::new() }
+    }
 }
 
 impl Instance {
@@ -43,123 +54,67 @@ impl Instance {
         state: &State,
         rename: &dyn Fn(&str) -> String,
     ) -> Result<Self> {
-        let (compiled, plan) = (&*program.0, program.plan());
-        ensure!(
-            state.device.is(&compiled.device),
-            "the state is on another device than the program"
-        );
-        let allocate =
-            |len, usage| Region::zeroed(compiled.device.driver(), len, compiled.band, usage);
-
-        let mut usages = vec![Usage::Intermediate; plan.arena.sizes.len()];
-        plan.read_back().for_each(|home| usages[plan.arena.slot_of[&home]] = Usage::Output);
-        let slots = plan.arena.sizes.iter().zip(usages).map(|(&len, usage)| allocate(len, usage));
-        let slots = slots.collect::<Result<Vec<_>>>()?;
-        let mut regions: HashMap<Value, Region> =
-            plan.arena.slot_of.iter().map(|(&value, &slot)| (value, slots[slot].clone())).collect();
-        let (mut inputs, mut names) = (Vec::new(), HashSet::new());
-        for value in compiled.graph.values() {
-            let ty = compiled.graph.ty(value)?;
-            match compiled.graph.source(value)? {
-                Source::Input(name) => {
-                    let region = allocate(ty.byte_len(), Usage::Input)?;
-                    regions.insert(value, region.clone());
-                    inputs.push(Input {
-                        name: name.clone(),
-                        value,
-                        region,
-                        is_set: false,
-                        mean_index: 0.0,
-                        given: Vec::new(),
-                    });
-                }
-                Source::State(name) => {
-                    let name = rename(name);
-                    ensure!(
-                        names.insert(name.clone()),
-                        "two of the graph's states are bound to `{name}`"
-                    );
-                    regions.insert(value, state.region(&name, ty)?);
-                }
-                _ => {}
-            }
-        }
-
-        let bind = |(&value, ty): (&Value, &TensorType)| {
-            regions[&plan.homes.of(value)].binding(ty.byte_len())
-        };
-        let mut launches = Vec::new();
-        for ((step, constants), scratch) in
-            plan.steps.iter().zip(&compiled.constants).zip(&plan.arena.scratch)
-        {
-            let inputs = step.inputs.iter().zip(step.call.inputs()).zip(constants);
-            let inputs = inputs.map(|(input, constant)| {
-                constant.as_ref().map_or_else(|| bind(input), |c| c.binding(c.len))
-            });
-            let outputs = step.outputs.iter().zip(step.call.outputs()).map(bind);
-            let scratch = scratch.map(|slot| slots[slot].binding(step.lowering.scratch()));
-            launches.push(Launch::new(
-                step.call.clone(),
-                step.lowering.clone(),
-                inputs.collect(),
-                outputs.collect(),
-                scratch,
-            ));
-        }
-        let executable = compiled.device.driver().link(launches)?;
+        let LinkedProgram { executable, inputs, arena } = link(program, state, rename)?;
         Ok(Self {
             program: program.clone(),
             state: state.clone(),
-            changes: state.changes(&compiled.graph, rename)?,
+            written_scopes: state.scopes_written_by(program.graph(), rename)?,
             executable,
             inputs,
-            slots,
+            arena,
             has_results: false,
         })
     }
 
-    /// The state that it is bound to.
+    /// The state that the instance is bound to.
     pub fn state(&self) -> &State {
         &self.state
     }
 
     /// Sets an input. After an error, the input holds what it held before.
     pub fn set(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        let (index, ty) = self.input(name)?;
+        let (index, ty) = self.find_input(name)?;
         ensure!(ty == tensor.ty(), "input `{name}` is {ty}, not {}", tensor.ty());
         self.write_input(index, tensor.bytes())
     }
 
     /// Sets an input from its elements, in row-major order.
     pub fn set_values<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
-        let (index, ty) = self.input(name)?;
+        let (index, ty) = self.find_input(name)?;
         let fits = ty.dtype() == T::DTYPE && ty.len() == values.len();
         ensure!(fits, "input `{name}` is {ty}, not {} values of {}", values.len(), T::DTYPE);
         self.write_input(index, T::as_bytes(values))
     }
 
-    fn input(&self, name: &str) -> Result<(usize, &TensorType)> {
-        let index = position("input", name, self.inputs.iter().map(|input| input.name.as_str()))?;
-        Ok((index, self.program.0.graph.ty(self.inputs[index].value)?))
+    /// An input's index in `self.inputs`, and its type.
+    fn find_input(&self, name: &str) -> Result<(usize, &TensorType)> {
+        let names = self.inputs.iter().map(|input| input.name.as_str());
+        let index = index_of_name("input", name, names)?;
+        Ok((index, self.program.graph().ty(self.inputs[index].value)?))
     }
 
+    /// Makes the input's bounds checks, and only then copies the bytes to the device.
     fn write_input(&mut self, index: usize, bytes: &[u8]) -> Result<()> {
         let input = &mut self.inputs[index];
-        let mut mean_index = 0.0;
-        for check in
-            self.program.plan().input_checks.iter().filter(|check| check.value == input.value)
-        {
-            let indices = bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word));
-            mean_index = crate::costs::mean(indices.clone());
-            check
-                .check(indices)
-                .map_err(|error| error.about(format_args!("input `{}`", input.name)))?;
+        let indices = || bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word));
+
+        let mut holds_indices = false;
+        for check in &self.program.plan().schedule.index_checks.on_input {
+            if check.value == input.value {
+                holds_indices = true;
+                let name_input = |error: Error| error.about(format_args!("input `{}`", input.name));
+                check.check(indices()).map_err(name_input)?;
+            }
         }
-        // SAFETY: only this instance has the region, and it is borrowed mutably.
+
+        // SAFETY: only this instance has the region, and the instance is borrowed mutably.
         unsafe { input.region.write(bytes)? };
-        (input.is_set, input.mean_index) = (true, mean_index);
-        if input.region.band > 0 {
-            input.given = bytes.into();
+        input.is_set = true;
+        if holds_indices {
+            input.mean_index = mean_index(indices());
+        }
+        if input.region.guard_len > 0 {
+            input.host_copy = bytes.into();
         }
         Ok(())
     }
@@ -169,96 +124,110 @@ impl Instance {
     /// An index that the graph itself computes can only be checked afterwards. If one was out of range,
     /// this is an error and there are no outputs, but state has been updated, with the index clamped.
     pub fn step(&mut self) -> Result<()> {
-        self.run_recorded(None)
+        self.step_and_record(None)
     }
 
-    pub(crate) fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
+    /// Runs every launch once, without telling the device's recordings.
+    pub(crate) fn execute(&mut self, context: &mut RunContext<'_>) -> Result<()> {
         if let Some(unset) = self.inputs.iter().find(|input| !input.is_set) {
             return Err(Error::invalid(format!("input `{}` has not been set", unset.name)));
         }
         self.has_results = false;
-        let state = self.state.lock_for_step(self.changes);
-        // SAFETY: `new` bound each operand to a region of its size. Indices were checked when they were
-        // compiled or set, or are clamped by the plan. Constants are never written, the state is
-        // locked, and all other memory belongs to this instance.
+
+        let state_lock = self.state.lock_for_step(self.written_scopes);
+        // SAFETY: `link` bound each operand to a region of its size. Indices were checked when they were compiled or
+        // set, or are clamped by the plan. Constants are never written, the state is locked, and all other memory
+        // belongs to this instance.
         with_standard_mode(|| unsafe { self.executable.run(context) })?;
-        drop(state);
-        for check in &self.program.plan().computed_checks {
+        drop(state_lock);
+
+        self.check_computed_indices()?;
+        self.has_results = true;
+        Ok(())
+    }
+
+    /// Reads back the extremes of the indices that the step clamped, and makes their bounds checks.
+    fn check_computed_indices(&self) -> Result<()> {
+        for check in &self.program.plan().schedule.index_checks.after_step {
             let mut extreme = [0; 4];
-            // SAFETY: only this instance has the region, and the step is over.
-            unsafe { self.slot(check.value).read(&mut extreme)? };
+            // SAFETY: only this instance has the region, and a step needs the instance borrowed mutably.
+            unsafe { self.arena_region(check.value).read(&mut extreme)? };
             check.check([i32::from_le_bytes(extreme)])?;
         }
-        self.has_results = true;
         Ok(())
     }
 
     /// An output of the last step.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let (index, ty) = self.output(name)?;
-        self.result(index, ty)
+        let (index, ty) = self.find_output(name)?;
+        self.read_result(index, ty)
     }
 
     /// Copies an output of the last step into `values`.
     pub fn get_values<T: Element>(&self, name: &str, values: &mut [T]) -> Result<()> {
-        let (index, ty) = self.output(name)?;
+        let (index, ty) = self.find_output(name)?;
         let fits = ty.dtype() == T::DTYPE && ty.len() == values.len();
         ensure!(fits, "output `{name}` is {ty}, not {} values of {}", values.len(), T::DTYPE);
         let region = self.result_region(index)?;
-        // SAFETY: only this instance has the region, and a step needs it borrowed mutably.
+        // SAFETY: only this instance has the region, and a step needs the instance borrowed mutably.
         T::fill(values, |bytes| unsafe { region.read(bytes) })
     }
 
     /// Every output of the last step, in the order that they were declared.
     pub fn outputs(&self) -> Result<Vec<Tensor>> {
-        let graph = &self.program.0.graph;
-        graph
-            .outputs()
-            .iter()
-            .enumerate()
-            .map(|(index, &(_, value))| self.result(index, graph.ty(value)?))
-            .collect()
+        let graph = self.program.graph();
+        let mut tensors = Vec::new();
+        for (index, &(_, value)) in graph.outputs().iter().enumerate() {
+            tensors.push(self.read_result(index, graph.ty(value)?)?);
+        }
+        Ok(tensors)
     }
 
-    fn output(&self, name: &str) -> Result<(usize, &TensorType)> {
-        let graph = &self.program.0.graph;
-        let index =
-            position("output", name, graph.outputs().iter().map(|(name, _)| name.as_str()))?;
-        Ok((index, graph.ty(graph.outputs()[index].1)?))
+    /// An output's index among the schedule's results, and its type.
+    fn find_output(&self, name: &str) -> Result<(usize, &TensorType)> {
+        let graph = self.program.graph();
+        let names = graph.outputs().iter().map(|(name, _)| name.as_str());
+        let index = index_of_name("output", name, names)?;
+        let (_, value) = graph.outputs()[index];
+        Ok((index, graph.ty(value)?))
     }
 
-    pub(crate) fn result(&self, index: usize, ty: &TensorType) -> Result<Tensor> {
+    /// Copies the schedule's result with this index to the host. A result may be a view, so the caller gives the type.
+    pub(crate) fn read_result(&self, index: usize, ty: &TensorType) -> Result<Tensor> {
         let region = self.result_region(index)?;
-        // SAFETY: only this instance has the region, and a step needs it borrowed mutably.
-        unsafe { region.tensor(ty) }
+        // SAFETY: only this instance has the region, and a step needs the instance borrowed mutably.
+        unsafe { region.read_tensor(ty) }
     }
 
     fn result_region(&self, index: usize) -> Result<&Region> {
         ensure!(self.has_results, "there are no outputs until a step succeeds");
-        Ok(self.slot(self.program.plan().results[index]))
+        Ok(self.arena_region(self.program.plan().schedule.results[index]))
     }
 
-    fn slot(&self, value: Value) -> &Region {
-        let plan = self.program.plan();
-        &self.slots[plan.arena.slot_of[&plan.homes.of(value)]]
+    fn arena_region(&self, value: Value) -> &Region {
+        &self.arena[self.program.plan().memory.buffer(value)]
+    }
+
+    pub(crate) fn export(&self) -> Result<Vec<Artifact>> {
+        self.executable.export()
     }
 }
 
-fn position<'a>(
+/// The position of `name` among `names`, or an error that lists them. `role` is `input` or `output`.
+fn index_of_name<'a>(
     role: &str,
     name: &str,
     names: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<usize> {
-    names.clone().position(|known| known == name).ok_or_else(|| {
-        Error::invalid(format!(
-            "there is no {role} `{name}`; the graph has {:?}",
-            names.collect::<Vec<_>>()
-        ))
-    })
+    if let Some(index) = names.clone().position(|known| known == name) {
+        return Ok(index);
+    }
+    let names: Vec<&str> = names.collect();
+    Err(Error::invalid(format!("there is no {role} `{name}`; the graph has {names:?}")))
 }
 
-impl std::fmt::Debug for Instance {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Debug for Instance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Instance of {:?}", self.program)
     }
 }

@@ -1,32 +1,53 @@
-//! From a graph to results: `Graph` → [`Device::compile`] → [`Program`] → [`Instance`] → step.
+//! The compiler and the executor: from a graph to results on any backend.
+//!
+//! ```text
+//! Graph
+//!   │ dead-code elimination   finds the nodes that an output or a state update depends on
+//!   │ lowering                selects a kernel for each node or decomposes it, and guards its indices
+//!   ▼
+//! Schedule                    kernel launches in execution order, on immutable values
+//!   │ fusion                  replaces groups of elementwise launches by one launch each
+//!   │ memory planning         aliases in-place results, inserts copies, and assigns buffers by liveness
+//!   ▼
+//! Plan
+//!   │ Device::compile         packs the constants and uploads them
+//!   ▼
+//! Program
+//!   │ Program::bind           allocates the buffers, binds a State, and has the driver link the launches
+//!   ▼
+//! Instance                    runs the launches once for each step, without allocating
+//! ```
+//!
+//! Shapes are static, so every decision is made before the first step. This crate is also where safe code ends: it
+//! validates sizes, indices and locking once, and so meets the duties of the unsafe [`Driver`](isobit_core::Driver)
+//! layer below it.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `device`, `options` | An open backend, its packed constants, and how to compile for it |
-//! | `lower` | Picks kernels, decomposes what none takes, and guards indices |
-//! | `fuse` | Joins elementwise launches into chains |
-//! | `place` | Decides what happens in place, and adds the copies that state needs |
-//! | `plan` | Shares memory among values, and prints the result |
-//! | `program`, `state`, `instance` | Binding a plan to memory, and running it |
-//! | `region`, `audit` | Device memory, and the checks that conformance makes on it |
-//! | `trace` | Hashes, times and joules of a step |
-//! | `recording`, `costs` | Recording a device's steps, and the work of each launch |
-//! | `profile`, `timeline` | Sharing time and joules among ops, and drawing them |
+//! | `device`, `constant_cache` | An open backend, and the packed constants that its programs share |
+//! | `options`, `compiler`, `plan` | The passes above, their options, and their result |
+//! | `program`, `linking`, `instance` | A plan with its constants, binding it to memory, and running it |
+//! | `state` | Tensors that stay on the device between steps |
+//! | `region`, `audit` | Device memory, and the guard bytes that catch a kernel writing out of bounds |
+//! | `trace` | The hashes, time and energy of one step |
+//! | `recording`, `step_log`, `cost_model` | Recording a device's steps, and the operations and bytes of each launch |
+//! | `profile`, `timeline` | Attributing time and energy to ops, and writing them out for Perfetto |
 
 mod audit;
-mod costs;
+mod compiler;
+mod constant_cache;
+mod cost_model;
 mod device;
-mod fuse;
 mod instance;
-mod lower;
+mod linking;
 mod options;
-mod place;
 mod plan;
 mod profile;
 mod program;
 mod recording;
 mod region;
 mod state;
+mod step_log;
 mod timeline;
 mod trace;
 

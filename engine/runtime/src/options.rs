@@ -1,4 +1,4 @@
-//! Choices for the compiler. Only allowing bounded kernels can change a result.
+//! Options for the compiler. Of these, only allowing bounded kernels can change a result.
 
 /// How to compile a graph.
 #[derive(Clone, Debug, Default)]
@@ -11,12 +11,12 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
-    /// Exact kernels only, chosen by priority.
+    /// The defaults: only exact kernels, selected by priority.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Lets bounded kernels run. The plan and every trace then name those that do.
+    /// Lets bounded kernels be selected. The plan and every trace then name the ones that were.
     #[must_use]
     pub fn allow_bounded(self, allow: bool) -> Self {
         Self { allow_bounded: allow, ..self }
@@ -29,6 +29,8 @@ impl CompileOptions {
     }
 
     /// Offers nodes to the kernel with this id, such as `cpu/matmul`, before any other.
+    ///
+    /// A node that the kernel declines goes to the others as usual. A pinned kernel's launches are never fused.
     #[must_use]
     pub fn pin(mut self, kernel: &str) -> Self {
         self.pinned.push(kernel.into());
@@ -41,13 +43,13 @@ impl CompileOptions {
         Self { primitives_only: only, ..self }
     }
 
-    /// Keeps every node's result, so that a trace can hash it. No memory is shared among them.
+    /// Keeps every node's outputs, so that a trace can hash them. No two nodes are then fused or share a buffer.
     #[must_use]
     pub fn trace_nodes(self, trace: bool) -> Self {
         Self { trace_nodes: trace, ..self }
     }
 
-    /// Surrounds memory with guard bands, for `Instance::step_audited`.
+    /// Surrounds inputs, constants and arena buffers with guard bytes, for `Instance::step_audited`.
     #[doc(hidden)]
     #[must_use]
     pub fn audited(self) -> Self {

@@ -1,211 +1,114 @@
-//! The compiler's result: launches in order, and where each value lives.
+//! The compiler's result, and how it prints.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fmt;
 
-use isobit_core::{Grade, Graph, Result, Source, Value};
+use isobit_core::{Source, Value};
 
-use crate::fuse::fuse;
-use crate::lower::{IndexCheck, Lowerer, Step};
-use crate::place::{Homes, place};
-use crate::{CompileOptions, Device};
+use crate::Device;
+use crate::compiler::{MemoryPlan, PlannedLaunch, Schedule};
 
-/// The bytes of a buffer that is cheap to keep for longer than it is needed, and how many are so kept.
-const SMALL: usize = 32 << 10;
-const MOST_WAITING: usize = 64;
-
-/// The kernels that a program launches, in order, and the memory that they share. It prints as a table.
-pub struct Plan {
-    device: String,
-    /// The user's graph, followed by the nodes that lowering added.
-    pub(crate) graph: Graph,
-    pub(crate) steps: Vec<Step>,
-    pub(crate) homes: Homes,
-    /// Where to read each output, then each traced node's outputs.
-    pub(crate) results: Vec<Value>,
-    pub(crate) input_checks: Vec<IndexCheck>,
-    pub(crate) computed_checks: Vec<IndexCheck>,
-    pub(crate) arena: Arena,
-    declined: BTreeSet<String>,
-}
-
-/// Buffers that values with disjoint lifetimes take turns in.
+/// The kernels that a program launches, in order, and the memory that they share.
 ///
-/// They are separate buffers, not offsets in one, since some devices cannot bind one buffer for both
-/// reading and writing, or limit its size.
-#[derive(Default)]
-pub(crate) struct Arena {
-    pub(crate) sizes: Vec<usize>,
-    pub(crate) slot_of: HashMap<Value, usize>,
-    /// Each step's scratch slot.
-    pub(crate) scratch: Vec<Option<usize>>,
-    /// Size and slot.
-    free: BTreeSet<(usize, usize)>,
+/// It prints as a table with a row for each launch: its kernel, `outputs = inputs`, and its call. There, `%3` is the
+/// arena's buffer number 3, `const7` is a constant, and inputs and state go by their names.
+pub struct Plan {
+    device_name: String,
+    pub(crate) schedule: Schedule,
+    pub(crate) memory: MemoryPlan,
 }
 
-impl Arena {
-    /// The tightest free slot that is not wastefully large, or one that is a little too small, enlarged, or
-    /// a new one.
-    fn take(&mut self, bytes: usize) -> usize {
-        let mut larger = self.free.range((bytes, 0)..=(bytes.saturating_mul(4), usize::MAX));
-        let mut smaller = self.free.range((bytes - bytes / 4, 0)..(bytes, 0));
-        if let Some(&(size, slot)) = larger.next().or(smaller.next_back()) {
-            self.free.remove(&(size, slot));
-            self.sizes[slot] = size.max(bytes);
-            return slot;
-        }
-        self.sizes.push(bytes);
-        self.sizes.len() - 1
-    }
-
-    fn give_back(&mut self, slot: usize) {
-        self.free.insert((self.sizes[slot], slot));
-    }
+/// The node of the user's graph that a launch is attributed to in plans, profiles and timelines.
+pub(crate) struct LaunchOrigin<'a> {
+    pub(crate) op: &'static str,
+    pub(crate) label: &'a str,
 }
 
 impl Plan {
-    pub(crate) fn new(device: &Device, graph: &Graph, options: &CompileOptions) -> Result<Self> {
-        let mut results: Vec<Value> = graph.outputs().iter().map(|&(_, value)| value).collect();
-        if options.trace_nodes {
-            results.extend(graph.nodes().iter().flat_map(|node| node.outputs()));
-        }
-        let nexts = graph.assignments().iter().map(|&(_, next)| next);
-        let wanted: Vec<Value> = results.iter().copied().chain(nexts).collect();
-
-        let mut lowerer = Lowerer::new(device, graph, options, &wanted)?;
-        fuse(&mut lowerer, &wanted)?;
-        let homes = place(&mut lowerer, &mut results)?;
-        let Lowerer { graph, steps, input_checks, computed_checks, declined, .. } = lowerer;
-        let (device, arena) = (device.to_string(), Arena::default());
-        let mut plan = Self {
-            device,
-            graph,
-            steps,
-            homes,
-            results,
-            input_checks,
-            computed_checks,
-            arena,
-            declined,
-        };
-        plan.arena = plan.share_memory()?;
-        Ok(plan)
-    }
-
-    fn share_memory(&self) -> Result<Arena> {
-        let operands = |step| self.operands(step).map(|value| self.homes.of(value));
-        let mut last_use = HashMap::new();
-        for (index, step) in self.steps.iter().enumerate() {
-            last_use.extend(operands(step).map(|home| (home, index)));
-        }
-        last_use.extend(self.read_back().map(|home| (home, usize::MAX)));
-
-        let mut arena = Arena::default();
-        let settle = |arena: &mut Arena, home: Value| -> Result<()> {
-            if matches!(self.graph.source(home)?, Source::Node(_))
-                && !arena.slot_of.contains_key(&home)
-            {
-                let slot = arena.take(self.graph.ty(home)?.byte_len());
-                arena.slot_of.insert(home, slot);
-            }
-            Ok(())
-        };
-        // Small buffers wait for the end of a run of like launches, which then share no memory and can overlap.
-        let mut waiting = Vec::new();
-        for (index, step) in self.steps.iter().enumerate() {
-            let continues = |last: &Step| {
-                last.call.op().name() == step.call.op().name()
-                    && !last.outputs.iter().any(|output| step.inputs.contains(output))
-            };
-            if waiting.len() >= MOST_WAITING || !self.steps[..index].last().is_some_and(continues) {
-                waiting.drain(..).for_each(|slot| arena.give_back(slot));
-            }
-            operands(step).try_for_each(|home| settle(&mut arena, home))?;
-            let scratch =
-                (step.lowering.scratch() > 0).then(|| arena.take(step.lowering.scratch()));
-            arena.scratch.push(scratch);
-            let finished = operands(step).filter(|home| last_use[home] == index);
-            let finished = finished.filter_map(|home| arena.slot_of.get(&home).copied());
-            let (small, large): (Vec<_>, Vec<_>) =
-                finished.partition(|&slot| arena.sizes[slot] <= SMALL);
-            waiting.extend(small);
-            large.into_iter().chain(scratch).for_each(|slot| arena.give_back(slot));
-        }
-        // Empty results have no step.
-        self.read_back().try_for_each(|home| settle(&mut arena, home))?;
-        Ok(arena)
-    }
-
-    /// The values that the host reads after a step.
-    pub(crate) fn read_back(&self) -> impl Iterator<Item = Value> {
-        let checked = self.computed_checks.iter().map(|check| &check.value);
-        self.results.iter().chain(checked).map(|&value| self.homes.of(value))
-    }
-
-    fn operands<'a>(&self, step: &'a Step) -> impl Iterator<Item = Value> + 'a {
-        step.inputs.iter().chain(&step.outputs).copied()
+    pub(crate) fn new(device: &Device, schedule: Schedule, memory: MemoryPlan) -> Self {
+        Self { device_name: device.to_string(), schedule, memory }
     }
 
     /// The id of each launch's kernel, in order.
     pub fn kernels(&self) -> impl ExactSizeIterator<Item = String> {
-        self.steps.iter().map(|step| step.kernel.id())
+        self.launches().iter().map(|launch| launch.kernel.id())
     }
 
     /// Why kernels passed over nodes that they were offered. Each reason starts with the kernel's id.
     pub fn declined(&self) -> impl Iterator<Item = &str> {
-        self.declined.iter().map(String::as_str)
+        self.schedule.rejections.iter().map(String::as_str)
     }
 
-    /// The ids of the bounded kernels in the plan. With none, the results are the reference's.
+    /// The ids of the bounded kernels in the plan, sorted. With none, the results are the reference's.
     pub fn bounded_kernels(&self) -> Vec<String> {
-        let bounded = self.steps.iter().filter(|step| step.kernel.grade() != Grade::Exact);
-        bounded.map(|step| step.kernel.id()).collect::<BTreeSet<_>>().into_iter().collect()
+        let bounded = self.launches().iter().filter(|launch| launch.is_bounded());
+        let ids: BTreeSet<String> = bounded.map(|launch| launch.kernel.id()).collect();
+        ids.into_iter().collect()
     }
 
-    /// The memory that an instance needs, beyond inputs, constants and state.
+    /// The bytes of memory that an instance needs, beyond inputs, constants and state.
     pub fn arena_bytes(&self) -> usize {
-        self.arena.sizes.iter().sum()
+        self.memory.buffer_sizes().iter().sum()
     }
 
-    /// The op of the user's graph that a step is part of, and its label.
-    pub(crate) fn origin<'a>(&'a self, step: &'a Step) -> (&'static str, &'a str) {
-        let node = step.origin.map(|node| &self.graph.nodes()[node]);
-        node.map_or((step.call.op().name(), ""), |node| (node.call().op().name(), node.label()))
+    pub(crate) fn launches(&self) -> &[PlannedLaunch] {
+        &self.schedule.launches
     }
 
+    /// A launch that is part of no node, such as a copy into state, is attributed to its own op.
+    pub(crate) fn origin(&self, launch: &PlannedLaunch) -> LaunchOrigin<'_> {
+        let Some(index) = launch.origin else {
+            return LaunchOrigin { op: launch.op_name(), label: "" };
+        };
+        let node = &self.schedule.graph.nodes()[index];
+        LaunchOrigin { op: node.call().op().name(), label: node.label() }
+    }
+
+    /// The printed name of the memory that holds a value.
     fn location(&self, value: Value) -> String {
-        let home = self.homes.of(value);
-        match self.graph.source(home) {
+        let owner = self.memory.owner(value);
+        match self.schedule.graph.source(owner) {
             Ok(Source::Input(name) | Source::State(name)) => name.clone(),
-            Ok(Source::Constant(_)) => format!("const{}", home.index()),
-            _ => format!("%{}", self.arena.slot_of[&home]),
+            Ok(Source::Constant(_)) => format!("const{}", owner.index()),
+            _ => format!("%{}", self.memory.buffer(owner)),
         }
+    }
+
+    /// Where a launch writes and reads, as `outputs = inputs`.
+    pub(crate) fn dataflow(&self, launch: &PlannedLaunch) -> String {
+        let list = |values: &[Value]| {
+            values.iter().map(|&value| self.location(value)).collect::<Vec<_>>().join(", ")
+        };
+        format!("{} = {}", list(&launch.outputs), list(&launch.inputs))
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (launches, buffers) = (self.steps.len(), self.arena.sizes.len());
+        let launches = self.launches().len();
+        let bytes = self.arena_bytes();
+        let buffers = self.memory.buffer_sizes().len();
         writeln!(
             f,
-            "{}: {launches} launches, {} bytes in {buffers} buffers",
-            self.device,
-            self.arena_bytes()
+            "{}: {launches} launches, {bytes} bytes in {buffers} buffers",
+            self.device_name
         )?;
-        let list = |values: &[Value]| {
-            values.iter().map(|&value| self.location(value)).collect::<Vec<_>>().join(", ")
-        };
-        for (index, step) in self.steps.iter().enumerate() {
-            let flow = format!("{} = {}", list(&step.outputs), list(&step.inputs));
-            write!(f, "{index:>4}  {:<20}  {flow:<24}  {}", step.kernel.id(), step.call)?;
-            let (op, label) = self.origin(step);
-            let part_of = (op != step.call.op().name()).then(|| format!("part of {op}"));
-            let bounded = (step.kernel.grade() != Grade::Exact).then(|| "bounded".to_string());
-            let label = (!label.is_empty()).then(|| label.to_string());
-            [part_of, bounded, label]
-                .into_iter()
-                .flatten()
-                .try_for_each(|note| write!(f, "  [{note}]"))?;
+
+        for (index, launch) in self.launches().iter().enumerate() {
+            let kernel = launch.kernel.id();
+            let dataflow = self.dataflow(launch);
+            write!(f, "{index:>4}  {kernel:<20}  {dataflow:<24}  {}", launch.call)?;
+
+            let origin = self.origin(launch);
+            if origin.op != launch.op_name() {
+                write!(f, "  [part of {}]", origin.op)?;
+            }
+            if launch.is_bounded() {
+                write!(f, "  [bounded]")?;
+            }
+            if !origin.label.is_empty() {
+                write!(f, "  [{}]", origin.label)?;
+            }
             writeln!(f)?;
         }
         Ok(())

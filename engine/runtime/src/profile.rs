@@ -1,96 +1,39 @@
 //! Where the time and the energy of some steps went.
+//!
+//! Launches are timed one by one, but an energy meter is far too slow to measure one. So the total energy is attributed
+//! to ops in proportion to the energy model's estimate for each, and the shares always add up to that total.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use isobit_core::Cost;
 use isobit_energy::{Activity, Energy, Joules, Meter};
 
-use crate::{Detail, Program};
-
-/// About 25 MB in memory and 300 MB as a file, which is near what a browser opens.
-pub(crate) const MOST_EVENTS: usize = 1 << 20;
-
-#[derive(Clone)]
-pub(crate) struct Launches {
-    pub(crate) times: Vec<Duration>,
-    pub(crate) costs: Vec<Cost>,
-}
-
-impl Launches {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Activity> {
-        self.times.iter().zip(&self.costs).map(|(&time, &cost)| Activity::new(time, cost))
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct StepLog {
-    pub(crate) program: Program,
-    pub(crate) start: Instant,
-    pub(crate) activity: Activity,
-    pub(crate) launches: Option<Launches>,
-}
-
-/// Steps, as they are added up.
-#[derive(Clone)]
-pub(crate) struct Log {
-    pub(crate) detail: Detail,
-    pub(crate) start: Instant,
-    pub(crate) activity: Activity,
-    pub(crate) count: usize,
-    ops: BTreeMap<&'static str, (usize, Activity)>,
-    pub(crate) steps: Vec<StepLog>,
-    events: usize,
-}
-
-impl Log {
-    pub(crate) fn new(detail: Detail) -> Self {
-        let (start, activity, ops) = (Instant::now(), Activity::default(), BTreeMap::new());
-        Self { detail, start, activity, count: 0, ops, steps: Vec::new(), events: 0 }
-    }
-
-    pub(crate) fn add(&mut self, step: &StepLog) {
-        // It may have been running on another thread when the log began.
-        if step.start < self.start {
-            return;
-        }
-        self.activity += step.activity;
-        self.count += 1;
-        let Some(launches) = step.launches.as_ref().filter(|_| self.detail > Detail::Totals) else {
-            return;
-        };
-        let plan = step.program.plan();
-        for (launch, activity) in plan.steps.iter().zip(launches.iter()) {
-            let (count, total) = self.ops.entry(plan.origin(launch).0).or_default();
-            *count += 1;
-            *total += activity;
-        }
-        if self.detail == Detail::Timeline && self.events < MOST_EVENTS {
-            self.events += 1 + launches.times.len();
-            self.steps.push(step.clone());
-        }
-    }
-}
+use crate::Detail;
+use crate::step_log::StepLog;
 
 /// The time and the energy that one kind of op took.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OpTime {
-    /// The op's name. The rest of the time has the last row, with no launches, named `(between launches)`.
+    /// The op's name. The time outside any launch has the last row, which is named `(between launches)`.
     pub op: String,
-    /// How many kernels were launched for it.
+    /// How many kernels were launched for the op.
     pub launches: usize,
-    /// Their total time.
+    /// The total time of those launches.
     pub time: Duration,
-    /// Its share of the total, in proportion to its estimate.
+    /// The op's share of the total energy, in proportion to its estimate.
     pub joules: Joules,
 }
 
 impl fmt::Display for OpTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<18} {:>9.1?}  {:8}", self.op, self.time, self.joules)?;
-        if self.launches > 0 { write!(f, "  {:>4} launches", self.launches) } else { Ok(()) }
+        if self.launches > 0 {
+            write!(f, "  {:>4} launches", self.launches)?;
+        }
+        Ok(())
     }
 }
 
@@ -98,70 +41,117 @@ impl fmt::Display for OpTime {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Profile {
-    /// The energy from its start to its end, between steps too.
+    /// The energy from the start of the recording to its end, between steps too.
     pub energy: Energy,
     /// How many steps ran.
     pub steps: usize,
-    /// By op kind, longest first, from [`Detail::Ops`] up. The joules add up to the total.
+    /// The time and the energy by op kind, longest first, from [`Detail::Ops`] up. The joules add up to the total.
     pub ops: Vec<OpTime>,
-    pub(crate) log: Log,
-    pub(crate) device: String,
-    pub(crate) shares: Shares,
-}
-
-/// Shares a total among launches, in proportion to their estimates or, if those are all 0, their times.
-#[derive(Clone)]
-pub(crate) struct Shares {
-    meter: Option<Meter>,
-    total: Joules,
-    whole: f64,
-}
-
-impl Shares {
-    fn weight(&self, time: Duration, activity: Activity) -> f64 {
-        self.meter
-            .as_ref()
-            .map_or(time.as_secs_f64(), |meter| meter.estimate(time, activity).value())
-    }
-
-    pub(crate) fn of(&self, time: Duration, activity: Activity) -> Joules {
-        self.total.share(self.weight(time, activity) / self.whole)
-    }
+    pub(crate) log: StepLog,
+    pub(crate) device_name: String,
+    pub(crate) attribution: EnergyAttribution,
 }
 
 impl Profile {
-    pub(crate) fn new(energy: Energy, log: Log, meter: &Meter, device: String) -> Self {
-        let launched: Duration = log.ops.values().map(|(_, activity)| activity.busy).sum();
-        let waiting = Activity::new(log.activity.busy.saturating_sub(launched), Cost::default());
-        let between = ("(between launches)", 0, energy.time.saturating_sub(launched), waiting);
-        let rows = log
-            .ops
-            .iter()
-            .map(|(&op, &(launches, activity))| (op, launches, activity.busy, activity));
-        let rows: Vec<_> = rows.chain([between]).collect();
+    pub(crate) fn new(energy: Energy, log: StepLog, meter: &Meter, device_name: String) -> Self {
+        let rows = partition_by_op(&log, energy.time);
+        let attribution = EnergyAttribution::new(meter, &energy, log.activity, &rows);
 
-        let meter =
-            (meter.estimate(energy.time, log.activity).value() > 0.0).then(|| meter.clone());
-        let mut shares = Shares { meter, total: energy.total, whole: 1.0 };
-        let weights = rows.iter().map(|&(.., time, activity)| shares.weight(time, activity));
-        shares.whole = weights.sum::<f64>().max(f64::MIN_POSITIVE);
-        let row = |(op, launches, time, activity): (&str, _, _, _)| OpTime {
-            op: op.into(),
-            launches,
-            time,
-            joules: shares.of(time, activity),
-        };
-        let mut ops: Vec<_> =
-            rows.into_iter().filter(|_| log.detail > Detail::Totals).map(row).collect();
-        ops.sort_by_key(|op| (op.launches == 0, std::cmp::Reverse(op.time)));
-        Self { energy, steps: log.count, ops, log, device, shares }
+        let mut ops = Vec::new();
+        if log.detail >= Detail::Ops {
+            for row in rows {
+                let joules = attribution.share(row.time, row.activity);
+                ops.push(OpTime {
+                    op: row.op.into(),
+                    launches: row.launches,
+                    time: row.time,
+                    joules,
+                });
+            }
+        }
+        ops.sort_by_key(|op| (op.launches == 0, Reverse(op.time)));
+        Self { energy, steps: log.count, ops, log, device_name, attribution }
+    }
+}
+
+/// An [`OpTime`] before it has its share of the energy.
+struct ProfileRow {
+    op: &'static str,
+    launches: usize,
+    time: Duration,
+    /// What the device did within `time`.
+    activity: Activity,
+}
+
+/// Divides the `elapsed` time of a log into a row for each op, and a last row for the rest.
+fn partition_by_op(log: &StepLog, elapsed: Duration) -> Vec<ProfileRow> {
+    let mut rows = Vec::new();
+    for (&op, totals) in &log.by_op {
+        let activity = totals.activity;
+        rows.push(ProfileRow { op, launches: totals.launches, time: activity.busy, activity });
+    }
+
+    // Between launches, the device counts as busy within a step and as idle outside one.
+    let in_launches: Duration = rows.iter().map(|row| row.time).sum();
+    let step_overhead = log.activity.busy.saturating_sub(in_launches);
+    rows.push(ProfileRow {
+        op: "(between launches)",
+        launches: 0,
+        time: elapsed.saturating_sub(in_launches),
+        activity: Activity::new(step_overhead, Cost::default()),
+    });
+    rows
+}
+
+/// Divides a total energy among stretches of time, in proportion to their weights.
+#[derive(Clone)]
+pub(crate) struct EnergyAttribution {
+    weighting: Weighting,
+    total: Joules,
+    total_weight: f64,
+}
+
+#[derive(Clone)]
+enum Weighting {
+    /// By this meter's estimate of the energy.
+    Estimate(Meter),
+    /// By duration, for when every estimate is 0.
+    Time,
+}
+
+impl Weighting {
+    fn weight(&self, time: Duration, activity: Activity) -> f64 {
+        match self {
+            Self::Estimate(meter) => meter.estimate(time, activity).value(),
+            Self::Time => time.as_secs_f64(),
+        }
+    }
+}
+
+impl EnergyAttribution {
+    /// `rows` partition the time of `energy`, in which the device did `activity`.
+    fn new(meter: &Meter, energy: &Energy, activity: Activity, rows: &[ProfileRow]) -> Self {
+        let has_estimate = meter.estimate(energy.time, activity).value() > 0.0;
+        let weighting =
+            if has_estimate { Weighting::Estimate(meter.clone()) } else { Weighting::Time };
+        let sum: f64 = rows.iter().map(|row| weighting.weight(row.time, row.activity)).sum();
+        // The sum is a divisor, so it must not be 0.
+        Self { weighting, total: energy.total, total_weight: sum.max(f64::MIN_POSITIVE) }
+    }
+
+    /// The energy attributed to a stretch of `time` in which the device did `activity`.
+    pub(crate) fn share(&self, time: Duration, activity: Activity) -> Joules {
+        self.total.share(self.weighting.weight(time, activity) / self.total_weight)
     }
 }
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} steps in {:.1?}: {}", self.steps, self.energy.time, self.energy)?;
-        self.ops.iter().try_for_each(|op| writeln!(f, "  {op}"))
+        for op in &self.ops {
+            writeln!(f, "  {op}")?;
+        }
+        Ok(())
     }
 }
 

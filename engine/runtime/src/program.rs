@@ -1,31 +1,38 @@
-//! A plan with its constants on the device.
+//! A compiled graph: its plan, with its constants uploaded to the device.
 
+use std::collections::HashSet;
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use isobit_core::{Artifact, Graph, Hash, Result, Source, Tensor};
+use isobit_core::{Artifact, Graph, Hash, Result, Source, Tensor, ensure};
 
-use crate::audit::GUARD_BAND;
-use crate::costs::Costs;
+use crate::audit::GUARD_BYTES;
+use crate::compiler::{self, PlannedLaunch};
+use crate::constant_cache::ConstantOperand;
+use crate::cost_model::CostModel;
 use crate::region::Region;
 use crate::{CompileOptions, Device, Instance, Plan, State};
 
 /// A compiled graph. It is immutable, and cheap to clone and share between threads.
 #[derive(Clone)]
-pub struct Program(pub(crate) Arc<Compiled>);
+pub struct Program(Arc<CompiledGraph>);
 
-pub(crate) struct Compiled {
-    pub(crate) device: Device,
-    /// As the user built it.
-    pub(crate) graph: Graph,
-    pub(crate) plan: Plan,
-    /// For each step and each of its inputs, the constant if it is one.
-    pub(crate) constants: Vec<Vec<Option<Region>>>,
-    /// For each traced node, where its outputs start among the plan's results.
-    pub(crate) node_results: Vec<usize>,
-    pub(crate) band: usize,
-    hash: OnceLock<Hash>,
-    costs: OnceLock<Result<Costs>>,
+struct CompiledGraph {
+    device: Device,
+    graph: Graph,
+    plan: Plan,
+    constants: Vec<LaunchConstants>,
+    traced_node_offsets: Vec<usize>,
+    guard_len: usize,
+    /// Hashing loads every constant, so it waits until it is asked for.
+    graph_hash: OnceLock<Hash>,
+    cost_model: OnceLock<Result<CostModel>>,
 }
+
+/// For each input of a launch, its memory if it is a constant.
+///
+/// Constants are kept by launch and not by value, since two kernels may want one constant in different layouts.
+pub(crate) type LaunchConstants = Vec<Option<Region>>;
 
 impl Program {
     pub(crate) fn compile(
@@ -33,61 +40,44 @@ impl Program {
         graph: &Graph,
         options: &CompileOptions,
     ) -> Result<Self> {
-        let plan = Plan::new(device, graph, options)?;
-        let band = if options.audited { GUARD_BAND } else { 0 };
+        let plan = compiler::compile(device, graph, options)?;
+        let guard_len = if options.audited { GUARD_BYTES } else { 0 };
         let mut constants = Vec::new();
-        for step in &plan.steps {
-            let upload = |(i, &input)| match plan.graph.source(input)? {
-                Source::Constant(constant) => {
-                    let ty: &isobit_core::TensorType = &step.call.inputs()[i];
-                    device.constant(constant, ty, step.lowering.layout(i), band).map(Some)
-                }
-                _ => Ok(None),
-            };
-            constants.push(step.inputs.iter().enumerate().map(upload).collect::<Result<_>>()?);
+        for launch in plan.launches() {
+            constants.push(upload_constants(device, &plan, launch, guard_len)?);
         }
-        let traced = if options.trace_nodes { graph.nodes() } else { &[] };
-        let start = |next: &mut usize, node: &isobit_core::Node| {
-            Some(std::mem::replace(next, *next + node.outputs().len()))
-        };
-        let node_results = traced.iter().scan(graph.outputs().len(), start).collect();
-        let (device, graph) = (device.clone(), graph.clone());
-        Ok(Self(Arc::new(Compiled {
-            device,
-            graph,
+        Ok(Self(Arc::new(CompiledGraph {
+            device: device.clone(),
+            graph: graph.clone(),
             plan,
             constants,
-            node_results,
-            band,
-            hash: OnceLock::new(),
-            costs: OnceLock::new(),
+            traced_node_offsets: traced_node_offsets(graph, options),
+            guard_len,
+            graph_hash: OnceLock::new(),
+            cost_model: OnceLock::new(),
         })))
     }
 
-    /// Which kernel each node got, and the memory that they share.
+    /// Which kernel each node got, and the memory that the launches share.
     pub fn plan(&self) -> &Plan {
         &self.0.plan
     }
 
     /// The hash of the graph that was compiled.
     pub fn graph_hash(&self) -> Result<Hash> {
-        if let Some(hash) = self.0.hash.get() {
+        if let Some(hash) = self.0.graph_hash.get() {
             return Ok(*hash);
         }
         let hash = self.0.graph.hash()?;
-        Ok(*self.0.hash.get_or_init(|| hash))
+        Ok(*self.0.graph_hash.get_or_init(|| hash))
     }
 
-    pub(crate) fn costs(&self) -> Result<&Costs> {
-        self.0.costs.get_or_init(|| Costs::new(self.plan())).as_ref().map_err(Clone::clone)
-    }
-
-    /// An instance with state of its own.
+    /// Makes an instance with state of its own.
     pub fn instance(&self) -> Result<Instance> {
-        self.bind(&State::new(&self.0.device))
+        self.bind(&State::new(self.device()))
     }
 
-    /// An instance that shares `state`, by name, with every other instance bound to it.
+    /// Makes an instance that shares `state`, by name, with every other instance bound to it.
     pub fn bind(&self, state: &State) -> Result<Instance> {
         self.bind_renamed(state, str::to_string)
     }
@@ -100,24 +90,92 @@ impl Program {
 
     /// The code that a step would run, for a device from [`Device::open_for_export`].
     pub fn export(&self) -> Result<Vec<Artifact>> {
-        self.instance()?.executable.export()
+        self.instance()?.export()
     }
 
     /// Runs one step on a new instance, and gives the outputs in the order that they were declared.
     pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<Vec<Tensor>> {
         let mut instance = self.instance()?;
-        let mut given = std::collections::HashSet::new();
+        let mut given = HashSet::new();
         for (name, tensor) in inputs {
-            isobit_core::ensure!(given.insert(name), "input `{name}` is given twice");
+            ensure!(given.insert(name), "input `{name}` is given twice");
             instance.set(name, tensor)?;
         }
         instance.step()?;
         instance.outputs()
     }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The graph as the user built it, without the nodes that the compiler added.
+    pub(crate) fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
+    /// The constants of each launch of the plan.
+    pub(crate) fn constants(&self) -> &[LaunchConstants] {
+        &self.0.constants
+    }
+
+    /// For each traced node, the index of its first output among the schedule's results. Either all nodes are traced,
+    /// or none.
+    pub(crate) fn traced_node_offsets(&self) -> &[usize] {
+        &self.0.traced_node_offsets
+    }
+
+    /// The guard bytes on each side of a buffer, which are 0 unless the program is audited.
+    pub(crate) fn guard_len(&self) -> usize {
+        self.0.guard_len
+    }
+
+    /// The cost model, which the first call builds.
+    pub(crate) fn cost_model(&self) -> Result<&CostModel> {
+        let model = self.0.cost_model.get_or_init(|| CostModel::new(self.plan()));
+        model.as_ref().map_err(Clone::clone)
+    }
 }
 
-impl std::fmt::Debug for Program {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Program({} launches on {})", self.0.plan.steps.len(), self.0.device)
+fn upload_constants(
+    device: &Device,
+    plan: &Plan,
+    launch: &PlannedLaunch,
+    guard_len: usize,
+) -> Result<LaunchConstants> {
+    let mut regions = Vec::new();
+    for (i, input) in launch.typed_inputs().enumerate() {
+        let Source::Constant(constant) = plan.schedule.graph.source(input.value)? else {
+            regions.push(None);
+            continue;
+        };
+        let operand = ConstantOperand { constant, ty: input.ty, layout: launch.lowering.layout(i) };
+        // An audited step writes to the guard bytes, so an audited program shares its constants with no other.
+        let region = if guard_len > 0 {
+            operand.upload(device.driver(), guard_len)?
+        } else {
+            device.constants().get_or_upload(device.driver(), &operand)?
+        };
+        regions.push(Some(region));
+    }
+    Ok(regions)
+}
+
+/// The schedule's results are the graph's outputs, then the outputs of each traced node.
+fn traced_node_offsets(graph: &Graph, options: &CompileOptions) -> Vec<usize> {
+    let mut offsets = Vec::new();
+    if options.trace_nodes {
+        let mut offset = graph.outputs().len();
+        for node in graph.nodes() {
+            offsets.push(offset);
+            offset += node.outputs().len();
+        }
+    }
+    offsets
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Program({} launches on {})", self.plan().launches().len(), self.device())
     }
 }

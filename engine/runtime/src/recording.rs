@@ -1,5 +1,9 @@
-//! Recording the steps that a device runs, whoever starts them.
+//! Recording every step that a device runs, from any instance and any thread.
+//!
+//! A recording registers a log with its device, and each step adds itself to all the logs that it finds there. With
+//! none registered, a step reads no clock and allocates nothing.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,37 +11,44 @@ use isobit_core::{Result, RunContext};
 use isobit_energy::{Activity, Meter, Window};
 use parking_lot::Mutex;
 
-use crate::profile::{Launches, Log, StepLog};
+use crate::step_log::{LaunchTimings, StepLog, StepRecord};
 use crate::{Device, Instance, Profile};
 
-/// How much a [`Recording`] keeps. Each keeps what those before it do.
+/// How much a [`Recording`] keeps. Each level includes the levels before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Detail {
     /// Time and energy. Steps run as they otherwise would.
     Totals,
-    /// Both by op kind. Each launch is timed, which on a GPU means waiting for it.
+    /// Time and energy by op kind. Each launch is timed, which on a GPU means waiting for it.
     Ops,
     /// Every step and launch, for [`Profile::write_timeline`].
     Timeline,
 }
 
-/// The logs that a device's steps are added to.
-pub(crate) type Logs = Mutex<Vec<Arc<Mutex<Log>>>>;
+/// The log of each recording that is in progress on a device. The list is locked before any log in it.
+pub(crate) type ActiveLogs = Mutex<Vec<Arc<Mutex<StepLog>>>>;
 
 /// A record of every step on a device, from [`Device::record`] until it is finished or dropped.
 pub struct Recording {
     device: Device,
     meter: Meter,
+    /// The meter's readings at the start.
     window: Window,
-    log: Arc<Mutex<Log>>,
+    log: Arc<Mutex<StepLog>>,
 }
 
 impl Device {
-    /// Starts to record. Recordings may overlap, and change no result.
+    /// The most detail that a recording in progress wants, if there is one.
+    fn highest_recording_detail(&self) -> Option<Detail> {
+        self.logs().lock().iter().map(|log| log.lock().detail).max()
+    }
+
+    /// Starts to record the device's steps. Recordings may overlap, and change no result.
     pub fn record(&self, detail: Detail) -> Result<Recording> {
         let meter = self.meter()?;
-        let (window, log) = (meter.start(), Arc::new(Mutex::new(Log::new(detail))));
+        let window = meter.start();
+        let log = Arc::new(Mutex::new(StepLog::new(detail)));
         self.logs().lock().push(log.clone());
         Ok(Recording { device: self.clone(), meter, window, log })
     }
@@ -54,15 +65,16 @@ impl Device {
 }
 
 impl Recording {
-    /// The time since it began.
+    /// The time since the recording began.
     pub fn elapsed(&self) -> Duration {
         self.window.elapsed()
     }
 
-    /// Ends it.
+    /// Ends the recording, and attributes its time and energy.
     pub fn finish(self) -> Profile {
-        let log = std::mem::replace(&mut *self.log.lock(), Log::new(Detail::Totals));
-        Profile::new(self.window.energy(log.activity), log, &self.meter, self.device.to_string())
+        let log = std::mem::replace(&mut *self.log.lock(), StepLog::new(Detail::Totals));
+        let energy = self.window.energy(log.activity);
+        Profile::new(energy, log, &self.meter, self.device.to_string())
     }
 }
 
@@ -72,34 +84,45 @@ impl Drop for Recording {
     }
 }
 
-impl std::fmt::Debug for Recording {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Recording of {}", self.device)
     }
 }
 
 impl Instance {
-    /// Runs a step and adds it to the device's recordings, and to `own`.
-    pub(crate) fn run_recorded(&mut self, own: Option<&mut Log>) -> Result<()> {
-        let device = self.program.0.device.clone();
-        let wanted = device.logs().lock().iter().map(|log| log.lock().detail).max();
-        let Some(detail) = wanted.max(own.as_ref().map(|log| log.detail)) else {
-            return self.run(&mut RunContext::default());
+    /// Runs a step, and adds it to the device's recordings and to `trace_log`.
+    pub(crate) fn step_and_record(&mut self, trace_log: Option<&mut StepLog>) -> Result<()> {
+        let recording_detail = self.program.device().highest_recording_detail();
+        let trace_detail = trace_log.as_ref().map(|log| log.detail);
+        let Some(detail) = recording_detail.max(trace_detail) else {
+            return self.execute(&mut RunContext::default());
         };
-        let cost = self.cost()?;
-        let costs = (detail > Detail::Totals).then(|| self.launch_costs()).transpose()?;
-        let mut launches =
-            costs.map(|costs| Launches { times: vec![Duration::ZERO; costs.len()], costs });
-        let start = Instant::now();
-        self.run(
-            &mut launches
-                .as_mut()
-                .map_or_else(RunContext::default, |l| RunContext::timed(&mut l.times)),
-        )?;
-        let activity = Activity::new(start.elapsed(), cost);
-        let step = StepLog { program: self.program.clone(), start, activity, launches };
-        own.into_iter().for_each(|log| log.add(&step));
-        device.logs().lock().iter().for_each(|log| log.lock().add(&step));
+
+        let record = self.execute_measured(detail)?;
+        if let Some(log) = trace_log {
+            log.add(&record);
+        }
+        for log in self.program.device().logs().lock().iter() {
+            log.lock().add(&record);
+        }
         Ok(())
+    }
+
+    fn execute_measured(&mut self, detail: Detail) -> Result<StepRecord> {
+        let cost = self.cost()?;
+        let mut launches = None;
+        if detail >= Detail::Ops {
+            launches = Some(LaunchTimings::new(self.launch_costs()?));
+        }
+        let mut context = match &mut launches {
+            Some(timings) => RunContext::timed(&mut timings.times),
+            None => RunContext::default(),
+        };
+
+        let start = Instant::now();
+        self.execute(&mut context)?;
+        let activity = Activity::new(start.elapsed(), cost);
+        Ok(StepRecord { program: self.program.clone(), start, activity, launches })
     }
 }

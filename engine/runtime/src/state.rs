@@ -1,6 +1,11 @@
 //! Tensors that stay on a device between steps.
+//!
+//! A state is one scope of named tensors, or two if it extends another state. A name is looked up in the state's own
+//! scope and then in its base's, and a new name goes into its own. Each scope has one lock, which guards the device
+//! memory of its tensors as well as the map. A step holds the locks of both scopes, and takes the base's first.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -16,24 +21,38 @@ use crate::region::Region;
 /// run one at a time.
 #[derive(Clone)]
 pub struct State {
-    pub(crate) device: Device,
-    own: Arc<Layer>,
-    /// What it [extends](Self::extended). This is locked first.
-    base: Option<Arc<Layer>>,
+    device: Device,
+    own: Arc<StateScope>,
+    /// The scope of the state that this one [extends](Self::extended).
+    base: Option<Arc<StateScope>>,
 }
 
 #[derive(Default)]
-struct Layer {
-    tensors: Mutex<Tensors>,
+struct StateScope {
+    tensors: Mutex<StateTensors>,
+    /// Incremented, under the lock, before anything writes to one of the tensors.
     revision: AtomicU64,
 }
 
-/// Holding the lock on this is what grants access to the regions' memory.
-type Tensors = BTreeMap<String, (TensorType, Region)>;
+type StateTensors = BTreeMap<String, StateTensor>;
 
-/// Whether a program assigns to tensors of a state's base, and to its own.
-#[derive(Clone, Copy)]
-pub(crate) struct Changes([bool; 2]);
+struct StateTensor {
+    ty: TensorType,
+    region: Region,
+}
+
+/// Which scopes of a state hold tensors that a program assigns to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WrittenScopes {
+    base: bool,
+    own: bool,
+}
+
+/// Exclusive access to the memory of all of a state's tensors, until it is dropped.
+pub(crate) struct StateLock<'a> {
+    _base: Option<MutexGuard<'a, StateTensors>>,
+    _own: MutexGuard<'a, StateTensors>,
+}
 
 impl State {
     /// A state with no tensors yet.
@@ -41,17 +60,21 @@ impl State {
         Self { device: device.clone(), own: Arc::default(), base: None }
     }
 
-    /// A state that shares this one's tensors, and keeps any that it adds to itself. So several caches, or an
-    /// optimiser's moments, can sit on one set of weights. It cannot be extended again.
+    /// A new state that shares this one's tensors, and keeps to itself any that are added to it.
+    ///
+    /// So several KV caches, or an optimiser's moments, can sit on one set of weights. The new state cannot be extended
+    /// in turn.
     pub fn extended(&self) -> Result<Self> {
         ensure!(self.base.is_none(), "the state already extends another");
         Ok(Self { base: Some(self.own.clone()), ..Self::new(&self.device) })
     }
 
-    /// The names of its tensors, sorted.
+    /// The names of the tensors, sorted.
     pub fn names(&self) -> Vec<String> {
-        let names = |layer: &Arc<Layer>| layer.tensors.lock().keys().cloned().collect::<Vec<_>>();
-        let mut names: Vec<_> = self.base.iter().chain([&self.own]).flat_map(names).collect();
+        let mut names = Vec::new();
+        for scope in self.base.iter().chain([&self.own]) {
+            names.extend(scope.tensors.lock().keys().cloned());
+        }
         names.sort();
         names.dedup();
         names
@@ -59,94 +82,125 @@ impl State {
 
     /// The type of a tensor.
     pub fn ty(&self, name: &str) -> Result<TensorType> {
-        Ok(find(&self.layer(name).tensors.lock(), name)?.0.clone())
+        let tensors = self.scope_of(name).tensors.lock();
+        Ok(find(&tensors, name)?.ty.clone())
     }
 
     /// Copies a tensor from the device.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let tensors = self.layer(name).tensors.lock();
-        let (ty, region) = find(&tensors, name)?;
-        // SAFETY: the lock is held.
-        unsafe { region.tensor(ty) }
+        let tensors = self.scope_of(name).tensors.lock();
+        let tensor = find(&tensors, name)?;
+        // SAFETY: the lock of the tensor's scope is held.
+        unsafe { tensor.region.read_tensor(&tensor.ty) }
     }
 
     /// Replaces a tensor's elements. It is an error if no tensor has that name.
     pub fn set(&self, name: &str, tensor: &Tensor) -> Result<()> {
-        self.ty(name).and_then(|_| self.insert(name, tensor))
+        find(&self.scope_of(name).tensors.lock(), name)?;
+        self.insert(name, tensor)
     }
 
     /// [`Self::set`], adding the tensor if the name is new, as it is before a program is bound.
     pub fn insert(&self, name: &str, tensor: &Tensor) -> Result<()> {
-        let layer = self.layer(name);
-        let mut tensors = layer.tensors.lock();
-        let region = self.region_in(&mut tensors, name, tensor.ty())?;
-        layer.revision.fetch_add(1, Ordering::SeqCst);
-        // SAFETY: the lock is held.
+        let scope = self.scope_of(name);
+        let mut tensors = scope.tensors.lock();
+        let region = self.find_or_allocate(&mut tensors, name, tensor.ty())?;
+        scope.revision.fetch_add(1, Ordering::SeqCst);
+        // SAFETY: the lock of the tensor's scope is held.
         unsafe { region.write(tensor.bytes()) }
     }
 
-    /// A number that grows whenever its own tensors may change.
+    /// A number that grows whenever the state's own tensors may change. Those of a state that it extends do not count.
     #[doc(hidden)]
     pub fn revision(&self) -> u64 {
         self.own.revision.load(Ordering::SeqCst)
     }
 
-    /// Equal for clones, and for no other state that is alive.
+    /// A number that clones share, and that no other live state has.
     #[doc(hidden)]
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.own).addr()
     }
 
-    /// The layer that has a name, or that would get it.
-    fn layer(&self, name: &str) -> &Arc<Layer> {
-        let has = |layer: &Layer| layer.tensors.lock().contains_key(name);
-        self.base.as_ref().filter(|base| has(base) && !has(&self.own)).unwrap_or(&self.own)
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
-    pub(crate) fn region(&self, name: &str, ty: &TensorType) -> Result<Region> {
-        self.region_in(&mut self.layer(name).tensors.lock(), name, ty)
+    /// The memory of a tensor, which is added as zeros if the name is new.
+    pub(crate) fn region_or_zeros(&self, name: &str, ty: &TensorType) -> Result<Region> {
+        self.find_or_allocate(&mut self.scope_of(name).tensors.lock(), name, ty)
     }
 
-    fn region_in(&self, tensors: &mut Tensors, name: &str, ty: &TensorType) -> Result<Region> {
-        if let Some((held, region)) = tensors.get(name) {
-            ensure!(held == ty, "state `{name}` is {held}, not {ty}");
-            return Ok(region.clone());
-        }
-        let region = Region::zeroed(self.device.driver(), ty.byte_len(), 0, Usage::State)?;
-        tensors.insert(name.into(), (ty.clone(), region.clone()));
-        Ok(region)
-    }
-
-    pub(crate) fn changes(
+    /// The scopes that `graph` assigns to, where `rename` gives the name here of each of the graph's states.
+    pub(crate) fn scopes_written_by(
         &self,
         graph: &Graph,
         rename: &dyn Fn(&str) -> String,
-    ) -> Result<Changes> {
-        let mut changes = [false; 2];
+    ) -> Result<WrittenScopes> {
+        let mut written = WrittenScopes::default();
         for &(state, _) in graph.assignments() {
             if let Source::State(name) = graph.source(state)? {
-                changes[usize::from(Arc::ptr_eq(self.layer(&rename(name)), &self.own))] = true;
+                if Arc::ptr_eq(self.scope_of(&rename(name)), &self.own) {
+                    written.own = true;
+                } else {
+                    written.base = true;
+                }
             }
         }
-        Ok(Changes(changes))
+        Ok(written)
     }
 
-    pub(crate) fn lock_for_step(&self, changes: Changes) -> [Option<MutexGuard<'_, Tensors>>; 2] {
-        [0, 1].map(|i| {
-            let layer = [self.base.as_ref(), Some(&self.own)][i]?;
-            let tensors = layer.tensors.lock();
-            layer.revision.fetch_add(changes.0[i].into(), Ordering::SeqCst);
-            Some(tensors)
-        })
+    /// Locks both scopes, and advances the revision of each that the step will write.
+    pub(crate) fn lock_for_step(&self, written: WrittenScopes) -> StateLock<'_> {
+        let base = self.base.as_ref().map(|base| base.lock_for_step(written.base));
+        let own = self.own.lock_for_step(written.own);
+        StateLock { _base: base, _own: own }
+    }
+
+    /// The scope that has a name, or that would get it.
+    fn scope_of(&self, name: &str) -> &Arc<StateScope> {
+        match &self.base {
+            Some(base) if base.contains(name) && !self.own.contains(name) => base,
+            _ => &self.own,
+        }
+    }
+
+    fn find_or_allocate(
+        &self,
+        tensors: &mut StateTensors,
+        name: &str,
+        ty: &TensorType,
+    ) -> Result<Region> {
+        if let Some(existing) = tensors.get(name) {
+            ensure!(existing.ty == *ty, "state `{name}` is {}, not {ty}", existing.ty);
+            return Ok(existing.region.clone());
+        }
+        let region = Region::zeroed(self.device.driver(), ty.byte_len(), 0, Usage::State)?;
+        tensors.insert(name.into(), StateTensor { ty: ty.clone(), region: region.clone() });
+        Ok(region)
     }
 }
 
-fn find<'a>(tensors: &'a Tensors, name: &str) -> Result<&'a (TensorType, Region)> {
+impl StateScope {
+    fn contains(&self, name: &str) -> bool {
+        self.tensors.lock().contains_key(name)
+    }
+
+    fn lock_for_step(&self, will_write: bool) -> MutexGuard<'_, StateTensors> {
+        let tensors = self.tensors.lock();
+        if will_write {
+            self.revision.fetch_add(1, Ordering::SeqCst);
+        }
+        tensors
+    }
+}
+
+fn find<'a>(tensors: &'a StateTensors, name: &str) -> Result<&'a StateTensor> {
     tensors.get(name).ok_or_else(|| Error::invalid(format!("there is no state `{name}`")))
 }
 
-impl std::fmt::Debug for State {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "State({:?})", self.names())
     }
 }

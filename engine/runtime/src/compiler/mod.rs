@@ -1,0 +1,48 @@
+//! The passes from a [`Graph`] to a [`Plan`]. [`compile`] runs them in order.
+//!
+//! | Module | Input | Output |
+//! |---|---|---|
+//! | `dead_code` | A graph, and the values that are needed after a step | The live nodes |
+//! | `lowering` | The live nodes | A [`Schedule`] of kernel launches |
+//! | `kernel_selection` | One call | The kernel that takes it, and why others did not |
+//! | `index_guards` | An index operand and its range | An operand that is safe for a kernel, and a bounds check |
+//! | `fusion` | A schedule | A schedule with fewer elementwise launches |
+//! | `memory_planner` | A schedule | A schedule with the copies that it needs, and a [`MemoryPlan`] |
+//!
+//! No pass reassociates arithmetic, so with exact kernels no choice made here can change a bit of a result.
+
+mod dead_code;
+mod fusion;
+mod index_guards;
+mod kernel_selection;
+mod lowering;
+mod memory_planner;
+mod schedule;
+
+use isobit_core::{Graph, Result, Value};
+
+use self::kernel_selection::KernelSelector;
+pub(crate) use self::memory_planner::MemoryPlan;
+pub(crate) use self::schedule::{PlannedLaunch, Schedule, TypedValue};
+use crate::{CompileOptions, Device, Plan};
+
+/// Plans `graph` for `device`. Nothing is allocated on the device yet.
+pub(crate) fn compile(device: &Device, graph: &Graph, options: &CompileOptions) -> Result<Plan> {
+    let selector = KernelSelector::new(device, options)?;
+    let results = results(graph, options);
+
+    let live_nodes = dead_code::live_nodes(graph, &results);
+    let schedule = lowering::lower(&selector, graph, &live_nodes, &results)?;
+    let schedule = fusion::fuse(&selector, schedule)?;
+    let (schedule, memory) = memory_planner::plan_memory(&selector, schedule)?;
+    Ok(Plan::new(device, schedule, memory))
+}
+
+/// The values that the caller can read after a step: the graph's outputs, then the outputs of each traced node.
+fn results(graph: &Graph, options: &CompileOptions) -> Vec<Value> {
+    let mut results: Vec<Value> = graph.outputs().iter().map(|&(_, value)| value).collect();
+    if options.trace_nodes {
+        results.extend(graph.nodes().iter().flat_map(|node| node.outputs()));
+    }
+    results
+}
