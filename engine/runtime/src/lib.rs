@@ -48,6 +48,8 @@ mod recording;
 mod region;
 mod state;
 mod step_log;
+#[cfg(test)]
+mod testing;
 mod timeline;
 mod trace;
 

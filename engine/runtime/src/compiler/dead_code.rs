@@ -27,3 +27,6 @@ pub(super) fn live_nodes(graph: &Graph, results: &[Value]) -> Vec<usize> {
     live.reverse();
     live
 }
+
+#[cfg(test)]
+mod tests;

@@ -250,3 +250,6 @@ fn chain_program<'a>(
     }
     instructions.join(";")
 }
+
+#[cfg(test)]
+mod tests;

@@ -121,3 +121,6 @@ impl Clamp {
         Ok(Self { smallest, largest, clamped })
     }
 }
+
+#[cfg(test)]
+mod tests;

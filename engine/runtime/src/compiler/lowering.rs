@@ -188,3 +188,6 @@ impl<'a> Lowerer<'a> {
         Ok(inputs)
     }
 }
+
+#[cfg(test)]
+mod tests;

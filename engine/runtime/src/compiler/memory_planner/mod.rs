@@ -12,6 +12,10 @@
 mod buffer_assignment;
 mod in_place;
 mod liveness;
+#[cfg(test)]
+mod random_graph_tests;
+#[cfg(test)]
+mod tests;
 
 use isobit_core::{Result, Value};
 
