@@ -43,7 +43,8 @@ impl CompileOptions {
         Self { primitives_only: only, ..self }
     }
 
-    /// Keeps every node's outputs, so that a trace can hash them. No two nodes are then fused or share a buffer.
+    /// Keeps every node's outputs, so that a trace can hash them. Their buffers are never reused, and no two nodes are
+    /// fused.
     #[must_use]
     pub fn trace_nodes(self, trace: bool) -> Self {
         Self { trace_nodes: trace, ..self }

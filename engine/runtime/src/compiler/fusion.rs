@@ -194,7 +194,7 @@ impl<'a> Grouper<'a> {
     }
 
     /// Whether running a launch early is likely to free memory: several of its inputs are computed values with as many
-    /// elements as its one result. The sum of two gradients is the common case.
+    /// elements as its one result. The sum of two gradients is an example.
     fn frees_memory(&self, launch: &PlannedLaunch) -> bool {
         let result_len = launch.call.outputs()[0].len();
         let large_temporaries = launch
