@@ -14,7 +14,7 @@ mod engine;
 mod lower;
 mod mil;
 
-pub use chain::{Chain, ChainInput, ChainStep, Decoder};
+pub use chain::{Chain, ChainInput, ChainStep, DecodeGraph};
 pub use engine::Placement;
 
 /// The backend's name.

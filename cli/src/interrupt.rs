@@ -1,7 +1,6 @@
 //! Ctrl-C and the other signals that ask the command to stop.
 
-use std::path::{Path, PathBuf};
-
+use isobit::internal::files::{Interruption, clean_up};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::output;
@@ -58,26 +57,10 @@ fn receive(signal: i32) {
     let _ = std::thread::Builder::new().spawn(move || output::note(note));
 }
 
-fn removals() -> MutexGuard<'static, Vec<PathBuf>> {
-    static REMOVALS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    REMOVALS.lock()
-}
-
-/// Names a file that Ctrl-C removes, if it is still there, and that any other ending leaves.
-pub(crate) fn remove_on_ctrl_c(path: &Path) {
-    removals().push(path.into());
-}
-
 /// Ends as the signal would have, so that a shell script stops too.
 pub(crate) fn stop(signal: i32) -> ! {
-    isobit_formats::abandon();
-    #[cfg(unix)]
-    if signal == libc::SIGINT {
-        for path in removals().iter() {
-            // The process is ending, and a later run copes with a file that stays.
-            let _ = std::fs::remove_file(path);
-        }
-    }
+    const SIGINT: i32 = 2;
+    clean_up(if signal == SIGINT { Interruption::Cancelled } else { Interruption::Terminated });
     #[cfg(unix)]
     let _ = signal_hook::low_level::emulate_default_handler(signal);
     std::process::exit(128 + signal)

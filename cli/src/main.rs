@@ -6,19 +6,15 @@
 //! | `options`, `device_options`, `single_op` | The options that several commands share |
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
-//! | `npy`, `output`, `paths` | NumPy files, the terminal, and the files that a user names |
-//! | `model_files` | What no output may replace |
+//! | `output` | Standard output and standard error |
 //! | `interrupt` | Ctrl-C |
 
 mod commands;
 mod device_options;
 mod interrupt;
 mod metering;
-mod model_files;
-mod npy;
 mod options;
 mod output;
-mod paths;
 mod single_op;
 #[cfg(feature = "cuda")]
 mod vendor;

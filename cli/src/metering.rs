@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use isobit::energy::{Detail, Energy, Joules, Profile, Recording};
 use isobit::extend::Hardware;
+use isobit::internal::files::output::OutputFile;
 use isobit::{Device, Result};
 use serde_json::{Value, json};
 
 use crate::output;
-use crate::paths::OutputFile;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Energy")]
@@ -54,7 +54,9 @@ impl MeterArgs {
 
     pub(crate) fn write_trace(&self, profile: Option<Profile>) -> Result<()> {
         let Some((path, profile)) = self.trace_path().zip(profile) else { return Ok(()) };
-        isobit_formats::write(OutputFile::new(path)?.path(), |file| profile.write_timeline(file))?;
+        isobit::internal::files::write(OutputFile::new(path)?.path(), |file| {
+            profile.write_timeline(file)
+        })?;
         output::note(format_args!("wrote {}", path.display()));
         Ok(())
     }

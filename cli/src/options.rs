@@ -1,12 +1,12 @@
 //! The options that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use isobit::models::{Download, Model, ModelOptions};
-use isobit::{Attrs, CompileOptions, Device, Error, Result};
+use isobit::{Attrs, CompileOptions, Device, Error, Result, Tensor};
 
 use crate::device_options::DeviceArgs;
 use crate::metering::MeterArgs;
@@ -108,6 +108,18 @@ pub(crate) fn note_bounded(kernels: &[String]) {
             "note: results are not exact, since these bounded kernels run: {bounded}"
         ));
     }
+}
+
+/// Reads a NumPy file, with a note if float64 values were rounded.
+pub(crate) fn read_npy(path: &Path) -> Result<Tensor> {
+    let (tensor, rounded) = isobit::formats::npy::read_rounding(path)?;
+    if rounded > 0 {
+        let (path, len) = (path.display(), tensor.ty().len());
+        output::note(format_args!(
+            "note: {path}: {rounded} of {len} float64 values were rounded to f32"
+        ));
+    }
+    Ok(tensor)
 }
 
 /// An op's attributes.

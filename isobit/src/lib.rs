@@ -21,6 +21,7 @@
 //! | the root | `cpu`, `wgpu`, `cuda` and `ane` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
+//! | [`formats`] | `formats`, which `models` includes | Safetensors and `.npy` files |
 //! | [`energy`] | `wgpu` and `cuda` add NVIDIA's meter | Joules and timelines |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | `ane` | `ane` | Folders of Core ML shards |
@@ -56,25 +57,45 @@ isobit_core::register_entry!(Absent, *"wgpu");
 
 #[cfg(feature = "plugins")]
 mod admission;
+#[cfg(all(feature = "ane", feature = "models"))]
+mod coreml_decoder;
 #[cfg(feature = "plugins")]
 pub mod plugins;
 
 /// Language models: load a [`Model`](models::Model), and stream from its conversations.
 #[cfg(feature = "models")]
 pub mod models {
+    pub use isobit_hub::Download;
     pub use isobit_lm::{
-        Batch, Cancel, Cause, Chat, Completion, Conversation, Download, GenerateOptions,
-        Generation, Message, Model, ModelOptions, Prompt, Receipt, Stop, Token, Verdict,
+        Batch, Cancel, Completion, Conversation, GenerateOptions, Generation, LineResponse,
+        LineResponses, Model, ModelOptions, PhaseEnergy, RawJson, Request, Response,
+        ResponseOptions, ResponseStream, Stop, Timings, Token,
     };
+    pub use isobit_receipts::{Cause, Receipt, Verdict};
+    pub use isobit_text::{Chat, Message, Prompt};
+}
+
+/// Tensors in files: [`safetensors`](formats::safetensors) and NumPy's [`npy`](formats::npy).
+#[cfg(feature = "formats")]
+pub mod formats {
+    /// Safetensors files, which hold named tensors of f32, f16, bf16, i32 or bool.
+    pub mod safetensors {
+        pub use isobit_formats::safetensors::{SafetensorsFile, read, write};
+    }
+
+    /// NumPy's `.npy` files, which hold one array each.
+    pub mod npy {
+        pub use isobit_formats::npy::{read, read_rounding, write};
+    }
 }
 
 /// Training: an [`Optimizer`](train::Optimizer) for any graph, and a trainer for language models.
 pub mod train {
+    pub use isobit_ops::optim::{Clip, Init, Optimizer, Update};
     #[cfg(feature = "models")]
-    pub use isobit_lm::{
+    pub use isobit_train::{
         Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
     };
-    pub use isobit_ops::optim::{Clip, Init, Optimizer, Update};
 }
 
 /// Apple's Neural Engine: a [`Chain`](ane::Chain) runs the shards that `Model::export_coreml` writes.
@@ -86,8 +107,8 @@ pub mod ane {
 /// Joules, each figure with its source: [record](Device::record) a device's steps, or read its [meter](Device::meter).
 pub mod energy {
     pub use isobit_energy::{
-        Coefficients, Energy, EnergyModel, Joules, Meter, MeterOptions, MeterStatus, Part, Power,
-        Processor, Source, Watts,
+        Coefficients, Energy, EnergyModel, Joules, MeanEnergy, Meter, MeterOptions, MeterStatus,
+        Part, Power, Processor, Source, Watts,
     };
     pub use isobit_runtime::{Detail, Profile, Recording};
 }
@@ -109,7 +130,6 @@ pub mod extend {
         Lowering, Node, Op, OpKind, Precision, Registry, RunContext, Site, Source, Usage,
         register_backend, register_kernel, register_op,
     };
-
     pub use isobit_plugin::{
         ABI_VERSION as PLUGIN_ABI_VERSION, HEADER as PLUGIN_HEADER, export_plugin,
     };
@@ -150,8 +170,8 @@ pub mod internal {
     };
     pub use isobit_core::Hasher;
     pub use isobit_energy::{Activity, Window};
-    #[cfg(feature = "models")]
-    pub use isobit_lm::input;
+    #[cfg(feature = "formats")]
+    pub use isobit_formats as files;
 }
 
 #[cfg(doctest)]

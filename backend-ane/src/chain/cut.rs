@@ -23,7 +23,7 @@ const MOST_LOGITS: usize = 16384;
 /// Its inputs are `tokens`, `positions`, `visible` and `start`. The nodes before the layers look up rows, and those after
 /// them end in a product with a constant `[vocabulary, width]`.
 #[doc(hidden)]
-pub struct Decoder {
+pub struct DecodeGraph {
     pub graph: Graph,
     /// Each layer's nodes.
     pub layers: Vec<Range<usize>>,
@@ -42,7 +42,7 @@ struct Piece {
 /// The values that the host looks up, each as rows to add.
 type Lookups = HashMap<Value, Vec<Lookup>>;
 
-impl Decoder {
+impl DecodeGraph {
     /// Below the gigabyte at which the Neural Engine is reported to refuse a model.
     pub const SHARD_BYTES: usize = 900 << 20;
 

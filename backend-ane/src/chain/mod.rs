@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use cut::Decoder;
+pub use cut::DecodeGraph;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use isobit_core::{DeviceInfo, DeviceOptions, Error, Result, ensure};

@@ -97,7 +97,7 @@ impl Phase {
 
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        crate::paths::expect_distinct(&[
+        isobit::internal::files::output::expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("--trace", self.meter.trace_path()),
         ])?;

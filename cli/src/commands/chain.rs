@@ -3,12 +3,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use isobit::ane::{Chain as Shards, ChainInput, ChainStep};
+use isobit::internal::files::output::OutputFile;
 use isobit::{DeviceOptions, Error, Result, Tensor};
 use serde_json::{Value, json};
 
-use crate::npy;
 use crate::output;
-use crate::paths::OutputFile;
 
 /// Run a folder of Core ML shards from `export coreml`, and time each step
 #[derive(clap::Args)]
@@ -54,13 +53,13 @@ fn is_finite(step: &ChainStep) -> bool {
 
 impl Chain {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        crate::paths::expect_distinct(&[
+        isobit::internal::files::output::expect_distinct(&[
             ("--hidden", self.hidden.as_deref()),
             ("--output", self.output.as_deref()),
         ])?;
         let (draft, hidden) = (
             self.output.as_deref().map(OutputFile::new).transpose()?,
-            self.hidden.as_deref().map(npy::read).transpose()?,
+            self.hidden.as_deref().map(crate::options::read_npy).transpose()?,
         );
         let options = self
             .evaluator
@@ -87,7 +86,7 @@ impl Chain {
                 .flat_map(|step| if self.layers.is_some() { &step.hidden } else { &step.logits })
                 .copied()
                 .collect();
-            npy::write(&draft, &Tensor::new([steps.len(), values.len() / steps.len()], &values)?)?;
+            draft.write_npy(&Tensor::new([steps.len(), values.len() / steps.len()], &values)?)?;
         }
 
         let mut placed = BTreeMap::<_, BTreeMap<_, usize>>::new();

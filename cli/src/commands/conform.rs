@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use isobit::conformance::{Progress, Report, Suite};
 use isobit::extend::Registry;
+use isobit::internal::files::output::OutputFile;
 use isobit::internal::{FUNCTIONS, sweep};
 use isobit::{Error, Result};
 use serde_json::json;
 
 use crate::device_options::Tuning;
-use crate::npy;
 use crate::options::progress_bar;
 use crate::output;
-use crate::paths::OutputFile;
 
 /// Check every kernel against the reference
 #[derive(clap::Args)]
@@ -119,7 +118,7 @@ impl Conform {
         } else if self.sweep {
             return self.run_sweep();
         }
-        crate::paths::expect_distinct(&[
+        isobit::internal::files::output::expect_distinct(&[
             ("--junit", self.junit.as_deref()),
             ("--html", self.html.as_deref()),
         ])?;
@@ -196,20 +195,24 @@ fn save(report: &Report, folder: &Path) -> Result<()> {
         let name = format!("{number}-{}-{}", outcome.device, outcome.name)
             .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let folder = folder.join(name);
-        let mut drafts = isobit_formats::Drafts::default();
-        drafts.folder(&folder)?;
+        let mut transaction = isobit::internal::files::Transaction::default();
+        transaction.folder(&folder)?;
         for (role, tensors) in [("input", &failure.inputs), ("expected", &failure.expected)] {
             for (index, tensor) in tensors.iter().enumerate() {
-                npy::draft(&mut drafts, &folder.join(format!("{role}{index}.npy")), tensor)?;
+                isobit::internal::files::npy::stage(
+                    &mut transaction,
+                    &folder.join(format!("{role}{index}.npy")),
+                    tensor,
+                )?;
             }
             // An earlier failure of this op may have had more tensors.
             let later = (tensors.len()..).map(|index| folder.join(format!("{role}{index}.npy")));
             for path in later.take_while(|path| path.is_file()) {
-                drafts.remove(&path);
+                transaction.remove(&path);
             }
         }
-        drafts.file(&folder.join("failure.txt"), |file| writeln!(file, "{failure}"))?;
-        drafts.commit()?;
+        transaction.file(&folder.join("failure.txt"), |file| writeln!(file, "{failure}"))?;
+        transaction.commit()?;
         output::note(format_args!("saved {}", folder.display()));
     }
     Ok(())

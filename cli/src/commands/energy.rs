@@ -3,13 +3,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use isobit::energy::Meter;
+use isobit::internal::files::output::OutputFile;
 use isobit::{Attrs, DType, Device, Graph, Instance, Result, TensorType};
 use serde_json::json;
 
 use super::bench_op::ordinary;
 use crate::device_options::DeviceArgs;
 use crate::output;
-use crate::paths::OutputFile;
 
 /// Show a device's energy meters and idle power, or fit the estimate to them
 #[derive(clap::Args)]

@@ -1,13 +1,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use isobit::internal::files::output::OutputFile;
 use isobit::{Error, Result};
 use serde_json::json;
 
-use crate::npy;
 use crate::options::{ModelArgs, TokenArgs};
 use crate::output;
-use crate::paths::OutputFile;
 
 /// Write a model's f32 logits, [tokens, vocabulary], to a NumPy file
 #[derive(clap::Args)]
@@ -33,14 +32,14 @@ impl Logits {
         if !self.prompt.is_given() {
             return Err(Error::invalid("give a text or --tokens"));
         }
-        crate::paths::expect_distinct(&[
+        isobit::internal::files::output::expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("-o", Some(&self.output)),
         ])?;
         let (draft, model) = (OutputFile::new(&self.output)?, self.model.load()?);
         let tokens = self.prompt.ids(&model)?;
         let logits = model.logits(&tokens, self.chunk.unwrap_or(usize::MAX))?;
-        npy::write(&draft, &logits)?;
+        draft.write_npy(&logits)?;
         if self.json {
             output::print_line(
                 json!({ "tokens": tokens, "shape": logits.shape(), "hash": logits.hash().to_string() }),

@@ -1,14 +1,13 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use isobit::internal::files::output::OutputFile;
 use isobit::{Error, Graph, Result};
 use serde_json::json;
 
 use crate::device_options::DeviceArgs;
-use crate::npy;
 use crate::options::Settings;
 use crate::output;
-use crate::paths::OutputFile;
 
 /// Run one op on NumPy files: ground truth for kernel authors
 #[derive(clap::Args)]
@@ -41,7 +40,7 @@ impl Op {
         let inputs = self
             .inputs
             .iter()
-            .map(|path| Ok(graph.constant(npy::read(path)?)))
+            .map(|path| Ok(graph.constant(crate::options::read_npy(path)?)))
             .collect::<Result<Vec<_>>>()?;
         let outputs = graph.apply_named(&self.name, &inputs, &attrs)?;
         if outputs.len() != self.output.len() {
@@ -51,7 +50,7 @@ impl Op {
             )));
         }
         let named: Vec<_> = self.output.iter().map(|path| ("-o", Some(path.as_path()))).collect();
-        crate::paths::expect_distinct(&named)?;
+        isobit::internal::files::output::expect_distinct(&named)?;
         outputs
             .into_iter()
             .enumerate()
@@ -64,11 +63,11 @@ impl Op {
             output::note(program.plan().to_string().trim_end());
         }
         let results = program.run(&[])?;
-        let mut drafts = isobit_formats::Drafts::default();
+        let mut transaction = isobit::internal::files::Transaction::default();
         for (file, tensor) in files.iter().zip(&results) {
-            npy::draft(&mut drafts, file.path(), tensor)?;
+            file.stage_npy(&mut transaction, tensor)?;
         }
-        drafts.commit()?;
+        transaction.commit()?;
 
         if self.json {
             let describe = |t: &isobit::Tensor| json!({ "dtype": t.dtype().name(), "shape": t.shape(), "hash": t.hash().to_string() });

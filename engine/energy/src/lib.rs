@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `figure`, `energy` | A number with its [`Source`], and the [`Energy`] of a stretch of time |
+//! | `mean` | The energy of a token, a step or a call |
 //! | `meter`, `options`, `status` | Which counters cover a device, and when an estimate stands in |
 //! | `counters` | RAPL, NVML and `powermetrics` |
 //! | `gauge`, `zone` | Watching counters: their period, their wraps and their faults |
@@ -15,6 +16,7 @@ mod energy;
 mod figure;
 mod fit;
 mod gauge;
+mod mean;
 mod meter;
 mod options;
 mod small_file;
@@ -25,6 +27,7 @@ pub use coefficients::{Activity, Coefficients, EnergyModel, Processor};
 pub use energy::{Energy, Part, Power};
 pub use figure::{Joules, Source, Watts};
 pub use fit::Fit;
+pub use mean::MeanEnergy;
 pub use meter::{Meter, Window};
 pub use options::MeterOptions;
 pub use status::MeterStatus;

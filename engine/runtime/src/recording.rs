@@ -53,14 +53,22 @@ impl Device {
         Ok(Recording { device: self.clone(), meter, window, log })
     }
 
-    /// Adds to its recordings a step that was run by other means than an [`Instance`].
-    #[doc(hidden)]
-    pub fn note_step(&self, time: Duration, cost: isobit_core::Cost) {
+    /// Runs work that uses the device's hardware without a [`Program`](crate::Program), such as a call to a vendor's
+    /// library, and adds it to the recordings as one step of this cost.
+    pub fn record_work<T>(
+        &self,
+        cost: isobit_core::Cost,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let start = Instant::now();
+        let result = work()?;
+        let activity = Activity::new(start.elapsed(), cost);
         for log in self.logs().lock().iter() {
             let mut log = log.lock();
-            log.activity += Activity::new(time, cost);
+            log.activity += activity;
             log.count += 1;
         }
+        Ok(result)
     }
 }
 

@@ -1,69 +1,93 @@
-//! Paths that are removed when they are dropped, or when the process is about to be stopped.
+//! Temporary files and folders, which are removed when they are dropped or when the process is interrupted.
+//!
+//! A signal ends the process without running destructors, so every temporary path is also listed in a global registry
+//! for [`clean_up`]. `SIGKILL` allows no cleanup at all, so the next write to the same target removes what it left.
 
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 const SUFFIX: &str = ".partial";
 const RANDOM_LEN: usize = 6;
 
-/// A path, and how to remove it.
-type Entry = (PathBuf, fn(&Path));
+/// Oldest first. [`clean_up`] waits for whoever holds this lock.
+pub(crate) static REGISTRY: Mutex<Vec<(PathBuf, Removal)>> = Mutex::new(Vec::new());
 
-/// Oldest first. Whoever holds the lock cannot be cut short by [`abandon`].
-pub(crate) fn live() -> MutexGuard<'static, Vec<Entry>> {
-    static LIVE: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-    LIVE.lock()
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Removal {
+    Always,
+    /// A folder that stays if anything has been put in it.
+    IfEmpty,
+    /// A file that stays unless a person cancels the process.
+    IfCancelled,
 }
 
-/// Removes all that is unfinished, for a process that is about to end. Any thread that goes on writing waits for ever.
-pub fn abandon() {
-    let live = live();
-    live.iter().rev().for_each(|(path, remove)| remove(path));
-    std::mem::forget(live);
+/// Why the process is about to end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Interruption {
+    /// A person pressed Ctrl-C.
+    Cancelled,
+    /// Any other signal, after which a script may start the job again.
+    Terminated,
 }
 
-fn release(path: &Path) {
-    let mut live = live();
-    if let Some(place) = live.iter().position(|(known, _)| known == path) {
-        live.remove(place).1(path);
+/// Removes all unfinished files, for a process that is about to end. A thread that goes on writing blocks for ever.
+pub fn clean_up(interruption: Interruption) {
+    let registry = REGISTRY.lock();
+    for (path, removal) in registry.iter().rev() {
+        if *removal != Removal::IfCancelled || interruption == Interruption::Cancelled {
+            removal.apply(path);
+        }
+    }
+    std::mem::forget(registry);
+}
+
+/// Names a file that [`clean_up`] removes after [`Interruption::Cancelled`], and that any other ending leaves.
+pub fn remove_if_cancelled(path: &Path) {
+    REGISTRY.lock().push((path.into(), Removal::IfCancelled));
+}
+
+impl Removal {
+    /// Failures are ignored, since a leftover file is harmless and there is nobody to tell.
+    fn apply(self, path: &Path) {
+        // Another thread may still be adding to a folder.
+        const ATTEMPTS: usize = 4;
+        if self == Self::IfEmpty {
+            let _ = std::fs::remove_dir(path);
+            return;
+        }
+        for _ in (0..ATTEMPTS).take_while(|_| path.exists()) {
+            let _ = std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path));
+        }
     }
 }
 
-fn remove_all(path: &Path) {
-    // Another thread may still be adding to a folder.
-    const ATTEMPTS: usize = 4;
-    for _ in (0..ATTEMPTS).take_while(|_| path.exists()) {
-        let _ = std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path));
-    }
-}
-
-/// A file or a folder with a hidden name of its own. Dropping it removes it.
+/// A file or a folder that is removed when this is dropped.
 #[derive(Debug)]
 pub struct Temporary {
     path: PathBuf,
-    /// Locked, which tells it from one that a killed process left. Not every system can open a folder.
+    /// Its lock shows other processes that the owner is alive. Not every system can open a folder.
     _handle: Option<File>,
 }
 
 impl Temporary {
     /// A folder among the system's temporary files.
     pub fn folder() -> Result<Self> {
-        let mut live = live();
+        let mut registry = REGISTRY.lock();
         let folder =
             tempfile::tempdir().map_err(|error| Error::file(&std::env::temp_dir(), error))?;
         let path = folder.keep();
-        live.push((path.clone(), remove_all));
+        registry.push((path.clone(), Removal::Always));
         Ok(Self { path, _handle: None })
     }
 
-    /// What `make` creates in the folder of `target`. Any that a killed process left for that target are removed.
+    /// Calls `create` with a new hidden name, `.NAME.XXXXXX.partial`, in the folder of `target`.
     pub(crate) fn beside<T>(
         target: &Path,
-        make: impl Fn(&Path) -> io::Result<T>,
+        create: impl Fn(&Path) -> io::Result<T>,
     ) -> io::Result<(Self, T)> {
         let target = std::path::absolute(target)?;
         let folder = target.parent().unwrap_or(&target);
@@ -71,82 +95,80 @@ impl Temporary {
         let name = target.file_name().unwrap_or_default().to_string_lossy();
         let prefix = format!(".{}.", &name[..name.floor_char_boundary(128)]);
 
-        let mut live = live();
-        for entry in folder.read_dir().into_iter().flatten().flatten() {
-            let is_ours = entry.file_name().to_str().is_some_and(|name| is_draft(name, &prefix));
-            let lock = is_ours.then(|| File::open(entry.path()));
-            if matches!(&lock, Some(Ok(file)) if file.try_lock().is_ok()) {
-                remove_all(&entry.path());
-            }
-        }
-        let ((made, handle), path) = tempfile::Builder::new()
+        let mut registry = REGISTRY.lock();
+        remove_orphans(folder, &prefix);
+        let ((created, handle), path) = tempfile::Builder::new()
             .prefix(&prefix)
             .rand_bytes(RANDOM_LEN)
             .suffix(SUFFIX)
             .disable_cleanup(true)
-            .make_in(folder, |path| Ok((make(path)?, claim(path)?)))?
+            .make_in(folder, |path| Ok((create(path)?, lock_new(path)?)))?
             .into_parts();
-        live.push((path.to_path_buf(), remove_all));
-        Ok((Self { path: path.to_path_buf(), _handle: handle }, made))
+        registry.push((path.to_path_buf(), Removal::Always));
+        Ok((Self { path: path.to_path_buf(), _handle: handle }, created))
+    }
+
+    /// Creates a folder and its parents. Gives those that were missing, deepest first. Each stays unless it is empty.
+    pub(crate) fn missing_folders(path: &Path) -> Result<Vec<Self>> {
+        let failed = |error| Error::file(path, error);
+        let absolute = std::path::absolute(path).map_err(failed)?;
+        if absolute.exists() && !absolute.is_dir() {
+            return Err(Error::io(path, "is a file; give a folder"));
+        }
+        let missing = absolute.ancestors().take_while(|folder| !folder.exists());
+        let folders: Vec<Self> =
+            missing.map(|folder| Self { path: folder.into(), _handle: None }).collect();
+        let mut registry = REGISTRY.lock();
+        registry.extend(folders.iter().rev().map(|new| (new.path.clone(), Removal::IfEmpty)));
+        std::fs::create_dir_all(&absolute).map_err(failed)?;
+        Ok(folders)
     }
 
     /// Where it is.
     pub fn path(&self) -> &Path {
         &self.path
     }
-}
 
-/// Locks a new draft. If another process swept it first, the error asks for another name.
-///
-/// Where there are no locks, no draft is ever taken for abandoned. On Windows a lock would bar our own writes.
-fn claim(path: &Path) -> io::Result<Option<File>> {
-    let handle = File::open(path).ok().filter(|_| cfg!(unix));
-    let is_taken =
-        matches!(handle.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock)));
-    if is_taken || !path.exists() { Err(io::ErrorKind::AlreadyExists.into()) } else { Ok(handle) }
-}
-
-fn is_draft(name: &str, prefix: &str) -> bool {
-    let random = name.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(SUFFIX));
-    cfg!(unix) && random.is_some_and(|random| random.len() == RANDOM_LEN)
+    /// Leaves the path in place.
+    pub(crate) fn keep(self) {
+        REGISTRY.lock().retain(|(path, _)| *path != self.path);
+    }
 }
 
 impl Drop for Temporary {
     fn drop(&mut self) {
-        release(&self.path);
-    }
-}
-
-/// A folder that exists. If it or its parents had to be created, dropping it removes those that are still empty.
-#[derive(Debug)]
-pub struct NewFolder(Vec<PathBuf>);
-
-impl NewFolder {
-    /// Creates whatever is missing of `path`.
-    pub fn create(path: &Path) -> Result<Self> {
-        let failed = |error| Error::file(path, error);
-        let whole = std::path::absolute(path).map_err(failed)?;
-        if whole.exists() && !whole.is_dir() {
-            return Err(Error::io(path, "is a file; give a folder"));
+        let mut registry = REGISTRY.lock();
+        if let Some(index) = registry.iter().position(|(path, _)| *path == self.path) {
+            let (path, removal) = registry.remove(index);
+            removal.apply(&path);
         }
-        let missing = whole.ancestors().take_while(|folder| !folder.exists());
-        let new = Self(missing.map(PathBuf::from).collect());
-        let remove: fn(&Path) = |folder| _ = std::fs::remove_dir(folder);
-        let mut live = live();
-        live.extend(new.0.iter().rev().map(|folder| (folder.clone(), remove)));
-        let created = std::fs::create_dir_all(&whole);
-        drop(live);
-        created.map_err(failed).map(|()| new)
-    }
-
-    /// Leaves the folders in place, for another process that has begun to use them.
-    pub(crate) fn keep(self) {
-        live().retain(|(path, _)| !self.0.contains(path));
     }
 }
 
-impl Drop for NewFolder {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|folder| release(folder));
+/// Removes the temporary files with this prefix that no process has locked.
+fn remove_orphans(folder: &Path, prefix: &str) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let random = name.to_str().and_then(|name| name.strip_prefix(prefix)?.strip_suffix(SUFFIX));
+        if cfg!(unix)
+            && random.is_some_and(|random| random.len() == RANDOM_LEN)
+            && let Ok(file) = File::open(entry.path())
+            && file.try_lock().is_ok()
+        {
+            Removal::Always.apply(&entry.path());
+        }
     }
+}
+
+/// Locks a new temporary file. If another process took it for an orphan first, the error asks for another name.
+///
+/// On Windows a lock would bar our own writes, so there nothing is locked and nothing counts as an orphan.
+fn lock_new(path: &Path) -> io::Result<Option<File>> {
+    let handle = File::open(path).ok().filter(|_| cfg!(unix));
+    let is_taken =
+        matches!(handle.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock)));
+    if is_taken || !path.exists() {
+        return Err(io::ErrorKind::AlreadyExists.into());
+    }
+    Ok(handle)
 }

@@ -10,10 +10,10 @@ use isobit_core::{Constant, Error, Hash, Hasher, Result, Tensor, TensorType};
 use parking_lot::Mutex;
 
 use crate::file_stamp::FileStamp;
-use crate::folder::{invalid, refuse_lfs_stub, unreadable};
-use crate::save::refuse_unfinished;
+use crate::folder::{refuse_lfs_pointer, refuse_unfinished, unreadable};
 
-pub(crate) struct DataFile {
+/// An open file of a model.
+pub struct DataFile {
     path: PathBuf,
     /// The file, and its stamp when it was last known to hold the bytes that it was opened with.
     file: Mutex<(File, FileStamp)>,
@@ -22,10 +22,11 @@ pub(crate) struct DataFile {
 }
 
 impl DataFile {
-    pub(crate) fn open(path: &Path) -> Result<Arc<Self>> {
+    /// Opens a regular file. A placeholder for a file, such as a Git LFS pointer, is refused.
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
         let failed = |error| unreadable(path, error);
         if !path.metadata().map_err(failed)?.is_file() {
-            return Err(invalid(path, "is not a regular file"));
+            return Err(Error::bad_file(path, "is not a regular file"));
         }
         let file = open_for_reading(path).map_err(failed)?;
         let stamp = FileStamp::of(&file, path).map_err(failed)?;
@@ -36,12 +37,13 @@ impl DataFile {
             hash: OnceLock::new(),
         };
         let start = file.start()?;
-        refuse_lfs_stub(path, &start)?;
+        refuse_lfs_pointer(path, &start)?;
         refuse_unfinished(path, &start)?;
         Ok(Arc::new(file))
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// The path that it was opened by.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 
@@ -49,31 +51,29 @@ impl DataFile {
         self.len
     }
 
-    /// Enough bytes to tell what kind of file it is.
+    /// The first bytes, which are enough to tell the file's format.
     pub(crate) fn start(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len.min(32) as usize];
-        self.read(0, &mut bytes).map(|()| bytes)
+        self.read(0, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// An error if the file ends before `end`.
-    pub(crate) fn expect(&self, end: u64) -> Result<()> {
-        let cut_off = || {
-            invalid(
-                &self.path,
-                format!(
-                    "is cut off at {} of at least {end} bytes; download or copy it again",
-                    self.len
-                ),
-            )
-        };
-        (end <= self.len).then_some(()).ok_or_else(cut_off)
+    pub(crate) fn expect_len(&self, end: u64) -> Result<()> {
+        if end > self.len {
+            let problem = format!("is cut off at {} of at least {end} bytes", self.len);
+            return Err(
+                Error::bad_file(&self.path, problem).with_remedy("download or copy it again")
+            );
+        }
+        Ok(())
     }
 
     /// Gives bytes that the file held when it was opened, or an error.
     pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         /// A harmless change, such as a rename, costs one more attempt.
         const ATTEMPTS: usize = 4;
-        self.expect(offset.saturating_add(bytes.len() as u64))?;
+        self.expect_len(offset.saturating_add(bytes.len() as u64))?;
         let failed = |error| Error::file(&self.path, error);
         let (file, known) = &mut *self.file.lock();
         for _ in 0..ATTEMPTS {
@@ -110,7 +110,7 @@ impl DataFile {
     }
 
     /// The BLAKE3 hash of its bytes.
-    pub(crate) fn hash(&self) -> Result<Hash> {
+    pub fn hash(&self) -> Result<Hash> {
         if let Some(&hash) = self.hash.get() {
             return Ok(hash);
         }

@@ -11,11 +11,13 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 const MAX_DEPTH: usize = 64;
-/// Each takes some 80 bytes, however short its text.
+/// A value takes some 80 bytes, however short its text.
 const MAX_VALUES: usize = 4_000_000;
 
+/// A JSON value that keeps the order of its keys and the digits of its numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Json {
+#[expect(missing_docs, reason = "the variants are JSON's own")]
+pub enum Json {
     Null,
     Bool(bool),
     /// The number's own text.
@@ -27,16 +29,18 @@ pub(crate) enum Json {
 
 /// The fields of an object in their order. No name is there twice.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Object(pub(crate) Vec<(String, Json)>);
+pub struct Object(pub Vec<(String, Json)>);
 
 impl Json {
-    pub(crate) fn parse(text: &str) -> Result<Self> {
+    /// Parses a text. A key that is given twice is an error.
+    pub fn parse(text: &str) -> Result<Self> {
         let raw = serde_json::from_str(text)
             .map_err(|error| Error::invalid(format!("is not JSON: {error}")))?;
         Self::from_raw(raw)
     }
 
-    pub(crate) fn from_raw(raw: &RawValue) -> Result<Self> {
+    /// Builds the value of a text whose syntax has been checked.
+    pub fn from_raw(raw: &RawValue) -> Result<Self> {
         let text = raw.get();
         ensure!(
             text.len() < MAX_VALUES || count_commas(text) < MAX_VALUES,
@@ -74,31 +78,35 @@ impl Json {
         })
     }
 
-    pub(crate) fn as_str(&self) -> Option<&str> {
+    /// The text, if this is a string.
+    pub fn as_str(&self) -> Option<&str> {
         if let Self::String(text) = self { Some(text) } else { None }
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<&Self> {
+    /// The value of a field.
+    pub fn get(&self, name: &str) -> Option<&Self> {
         if let Self::Object(fields) = self { fields.get(name) } else { None }
     }
 
-    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Self> {
+    /// The value of a field, to change.
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut Self> {
         if let Self::Object(fields) = self { fields.get_mut(name) } else { None }
     }
 
-    pub(crate) fn as_list_mut(&mut self) -> Option<&mut Vec<Self>> {
+    /// The items, if this is an array.
+    pub fn as_list_mut(&mut self) -> Option<&mut Vec<Self>> {
         if let Self::Array(items) = self { Some(items) } else { None }
     }
 
     /// A whole number, which pandas may have written as `3.0`.
-    pub(crate) fn as_whole(&self) -> Option<i64> {
+    pub fn as_whole(&self) -> Option<i64> {
         let Self::Number(text) = self else { return None };
         let number: f64 = text.parse().ok()?;
         (number.fract() == 0.0 && number.abs() < 1e15).then_some(number as i64)
     }
 
     /// A boolean, 0 or 1.
-    pub(crate) fn as_flag(&self) -> Option<bool> {
+    pub fn as_flag(&self) -> Option<bool> {
         match (self, self.as_whole()) {
             (Self::Bool(flag), _) => Some(*flag),
             (_, Some(number @ (0 | 1))) => Some(number == 1),
@@ -107,7 +115,7 @@ impl Json {
     }
 
     /// Whether it says nothing, as the cells of a table's unused column do.
-    pub(crate) fn is_blank(&self) -> bool {
+    pub fn is_blank(&self) -> bool {
         match self {
             Self::Null => true,
             Self::String(text) => text.is_empty(),
@@ -118,7 +126,7 @@ impl Json {
     }
 
     /// Calls `visit` with every string in it, the names of fields included.
-    pub(crate) fn each_string<'a>(&'a self, visit: &mut dyn FnMut(&'a str)) {
+    pub fn each_string<'a>(&'a self, visit: &mut dyn FnMut(&'a str)) {
         match self {
             Self::String(text) => visit(text),
             Self::Array(items) => items.iter().for_each(|item| item.each_string(visit)),
@@ -140,32 +148,37 @@ impl From<&str> for Json {
 }
 
 impl Object {
-    pub(crate) fn of<const N: usize>(fields: [(&str, Json); N]) -> Self {
+    /// An object with these fields.
+    pub fn of<const N: usize>(fields: [(&str, Json); N]) -> Self {
         Self(fields.map(|(name, value)| (name.into(), value)).into())
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<&Json> {
+    /// The value of a field.
+    pub fn get(&self, name: &str) -> Option<&Json> {
         self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value)
     }
 
-    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Json> {
+    /// The value of a field, to change.
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut Json> {
         self.0.iter_mut().find(|(own, _)| own == name).map(|(_, value)| value)
     }
 
     /// Replaces a field where it stands, or adds it at the end.
-    pub(crate) fn set(&mut self, name: &str, value: Json) {
+    pub fn set(&mut self, name: &str, value: Json) {
         match self.get_mut(name) {
             Some(old) => *old = value,
             None => self.0.push((name.into(), value)),
         }
     }
 
-    pub(crate) fn take(&mut self, name: &str) -> Option<Json> {
+    /// Removes a field, and gives its value.
+    pub fn take(&mut self, name: &str) -> Option<Json> {
         let place = self.0.iter().position(|(own, _)| own == name)?;
         Some(self.0.remove(place).1)
     }
 
-    pub(crate) fn take_string(&mut self, name: &str) -> Result<Option<String>> {
+    /// Removes a field, which must be a string.
+    pub fn take_string(&mut self, name: &str) -> Result<Option<String>> {
         match self.take(name) {
             None => Ok(None),
             Some(Json::String(text)) => Ok(Some(text)),
@@ -173,7 +186,8 @@ impl Object {
         }
     }
 
-    pub(crate) fn without_nulls(mut self) -> Self {
+    /// Drops the fields that are null.
+    pub fn without_nulls(mut self) -> Self {
         self.0.retain(|(_, value)| *value != Json::Null);
         self
     }

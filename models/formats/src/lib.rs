@@ -1,18 +1,34 @@
-//! Files that appear whole or not at all, whatever stops the writing, and reading that has a limit.
+//! The files that hold tensors and models, and safe ways to read and write any file. Nothing here needs a device.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `drafts` | Writing under other names, and then renaming all together |
-//! | `temporary` | What must not outlast the process, and removing it |
-//! | `lock` | Keeping a second process out of a folder |
+//! | [`safetensors`], [`gguf`], [`npy`] | Files of tensors |
+//! | [`folder`] | A Hugging Face model folder |
+//! | [`text`], [`json`], `config_map` | Text and JSON as users write them |
 //! | `read` | Reading a whole file, up to a limit |
+//! | `data_file`, `file_stamp` | Reading a large file that must not change meanwhile |
+//! | `transaction`, `cleanup`, `lock` | Writing files whole or not at all, leaving nothing behind, and locking a folder |
+//! | [`output`], `protected` | Keeping an output from replacing an input, a model or a checkpoint |
 
-mod drafts;
+mod cleanup;
+mod config_map;
+mod data_file;
+mod file_stamp;
+pub mod folder;
+pub mod gguf;
+pub mod json;
 mod lock;
+pub mod npy;
+pub mod output;
+mod protected;
 mod read;
-mod temporary;
+pub mod safetensors;
+pub mod text;
+mod transaction;
 
-pub use drafts::{Drafts, expect_writable, is_stream, remove, write};
+pub use cleanup::{Interruption, Temporary, clean_up, remove_if_cancelled};
+pub use config_map::ConfigMap;
+pub use data_file::DataFile;
 pub use lock::FolderLock;
 pub use read::{open_regular, read, read_up_to};
-pub use temporary::{NewFolder, Temporary, abandon};
+pub use transaction::{Transaction, expect_writable, is_stream, remove, write};

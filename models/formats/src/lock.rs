@@ -5,21 +5,21 @@ use std::path::Path;
 
 use isobit_core::{Error, Result};
 
-use crate::NewFolder;
+use crate::Temporary;
 
 /// A folder that no other process can lock until this is dropped, or this process ends.
 #[derive(Debug)]
 pub struct FolderLock {
     /// This is dropped first, so that an unused folder goes while it is still locked.
-    _created: NewFolder,
+    _created: Vec<Temporary>,
     /// Not every system can open a folder, or lock one.
     _handle: Option<File>,
 }
 
 impl FolderLock {
-    /// Locks a folder. One that is missing is created, as a [`NewFolder`].
+    /// Locks a folder. A missing folder is created, and is removed again if it stays empty.
     pub fn take(path: &Path) -> Result<Self> {
-        let created = NewFolder::create(path)?;
+        let created = Temporary::missing_folders(path)?;
         let handle = File::open(path).ok();
         let is_taken = match &handle {
             Some(folder) => {
@@ -28,8 +28,9 @@ impl FolderLock {
             None => false,
         };
         if is_taken {
-            created.keep();
-            return Err(Error::io(
+            // The other process is using the folders by now.
+            created.into_iter().for_each(Temporary::keep);
+            return Err(Error::in_use(
                 path,
                 "another run is writing here; wait for it, or choose another folder",
             ));

@@ -4,30 +4,38 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
-use isobit::extend::shape::IndexMap;
-use isobit::{DType, Error, Result, Tensor, TensorType};
-use isobit_formats::Drafts;
+use isobit_core::{DType, Error, ErrorKind, Result, Storage, Tensor, TensorType, ensure};
 use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 
-use crate::model_files::expect_replaceable;
-use crate::output;
-use crate::paths::OutputFile;
+use crate::Transaction;
 
 /// The header of a plain array takes about 128 bytes, and NumPy refuses one of over 10,000.
-const MAX_HEADER: usize = 1 << 16;
+const MAX_HEADER_BYTES: u64 = 1 << 16;
 
-/// Reads a file in either order and endianness. Floats wider than f32 round, with a note, and
-/// integers of any width become i32, if they fit.
+/// Reads a `.npy` file in either order and endianness, with no value changed.
 ///
-/// It reads only the data that the header declares, and converts it as it comes, so it needs no memory but the tensor's.
-pub(crate) fn read(path: &Path) -> Result<Tensor> {
-    let file = File::open(path).map_err(|error| Error::file(path, error))?;
-    parse(&file, path).map_err(|error| error.in_file(path))
+/// Integers of any width become i32, and float64 becomes f32. A value that would not survive that is an error.
+pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {
+    let (tensor, rounded) = read_rounding(&path)?;
+    if rounded > 0 {
+        let problem = format!("{rounded} of its float64 values are not exact in f32");
+        let remedy = "save it as float32, or use `read_rounding`";
+        return Err(Error::unsupported(problem).with_remedy(remedy).in_file(path.as_ref()));
+    }
+    Ok(tensor)
 }
 
-fn parse(file: &File, path: &Path) -> Result<Tensor> {
+/// Reads as [`read`] does, but rounds float64 to the nearest f32. Also gives how many values that changed.
+pub fn read_rounding(path: impl AsRef<Path>) -> Result<(Tensor, usize)> {
+    let path = path.as_ref();
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    parse(&file).map_err(|error| error.in_file(path))
+}
+
+/// Converts the data as it is read, so that it needs no memory but the tensor's.
+fn parse(file: &File) -> Result<(Tensor, usize)> {
     let mut data = BufReader::new(file);
-    let (header, header_len) = header(&mut data)?;
+    let (header, header_len) = read_header(&mut data)?;
     let npyz::DType::Plain(stored) = header.dtype() else {
         return Err(Error::unsupported("structured arrays are not supported"));
     };
@@ -50,11 +58,10 @@ fn parse(file: &File, path: &Path) -> Result<Tensor> {
     // A regular file shows that it is too short before any memory is taken.
     let metadata = file.metadata().map_err(unreadable)?;
     let found = metadata.len().saturating_sub(header_len);
-    if metadata.is_file() && found < needed {
-        return Err(Error::invalid(format!(
-            "is cut off: it has {found} of {needed} bytes of data"
-        )));
-    }
+    ensure!(
+        !metadata.is_file() || found >= needed,
+        "is cut off: it has {found} of {needed} bytes of data"
+    );
 
     let array = NpyFile::with_header(header, &mut data);
     let mut rounded = 0;
@@ -72,73 +79,65 @@ fn parse(file: &File, path: &Path) -> Result<Tensor> {
         (_, 4) => convert(array, &ty, narrow_integer::<u32>),
         _ => convert(array, &ty, narrow_integer::<u64>),
     }?;
-    if !read_up_to(&mut data, 1)?.is_empty() {
-        return Err(Error::invalid(format!(
-            "goes on after the {needed} bytes of data that its header declares; save one array in each file"
-        )));
-    }
-    if rounded > 0 {
-        output::note(format_args!(
-            "note: {}: {rounded} of {} float64 values were rounded to f32",
-            path.display(),
-            ty.len()
-        ));
-    }
-    if is_fortran { to_row_major(&tensor) } else { Ok(tensor) }
+    ensure!(
+        read_at_most(&mut data, 1)?.is_empty(),
+        "goes on after the {needed} bytes of data that its header declares; save one array in each file"
+    );
+    let tensor = if is_fortran { to_row_major(&tensor)? } else { tensor };
+    Ok((tensor, rounded))
 }
 
 fn unreadable(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => Error::invalid("is cut off inside its data"),
         io::ErrorKind::InvalidData => Error::invalid(error.to_string()),
-        _ => Error::new(isobit::ErrorKind::Io, error.to_string()),
+        _ => Error::new(ErrorKind::Io, error.to_string()).with_source(error),
     }
 }
 
-fn read_up_to(data: &mut impl Read, len: usize) -> Result<Vec<u8>> {
+fn read_at_most(data: &mut impl Read, len: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    data.take(len as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+    data.take(len).read_to_end(&mut bytes).map_err(unreadable)?;
     Ok(bytes)
 }
 
-/// The header and its length in bytes. This checks the sizes that the parser would trust: the header's own, and the
-/// product of the shape.
-fn header(data: &mut impl Read) -> Result<(NpyHeader, u64)> {
-    let mut bytes = read_up_to(data, 12)?;
+/// The header, and its length in bytes.
+///
+/// `npyz` allocates whatever length the file claims, takes exponential time on nested brackets, and overflows on a huge
+/// shape, so it is given only a header that is within limits.
+fn read_header(data: &mut impl Read) -> Result<(NpyHeader, u64)> {
+    let mut bytes = read_at_most(data, 12)?;
     let (start, len) = match *bytes {
         [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, a, b, ..] => {
-            (10, u16::from_le_bytes([a, b]).into())
+            (10, u32::from_le_bytes([a, b, 0, 0]))
         }
         [0x93, b'N', b'U', b'M', b'P', b'Y', _, _, a, b, c, d] => {
-            (12, u32::from_le_bytes([a, b, c, d]) as usize)
+            (12, u32::from_le_bytes([a, b, c, d]))
         }
         [b'P', b'K', ..] => {
             return Err(Error::invalid("is an .npz archive; save one array with numpy.save"));
         }
         _ => return Err(Error::invalid("is not an .npy file")),
     };
-    if len > MAX_HEADER {
-        return Err(Error::invalid(format!(
-            "its header claims {len} bytes, and the limit is {MAX_HEADER}; save it again with numpy.save"
-        )));
-    }
-    let rest = read_up_to(data, (start + len).saturating_sub(bytes.len()))?;
-    bytes.extend(rest);
-    let text =
-        bytes[start..].get(..len).ok_or_else(|| Error::invalid("is cut off inside its header"))?;
+    ensure!(
+        u64::from(len) <= MAX_HEADER_BYTES,
+        "its header claims {len} bytes, and the limit is {MAX_HEADER_BYTES}; save it again with numpy.save"
+    );
+    let end = start + len as usize;
+    bytes.extend(read_at_most(data, end.saturating_sub(bytes.len()) as u64)?);
+    ensure!(bytes.len() >= end, "is cut off inside its header");
+    let text = &bytes[start..];
     if text.iter().filter(|byte| b"([{".contains(byte)).count() > 2 {
         return Err(Error::unsupported("structured and date arrays are not supported"));
     }
-    let text = String::from_utf8_lossy(text);
-    let sizes =
-        text.split(['(', ')']).nth(1).unwrap_or_default().split(|c: char| !c.is_ascii_digit());
-    let sizes: Vec<usize> = sizes
-        .filter(|size| !size.is_empty())
-        .map(|size| size.parse().unwrap_or(usize::MAX))
-        .collect();
-    TensorType::new(DType::F32, sizes)?;
-    let header = NpyHeader::from_reader(bytes.as_slice())
-        .map_err(|error| Error::invalid(format!("has a damaged header: {error}")))?;
+    // One digit is the type's, and sizes with 19 digits among them have a product that fits a u64.
+    ensure!(
+        text.iter().filter(|byte| byte.is_ascii_digit()).count() <= 20,
+        "its shape is too large"
+    );
+    let header = NpyHeader::from_reader(bytes.as_slice()).map_err(|error| {
+        Error::invalid(format!("has a damaged header: {error}")).with_source(error)
+    })?;
     Ok((header, bytes.len() as u64))
 }
 
@@ -180,50 +179,59 @@ fn narrow_integer<T: TryInto<i32> + Copy + std::fmt::Display>(wide: T) -> Result
     })
 }
 
+/// Reorders the elements of a tensor that were stored with the first axis fastest.
 fn to_row_major(tensor: &Tensor) -> Result<Tensor> {
-    let (shape, size) = (tensor.shape(), tensor.dtype().size());
-    let map =
-        IndexMap::new((0..shape.len()).map(|axis| (shape[axis], shape[..axis].iter().product())));
+    let size = tensor.dtype().size();
     Tensor::filled_by(tensor.ty().clone(), |bytes| {
         for (index, element) in bytes.chunks_mut(size).enumerate() {
-            element.copy_from_slice(&tensor.bytes()[map.offset(index) * size..][..size]);
+            let mut rest = index;
+            let mut stored = 0;
+            for &len in tensor.shape().iter().rev() {
+                stored = stored * len + rest % len;
+                rest /= len;
+            }
+            element.copy_from_slice(&tensor.bytes()[stored * size..][..size]);
         }
         Ok(())
     })
 }
 
-pub(crate) fn write(file: &OutputFile, tensor: &Tensor) -> Result<()> {
-    let mut drafts = Drafts::default();
-    draft(&mut drafts, file.path(), tensor).and_then(|()| drafts.commit())
+/// Writes a `.npy` file, whole or not at all.
+///
+/// NumPy has no bf16 and no quantised blocks, so those are written as the f32 values that they widen to.
+pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
+    let mut transaction = Transaction::default();
+    stage(&mut transaction, path.as_ref(), tensor)?;
+    transaction.commit()
 }
 
-/// NumPy has no bf16 and no blocks, so those are written as the f32 values that they widen to.
-pub(crate) fn draft(drafts: &mut Drafts, path: &Path, tensor: &Tensor) -> Result<()> {
-    fn typed<T: npyz::AutoSerialize>(
-        out: &mut dyn Write,
-        shape: &[u64],
-        values: impl Iterator<Item = T>,
-    ) -> std::io::Result<()> {
-        let mut writer =
-            npyz::WriteOptions::new().default_dtype().shape(shape).writer(out).begin_nd()?;
-        writer.extend(values)?;
-        writer.finish()
-    }
-    expect_replaceable(path)?;
-    let stored = if tensor.dtype() == DType::F16 { DType::F16 } else { tensor.dtype().widened() };
-    let tensor = tensor.to_dtype(stored)?;
-    let (shape, bytes): (Vec<u64>, _) =
-        (tensor.shape().iter().map(|&size| size as u64).collect(), tensor.bytes());
-    drafts.file(path, |out| match tensor.dtype() {
-        DType::F16 => typed(
-            out,
-            &shape,
-            bytes.as_chunks().0.iter().map(|&bits| half::f16::from_le_bytes(bits)),
-        ),
-        DType::I32 => {
-            typed(out, &shape, bytes.as_chunks().0.iter().map(|&bits| i32::from_le_bytes(bits)))
+/// Adds the file that [`write()`] would write to a transaction.
+pub fn stage(transaction: &mut Transaction, path: &Path, tensor: &Tensor) -> Result<()> {
+    let shape: Vec<u64> = tensor.shape().iter().map(|&size| size as u64).collect();
+    let bytes = tensor.bytes();
+    transaction.file(path, |out| match tensor.dtype().storage() {
+        Storage::F16 => {
+            encode(out, &shape, bytes.as_chunks().0.iter().copied().map(half::f16::from_le_bytes))
         }
-        DType::Bool => typed(out, &shape, bytes.iter().map(|&byte| byte != 0)),
-        _ => typed(out, &shape, bytes.as_chunks().0.iter().map(|&bits| f32::from_le_bytes(bits))),
+        Storage::I32 => {
+            encode(out, &shape, bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes))
+        }
+        Storage::Bool => encode(out, &shape, bytes.iter().map(|&byte| byte != 0)),
+        Storage::F32 | Storage::BF16 | Storage::Block(_) => {
+            let widened = tensor.to_dtype(DType::F32).map_err(io::Error::other)?;
+            let words = widened.bytes().as_chunks().0;
+            encode(out, &shape, words.iter().copied().map(f32::from_le_bytes))
+        }
     })
+}
+
+fn encode<T: npyz::AutoSerialize>(
+    out: &mut dyn Write,
+    shape: &[u64],
+    values: impl Iterator<Item = T>,
+) -> io::Result<()> {
+    let mut writer =
+        npyz::WriteOptions::new().default_dtype().shape(shape).writer(out).begin_nd()?;
+    writer.extend(values)?;
+    writer.finish()
 }

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use isobit::models::Receipt;
-use isobit::{Error, Result};
-use isobit_formats::is_stream;
+use isobit_core::{Error, Result, Tensor};
 
-use crate::model_files::{TEMPLATES, expect_replaceable, is_model_file};
+use crate::folder::MORE_TEMPLATES;
+pub use crate::protected::{expect_replaceable, is_model_file};
+use crate::{Transaction, is_stream, npy};
 
-/// A path, and then each that its links lead to. The last need not exist.
-pub(crate) fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
+/// A path, and then the target of each symbolic link from it. The last need not exist.
+pub fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
     const MAX_LINKS: usize = 40;
     let follow = |link: &PathBuf| {
         Some(link.parent()?.join(link.read_link().ok()?)).filter(|_| !is_stream(link))
@@ -18,32 +18,33 @@ pub(crate) fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
     std::iter::successors(Some(path.into()), follow).take(MAX_LINKS)
 }
 
-/// The one spelling of a path, which need not exist yet.
+/// The canonical form of a path, which need not exist yet.
 fn resolve(path: &Path) -> PathBuf {
     path.canonicalize()
         .unwrap_or_else(|_| in_resolved_folder(&link_chain(path).last().unwrap_or_default()))
 }
 
-/// The same, without following its last part.
+/// The canonical form of a path's folder, followed by its own name, which may be a link.
 pub(crate) fn in_resolved_folder(path: &Path) -> PathBuf {
     let folder =
         std::path::absolute(path).ok().and_then(|whole| whole.parent()?.canonicalize().ok());
     folder.zip(path.file_name()).map_or(path.into(), |(folder, name)| folder.join(name))
 }
 
-pub(crate) fn is_same(a: &Path, b: &Path) -> bool {
+/// Whether two paths lead to one file, which need not exist yet.
+pub fn is_same(a: &Path, b: &Path) -> bool {
     resolve(a) == resolve(b)
 }
 
 /// The files of any model in a folder.
-pub(crate) fn model_files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    let listings = [folder.read_dir(), folder.join(TEMPLATES).read_dir()];
+pub fn model_files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let listings = [folder.read_dir(), folder.join(MORE_TEMPLATES).read_dir()];
     let entries = listings.into_iter().flatten().flatten().flatten();
     entries.map(|entry| entry.path()).filter(|path| is_model_file(path))
 }
 
 /// An error if two options name one file, or if one names a model's folder and a later one a file of that model.
-pub(crate) fn expect_distinct(options: &[(&str, Option<&Path>)]) -> Result<()> {
+pub fn expect_distinct(options: &[(&str, Option<&Path>)]) -> Result<()> {
     let mut seen = HashMap::<PathBuf, &str>::new();
     // A model's files may be links to files of any name, as they are in the hub's cache.
     let mut parts = HashMap::<PathBuf, &str>::new();
@@ -70,43 +71,43 @@ pub(crate) fn expect_distinct(options: &[(&str, Option<&Path>)]) -> Result<()> {
 }
 
 /// A file that the user named. Naming it early finds a bad path before the work is done.
-pub(crate) struct OutputFile(PathBuf);
+#[derive(Debug)]
+pub struct OutputFile(PathBuf);
 
 impl OutputFile {
     /// An error if the path cannot be written, or leads to a checkpoint or to a model's file.
-    pub(crate) fn new(path: &Path) -> Result<Self> {
+    pub fn new(path: &Path) -> Result<Self> {
         // Writing through a link replaces what it points to, not the link.
         let mut target = PathBuf::new();
         for link in link_chain(path) {
             expect_replaceable(&link)?;
             target = link;
         }
-        isobit_formats::expect_writable(&target)?;
+        crate::expect_writable(&target)?;
         Ok(Self(target))
     }
 
-    /// Where a receipt will go. It may replace another receipt, but nothing else.
-    pub(crate) fn for_receipt(path: &Path) -> Result<Self> {
-        let file = Self::new(path)?;
-        let holds_something =
-            !is_stream(path) && path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
-        if holds_something && Receipt::read(path).is_err() {
-            return Err(Error::io(
-                path,
-                "exists and is not a receipt; give --receipt another file",
-            ));
-        }
-        Ok(file)
-    }
-
-    pub(crate) fn path(&self) -> &Path {
+    /// The path that is written, at the end of any links.
+    pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// Writes it whole or not at all.
-    pub(crate) fn write_text(&self, text: &str) -> Result<()> {
+    /// Adds a `.npy` file with a tensor to a transaction.
+    pub fn stage_npy(&self, transaction: &mut Transaction, tensor: &Tensor) -> Result<()> {
+        expect_replaceable(&self.0)?;
+        npy::stage(transaction, &self.0, tensor)
+    }
+
+    /// Writes a tensor as `.npy`, whole or not at all.
+    pub fn write_npy(&self, tensor: &Tensor) -> Result<()> {
+        expect_replaceable(&self.0)?;
+        npy::write(&self.0, tensor)
+    }
+
+    /// Writes a text, whole or not at all.
+    pub fn write_text(&self, text: &str) -> Result<()> {
         // A checkpoint may have been put there while the work went on.
         expect_replaceable(&self.0)?;
-        isobit_formats::write(&self.0, |file| file.write_all(text.as_bytes()))
+        crate::write(&self.0, |file| file.write_all(text.as_bytes()))
     }
 }

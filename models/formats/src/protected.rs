@@ -4,33 +4,19 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use isobit::{Error, Result};
+use isobit_core::{Error, Result};
 
-/// The name of the checkpoint in a run's output folder.
-pub(crate) const CHECKPOINT: &str = "checkpoint.isobit";
-/// The folder, inside a model's, of its chat templates other than the default.
-pub(crate) const TEMPLATES: &str = "additional_chat_templates";
+use crate::folder::{ADAPTER_CONFIG, CHECKPOINT, DOCUMENTS, MORE_TEMPLATES, SENTENCEPIECE};
 
 /// Whether a path has a name that is read as part of a model, by isobit or by `transformers`.
-pub(crate) fn is_model_file(path: &Path) -> bool {
-    const DOCUMENTS: [&str; 11] = [
-        "config.json",
-        "generation_config.json",
-        "adapter_config.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-        "chat_template.jinja",
-    ];
+pub fn is_model_file(path: &Path) -> bool {
     let name = name_of(path);
-    DOCUMENTS.contains(&name.as_str()) || is_weights(&name) || is_template(path)
+    let is_document =
+        DOCUMENTS.iter().chain(&[ADAPTER_CONFIG, SENTENCEPIECE]).any(|known| *known == name);
+    is_document || is_weights(&name) || is_template(path)
 }
 
-/// In lower case, since many file systems ignore case.
+/// The file name in lower case, since many file systems ignore case.
 fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
@@ -41,7 +27,8 @@ fn is_weights(name: &str) -> bool {
 }
 
 fn is_template(path: &Path) -> bool {
-    name_of(path).ends_with(".jinja") && path.parent().is_some_and(|up| name_of(up) == TEMPLATES)
+    name_of(path).ends_with(".jinja")
+        && path.parent().is_some_and(|up| name_of(up) == MORE_TEMPLATES)
 }
 
 /// Whether an absolute path is, or would become, part of a model's folder or of a Core ML export.
@@ -75,14 +62,14 @@ fn kind_of_contents(path: &Path) -> io::Result<Option<&'static str>> {
 }
 
 /// An error if renaming a file to `path` would replace a checkpoint or change a model. A link there is not followed.
-pub(crate) fn expect_replaceable(path: &Path) -> Result<()> {
+pub fn expect_replaceable(path: &Path) -> Result<()> {
     let mut problem = None;
     if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
         problem = kind_of_contents(path).map_err(|error| Error::file(path, error))?;
     }
     if name_of(path) == CHECKPOINT {
         problem = problem.or(Some("has the name of a checkpoint"));
-    } else if is_in_model(&crate::paths::in_resolved_folder(path)) {
+    } else if is_in_model(&crate::output::in_resolved_folder(path)) {
         problem = problem.or(Some("is part of a model"));
     }
     match problem {

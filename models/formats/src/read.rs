@@ -49,10 +49,8 @@ pub fn open_regular(path: &Path, limit: u64, kind: &str) -> Result<(File, u64)> 
 }
 
 fn too_large(path: &Path, limit: u64, kind: &str) -> Error {
-    Error::invalid(format!(
-        "{}: has more than {limit} bytes, which is the limit for {kind}; check that it is the right file",
-        path.display()
-    ))
+    let problem = format!("has more than {limit} bytes, which is the limit for {kind}");
+    Error::bad_file(path, problem).with_remedy("check that it is the right file")
 }
 
 #[test]

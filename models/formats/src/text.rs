@@ -13,7 +13,7 @@ pub const MAX_PROMPT_BYTES: usize = 16 << 20;
 const NOT_TEXT: &str = "is not UTF-8 text; decompress it, or save it as UTF-8";
 
 /// The text of bytes, without a byte-order mark.
-pub(crate) fn decode(bytes: Vec<u8>) -> Result<String> {
+pub fn decode(bytes: Vec<u8>) -> Result<String> {
     let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
     // UTF-16 of plain letters with no mark is also valid UTF-8, with zeros between them.
     if is_damaged || text.contains('\0') {
@@ -36,24 +36,24 @@ pub(crate) fn decode(bytes: Vec<u8>) -> Result<String> {
 
 /// All the text of a reader, which is refused if it has more than `limit` bytes.
 pub fn read_text(reader: impl Read, limit: u64) -> Result<String> {
-    let mut bytes = Vec::new();
-    let mut reader = reader.take(limit);
-    reader.read_to_end(&mut bytes).map_err(failed)?;
-    reader.set_limit(1);
-    let more = io::copy(&mut reader, &mut io::sink()).map_err(failed)?;
-    ensure!(more == 0, "is longer than the limit of {} MiB", limit >> 20);
+    let mut bytes = crate::read_up_to(reader, limit).map_err(|error| match error.kind() {
+        io::ErrorKind::FileTooLarge => {
+            Error::invalid(format!("is longer than the limit of {} MiB", limit >> 20))
+        }
+        _ => failed(error),
+    })?;
     bytes.shrink_to_fit();
     decode(bytes)
 }
 
 fn failed(error: io::Error) -> Error {
-    Error::new(ErrorKind::Io, error.to_string())
+    Error::new(ErrorKind::Io, error.to_string()).with_source(error)
 }
 
 /// The lines of a reader as they come, with any kind of line ending.
 pub struct Lines<R> {
     reader: R,
-    /// It is gone once the input has ended.
+    /// `None` once the input has ended.
     decoder: Option<Decoder>,
     /// UTF-8, with a zero for anything that was not a character.
     decoded: VecDeque<u8>,

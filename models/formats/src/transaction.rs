@@ -1,4 +1,4 @@
-//! Writing under other names, and then renaming all together.
+//! Atomic writes: each file is written and synced under a temporary name, and then all are renamed together.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
 
-use crate::temporary::live;
-use crate::{NewFolder, Temporary};
+use crate::Temporary;
+use crate::cleanup::REGISTRY;
 
-/// Changes that take effect at [`Self::commit`]. Dropping them before that leaves everything as it was.
+/// Changes to files that take effect at [`Self::commit`]. Dropping it before that leaves everything as it was.
 #[derive(Debug, Default)]
-pub struct Drafts {
+pub struct Transaction {
     changes: Vec<Change>,
-    drafts: Vec<Temporary>,
-    /// Dropped last, when the drafts in them have gone.
-    folders: Vec<NewFolder>,
+    staged: Vec<Temporary>,
+    /// Dropped last, when the staged files in them have gone.
+    folders: Vec<Temporary>,
 }
 
 #[derive(Debug)]
@@ -30,7 +30,7 @@ pub fn is_stream(path: &Path) -> bool {
         || standard_stream(path).is_some()
 }
 
-/// The shell may have pointed one at a file, which is then written from where the stream stands.
+/// The standard stream that `path` links to. The shell may have pointed it at a file, which is then written from where the stream stands.
 #[cfg(unix)]
 fn standard_stream(path: &Path) -> Option<File> {
     use std::os::fd::AsFd;
@@ -50,28 +50,31 @@ fn standard_stream(_: &Path) -> Option<File> {
 
 /// Finds a bad path before the work is done, and leaves nothing behind.
 pub fn expect_writable(path: &Path) -> Result<()> {
-    if is_stream(path) { Ok(()) } else { draft_for(path).map(drop) }
+    if !is_stream(path) {
+        stage(path)?;
+    }
+    Ok(())
 }
 
-/// Writes one file, as [`Drafts::file`] does.
+/// Writes one file, as [`Transaction::file`] does.
 pub fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let mut drafts = Drafts::default();
-    drafts.file(path, fill)?;
-    drafts.commit()
+    let mut transaction = Transaction::default();
+    transaction.file(path, fill)?;
+    transaction.commit()
 }
 
-fn draft_for(path: &Path) -> Result<(Temporary, File)> {
+fn stage(path: &Path) -> Result<(Temporary, File)> {
     if path.is_dir() {
         return Err(Error::io(path, "is a folder; give a file name"));
     }
     Temporary::beside(path, |path| File::create_new(path)).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => Error::io(path, "its folder does not exist"),
+        io::ErrorKind::NotFound => Error::not_found(path, "its folder does not exist"),
         _ => Error::file(path, error),
     })
 }
 
-impl Drafts {
-    /// A file that `fill` writes. An [`Error`] of its own, wrapped by [`io::Error::other`], comes back as it was.
+impl Transaction {
+    /// Stages a file that `fill` writes. An [`Error`] that `fill` wraps with [`io::Error::other`] comes back unchanged.
     ///
     /// A link is replaced, not followed. A [stream](is_stream) cannot be replaced, so it is written at once.
     pub fn file(
@@ -82,35 +85,40 @@ impl Drafts {
         let failed = |error: io::Error| error.downcast().unwrap_or_else(|io| Error::file(path, io));
         let fill = |file: &File| {
             let mut writer = BufWriter::new(file);
-            fill(&mut writer).and_then(|()| writer.flush())
+            fill(&mut writer)?;
+            writer.flush()
         };
         if is_stream(path) {
-            let stream = standard_stream(path).map_or_else(|| File::create(path), Ok);
-            return stream.and_then(|file| fill(&file)).map_err(failed);
+            let stream = match standard_stream(path) {
+                Some(stream) => stream,
+                None => File::create(path).map_err(failed)?,
+            };
+            return fill(&stream).map_err(failed);
         }
-        let (draft, file) = draft_for(path)?;
+        let (staged, file) = stage(path)?;
         // A private file stays private. Some file systems have no permissions to keep.
         let _ = path.metadata().and_then(|old| file.set_permissions(old.permissions()));
-        fill(&file).and_then(|()| file.sync_all()).map_err(failed)?;
-        self.rename(draft.path(), path);
-        self.drafts.push(draft);
+        fill(&file).map_err(failed)?;
+        file.sync_all().map_err(failed)?;
+        self.rename(staged.path(), path);
+        self.staged.push(staged);
         Ok(())
     }
 
     /// Creates a folder, if it is missing, for files to go in.
     pub fn folder(&mut self, path: &Path) -> Result<()> {
-        self.folders.insert(0, NewFolder::create(path)?);
+        self.folders.splice(0..0, Temporary::missing_folders(path)?);
         Ok(())
     }
 
-    /// An empty folder to fill. All that it holds will go into `folder`, beside what is there.
+    /// Gives an empty staging folder. The commit moves all that it holds into `folder`, beside what is there.
     pub fn contents(&mut self, folder: &Path) -> Result<PathBuf> {
         self.folder(folder)?;
-        let made = Temporary::beside(&folder.join("isobit"), |path| std::fs::create_dir(path));
-        let (draft, ()) = made.map_err(|error| Error::file(folder, error))?;
-        let path = draft.path().into();
-        self.rename(draft.path(), folder);
-        self.drafts.push(draft);
+        let created = Temporary::beside(&folder.join("isobit"), |path| std::fs::create_dir(path));
+        let (staged, ()) = created.map_err(|error| Error::file(folder, error))?;
+        let path = staged.path().to_path_buf();
+        self.rename(&path, folder);
+        self.staged.push(staged);
         Ok(path)
     }
 
@@ -124,14 +132,17 @@ impl Drafts {
         self.changes.push(Change::Remove(path.into()));
     }
 
-    /// Makes the changes in the order given, so a kill leaves only the first few made. [`abandon`](crate::abandon)
+    /// Makes the changes in the order given, so a kill leaves only the first few made. [`clean_up`](crate::clean_up)
     /// waits for all of them.
     pub fn commit(self) -> Result<()> {
-        let _whole = live();
-        self.changes.iter().try_for_each(|change| match change {
-            Change::Move { from, to } => merge(from, to),
-            Change::Remove(path) => remove(path),
-        })
+        let _uninterrupted = REGISTRY.lock();
+        for change in &self.changes {
+            match change {
+                Change::Move { from, to } => merge(from, to)?,
+                Change::Remove(path) => remove(path)?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -143,6 +154,7 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Renames `from`, or moves its entries one by one if `to` is a folder too.
 fn merge(from: &Path, to: &Path) -> Result<()> {
     let failed = |error| Error::file(to, error);
     if !(from.is_dir() && to.is_dir()) {
@@ -174,13 +186,14 @@ mod tests {
         let [old, stale, new] = ["old", "stale", "a/b"].map(|name| folder.path().join(name));
         [&old, &stale].into_iter().try_for_each(|path| write(path, |to| to.write_all(b"kept")))?;
 
-        let (mut drafts, own) = (Drafts::default(), Error::unsupported("its own"));
-        drafts.file(&old, |to| to.write_all(b"changed"))?;
-        drafts.remove(&stale);
-        std::fs::write(drafts.contents(&new)?.join("inner"), "new").unwrap();
-        let failed = drafts.file(&new.join("last"), |_| Err(io::Error::other(own.clone())));
+        let mut transaction = Transaction::default();
+        let own = Error::unsupported("its own");
+        transaction.file(&old, |to| to.write_all(b"changed"))?;
+        transaction.remove(&stale);
+        std::fs::write(transaction.contents(&new)?.join("inner"), "new").unwrap();
+        let failed = transaction.file(&new.join("last"), |_| Err(io::Error::other(own.clone())));
         assert_eq!(failed, Err(own));
-        drop(drafts);
+        drop(transaction);
         assert_eq!(names(folder.path()), ["old", "stale"]);
         assert_eq!(std::fs::read(old).unwrap(), b"kept");
         Ok(())
@@ -190,12 +203,12 @@ mod tests {
     fn contents_join_what_a_folder_holds() -> Result<()> {
         let folder = tempfile::tempdir().unwrap();
         for file in ["first", "second"] {
-            let mut drafts = Drafts::default();
-            let inner = drafts.contents(folder.path())?.join("inner");
+            let mut transaction = Transaction::default();
+            let inner = transaction.contents(folder.path())?.join("inner");
             std::fs::create_dir(&inner)
                 .and_then(|()| std::fs::write(inner.join(file), ""))
                 .unwrap();
-            drafts.commit()?;
+            transaction.commit()?;
         }
         assert_eq!(names(folder.path()), ["inner"]);
         assert_eq!(names(&folder.path().join("inner")), ["first", "second"]);
@@ -212,7 +225,7 @@ mod tests {
 
     #[test]
     #[cfg(unix)]
-    fn a_dead_draft_is_swept_but_a_live_one_is_not_and_permissions_stay() -> Result<()> {
+    fn an_orphan_is_removed_but_a_live_temporary_file_is_not_and_permissions_stay() -> Result<()> {
         use std::os::unix::fs::PermissionsExt;
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("x");
@@ -221,7 +234,7 @@ mod tests {
         }
         std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).unwrap();
 
-        let mut slow = Drafts::default();
+        let mut slow = Transaction::default();
         slow.file(&path, |to| to.write_all(b"slow"))?;
         write(&path, |to| to.write_all(b"quick"))?;
         slow.commit()?;

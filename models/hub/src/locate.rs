@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::folder::{self, Folder};
 
-use crate::ModelOptions;
-use crate::folder::{self, Folder};
+use crate::{CheckConfig, OnDownload};
 
 /// The revision of an id that is given without one.
 pub(crate) const DEFAULT_REVISION: &str = "main";
@@ -14,27 +14,33 @@ const MAX_ID_PART: usize = 96;
 /// A revision becomes a file name.
 const MAX_REVISION: usize = 255;
 
-pub(crate) struct Located {
-    pub(crate) folder: Folder,
+/// Where a model's files are.
+pub struct Located {
+    /// The folder on the disk.
+    pub folder: Folder,
     /// The path as it was given, or a hub id without its revision.
-    pub(crate) name: String,
+    pub name: String,
     /// The commit of a hub model.
-    pub(crate) commit: Option<String>,
+    pub commit: Option<String>,
 }
 
 /// Finds the folder that `model` names: a path, `owner/name` or `owner/name@revision`.
-pub(crate) fn locate(model: &Path, options: &ModelOptions) -> Result<Located> {
+pub fn locate(
+    model: &Path,
+    check_config: CheckConfig,
+    on_download: Option<&OnDownload>,
+) -> Result<Located> {
     if model.is_dir() {
         let name = model.to_string_lossy().into();
         return Ok(Located { folder: on_disk(model)?, name, commit: None });
     }
     if is_gguf(model) {
-        return Err(Error::io(model, "there is no such file"));
+        return Err(Error::not_found(model, "there is no such file"));
     }
     let name = model.to_str().unwrap_or_default();
     let (id, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
     if !is_id(id) {
-        return Err(Error::io(
+        return Err(Error::not_found(
             model,
             "there is no such folder or file, and it is not a Hugging Face id like owner/name or \
              owner/name@revision",
@@ -45,11 +51,11 @@ pub(crate) fn locate(model: &Path, options: &ModelOptions) -> Result<Located> {
         "{id}: {revision:?} is not a revision; after the @, give a branch, a tag, a commit or a \
          reference such as refs/pr/1"
     );
-    from_hub(id, revision, options).map_err(|error| error.about(name))
+    from_hub(id, revision, check_config, on_download).map_err(|error| error.about(name))
 }
 
 /// The name that locates the same files again, from the `name` and `commit` of a [`Located`].
-pub(crate) fn at_commit(name: &str, commit: Option<&str>) -> String {
+pub fn at_commit(name: &str, commit: Option<&str>) -> String {
     match commit {
         Some(commit) if is_id(name) => format!("{name}@{commit}"),
         _ => name.into(),
@@ -68,14 +74,18 @@ fn on_disk(path: &Path) -> Result<Folder> {
     Ok(folder)
 }
 
-#[cfg(feature = "hub")]
-fn from_hub(id: &str, revision: &str, options: &ModelOptions) -> Result<Located> {
-    crate::hub::fetch(id, revision, options.on_download.as_deref())
+#[cfg(feature = "download")]
+fn from_hub(
+    id: &str,
+    revision: &str,
+    check_config: CheckConfig,
+    on_download: Option<&OnDownload>,
+) -> Result<Located> {
+    crate::remote::fetch(id, revision, check_config, on_download)
 }
 
-#[cfg(not(feature = "hub"))]
-fn from_hub(_id: &str, _revision: &str, options: &ModelOptions) -> Result<Located> {
-    let _ = &options.on_download;
+#[cfg(not(feature = "download"))]
+fn from_hub(_id: &str, _revision: &str, _: CheckConfig, _: Option<&OnDownload>) -> Result<Located> {
     Err(Error::unsupported("there is no such folder, and downloading needs the `hub` feature"))
 }
 
@@ -120,7 +130,7 @@ mod tests {
         for revision in ["", "..", "a/../b", "/a", "a/", "a\\b", "c:a", "a?b", "a\nb", &long] {
             let name = format!("owner/name@{revision}");
             assert!(!is_revision(revision), "{name}");
-            let error = locate(Path::new(&name), &ModelOptions::new()).err().unwrap();
+            let error = locate(Path::new(&name), |_| Ok(()), None).err().unwrap();
             assert!(error.to_string().contains("is not a revision"), "{error}");
         }
     }

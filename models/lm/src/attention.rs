@@ -6,114 +6,160 @@ use isobit_ops::Ops;
 use crate::config::Config;
 use crate::network::Layers;
 
-/// Where a step's tokens sit in their sequences, which all add the same number. The values are i32.
-pub(crate) struct Span {
+/// Where a step's tokens sit in their sequences, which all add the same number of tokens.
+pub(crate) struct StepLayout {
     pub(crate) sequences: usize,
-    /// How many of each sequence's last tokens need a hidden state. The others only fill the caches.
-    pub(crate) wanted: usize,
-    /// Each token's position, `[sequences × tokens]`.
+    /// How many of each sequence's last tokens need a final hidden state. The others only fill the caches.
+    pub(crate) output_tokens: usize,
+    /// Each token's position, i32 `[sequences × tokens]`.
     pub(crate) positions: Value,
-    /// One for each sequence, or none if they all start in this step.
-    pub(crate) caches: Vec<Cache>,
+    /// One for each sequence, or none in a forward pass without a cache.
+    pub(crate) caches: Vec<CacheInputs>,
 }
 
-pub(crate) struct Cache {
-    /// The tokens that it holds.
+/// The i32 inputs that address one sequence's KV cache.
+pub(crate) struct CacheInputs {
+    /// The most tokens that the cache holds.
     pub(crate) capacity: usize,
     /// The first new token's position.
     pub(crate) start: Value,
-    /// How many keys each new token sees: its position plus one.
+    /// How many keys each new token attends to: its position plus one.
     pub(crate) visible: Value,
 }
 
-const CACHE: &str = "cache.";
+/// A cache's state is named `cache.SEQUENCE.LAYER.keys` or `.values`.
+const CACHE_PREFIX: &str = "cache.";
 
-/// The name of a state when the cache of sequence `i` of a step is in slot `slots[i]`.
-pub(crate) fn in_slots(name: &str, slots: &[usize]) -> String {
-    let moved = || {
-        let (sequence, rest) = name.strip_prefix(CACHE)?.split_once('.')?;
-        Some(format!("{CACHE}{}.{rest}", slots.get(sequence.parse::<usize>().ok()?)?))
-    };
-    moved().unwrap_or_else(|| name.into())
+/// Renames a step's state so that its sequence `i` uses the cache in slot `slots[i]`. Other names stay.
+pub(crate) fn cache_name_in_slots(name: &str, slots: &[usize]) -> String {
+    if let Some((sequence, rest)) =
+        name.strip_prefix(CACHE_PREFIX).and_then(|rest| rest.split_once('.'))
+        && let Ok(sequence) = sequence.parse::<usize>()
+        && let Some(slot) = slots.get(sequence)
+    {
+        return format!("{CACHE_PREFIX}{slot}.{rest}");
+    }
+    name.into()
 }
 
 /// What every layer's attention shares.
 pub(crate) struct Attention {
-    span: Span,
+    layout: StepLayout,
+    /// The new tokens of each sequence.
     tokens: usize,
-    /// RoPE's cosines and sines at the span's positions.
-    angles: Option<[Value; 2]>,
+    /// RoPE's cosines and sines at the step's positions.
+    rope: Option<[Value; 2]>,
 }
 
 impl Attention {
-    pub(crate) fn new(g: &mut Graph, span: Span, tables: Option<&[Constant; 2]>) -> Result<Self> {
-        let tokens = g.ty(span.positions)?.len() / span.sequences;
-        let mut rows = |table: &Constant| {
-            let (half, table) = (table.ty().row_len(), g.constant(table));
-            let rows = g.gather(table, span.positions)?;
-            g.reshape(rows, &[span.sequences, 1, tokens, half])
+    pub(crate) fn new(
+        g: &mut Graph,
+        layout: StepLayout,
+        rope_tables: Option<&[Constant; 2]>,
+    ) -> Result<Self> {
+        let tokens = g.ty(layout.positions)?.len() / layout.sequences;
+        let mut at_positions = |table: &Constant| {
+            let half_dim = table.ty().row_len();
+            let table = g.constant(table);
+            let rows = g.gather(table, layout.positions)?;
+            g.reshape(rows, &[layout.sequences, 1, tokens, half_dim])
         };
-        let angles = tables
-            .map(|[cos, sin]| Ok::<_, isobit_core::Error>([rows(cos)?, rows(sin)?]))
-            .transpose()?;
-        Ok(Self { span, tokens, angles })
+        let rope = match rope_tables {
+            Some([cos, sin]) => Some([at_positions(cos)?, at_positions(sin)?]),
+            None => None,
+        };
+        Ok(Self { layout, tokens, rope })
     }
 
     pub(crate) fn positions(&self) -> Value {
-        self.span.positions
+        self.layout.positions
     }
 
     /// The rows of `x` that matter after this layer's attention: all of them, except in the last layer.
-    pub(crate) fn wanted(&self, net: &mut Layers<'_>, layer: usize, x: Value) -> Result<Value> {
-        let (Span { sequences, wanted, .. }, tokens) = (&self.span, self.tokens);
-        if layer + 1 < net.config().layers || *wanted == tokens {
+    pub(crate) fn output_rows(
+        &self,
+        net: &mut Layers<'_>,
+        layer: usize,
+        x: Value,
+    ) -> Result<Value> {
+        let StepLayout { sequences, output_tokens, .. } = self.layout;
+        if layer + 1 < net.config().layers || output_tokens == self.tokens {
             return Ok(x);
         }
         let width = net.g.ty(x)?.row_len();
-        let split = net.g.reshape(x, &[*sequences, tokens, width])?;
-        let last = net.g.slice(split, 1, (tokens - wanted) as i64, tokens as i64)?;
-        net.g.reshape(last, &[sequences * wanted, width])
+        let by_sequence = net.g.reshape(x, &[sequences, self.tokens, width])?;
+        let last = net.g.slice(
+            by_sequence,
+            1,
+            (self.tokens - output_tokens) as i64,
+            self.tokens as i64,
+        )?;
+        net.g.reshape(last, &[sequences * output_tokens, width])
     }
 
-    /// The inputs and the [wanted](Self::wanted) rows of the result go token by token, and within a token head by head.
+    /// Attends with queries, keys and values of `[sequences × tokens, heads × head_dim]`, and gives the
+    /// [output rows](Self::output_rows) in the same layout.
     pub(crate) fn apply(
         &self,
         net: &mut Layers<'_>,
         layer: usize,
         [q, k, v]: [Value; 3],
     ) -> Result<Value> {
-        let (&Config { heads, kv_heads, head_size, .. }, g) = (net.config(), &mut *net.g);
-        let (sequences, tokens) = (self.span.sequences, self.tokens);
-        let mut by_head = |x, heads| {
-            let split = g.reshape(x, &[sequences, tokens, heads, head_size])?;
+        let config = net.config();
+        let g = &mut *net.g;
+        let sequences = self.layout.sequences;
+        let mut split_heads = |x, heads| {
+            let split = g.reshape(x, &[sequences, self.tokens, heads, config.head_dim])?;
             g.transpose(split, &[0, 2, 1, 3])
         };
-        let (mut q, mut k, v) = (by_head(q, heads)?, by_head(k, kv_heads)?, by_head(v, kv_heads)?);
-        if let Some([cos, sin]) = self.angles {
-            (q, k) = (g.rope(q, cos, sin)?, g.rope(k, cos, sin)?);
+        let mut q = split_heads(q, config.heads)?;
+        let mut k = split_heads(k, config.kv_heads)?;
+        let v = split_heads(v, config.kv_heads)?;
+        if let Some([cos, sin]) = self.rope {
+            q = g.rope(q, cos, sin)?;
+            k = g.rope(k, cos, sin)?;
         }
-        // Each stage is taken for all the sequences in a row, so that a device can run those launches side by side.
-        let caches = &self.span.caches;
-        let own = |i: usize| [q, k, v].map(|x| g.slice(x, 0, i as i64, i as i64 + 1));
-        let (own, mut operands): (Vec<_>, _) = ((0..caches.len()).map(own).collect(), Vec::new());
-        for (i, (cache, [q, k, v])) in caches.iter().zip(own).enumerate() {
-            let mut remember = |name, new| {
-                let shape = [1, kv_heads, cache.capacity, head_size];
-                let held = g.state(&format!("{CACHE}{i}.{layer}.{name}"), DType::F32, shape)?;
-                let all = g.write(held, new, cache.start, 2)?;
-                g.assign(held, all).map(|()| all)
-            };
-            operands.push([q?, remember("keys", k?)?, remember("values", v?)?, cache.visible]);
-        }
-        let parts = operands.into_iter().map(|[q, k, v, visible]| g.attention(q, k, v, visible));
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        let mixed = match parts[..] {
-            [] => g.causal_attention(q, k, v)?,
-            [only] => only,
-            _ => g.concat(&parts, 0)?,
+        let output = if self.layout.caches.is_empty() {
+            g.causal_attention(q, k, v)?
+        } else {
+            self.attend_with_caches(g, config, layer, [q, k, v])?
         };
-        let mixed = g.transpose(mixed, &[0, 2, 1, 3])?;
-        let mixed = g.reshape(mixed, &[sequences * tokens, heads * head_size])?;
-        self.wanted(net, layer, mixed)
+        let output = g.transpose(output, &[0, 2, 1, 3])?;
+        let output =
+            g.reshape(output, &[sequences * self.tokens, config.heads * config.head_dim])?;
+        self.output_rows(net, layer, output)
+    }
+
+    /// Each stage is added for all the sequences before the next, so that a device can run its launches side by side.
+    fn attend_with_caches(
+        &self,
+        g: &mut Graph,
+        config: &Config,
+        layer: usize,
+        [q, k, v]: [Value; 3],
+    ) -> Result<Value> {
+        let caches = &self.layout.caches;
+        let mut operands = Vec::new();
+        for sequence in 0..caches.len() as i64 {
+            let mut slice = |x| g.slice(x, 0, sequence, sequence + 1);
+            operands.push([slice(q)?, slice(k)?, slice(v)?]);
+        }
+        for (sequence, (cache, [_, k, v])) in caches.iter().zip(&mut operands).enumerate() {
+            let shape = [1, config.kv_heads, cache.capacity, config.head_dim];
+            for (name, operand) in [("keys", k), ("values", v)] {
+                let state = g.state(
+                    &format!("{CACHE_PREFIX}{sequence}.{layer}.{name}"),
+                    DType::F32,
+                    shape,
+                )?;
+                *operand = g.write(state, *operand, cache.start, 2)?;
+                g.assign(state, *operand)?;
+            }
+        }
+        let mut outputs = Vec::new();
+        for (cache, [q, k, v]) in caches.iter().zip(operands) {
+            outputs.push(g.attention(q, k, v, cache.visible)?);
+        }
+        if let [only] = outputs[..] { Ok(only) } else { g.concat(&outputs, 0) }
     }
 }

@@ -3,53 +3,58 @@
 use isobit_core::{Hash, Result, ensure};
 use isobit_ops::host::random_key;
 use isobit_runtime::Instance;
+use isobit_text::TextStream;
 
-use crate::text::TextStream;
 use crate::{GenerateOptions, Model, Stop, Token, step};
 
 /// A prompt and what has followed it so far.
 #[derive(Clone)]
 pub struct Completion {
-    pub(crate) model: Model,
-    pub(crate) options: GenerateOptions,
+    model: Model,
+    options: GenerateOptions,
     /// The prompt, then the tokens so far.
-    pub(crate) sequence: Vec<u32>,
+    sequence: Vec<u32>,
     prompt_len: usize,
     stream: TextStream,
     text: String,
     logprobs: Vec<f32>,
-    pub(crate) hashes: Vec<Hash>,
+    /// The hash of each step's logits, if hashing was asked for.
+    hashes: Vec<Hash>,
     pub(crate) stop: Option<Stop>,
 }
 
-/// What a step drew for one sequence.
+/// The token that a step sampled for one sequence.
 #[derive(Clone, Copy)]
-pub(crate) struct Draw {
+pub(crate) struct Sampled {
     pub(crate) id: u32,
     pub(crate) logprob: f32,
     pub(crate) logits_hash: Option<Hash>,
 }
 
-impl Draw {
-    pub(crate) fn all(step: &Instance, hashed: bool) -> Result<Vec<Self>> {
-        let (ids, logprobs) = (step.get("token")?, step.get("logprobs")?);
-        let hash = |logits: isobit_core::Tensor| {
-            step::logit_hashes(logits.values()?, logits.ty().row_len())
-        };
-        let hashes = if hashed { step.get("logits").and_then(hash)? } else { Vec::new() };
-        let draws = ids.values::<i32>()?.iter().zip(logprobs.values::<f32>()?).enumerate();
-        Ok(draws
-            .map(|(i, (&id, &logprob))| Self {
-                id: id as u32,
-                logprob,
-                logits_hash: hashes.get(i).copied(),
-            })
-            .collect())
+impl Sampled {
+    /// Reads the outputs of a step with [`Head::Sample`](step::Head::Sample), one for each sequence.
+    pub(crate) fn read_all(instance: &Instance, wants_hashes: bool) -> Result<Vec<Self>> {
+        let mut hashes = Vec::new();
+        if wants_hashes {
+            let logits = instance.get("logits")?;
+            hashes = step::row_hashes(logits.values()?, logits.ty().row_len())?;
+        }
+        let ids = instance.get("token")?;
+        let logprobs = instance.get("logprobs")?;
+        let rows = ids.values::<i32>()?.iter().zip(logprobs.values::<f32>()?).enumerate();
+        let sampled = rows.map(|(row, (&id, &logprob))| Self {
+            id: id as u32,
+            logprob,
+            logits_hash: hashes.get(row).copied(),
+        });
+        Ok(sampled.collect())
     }
 }
 
 impl Completion {
-    pub(crate) fn new(model: &Model, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
+    /// A prompt that nothing has followed yet.
+    #[doc(hidden)]
+    pub fn new(model: &Model, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
         model.check_prompt(prompt)?;
         model.check_ids(&options.stop_tokens)?;
         options.sampling.check()?;
@@ -76,12 +81,12 @@ impl Completion {
         &self.sequence[self.prompt_len..]
     }
 
-    /// Their text.
+    /// The text of the generated tokens.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// Their [log-probabilities](Token::logprob).
+    /// The [log-probability](Token::logprob) of each generated token.
     pub fn logprobs(&self) -> &[f32] {
         &self.logprobs
     }
@@ -91,50 +96,73 @@ impl Completion {
         self.options.hash.then(|| Hash::of_all(self.hashes.iter().copied()))
     }
 
-    /// Why it ended, once it has.
+    /// Why the generation ended, once it has.
     pub fn stop(&self) -> Option<Stop> {
         self.stop
     }
 
-    /// Whether it has ended, which it does here if it was cancelled.
+    /// The model that generates it.
+    #[doc(hidden)]
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The options that it is generated with.
+    #[doc(hidden)]
+    pub fn options(&self) -> &GenerateOptions {
+        &self.options
+    }
+
+    /// The hash of each step's logits.
+    #[doc(hidden)]
+    pub fn step_hashes(&self) -> &[Hash] {
+        &self.hashes
+    }
+
+    pub(crate) fn sequence(&self) -> &[u32] {
+        &self.sequence
+    }
+
+    /// Whether the generation has ended. This is also where a cancellation takes effect.
     pub(crate) fn has_ended(&mut self) -> bool {
-        self.stop = self.stop.or(self.options.cancel.is_cancelled().then_some(Stop::Cancelled));
+        if self.stop.is_none() && self.options.cancel.is_cancelled() {
+            self.stop = Some(Stop::Cancelled);
+        }
         self.stop.is_some()
     }
 
-    /// The key of the draw for the token at a position.
-    pub(crate) fn key(&self, position: usize) -> [i32; 4] {
+    /// The key of the random draw for the token at a position.
+    pub(crate) fn random_key(&self, position: usize) -> [i32; 4] {
         random_key(self.options.seed, self.options.stream, position as u32)
     }
 
-    /// Adds a token, in a context of this many.
-    pub(crate) fn accept(
-        &mut self,
-        Draw { id, logprob, logits_hash }: Draw,
-        context: usize,
-    ) -> Result<Token> {
-        let Self { model, options, sequence, .. } = self;
+    /// Appends a token, and decides whether it ends a generation in a context of `context` tokens.
+    pub(crate) fn push(&mut self, sampled: Sampled, context: usize) -> Result<Token> {
+        let Sampled { id, logprob, logits_hash } = sampled;
         // Such a step would give the same token and the same hash whatever the prompt.
         ensure!(
             !logprob.is_nan(),
             "the logits after {} tokens are not finite; the weights may be damaged",
-            sequence.len()
+            self.sequence.len()
         );
-        let logits_hash = logits_hash.filter(|_| options.hash);
-        sequence.push(id);
+        let logits_hash = logits_hash.filter(|_| self.options.hash);
+        self.sequence.push(id);
         self.logprobs.push(logprob);
         self.hashes.extend(logits_hash);
-        let is_stop = options.stop_tokens.contains(&id)
-            || !options.ignore_stops && model.stop_tokens().contains(&id);
-        self.stop = if is_stop {
+
+        let is_stop_token = self.options.stop_tokens.contains(&id)
+            || (!self.options.ignore_stops && self.model.stop_tokens().contains(&id));
+        self.stop = if is_stop_token {
             Some(Stop::StopToken)
-        } else if options.max_tokens == Some(sequence.len() - self.prompt_len) {
+        } else if self.options.max_tokens == Some(self.tokens().len()) {
             Some(Stop::MaxTokens)
+        } else if self.sequence.len() > context {
+            Some(Stop::ContextFull)
         } else {
-            (sequence.len() > context).then_some(Stop::ContextFull)
+            None
         };
-        let text =
-            self.stream.push(model.tokenizer(), (!is_stop).then_some(id), self.stop.is_some())?;
+        let printed = if is_stop_token { None } else { Some(id) };
+        let text = self.stream.push(self.model.tokenizer(), printed, self.stop.is_some())?;
         self.text += &text;
         Ok(Token { id, text, logprob, logits_hash })
     }

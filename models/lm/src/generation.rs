@@ -8,7 +8,7 @@ use crate::{Completion, Conversation};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
-    /// Its id.
+    /// The token's id.
     pub id: u32,
     /// The text that it completes. This is empty for a stop token, or inside a character.
     pub text: String,
@@ -28,14 +28,20 @@ pub enum Stop {
     MaxTokens,
     /// There is no room for another token.
     ContextFull,
-    /// It was cancelled.
+    /// A [`Cancel`](crate::Cancel) was triggered.
     Cancelled,
     /// The last item of the stream was an error.
     Failed,
 }
 
+impl serde::Serialize for Stop {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
 impl Stop {
-    /// Its name in JSON, such as `max_tokens`.
+    /// The name in JSON, such as `max_tokens`.
     pub fn name(self) -> &'static str {
         match self {
             Self::StopToken => "stop_token",
@@ -55,7 +61,7 @@ pub struct Generation<'a> {
 }
 
 impl Generation<'_> {
-    /// All that it has generated so far.
+    /// The prompt, and all that has been generated so far.
     pub fn completion(&self) -> &Completion {
         &self.completion
     }
@@ -75,7 +81,7 @@ impl Generation<'_> {
         self.completion.hash()
     }
 
-    /// Why it ended, once it has.
+    /// Why the generation ended, once it has.
     pub fn stop(&self) -> Option<Stop> {
         self.completion.stop()
     }

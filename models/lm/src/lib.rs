@@ -1,69 +1,65 @@
-//! Language models: from a folder or a hub id to streamed text.
+//! Language models: from a folder, a GGUF file or a hub id to streamed text.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `model`, `options` | [`Model`]: loaded once, and shared |
+//! | `request`, `response`, `lines` | What every front asks and answers, alone or as JSON Lines |
 //! | `conversation`, `generation` | One sequence with its KV cache, and the stream of its tokens |
-//! | `completion`, `batch` | What a prompt has generated, and several prompts at once |
-//! | `receipt` | Records of a run that anyone can verify |
+//! | `batch`, `completion` | Several prompts at once, and what one prompt has generated |
+//! | `sequences` | Which tokens each KV cache holds, and the steps that extend them |
+//! | [`decoder`], `graph_decoder` | What runs those steps on a device |
+//! | `step`, `replay` | The graph of one step, and recomputing a generation by prefill |
 //! | `architecture` | Llama, Qwen2, Qwen3 and GPT-2 |
 //! | `network`, `attention`, `parameters` | The layers that those are written in, and their tensors |
-//! | `step` | The graph of one step of generation |
-//! | `sharded` | The same on the Neural Engine |
-//! | `trainable`, `train`, `save` | Weights that can change, fine-tuning, and writing a folder |
-//! | `folder`, `config`, `weights`, `data_file`, `file_stamp` | Reading a Hugging Face folder |
-//! | `gguf` | Reading a GGUF file as such a folder |
-//! | `text`, `chat` | The tokenizer and the chat template |
-//! | `locate` | From a model's name to its folder |
+//! | `load`, `config`, `rope`, `weights` | Reading a Hugging Face folder |
+//! | `gguf`, `random` | A GGUF file or a seeded model, presented as such a folder |
 //! | `stops` | The tokens that end a generation |
-//! | `input`, `json` | Text and JSON as users write them |
-//! | `hub`, `random` | Models that are downloaded, and models that are seeded |
-//! | `recent` | The small cache of programs and instances |
+//! | `trainable`, `save`, `provenance` | Weights that can change, writing a folder, and the hashes of a model's files |
+//! | `lru` | The small cache of programs and instances |
+//!
+//! Methods that are `#[doc(hidden)]` are for the training and receipt crates.
 
 mod architecture;
 mod attention;
 mod batch;
-mod chat;
 mod completion;
 mod config;
 mod conversation;
-mod data_file;
-mod file_stamp;
-mod folder;
+pub mod decoder;
 mod generation;
 mod gguf;
-#[cfg(feature = "hub")]
-mod hub;
-#[doc(hidden)]
-pub mod input;
-mod json;
-mod locate;
+mod graph_decoder;
+mod lines;
+mod load;
+mod lru;
 mod model;
 mod network;
 mod options;
 mod parameters;
+mod provenance;
 mod random;
-mod receipt;
-mod recent;
+mod replay;
+mod request;
+mod response;
+mod rope;
 mod save;
-#[cfg_attr(not(feature = "ane"), path = "sharded_absent.rs")]
-mod sharded;
-mod source;
+mod sequences;
 mod step;
 mod stops;
-mod text;
-mod train;
 mod trainable;
 mod weights;
 
+pub use architecture::parameter_group;
 pub use batch::Batch;
-pub use chat::{Chat, Message, Prompt};
 pub use completion::Completion;
+pub use config::Config;
 pub use conversation::Conversation;
 pub use generation::{Generation, Stop, Token};
+pub use lines::{LineResponse, LineResponses};
 pub use model::Model;
-pub use options::{Cancel, Download, GenerateOptions, ModelOptions};
-pub use receipt::{Cause, Receipt, Verdict};
-pub use train::{
-    Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
-};
+pub use options::{Cancel, GenerateOptions, ModelOptions};
+pub use provenance::ModelFiles;
+pub use replay::ReplayedStep;
+pub use request::{RawJson, Request};
+pub use response::{PhaseEnergy, Response, ResponseOptions, ResponseStream, Timings};
+pub use save::stage_finite_tensors;

@@ -1,14 +1,14 @@
-//! A cache of the few most recently used values.
+//! A small least-recently-used cache.
 
 use isobit_core::Result;
 
-pub(crate) struct Recent<K, V> {
+pub(crate) struct Lru<K, V> {
     /// Oldest first.
     entries: Vec<(K, V)>,
     capacity: usize,
 }
 
-impl<K: PartialEq, V> Recent<K, V> {
+impl<K: PartialEq, V> Lru<K, V> {
     pub(crate) fn new(capacity: usize) -> Self {
         Self { entries: Vec::new(), capacity }
     }
@@ -17,11 +17,15 @@ impl<K: PartialEq, V> Recent<K, V> {
         self.entries.retain(|(key, _)| keep(key));
     }
 
-    pub(crate) fn get_or(&mut self, key: K, make: impl FnOnce() -> Result<V>) -> Result<&mut V> {
+    pub(crate) fn get_or_insert(
+        &mut self,
+        key: K,
+        make: impl FnOnce(&K) -> Result<V>,
+    ) -> Result<&mut V> {
         if let Some(index) = self.entries.iter().position(|(known, _)| *known == key) {
             self.entries[index..].rotate_left(1);
         } else {
-            let value = make()?;
+            let value = make(&key)?;
             if self.entries.len() == self.capacity {
                 self.entries.remove(0);
             }

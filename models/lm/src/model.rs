@@ -3,42 +3,42 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 
 use isobit_core::{Error, Graph, Result, Tensor, ensure};
-use isobit_ops::Sampling;
-use isobit_runtime::{CompileOptions, Device, Program};
+use isobit_runtime::{Device, Program};
+use isobit_text::{Chat, Message, Prompt, Templates, Tokenizer};
 use parking_lot::Mutex;
 
-use crate::chat::Templates;
-use crate::conversation::PREFILL_CHUNK;
+use crate::decoder::{self, Decoder, NewTokens};
+use crate::load::{Assets, Source};
+use crate::lru::Lru;
 use crate::network::Network;
-use crate::parameters::Parameters;
-use crate::recent::Recent;
-use crate::sharded::Sharded;
-use crate::source::{self, Text};
+use crate::sequences::PREFILL_CHUNK;
 use crate::step::{self, Head};
-use crate::text::Tokenizer;
-use crate::{Conversation, ModelOptions};
+use crate::{Config, ModelOptions};
 
 const CACHED_PROGRAMS: usize = 16;
 
 /// A language model with its weights on a device. Clones are cheap, and threads can share one.
 #[derive(Clone)]
 pub struct Model {
-    loaded: Arc<Loaded>,
-    stops: Arc<[u32]>,
+    shared: Arc<Shared>,
+    /// Training on chats adds stop tokens to one handle, so they are not shared.
+    stop_tokens: Arc<[u32]>,
 }
 
-struct Loaded {
+struct Shared {
     network: Network,
-    text: Arc<Text>,
+    assets: Arc<Assets>,
     device: Device,
-    compile: CompileOptions,
-    sharded: Option<Sharded>,
-    /// Greedy decoding. Holding it keeps the packed weights on the device.
-    decode: Program,
-    programs: Mutex<Recent<(usize, Head), Program>>,
-    bounded: Mutex<BTreeSet<String>>,
+    options: ModelOptions,
+    decoder: Box<dyn Decoder>,
+    /// The program of greedy decoding. Holding it keeps the packed weights on the device.
+    greedy: Program,
+    /// The other programs, by tokens a sequence and head.
+    programs: Mutex<Lru<(usize, Head), Program>>,
+    bounded_kernels: Mutex<BTreeSet<String>>,
 }
 
 impl Model {
@@ -54,223 +54,232 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let reading = Sharded::options(device, options);
-        let (network, text) = source::open(model.as_ref(), &reading)?;
-        let files = match &network.parameters {
-            Parameters::Fixed(weights, _) if options.for_receipts => weights.files(),
-            _ => Vec::new(),
-        };
-        std::thread::scope(|scope| {
-            // Each file keeps its hash. What fails here is tried again, and reported, when a receipt needs it.
-            let hash = || files.iter().try_for_each(|(_, file)| file.hash().map(drop));
-            let _thread =
-                (!files.is_empty()).then(|| std::thread::Builder::new().spawn_scoped(scope, hash));
-            let reader = std::thread::Builder::new().spawn_scoped(scope, &text);
-            let text = || match reader {
+        let default_context = decoder::factory_for(device).default_context();
+        let source = Source::open(model.as_ref(), options)?;
+        let (network, asset_source) = source.into_network(options, default_context)?;
+        let files_to_hash =
+            if options.for_receipts { network.parameters.files() } else { Vec::new() };
+
+        // The files are hashed and the tokenizer is parsed while the device packs the weights.
+        thread::scope(|scope| {
+            if !files_to_hash.is_empty() {
+                // Each file keeps its hash. What fails here is tried again, and reported, when a receipt needs it.
+                let hash_all = || files_to_hash.iter().all(|(_, file)| file.hash().is_ok());
+                let _ = thread::Builder::new().spawn_scoped(scope, hash_all);
+            }
+            let reader = thread::Builder::new().spawn_scoped(scope, || asset_source.read());
+            let assets = || match reader {
                 Ok(reader) => {
                     reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
                 }
-                Err(_) => text(),
+                Err(_) => asset_source.read(),
             };
-            Self::new(network, text, device, &options.compile, options.shard_bytes)
+            Self::new(network, assets, device, options)
         })
     }
 
-    /// `text` is asked for once the weights are on the device.
+    /// `assets` is called once the weights are on the device.
     pub(crate) fn new(
         network: Network,
-        text: impl FnOnce() -> Result<Arc<Text>>,
+        assets: impl FnOnce() -> Result<Arc<Assets>>,
         device: &Device,
-        compile: &CompileOptions,
-        shard_bytes: Option<usize>,
+        options: &ModelOptions,
     ) -> Result<Self> {
-        let sharded = Sharded::new(&network, device, compile, shard_bytes)?;
-        let decode = match &sharded {
-            Some(sharded) => sharded.host.compile(&step::from_logits(
-                network.config.vocabulary,
-                1,
-                &greedy(),
-            )?)?,
-            None => device
-                .compile_with(&step::graph(&network, network.context, 1, &greedy())?, compile)?,
+        let decoder = decoder::factory_for(device).load(&network, device, options)?;
+        let greedy = decoder.compile(&network, 1, &Head::greedy())?;
+        let mut bounded_kernels = BTreeSet::from_iter(decoder.bounded_kernels());
+        bounded_kernels.extend(greedy.plan().bounded_kernels());
+        let assets = assets()?;
+        let stop_tokens = [&network.config.stops[..], &assets.stops].concat();
+        let shared = Shared {
+            network,
+            assets,
+            device: device.clone(),
+            // A progress bar must not last as long as the model.
+            options: ModelOptions { on_download: None, ..options.clone() },
+            decoder,
+            greedy,
+            programs: Mutex::new(Lru::new(CACHED_PROGRAMS)),
+            bounded_kernels: Mutex::new(bounded_kernels),
         };
-        let (device, compile) = (device.clone(), compile.clone());
-        let in_shards = sharded.iter().flat_map(|sharded| sharded.kernels.clone());
-        let bounded = Mutex::new(in_shards.chain(decode.plan().bounded_kernels()).collect());
-        let programs = Mutex::new(Recent::new(CACHED_PROGRAMS));
-        let text = text()?;
-        let stops = [&network.config.stops[..], &text.stops].concat();
-        let loaded =
-            Arc::new(Loaded { network, text, device, compile, sharded, decode, programs, bounded });
-        Ok(Self { loaded, stops: Arc::default() }.stopping_at(&stops))
-    }
-
-    /// The same model with more stop tokens. Those that it could never give are left out.
-    pub(crate) fn stopping_at(&self, more: &[u32]) -> Self {
-        let mut seen = BTreeSet::new();
-        let all = self.stops.iter().chain(more).copied();
-        let stops =
-            all.filter(|&id| (id as usize) < self.vocabulary() && seen.insert(id)).collect();
-        Self { loaded: self.loaded.clone(), stops }
-    }
-
-    /// Starts a sequence with an empty cache of its own.
-    pub fn conversation(&self) -> Conversation {
-        Conversation::new(self)
+        let model = Self { shared: Arc::new(shared), stop_tokens: Arc::default() };
+        Ok(model.with_stop_tokens(&stop_tokens))
     }
 
     /// The device that holds the weights.
     pub fn device(&self) -> &Device {
-        &self.loaded.device
+        &self.shared.device
     }
 
     /// The most tokens in a conversation.
     pub fn context(&self) -> usize {
-        self.loaded.network.context
+        self.shared.network.context
     }
 
     /// The number of token ids.
     pub fn vocabulary(&self) -> usize {
-        self.loaded.network.config.vocabulary
+        self.config().vocab_size
     }
 
     /// The tokens that end a generation: those of the model's configs, and its tokenizer's end token.
     pub fn stop_tokens(&self) -> &[u32] {
-        &self.stops
+        &self.stop_tokens
     }
 
     /// Whether the model has a chat template. Base models do not.
     pub fn has_chat_template(&self) -> bool {
-        self.loaded.text.templates.is_some()
+        self.shared.assets.templates.is_some()
     }
 
-    /// The ids of a plain text, with the start token if the tokenizer adds one. A special token that it
+    /// The ids of a plain text, with the start token if the tokenizer adds one. A special token that the text
     /// spells becomes that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.loaded.text.tokenizer.encode_framed(text)
+        self.tokenizer().encode_framed(text)
     }
 
     /// The text of ids, without special tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.check_ids(tokens)?;
-        self.loaded.text.tokenizer.decode(tokens)
+        self.tokenizer().decode(tokens)
     }
 
-    /// The log-probability of each token after the first, given those before it. These are the bits
-    /// that [`Token::logprob`](crate::Token::logprob) has.
-    pub fn score(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        self.conversation().score(tokens)
+    /// The prompt that the chat template makes of a chat.
+    pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
+        self.templates()?.prompt(self.tokenizer(), chat)
     }
 
-    /// The logits after each token, `[tokens, vocabulary]`, computed `chunk` tokens at a step.
-    /// The chunk size changes no bit.
-    pub fn logits(&self, tokens: &[u32], chunk: usize) -> Result<Tensor> {
-        self.conversation().logits(tokens, chunk)
+    /// The text of the [prompt](Self::prompt) for messages alone.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
+        self.templates()?.render(self.tokenizer(), &Chat::new(messages))
+    }
+
+    /// The ids of the [prompt](Self::prompt) for messages alone.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        Ok(self.prompt(&Chat::new(messages))?.tokens)
     }
 
     /// The graph that takes `tokens` from an empty cache to their logits, with its inputs.
     pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(String, Tensor)>)> {
         self.check_prompt(tokens)?;
-        Ok((
-            step::graph(&self.loaded.network, tokens.len(), tokens.len(), &Head::Logits)?,
-            step::inputs(&[(tokens, 0)])?,
-        ))
+        let graph =
+            self.network().step_graph_with_capacity(tokens.len(), tokens.len(), &Head::Logits)?;
+        let inputs = step::inputs(&[NewTokens { slot: 0, start: 0, tokens }])?;
+        Ok((graph, inputs))
     }
 
-    /// The program that decodes one token greedily. Its plan shows the kernels in use. On `ane` it is only the
-    /// sampling, which the host does.
+    /// The program that decodes one token greedily. Its plan shows the kernels in use. On a backend that runs the
+    /// layers in a form of its own, the program is only the sampling.
     pub fn decode_program(&self) -> &Program {
-        &self.loaded.decode
+        &self.shared.greedy
     }
 
-    /// The program that reads a full chunk of a prompt, and draws the next token greedily.
-    #[doc(hidden)]
-    pub fn prefill_program(&self) -> Result<Program> {
-        self.program(PREFILL_CHUNK.min(self.context()), &greedy())
-    }
-
-    /// The bounded kernels in any program that it has compiled so far. With none, its results are the reference's.
+    /// The bounded kernels in any program that the model has compiled so far. With none, its results are the
+    /// reference's.
     pub fn bounded_kernels(&self) -> Vec<String> {
-        self.loaded.bounded.lock().iter().cloned().collect()
+        self.shared.bounded_kernels.lock().iter().cloned().collect()
     }
 
-    pub(crate) fn network(&self) -> &Network {
-        &self.loaded.network
+    pub(crate) fn assets(&self) -> &Arc<Assets> {
+        &self.shared.assets
     }
 
-    pub(crate) fn sharded(&self) -> Option<&Sharded> {
-        self.loaded.sharded.as_ref()
+    pub(crate) fn options(&self) -> &ModelOptions {
+        &self.shared.options
     }
 
-    pub(crate) fn text(&self) -> &Arc<Text> {
-        &self.loaded.text
-    }
-
-    pub(crate) fn templates(&self) -> Result<&Templates> {
-        let missing = || {
-            Error::unsupported(
-                "the model has no chat template; give it plain text, or put a chat_template.jinja in its folder",
-            )
-        };
-        self.loaded.text.templates.as_ref().ok_or_else(missing)
-    }
-
-    pub(crate) fn compile_options(&self) -> &CompileOptions {
-        &self.loaded.compile
-    }
-
-    pub(crate) fn compile(&self, graph: &Graph) -> Result<Program> {
-        let program = self.loaded.device.compile_with(graph, &self.loaded.compile)?;
-        self.loaded.bounded.lock().extend(program.plan().bounded_kernels());
-        Ok(program)
-    }
-
-    pub(crate) fn tokenizer(&self) -> &Tokenizer {
-        &self.loaded.text.tokenizer
-    }
-
-    pub(crate) fn program(&self, tokens: usize, head: &Head) -> Result<Program> {
-        if (tokens, head) == (1, &greedy()) {
-            return Ok(self.loaded.decode.clone());
-        }
-        let compile = || match self.sharded() {
-            Some(sharded) => {
-                sharded.host.compile(&step::from_logits(self.vocabulary(), tokens, head)?)
-            }
-            None => self.compile(&step::graph(&self.loaded.network, self.context(), tokens, head)?),
-        };
-        self.loaded.programs.lock().get_or((tokens, head.clone()), compile).cloned()
+    pub(crate) fn decoder(&self) -> &dyn Decoder {
+        &*self.shared.decoder
     }
 
     pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
-        let (len, context, limit) =
-            (tokens.len(), self.context(), self.loaded.network.config.max_positions);
+        let len = tokens.len();
+        let context = self.context();
         ensure!(len > 0, "the prompt is empty");
-        let remedy = if len <= limit { "shorten it or raise the context" } else { "shorten it" };
-        ensure!(
-            len <= context,
-            "the prompt has {len} tokens, but the context holds {context}; {remedy}"
-        );
+        if len > context {
+            let can_raise = len <= self.config().max_positions;
+            let remedy = if can_raise { "shorten it or raise the context" } else { "shorten it" };
+            let message =
+                format!("the prompt has {len} tokens, but the context holds {context}; {remedy}");
+            return Err(Error::context_too_long(len, context, message));
+        }
         self.check_ids(tokens)
     }
 
-    pub(crate) fn check_ids(&self, tokens: &[u32]) -> Result<()> {
-        match tokens.iter().find(|&&token| token as usize >= self.vocabulary()) {
-            Some(token) => Err(Error::invalid(format!(
-                "token id {token} is out of range 0 to {}",
-                self.vocabulary() - 1
-            ))),
-            None => Ok(()),
-        }
+    fn note_bounded_kernels(&self, program: &Program) {
+        self.shared.bounded_kernels.lock().extend(program.plan().bounded_kernels());
     }
 }
 
-fn greedy() -> Head {
-    Head::Next(vec![Sampling::greedy()])
+#[doc(hidden)]
+impl Model {
+    pub fn network(&self) -> &Network {
+        &self.shared.network
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.shared.network.config
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.shared.assets.tokenizer
+    }
+
+    pub fn templates(&self) -> Result<&Templates> {
+        self.shared.assets.templates.as_ref().ok_or_else(|| {
+            Error::unsupported(
+                "the model has no chat template; give it plain text, or put a chat_template.jinja in its folder",
+            )
+        })
+    }
+
+    /// The same model with more stop tokens. Ids outside the vocabulary are left out.
+    #[must_use]
+    pub fn with_stop_tokens(&self, more: &[u32]) -> Self {
+        let mut seen = BTreeSet::new();
+        let all = self.stop_tokens.iter().chain(more).copied();
+        let stop_tokens =
+            all.filter(|&id| (id as usize) < self.vocabulary() && seen.insert(id)).collect();
+        Self { shared: self.shared.clone(), stop_tokens }
+    }
+
+    /// Compiles a graph that holds the model, with the model's own options.
+    pub fn compile(&self, graph: &Graph) -> Result<Program> {
+        let program = self.device().compile_with(graph, &self.shared.options.compile)?;
+        self.note_bounded_kernels(&program);
+        Ok(program)
+    }
+
+    /// The decoder's program for a step of `tokens` a sequence.
+    pub fn program(&self, tokens: usize, head: &Head) -> Result<Program> {
+        if tokens == 1 && *head == Head::greedy() {
+            return Ok(self.shared.greedy.clone());
+        }
+        let mut programs = self.shared.programs.lock();
+        let program = programs.get_or_insert((tokens, head.clone()), |_| {
+            let program = self.decoder().compile(self.network(), tokens, head)?;
+            self.note_bounded_kernels(&program);
+            Ok(program)
+        })?;
+        Ok(program.clone())
+    }
+
+    /// The program that reads a full chunk of a prompt, and draws the next token greedily.
+    pub fn prefill_program(&self) -> Result<Program> {
+        self.program(PREFILL_CHUNK.min(self.context()), &Head::greedy())
+    }
+
+    /// An error if a token is outside the vocabulary.
+    pub fn check_ids(&self, tokens: &[u32]) -> Result<()> {
+        if let Some(&id) = tokens.iter().find(|&&id| id as usize >= self.vocabulary()) {
+            let message = format!("token id {id} is out of range 0 to {}", self.vocabulary() - 1);
+            return Err(Error::index_out_of_range(id.into(), message));
+        }
+        Ok(())
+    }
 }
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Model({} layers on {})", self.loaded.network.config.layers, self.loaded.device)
+        write!(f, "Model({} layers on {})", self.config().layers, self.device())
     }
 }

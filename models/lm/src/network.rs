@@ -1,54 +1,73 @@
-//! The layers that an architecture is written in. Hidden states are `[sequences × tokens, width]`.
+//! The layers that an architecture is written in. Hidden states are `[sequences × tokens, hidden_size]`.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use isobit_core::{Attrs, Constant, DType, Error, Graph, Result, TensorType, Value, ensure};
+use isobit_core::{Attrs, Constant, DType, Error, Graph, Result, TensorType, Value};
 use isobit_ops::Ops;
 use isobit_ops::host::RopeTable;
 
-use crate::attention::{Attention, Span};
+use crate::attention::{Attention, StepLayout};
 use crate::config::Config;
 use crate::parameters::Parameters;
 
-/// A model's settings and tensors.
-pub(crate) struct Network {
+/// A model's settings and tensors, from which its graphs are built.
+pub struct Network {
     pub(crate) config: Config,
     pub(crate) context: usize,
     pub(crate) parameters: Parameters,
-    /// RoPE's cosines and sines.
-    angles: Option<[Constant; 2]>,
+    /// RoPE's cosines and sines for every position of the context.
+    rope_tables: Option<[Constant; 2]>,
 }
 
-/// They are computed when first compiled, by when the tensors have shown that the config's sizes are real.
-fn lazy_angles(rope: &RopeTable, context: usize) -> Result<[Constant; 2]> {
-    let (ty, tables) = (
-        TensorType::new(DType::F32, [context, rope.frequencies().len()])?,
-        Arc::new(OnceLock::new()),
-    );
-    Ok([0, 1].map(|which| {
-        let (rope, tables) = (rope.clone(), tables.clone());
+/// The tables are computed when first compiled. By then the weights have shown that the config's sizes are real.
+fn lazy_rope_tables(rope: &RopeTable, context: usize) -> Result<[Constant; 2]> {
+    let ty = TensorType::new(DType::F32, [context, rope.frequencies().len()])?;
+    let tables = Arc::new(OnceLock::new());
+    Ok([true, false].map(|is_cos| {
+        let rope = rope.clone();
+        let tables = tables.clone();
         Constant::lazy(ty.clone(), move || {
             let (cos, sin) = tables.get_or_init(|| rope.cos_sin(context)).clone()?;
-            Ok(if which == 0 { cos } else { sin })
+            Ok(if is_cos { cos } else { sin })
         })
     }))
 }
 
 impl Network {
     pub(crate) fn new(config: Config, parameters: Parameters, context: usize) -> Result<Self> {
-        let angles = config.rope.as_ref().map(|rope| lazy_angles(rope, context)).transpose()?;
-        Ok(Self { config, context, parameters, angles })
+        let rope_tables =
+            config.rope.as_ref().map(|rope| lazy_rope_tables(rope, context)).transpose()?;
+        Ok(Self { config, context, parameters, rope_tables })
     }
 
-    /// From ids to the hidden states that are wanted, adding to the KV caches if there are any.
-    pub(crate) fn hidden(&self, g: &mut Graph, tokens: Value, span: Span) -> Result<Value> {
+    /// The model's sizes and settings.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The most tokens in a sequence.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The nodes of each layer in one of this network's graphs, found by their labels.
+    pub fn layer_nodes(&self, graph: &Graph) -> Vec<Range<usize>> {
+        let first_with = |label: &str| {
+            graph.nodes().iter().take_while(|node| !node.label().starts_with(label)).count()
+        };
+        let mut starts: Vec<usize> =
+            (0..self.config.layers).map(|layer| first_with(&format!("layer {layer} "))).collect();
+        starts.push(first_with("head"));
+        starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+
+    /// From ids to the final hidden states, adding to the KV caches if there are any.
+    pub(crate) fn hidden(&self, g: &mut Graph, tokens: Value, layout: StepLayout) -> Result<Value> {
         g.set_label("embedding");
-        let attention = Attention::new(g, span, self.angles.as_ref())?;
-        let hidden = (self.config.architecture.hidden)(
-            &mut Layers { g, network: self },
-            tokens,
-            &attention,
-        )?;
+        let attention = Attention::new(g, layout, self.rope_tables.as_ref())?;
+        let mut layers = Layers { g, network: self };
+        let hidden = (self.config.architecture.hidden)(&mut layers, tokens, &attention)?;
         g.set_label("head");
         Ok(hidden)
     }
@@ -67,19 +86,21 @@ impl Network {
         self.check_length(len)?;
         let positions = g.arange(len)?;
         let positions = g.broadcast_to(positions, &[sequences, len])?;
-        let (tokens, positions) = (g.flatten(tokens)?, g.flatten(positions)?);
-        let hidden =
-            self.hidden(g, tokens, Span { sequences, wanted: len, positions, caches: Vec::new() })?;
+        let tokens = g.flatten(tokens)?;
+        let positions = g.flatten(positions)?;
+        let layout = StepLayout { sequences, output_tokens: len, positions, caches: Vec::new() };
+        let hidden = self.hidden(g, tokens, layout)?;
         let logits = self.logits(g, hidden)?;
-        g.reshape(logits, &[sequences, len, self.config.vocabulary])
+        g.reshape(logits, &[sequences, len, self.config.vocab_size])
     }
 
-    pub(crate) fn check_length(&self, len: usize) -> Result<()> {
-        ensure!(
-            len <= self.context,
-            "sequences of {len} tokens do not fit the context of {}",
-            self.context
-        );
+    /// An error if sequences of `len` tokens do not fit the context.
+    pub fn check_length(&self, len: usize) -> Result<()> {
+        if len > self.context {
+            let message =
+                format!("sequences of {len} tokens do not fit the context of {}", self.context);
+            return Err(Error::context_too_long(len, self.context, message));
+        }
         Ok(())
     }
 }
@@ -100,7 +121,7 @@ impl<'a> Layers<'a> {
     }
 
     pub(crate) fn embed(&mut self, name: &str, rows: usize, ids: Value) -> Result<Value> {
-        let table = self.tensor(name, "weight", &[rows, self.config().width])?;
+        let table = self.tensor(name, "weight", &[rows, self.config().hidden_size])?;
         self.g.gather(table, ids)
     }
 
@@ -116,12 +137,12 @@ impl<'a> Layers<'a> {
         if biased { self.add_bias(name, product) } else { Ok(product) }
     }
 
-    /// A linear layer with a bias, whose weight is `[inputs, outputs]`.
+    /// GPT-2's `Conv1D`: a linear layer with a bias, whose weight is `[inputs, outputs]`.
     pub(crate) fn conv1d(&mut self, name: &str, x: Value, outputs: usize) -> Result<Value> {
         let weight = self.tensor(name, "weight", &[self.g.ty(x)?.row_len(), outputs])?;
-        let turned = self.network.parameters.is_turned(&format!("{name}.weight"));
+        let is_transposed = self.network.parameters.is_transposed(&format!("{name}.weight"));
         let product =
-            self.g.op("matmul", &[x, weight], &Attrs::new().with("transpose_b", turned))?;
+            self.g.op("matmul", &[x, weight], &Attrs::new().with("transpose_b", is_transposed))?;
         self.add_bias(name, product)
     }
 
@@ -137,7 +158,8 @@ impl<'a> Layers<'a> {
 
     pub(crate) fn layer_norm(&mut self, name: &str, x: Value) -> Result<Value> {
         let row = [self.g.ty(x)?.row_len()];
-        let (weight, bias) = (self.tensor(name, "weight", &row)?, self.tensor(name, "bias", &row)?);
+        let weight = self.tensor(name, "weight", &row)?;
+        let bias = self.tensor(name, "bias", &row)?;
         self.g.layer_norm(x, weight, bias, self.network.config.eps)
     }
 }

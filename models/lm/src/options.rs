@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use isobit_hub::{Download, OnDownload};
 use isobit_ops::Sampling;
 use isobit_runtime::CompileOptions;
 
@@ -11,24 +12,12 @@ use isobit_runtime::CompileOptions;
 pub struct ModelOptions {
     pub(crate) context: Option<usize>,
     pub(crate) context_up_to: Option<usize>,
-    pub(crate) shard_bytes: Option<usize>,
+    #[doc(hidden)]
+    pub shard_bytes: Option<usize>,
     pub(crate) for_receipts: bool,
-    pub(crate) compile: CompileOptions,
+    #[doc(hidden)]
+    pub compile: CompileOptions,
     pub(crate) on_download: Option<Arc<OnDownload>>,
-}
-
-pub(crate) type OnDownload = dyn Fn(&Download<'_>) + Send + Sync;
-
-/// How far a download has come.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Download<'a> {
-    /// The file's name in the model's folder.
-    pub file: &'a str,
-    /// The bytes that are here.
-    pub done: u64,
-    /// The file's size, if the server gave it.
-    pub total: Option<u64>,
 }
 
 impl ModelOptions {
@@ -50,7 +39,8 @@ impl ModelOptions {
         Self { context: None, context_up_to: Some(tokens), ..self }
     }
 
-    /// On `ane`, the most bytes of weights in a shard, which always holds at least one layer. The default is 900 MiB.
+    /// For a backend that cuts a model into shards, the most bytes of weights in a shard, which always holds at least
+    /// one layer. The default is 900 MiB.
     #[must_use]
     pub fn shard_bytes(self, bytes: usize) -> Self {
         Self { shard_bytes: Some(bytes), ..self }
@@ -88,13 +78,20 @@ impl std::fmt::Debug for ModelOptions {
 /// How to generate. The default is greedy, until a stop token or the end of the context.
 #[derive(Clone, Debug, Default)]
 pub struct GenerateOptions {
-    pub(crate) max_tokens: Option<usize>,
-    pub(crate) sampling: Sampling,
-    pub(crate) seed: u64,
-    pub(crate) stream: u32,
-    pub(crate) hash: bool,
-    pub(crate) ignore_stops: bool,
-    pub(crate) stop_tokens: Vec<u32>,
+    #[doc(hidden)]
+    pub max_tokens: Option<usize>,
+    #[doc(hidden)]
+    pub sampling: Sampling,
+    #[doc(hidden)]
+    pub seed: u64,
+    #[doc(hidden)]
+    pub stream: u32,
+    #[doc(hidden)]
+    pub hash: bool,
+    #[doc(hidden)]
+    pub ignore_stops: bool,
+    #[doc(hidden)]
+    pub stop_tokens: Vec<u32>,
     pub(crate) cancel: Cancel,
 }
 
@@ -158,7 +155,7 @@ impl GenerateOptions {
 pub struct Cancel(Arc<AtomicBool>);
 
 impl Cancel {
-    /// One that has not been triggered.
+    /// A flag that has not been triggered.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,169 +1,175 @@
-//! The graph of one step: some tokens through the model, and what is wanted from them.
+//! The graph of one step: some tokens through the network, and a head that computes what is wanted from them.
 
-use isobit_core::{DType, Graph, Result, Tensor, Value};
+use isobit_core::{DType, Graph, Hash, Hasher, Result, Tensor, TensorType, Value};
 use isobit_ops::{Ops, Sampling};
-use isobit_runtime::Instance;
 
-use crate::attention::{Cache, Span};
+use crate::attention::{CacheInputs, StepLayout};
+use crate::decoder::NewTokens;
 use crate::network::Network;
 
-/// What a step gives besides filling the caches.
+/// What a step computes besides filling the KV cache. Names in code font are the graph's inputs and outputs.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Head {
+pub enum Head {
+    /// Nothing.
     None,
     /// `logits` for every token.
     Logits,
     /// `logprobs`: for every token, the log-probability of the one in `targets`.
     Score,
     /// For each sequence's last token: `logits`, a `token` drawn with `key` and its own settings, and its `logprobs`.
-    Next(Vec<Sampling>),
-    /// For this many of one sequence's last tokens: `logits`, a `token` drawn with `key`, and the `largest` logit.
-    Replay(usize, Sampling),
+    Sample(Vec<Sampling>),
+    /// For the last tokens of one sequence: `logits`, a `token` drawn with `key`, and the `largest` logit.
+    Replay {
+        /// How many tokens.
+        rows: usize,
+        /// How each is drawn.
+        sampling: Sampling,
+    },
 }
 
 impl Head {
+    pub(crate) fn greedy() -> Self {
+        Self::Sample(vec![Sampling::greedy()])
+    }
+
     /// How many of a sequence's last `tokens` it needs logits for.
-    pub(crate) fn rows(&self, tokens: usize) -> usize {
+    pub fn rows(&self, tokens: usize) -> usize {
         match self {
             Self::None => 0,
             Self::Logits | Self::Score => tokens,
-            Self::Next(_) => 1,
-            Self::Replay(rows, _) => *rows,
+            Self::Sample(_) => 1,
+            Self::Replay { rows, .. } => *rows,
         }
     }
 
+    /// The graph of the head alone, for one sequence. Its input `rows` holds the logits that [`Self::rows`] counts.
+    pub fn graph_from_logits(&self, tokens: usize, vocab_size: usize) -> Result<Graph> {
+        let mut g = Graph::new();
+        let logits = g.input("rows", DType::F32, [self.rows(tokens), vocab_size])?;
+        self.add_outputs(&mut g, logits)?;
+        Ok(g)
+    }
+
     fn sequences(&self) -> usize {
-        if let Self::Next(each) = self { each.len() } else { 1 }
+        if let Self::Sample(samplings) = self { samplings.len() } else { 1 }
+    }
+
+    fn add_outputs(&self, g: &mut Graph, logits: Value) -> Result<()> {
+        let rows = g.ty(logits)?.shape()[0];
+        match self {
+            Self::None => Ok(()),
+            Self::Logits => g.output("logits", logits),
+            Self::Score => {
+                let targets = g.input("targets", DType::I32, [rows])?;
+                output_logprobs(g, logits, targets)
+            }
+            Self::Sample(samplings) => {
+                let tokens = output_samples(g, logits, samplings)?;
+                output_logprobs(g, logits, tokens)
+            }
+            Self::Replay { sampling, .. } => {
+                output_samples(g, logits, &vec![*sampling; rows])?;
+                let largest = g.max(logits, -1)?;
+                g.output("largest", largest)
+            }
+        }
+    }
+}
+
+impl Network {
+    /// The graph of a step that adds `tokens` to each sequence, in caches as long as the context.
+    pub fn step_graph(&self, tokens: usize, head: &Head) -> Result<Graph> {
+        self.step_graph_with_capacity(self.context, tokens, head)
+    }
+
+    pub(crate) fn step_graph_with_capacity(
+        &self,
+        capacity: usize,
+        tokens: usize,
+        head: &Head,
+    ) -> Result<Graph> {
+        let mut g = Graph::new();
+        let sequences = head.sequences();
+        let ids = g.input("tokens", DType::I32, [sequences * tokens])?;
+        let positions = g.input("positions", DType::I32, [sequences * tokens])?;
+        let mut caches = Vec::new();
+        for sequence in 0..sequences {
+            let visible = g.input(&input_name("visible", sequence), DType::I32, [tokens])?;
+            let start = g.input(&input_name("start", sequence), DType::I32, [])?;
+            caches.push(CacheInputs { capacity, start, visible });
+        }
+        let layout = StepLayout { sequences, output_tokens: head.rows(tokens), positions, caches };
+        let hidden = self.hidden(&mut g, ids, layout)?;
+        if *head != Head::None {
+            let logits = self.logits(&mut g, hidden)?;
+            head.add_outputs(&mut g, logits)?;
+        }
+        Ok(g)
     }
 }
 
 /// The name of an input that each sequence has.
-fn own(name: &str, sequence: usize) -> String {
+fn input_name(name: &str, sequence: usize) -> String {
     if sequence == 0 { name.into() } else { format!("{name}.{sequence}") }
 }
 
-/// A step that adds `tokens` to each sequence.
-pub(crate) fn graph(
-    network: &Network,
-    capacity: usize,
-    tokens: usize,
-    head: &Head,
-) -> Result<Graph> {
-    let (mut g, sequences) = (Graph::new(), head.sequences());
-    let rows = sequences * tokens;
-    let (ids, positions) =
-        (g.input("tokens", DType::I32, [rows])?, g.input("positions", DType::I32, [rows])?);
-    let cache = |i| {
-        let (visible, start) = (
-            g.input(&own("visible", i), DType::I32, [tokens])?,
-            g.input(&own("start", i), DType::I32, [])?,
-        );
-        Ok(Cache { capacity, start, visible })
-    };
-    let caches = (0..sequences).map(cache).collect::<Result<_>>()?;
-    let wanted = head.rows(tokens);
-    let hidden = network.hidden(&mut g, ids, Span { sequences, wanted, positions, caches })?;
-    add_head(g, hidden, head, &|g, hidden| network.logits(g, hidden))
-}
-
-/// The head alone, for one sequence whose input `rows` holds the logits of its last `tokens`.
-pub(crate) fn from_logits(vocabulary: usize, tokens: usize, head: &Head) -> Result<Graph> {
-    let mut g = Graph::new();
-    let rows = g.input("rows", DType::F32, [tokens, vocabulary])?;
-    add_head(g, rows, head, &|_, rows| Ok(rows))
-}
-
-/// `hidden` has the [rows](Head::rows) that the head needs.
-fn add_head(
-    mut g: Graph,
-    hidden: Value,
-    head: &Head,
-    logits: &dyn Fn(&mut Graph, Value) -> Result<Value>,
-) -> Result<Graph> {
-    let rows = g.ty(hidden)?.shape()[0];
-    match head {
-        Head::None => {}
-        Head::Logits => {
-            let logits = logits(&mut g, hidden)?;
-            g.output("logits", logits)?;
-        }
-        Head::Score => {
-            let (logits, targets) =
-                (logits(&mut g, hidden)?, g.input("targets", DType::I32, [rows])?);
-            output_logprobs(&mut g, logits, targets)?;
-        }
-        Head::Next(each) => {
-            let logits = logits(&mut g, hidden)?;
-            let token = output_draws(&mut g, logits, each)?;
-            output_logprobs(&mut g, logits, token)?;
-        }
-        Head::Replay(_, sampling) => {
-            let logits = logits(&mut g, hidden)?;
-            output_draws(&mut g, logits, &vec![*sampling; rows])?;
-            let largest = g.max(logits, -1)?;
-            g.output("largest", largest)?;
-        }
-    }
-    Ok(g)
-}
-
-/// Outputs the logits, and a token for each of their rows.
-fn output_draws(g: &mut Graph, logits: Value, each: &[Sampling]) -> Result<Value> {
-    let (key, mut start, mut parts) = (g.input("key", DType::I32, [each.len(), 4])?, 0, Vec::new());
-    for alike in each.chunk_by(|a, b| a == b) {
-        let end = start + alike.len() as i64;
-        let (logits, key) = (g.slice(logits, 0, start, end)?, g.slice(key, 0, start, end)?);
-        parts.push(g.sample(logits, key, alike[0])?);
+/// Outputs the logits and a token for each of their rows. Neighbouring rows with equal settings share a node.
+fn output_samples(g: &mut Graph, logits: Value, samplings: &[Sampling]) -> Result<Value> {
+    let keys = g.input("key", DType::I32, [samplings.len(), 4])?;
+    let mut parts = Vec::new();
+    let mut start = 0;
+    for run in samplings.chunk_by(|a, b| a == b) {
+        let end = start + run.len() as i64;
+        let run_logits = g.slice(logits, 0, start, end)?;
+        let run_keys = g.slice(keys, 0, start, end)?;
+        parts.push(g.sample(run_logits, run_keys, run[0])?);
         start = end;
     }
-    let token = if let [only] = parts[..] { only } else { g.concat(&parts, 0)? };
-    g.output("token", token)?;
-    g.output("logits", logits).map(|()| token)
+    let tokens = if let [only] = parts[..] { only } else { g.concat(&parts, 0)? };
+    g.output("token", tokens)?;
+    g.output("logits", logits)?;
+    Ok(tokens)
 }
 
-/// Sampling, scoring and training all use this op, so they agree to the bit.
+/// Sampling, scoring and training all use `log_prob`, so they agree to the bit.
 fn output_logprobs(g: &mut Graph, logits: Value, tokens: Value) -> Result<()> {
-    let chosen = g.log_prob(logits, tokens)?;
-    g.output("logprobs", chosen)
+    let logprobs = g.log_prob(logits, tokens)?;
+    g.output("logprobs", logprobs)
 }
 
-/// The inputs that every step has, from each sequence's new tokens and the position of its first.
-pub(crate) fn inputs(sequences: &[(&[u32], usize)]) -> Result<Vec<(String, Tensor)>> {
-    let tokens: Vec<u32> = sequences.iter().flat_map(|&(tokens, _)| tokens).copied().collect();
-    let positions: Vec<u32> =
-        sequences.iter().flat_map(|&(tokens, start)| (start as u32..).take(tokens.len())).collect();
-    let mut inputs = vec![("tokens".into(), ids(&tokens)?), ("positions".into(), ids(&positions)?)];
-    for (i, &(tokens, start)) in sequences.iter().enumerate() {
-        let visible: Vec<u32> = (start as u32 + 1..).take(tokens.len()).collect();
-        inputs.extend([
-            (own("visible", i), ids(&visible)?),
-            (own("start", i), Tensor::scalar(start as i32)),
-        ]);
+/// The inputs that every step's graph has.
+pub(crate) fn inputs(sequences: &[NewTokens<'_>]) -> Result<Vec<(String, Tensor)>> {
+    let mut tokens = Vec::new();
+    let mut positions = Vec::new();
+    for sequence in sequences {
+        tokens.extend(sequence.tokens);
+        positions.extend((sequence.start as u32..).take(sequence.tokens.len()));
+    }
+    let mut inputs = vec![
+        ("tokens".into(), i32_vector(&tokens)?),
+        ("positions".into(), i32_vector(&positions)?),
+    ];
+    for (index, sequence) in sequences.iter().enumerate() {
+        let visible: Vec<u32> = (sequence.start as u32 + 1..).take(sequence.tokens.len()).collect();
+        inputs.push((input_name("visible", index), i32_vector(&visible)?));
+        inputs.push((input_name("start", index), Tensor::scalar(sequence.start as i32)));
     }
     Ok(inputs)
 }
 
-pub(crate) fn ids(tokens: &[u32]) -> Result<Tensor> {
-    Tensor::new([tokens.len()], &tokens.iter().map(|&token| token as i32).collect::<Vec<_>>())
+/// The input of a head that samples, from the random key of each row.
+pub(crate) fn key_input(keys: &[[i32; 4]]) -> Result<(&'static str, Tensor)> {
+    Ok(("key", Tensor::new([keys.len(), 4], keys.as_flattened())?))
 }
 
-/// The hash of each row of some logits.
-pub(crate) fn logit_hashes(logits: &[f32], vocabulary: usize) -> Result<Vec<isobit_core::Hash>> {
-    let row = isobit_core::TensorType::new(DType::F32, [vocabulary])?;
-    let hash = |values| {
-        isobit_core::Hasher::default()
-            .tensor_type(&row)
-            .bytes(bytemuck::cast_slice(values))
-            .finish()
-    };
-    Ok(logits.chunks(vocabulary).map(hash).collect())
+pub(crate) fn i32_vector(values: &[u32]) -> Result<Tensor> {
+    Tensor::new([values.len()], bytemuck::cast_slice::<u32, i32>(values))
 }
 
-/// The only element of an output.
-pub(crate) fn single<T: isobit_core::Element + Default>(
-    instance: &Instance,
-    output: &str,
-) -> Result<T> {
-    let mut value = [T::default()];
-    instance.get_values(output, &mut value).map(|()| value[0])
+/// The hash that each row of `logits` would have as a tensor of its own.
+pub(crate) fn row_hashes(logits: &[f32], vocab_size: usize) -> Result<Vec<Hash>> {
+    let row_type = TensorType::new(DType::F32, [vocab_size])?;
+    let hash =
+        |row| Hasher::default().tensor_type(&row_type).bytes(bytemuck::cast_slice(row)).finish();
+    Ok(logits.chunks(vocab_size).map(hash).collect())
 }

@@ -5,27 +5,33 @@
 //! on how they were found.
 
 use isobit_core::Result;
+use isobit_formats::folder::{self, Documents};
 use serde_json::{Map, Value};
 
 use crate::Model;
-use crate::folder::{self, Documents};
 
+#[doc(hidden)]
 impl Model {
     /// The stop tokens that the model's files do not declare.
-    pub(crate) fn added_stops(&self) -> Vec<u32> {
-        let declared = &self.network().config.stops;
+    pub fn added_stops(&self) -> Vec<u32> {
+        let declared = &self.config().stops;
         self.stop_tokens().iter().copied().filter(|id| !declared.contains(id)).collect()
     }
 
     /// The token that ends a record of training data.
-    pub(crate) fn end_token(&self) -> Option<u32> {
+    pub fn end_token(&self) -> Option<u32> {
         let own = self.tokenizer().end_token().filter(|&id| (id as usize) < self.vocabulary());
-        own.or(self.network().config.stops.first().copied())
+        own.or(self.config().stops.first().copied())
+    }
+
+    /// The text files that the model was loaded with.
+    pub fn documents(&self) -> &Documents {
+        &self.assets().documents
     }
 
     /// The files to save beside the weights, which declare every stop token.
-    pub(crate) fn documents(&self) -> Result<Documents> {
-        let mut documents = self.text().documents.clone();
+    pub(crate) fn documents_with_stops(&self) -> Result<Documents> {
+        let mut documents = self.documents().clone();
         if !self.added_stops().is_empty() {
             let text = documents.entry(folder::GENERATION_CONFIG.into()).or_insert("{}".into());
             let mut settings: Map<String, Value> =

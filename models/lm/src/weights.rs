@@ -1,25 +1,23 @@
-//! Safetensors files. A tensor is read when a device packs it, and the host keeps no copy.
+//! Where a network's tensors come from, and the safetensors files of a folder as one such place.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use isobit_core::{Constant, DType, Error, Result, Tensor, TensorType, ensure};
-use safetensors::tensor::Metadata;
-use serde::Deserialize;
+use isobit_core::{Constant, DType, Error, Result};
+use isobit_formats::DataFile;
+use isobit_formats::folder::{self, Folder, ShardIndex};
+use isobit_formats::safetensors::{PICKLE_REFUSAL, SafetensorsFile};
 
-use crate::data_file::DataFile;
-use crate::folder::{self, Folder, invalid};
+const LM_HEAD: &str = "lm_head.weight";
 
-/// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
-
-/// Where an architecture gets its tensors.
+/// A model's tensors, by their Hugging Face names.
 pub(crate) trait Weights: Send + Sync {
+    /// A tensor, which must have this shape. It is read only when a device packs it.
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant>;
 
     /// Whether `get` gives the transpose of the matrix with this name.
-    fn is_turned(&self, _name: &str) -> bool {
+    fn is_transposed(&self, _name: &str) -> bool {
         false
     }
 
@@ -29,107 +27,94 @@ pub(crate) trait Weights: Send + Sync {
         Ok(true)
     }
 
-    /// The files that hold them, by the names that receipts use.
+    /// The files that hold the tensors, by the names that receipts use.
     fn files(&self) -> Vec<(String, Arc<DataFile>)> {
         Vec::new()
     }
 }
 
-#[derive(Deserialize)]
-pub(crate) struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
-impl Index {
-    pub(crate) fn read(folder: &Folder) -> Result<Self> {
-        let index: Self = folder.json(folder::WEIGHTS_INDEX)?;
-        let is_plain_name =
-            |file: &&str| Path::new(file).file_name().is_some_and(|name| name == *file);
-        let outside = index.shards().into_iter().find(|file| !is_plain_name(file));
-        match outside {
-            Some(file) => Err(invalid(
-                &folder.path(folder::WEIGHTS_INDEX),
-                format!("`{file}` is outside the folder"),
-            )),
-            None => Ok(index),
-        }
-    }
-
-    pub(crate) fn shards(&self) -> BTreeSet<&str> {
-        self.weight_map.values().map(String::as_str).collect()
-    }
-}
-
-const HEAD: &str = "lm_head.weight";
-
-pub(crate) struct Safetensors {
-    layout: Layout,
+pub(crate) struct SafetensorsWeights {
+    /// The file that holds each tensor.
+    tensors: BTreeMap<String, Arc<SafetensorsFile>>,
+    /// The only file, or the index of several.
+    path: PathBuf,
     /// The name of the embedding, if it is stored only as the head that it is tied to.
     stored_as_head: Option<String>,
 }
 
-enum Layout {
-    Single(Arc<Shard>),
-    /// The index's path, and each tensor's shard.
-    Sharded(PathBuf, BTreeMap<String, Arc<Shard>>),
-}
+/// A tensor's name in its file, and that file.
+type Stored<'a> = (&'a str, &'a SafetensorsFile);
 
-impl Safetensors {
-    pub(crate) fn single(file: Arc<Shard>) -> Self {
-        Self { layout: Layout::Single(file), stored_as_head: None }
-    }
-
-    /// A tensor's name in the files, and its file.
-    fn find<'a>(&self, name: &'a str) -> Option<(&'a str, &Shard)> {
-        let name = if self.stored_as_head.as_deref() == Some(name) { HEAD } else { name };
-        // A model that was saved without its head has no prefix on its names.
-        let short = name.strip_prefix("model.").or(name.strip_prefix("transformer."));
-        [name].into_iter().chain(short).find_map(|name| match &self.layout {
-            Layout::Single(shard) => shard.header.info(name).map(|_| (name, &**shard)),
-            Layout::Sharded(_, tensors) => Some((name, tensors.get(name)?)),
-        })
+impl SafetensorsWeights {
+    pub(crate) fn single(file: Arc<SafetensorsFile>) -> Self {
+        let tensors = file.names().into_iter().map(|name| (name, file.clone())).collect();
+        Self { tensors, path: file.data_file().path().into(), stored_as_head: None }
     }
 
     pub(crate) fn open(folder: &Folder) -> Result<Self> {
-        if !folder.has(folder::WEIGHTS) && folder.has(folder::WEIGHTS_INDEX) {
-            let index = Index::read(folder)?;
-            let open = |file| Ok((file, Shard::open(&folder.path(file))?));
-            let shards =
-                index.shards().into_iter().map(open).collect::<Result<BTreeMap<_, _>>>()?;
-            let tensors = index
-                .weight_map
-                .iter()
-                .map(|(name, file)| (name.clone(), shards[file.as_str()].clone()));
-            let layout = Layout::Sharded(folder.path(folder::WEIGHTS_INDEX), tensors.collect());
-            return Ok(Self { layout, stored_as_head: None });
+        if !folder.has(folder::WEIGHTS) {
+            if folder.has(folder::WEIGHTS_INDEX) {
+                return Self::open_shards(folder);
+            }
+            for pickle in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
+                if folder.has(pickle) {
+                    return Err(Error::bad_file(&folder.path(pickle), PICKLE_REFUSAL));
+                }
+            }
         }
-        let pickle = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+        Ok(Self::single(open_file(&folder.path(folder::WEIGHTS))?))
+    }
+
+    fn open_shards(folder: &Folder) -> Result<Self> {
+        let index = ShardIndex::read(folder)?;
+        let mut shards = BTreeMap::new();
+        for shard in index.shards() {
+            shards.insert(shard, open_file(&folder.path(shard))?);
+        }
+        let tensors = index
+            .weight_map
+            .iter()
+            .map(|(name, shard)| (name.clone(), shards[shard.as_str()].clone()));
+        let path = folder.path(folder::WEIGHTS_INDEX);
+        Ok(Self { tensors: tensors.collect(), path, stored_as_head: None })
+    }
+
+    fn find<'a>(&'a self, name: &'a str) -> Option<Stored<'a>> {
+        let name = if self.stored_as_head.as_deref() == Some(name) { LM_HEAD } else { name };
+        // A model that was saved without its head has no prefix on its names.
+        let unprefixed = name.strip_prefix("model.").or(name.strip_prefix("transformer."));
+        [name]
             .into_iter()
-            .find(|file| folder.has(file));
-        match pickle.filter(|_| !folder.has(folder::WEIGHTS)) {
-            Some(file) => Err(invalid(&folder.path(file), PICKLE)),
-            None => Shard::open(&folder.path(folder::WEIGHTS)).map(Self::single),
-        }
+            .chain(unprefixed)
+            .find_map(|name| Some((name, &**self.tensors.get(name)?)))
     }
 }
 
-const PICKLE: &str =
-    "the weights are pickled, and loading those can run code; convert them to safetensors";
-
-impl Weights for Safetensors {
-    fn files(&self) -> Vec<(String, Arc<DataFile>)> {
-        let shards: Vec<&Arc<Shard>> = match &self.layout {
-            Layout::Single(shard) => vec![shard],
-            Layout::Sharded(_, tensors) => tensors.values().collect(),
+impl Weights for SafetensorsWeights {
+    fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
+        let Some((name, file)) = self.find(name) else {
+            return Err(Error::bad_file(&self.path, format!("there is no tensor `{name}`")));
         };
-        let name =
-            |file: &DataFile| file.path().file_name().unwrap_or_default().to_string_lossy().into();
-        shards.into_iter().map(|shard| (name(&shard.file), shard.file.clone())).collect()
+        let path = file.data_file().path();
+        let constant = file.constant(name)?;
+        let found = constant.ty().shape();
+        if found != shape {
+            let problem =
+                format!("`{name}` has shape {found:?}, but {} implies {shape:?}", folder::CONFIG);
+            return Err(Error::bad_file(path, problem));
+        }
+        let dtype = constant.ty().dtype();
+        if dtype.widened() != DType::F32 {
+            let dtype = dtype.name().to_uppercase();
+            let problem = format!("`{name}` is {dtype}; F32, F16 and BF16 are supported");
+            return Err(Error::unsupported(problem).in_file(path));
+        }
+        Ok(constant)
     }
 
     fn tie(&mut self, embedding: &str) -> Result<bool> {
         let embedding = format!("{embedding}.weight");
-        match (self.find(&embedding), self.find(HEAD)) {
+        match (self.find(&embedding), self.find(LM_HEAD)) {
             (Some(embedding), Some(head)) => return are_equal(embedding, head),
             (None, Some(_)) => self.stored_as_head = Some(embedding),
             (_, None) => {}
@@ -137,118 +122,34 @@ impl Weights for Safetensors {
         Ok(true)
     }
 
-    fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
-        let Some((name, shard)) = self.find(name) else {
-            let path = match &self.layout {
-                Layout::Single(shard) => shard.file.path(),
-                Layout::Sharded(index, _) => index,
-            };
-            return Err(invalid(path, format!("there is no tensor `{name}`")));
-        };
-        let checked = shard.constant(name).and_then(|constant| {
-            let (dtype, found) = (constant.ty().dtype(), constant.ty().shape());
-            ensure!(
-                found == shape,
-                "`{name}` has shape {found:?}, but {} implies {shape:?}",
-                folder::CONFIG
-            );
-            if dtype == DType::I32 { Err(unsupported(name, "I32")) } else { Ok(constant) }
-        });
-        checked.map_err(|error| error.in_file(shard.file.path()))
+    fn files(&self) -> Vec<(String, Arc<DataFile>)> {
+        let mut files = BTreeMap::new();
+        for file in self.tensors.values().map(|file| file.data_file()) {
+            let name = file.path().file_name().unwrap_or_default();
+            files.insert(name.to_string_lossy().into_owned(), file.clone());
+        }
+        files.into_iter().collect()
     }
 }
 
-/// Whether two tensors have the same values, in whatever types. They are large, so it reads a piece at a time.
-fn are_equal(a: (&str, &Shard), b: (&str, &Shard)) -> Result<bool> {
-    const PIECE: usize = 1 << 18;
-    let locate = |(name, shard): (&str, &Shard)| {
-        shard.locate(name).map_err(|error| error.in_file(shard.file.path()))
-    };
-    let places = [locate(a)?, locate(b)?];
-    if places[0].0.shape() != places[1].0.shape() {
+fn open_file(path: &Path) -> Result<Arc<SafetensorsFile>> {
+    Ok(Arc::new(SafetensorsFile::new(DataFile::open(path)?, None)?))
+}
+
+/// Whether two tensors have the same values, in whatever types. They are large, so they are read a chunk at a time.
+fn are_equal((a_name, a_file): Stored<'_>, (b_name, b_file): Stored<'_>) -> Result<bool> {
+    const CHUNK: usize = 1 << 18;
+    let ty = a_file.constant(a_name)?.ty().clone();
+    if ty.shape() != b_file.constant(b_name)?.ty().shape() {
         return Ok(false);
     }
-    let len = places[0].0.len();
-    for start in (0..len).step_by(PIECE) {
-        let piece = |shard: &Shard, (ty, offset): &(TensorType, u64)| {
-            let part = TensorType::new(ty.dtype(), [PIECE.min(len - start)])?;
-            shard.file.constant(part, offset + (start * ty.dtype().size()) as u64).load()
-        };
-        let [a, b] = [piece(a.1, &places[0])?, piece(b.1, &places[1])?];
+    for start in (0..ty.len()).step_by(CHUNK) {
+        let len = CHUNK.min(ty.len() - start);
+        let a = a_file.elements(a_name, start, len)?;
+        let b = b_file.elements(b_name, start, len)?;
         if a != b && a.to_dtype(DType::F32)? != b.to_dtype(DType::F32)? {
             return Ok(false);
         }
     }
     Ok(true)
-}
-
-pub(crate) struct Shard {
-    file: Arc<DataFile>,
-    header: Metadata,
-    data_start: u64,
-}
-
-impl Shard {
-    pub(crate) fn open(path: &Path) -> Result<Arc<Self>> {
-        Self::open_with_limit(path, MAX_HEADER)
-    }
-
-    pub(crate) fn open_with_limit(path: &Path, max_header: u64) -> Result<Arc<Self>> {
-        let (file, mut len) = (DataFile::open(path)?, [0; 8]);
-        file.read(0, &mut len)?;
-        let header_len = u64::from_le_bytes(len);
-        if header_len > max_header {
-            let is_pickle = len.starts_with(b"PK") || len[0] == 0x80;
-            return Err(invalid(
-                path,
-                if is_pickle {
-                    PICKLE
-                } else {
-                    "is not a safetensors file; download or copy it again"
-                },
-            ));
-        }
-        let data_start = 8 + header_len;
-        file.expect(data_start)?;
-        let mut header = vec![0; header_len as usize];
-        file.read(8, &mut header)?;
-        let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
-            invalid(path, format!("the header is damaged ({error}); download or copy it again"))
-        })?;
-        file.expect(data_start.saturating_add(header.data_len() as u64))?;
-        Ok(Arc::new(Self { file, header, data_start }))
-    }
-
-    pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
-        Some(self.header.metadata().as_ref()?.get(key)?)
-    }
-
-    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.constant(name).map_err(|error| error.in_file(self.file.path()))?.load()
-    }
-
-    fn constant(&self, name: &str) -> Result<Constant> {
-        let (ty, offset) = self.locate(name)?;
-        Ok(self.file.constant(ty, offset))
-    }
-
-    /// A tensor's type, and its offset in the file.
-    fn locate(&self, name: &str) -> Result<(TensorType, u64)> {
-        let info = self
-            .header
-            .info(name)
-            .ok_or_else(|| Error::invalid(format!("there is no tensor `{name}`")))?;
-        let dtype = match info.dtype {
-            safetensors::Dtype::F32 => DType::F32,
-            safetensors::Dtype::F16 => DType::F16,
-            safetensors::Dtype::BF16 => DType::BF16,
-            safetensors::Dtype::I32 => DType::I32,
-            other => return Err(unsupported(name, other)),
-        };
-        Ok((TensorType::new(dtype, &info.shape[..])?, self.data_start + info.data_offsets.0 as u64))
-    }
-}
-
-fn unsupported(name: &str, dtype: impl std::fmt::Display) -> Error {
-    Error::unsupported(format!("`{name}` is {dtype}; F32, F16 and BF16 are supported"))
 }

@@ -1,22 +1,19 @@
 //! A generation's receipt. It is replayed by prefill, which gives decoding's bits with every token known at once.
 
-use isobit_core::{Error, Hash, Hasher, Result, Tensor, ensure};
+use std::ops::ControlFlow;
+
+use isobit_core::{Error, Hash, Hasher, Result, ensure};
+use isobit_lm::{Completion, GenerateOptions, Model, ReplayedStep, Stop};
 use isobit_ops::Sampling;
 use serde::{Deserialize, Serialize};
 
-use super::Verdict;
-use crate::completion::Draw;
-use crate::step::{self, Head};
-use crate::{Completion, GenerateOptions, Model, Stop};
-
-/// The most tokens in a step of verifying. Each has a row of logits.
-const REPLAY_CHUNK: usize = 192;
+use crate::Verdict;
 
 const UNFINISHED: &str = "unfinished";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct GenerationRecord {
+pub(crate) struct GenerationRecord {
     prompt: Option<String>,
     prompt_tokens: Vec<u32>,
     settings: Settings,
@@ -44,8 +41,9 @@ struct Settings {
 }
 
 impl GenerationRecord {
-    pub(super) fn of(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
-        let (model, options) = (&completion.model, &completion.options);
+    pub(crate) fn of(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
+        let model = completion.model();
+        let options = completion.options();
         let hash = completion
             .hash()
             .ok_or_else(|| Error::invalid("a receipt needs a generation that is hashed"))?;
@@ -82,7 +80,7 @@ impl GenerationRecord {
             tokens: completion.tokens().to_vec(),
             text: completion.text().into(),
             stop: stop_name(completion.stop()).into(),
-            steps: completion.hashes.iter().map(Hash::to_string).collect(),
+            steps: completion.step_hashes().iter().map(Hash::to_string).collect(),
             hash: hash.to_string(),
         };
         Ok(Self { input_hash: record.hash_input(), ..record })
@@ -107,7 +105,7 @@ impl GenerationRecord {
         hasher.list(s.stop_tokens.iter().map(|&id| id.into())).finish().to_string()
     }
 
-    pub(super) fn context(&self) -> usize {
+    pub(crate) fn context(&self) -> usize {
         (self.prompt_tokens.len() + self.tokens.len().saturating_sub(1))
             .min(self.settings.context)
             .max(1)
@@ -119,7 +117,7 @@ impl GenerationRecord {
             s.seed.parse().map_err(|_| Error::invalid(format!("`{}` is not a seed", s.seed)))?;
         let mut stop_tokens = s.stop_tokens.clone();
         if !s.ignore_stops {
-            let declared = model.network().config.stops.iter();
+            let declared = model.config().stops.iter();
             stop_tokens.extend(declared.filter(|&&id| (id as usize) < model.vocabulary()));
         }
         let options =
@@ -131,8 +129,8 @@ impl GenerationRecord {
             .fold(options.stop_tokens(stop_tokens), GenerateOptions::max_tokens))
     }
 
-    pub(super) fn replay(&self, model: &Model) -> Result<Verdict> {
-        let (needed, limit) = (self.context(), model.network().config.max_positions);
+    pub(crate) fn replay(&self, model: &Model) -> Result<Verdict> {
+        let (needed, limit) = (self.context(), model.config().max_positions);
         ensure!(
             needed <= model.context() || needed > limit,
             "the receipt needs a context of {needed} tokens"
@@ -168,57 +166,22 @@ impl GenerationRecord {
 
     /// Gives a verdict at the first step that differs.
     fn replay_steps(&self, completion: &mut Completion) -> Result<Option<Verdict>> {
-        let (model, first) = (completion.model.clone(), self.prompt_tokens.len() - 1);
-        // What follows an impossible id cannot run, but the step that is said to give it can.
-        let possible = self.tokens.iter().take_while(|&&id| (id as usize) < model.vocabulary());
-        let fed: Vec<u32> = self.prompt_tokens.iter().chain(possible).copied().collect();
-        let fed = &fed[..fed.len().min(first + self.tokens.len()).min(model.context())];
-        let (mut conversation, mut logits) = (model.conversation(), Vec::new());
-        for tokens in fed.chunks(fed.len().div_ceil(fed.len().div_ceil(REPLAY_CHUNK).max(1)).max(1))
-        {
-            // Only the prompt's last token and those after it need logits.
-            let end = conversation.cached().len() + tokens.len();
-            let keys: Vec<_> =
-                (first.max(end - tokens.len())..end).map(|at| completion.key(at + 1)).collect();
-            if keys.is_empty() {
-                conversation.feed(tokens, Head::None, None)?;
-                continue;
-            }
-            let (head, key) = (
-                Head::Replay(keys.len(), completion.options.sampling),
-                Tensor::new([keys.len(), 4], keys.as_flattened())?,
-            );
-            let step = conversation.feed(tokens, head, Some(("key", key)))?;
-            logits.resize(keys.len() * model.vocabulary(), 0.0);
-            step.get_values("logits", &mut logits)?;
-            let (drawn, largest) = (step.get("token")?, step.get("largest")?);
-            for (row, hash) in
-                step::logit_hashes(&logits, model.vocabulary())?.into_iter().enumerate()
-            {
-                let (index, id) = (completion.tokens().len(), drawn.values::<i32>()?[row] as u32);
-                let detail = match completion.stop() {
-                    Some(stop) => format!("the generation had already ended, by {}", stop.name()),
-                    None if self.steps.get(index) != Some(&hash.to_string()) => {
-                        format!("its logits have hash {hash}")
-                    }
-                    None if self.tokens[index] != id => {
-                        format!("it gives token {id}, not {}", self.tokens[index])
-                    }
-                    None if !largest.values::<f32>()?[row].is_finite() => {
-                        "its logits are not finite".into()
-                    }
-                    None => {
-                        completion.accept(
-                            Draw { id, logprob: 0.0, logits_hash: Some(hash) },
-                            self.settings.context,
-                        )?;
-                        continue;
-                    }
-                };
-                return Ok(Some(Verdict::output(Some(index + 1), detail)));
-            }
-        }
-        Ok(None)
+        let check = |completion: &Completion, step: ReplayedStep| {
+            let index = completion.tokens().len();
+            let detail = if let Some(stop) = completion.stop() {
+                format!("the generation had already ended, by {}", stop.name())
+            } else if self.steps.get(index) != Some(&step.logits_hash.to_string()) {
+                format!("its logits have hash {}", step.logits_hash)
+            } else if self.tokens[index] != step.token {
+                format!("it gives token {}, not {}", step.token, self.tokens[index])
+            } else if !step.is_finite {
+                "its logits are not finite".into()
+            } else {
+                return ControlFlow::Continue(());
+            };
+            ControlFlow::Break(Verdict::output(Some(index + 1), detail))
+        };
+        Ok(completion.replay(&self.tokens, self.settings.context, check)?.break_value())
     }
 
     fn compare_ending(&self, completion: &Completion) -> Verdict {

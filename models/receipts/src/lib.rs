@@ -12,26 +12,21 @@ mod training;
 mod unique;
 mod verdict;
 
-use std::collections::BTreeMap;
-
 use std::path::Path;
 
 use isobit_core::{CONTRACT_VERSION, Error, Result, ensure};
+use isobit_formats::output::OutputFile;
+use isobit_lm::{Completion, Model, ModelFiles};
+use isobit_train::{Dataset, Trainer};
 use serde::{Deserialize, Serialize};
 pub use verdict::{Cause, Verdict};
 
 use self::generation::GenerationRecord;
 use self::training::TrainingRecord;
-use crate::parameters::Parameters;
-use crate::{Completion, Dataset, Model, Trainer, folder};
 
 const FORMAT: u32 = 1;
 /// A receipt takes about 100 bytes a step.
 const MAX_BYTES: u64 = 256 << 20;
-
-/// The first release did not read these files, so its receipts do not list them. They cannot change a logit.
-const ONCE_UNREAD: [&str; 3] =
-    [folder::SPECIAL_TOKENS, folder::ADDED_TOKENS, folder::TOOL_TEMPLATE];
 
 /// A record of a generation or a training run that anyone with the model's files can verify.
 ///
@@ -63,72 +58,9 @@ struct Versions {
     contract: u64,
 }
 
-/// What a model was loaded as, and the hash of each of its files.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ModelFiles {
-    name: String,
-    revision: Option<String>,
-    files: BTreeMap<String, String>,
-}
-
-impl ModelFiles {
-    pub(crate) fn of(model: &Model) -> Result<Self> {
-        Self::of_parts(&model.network().parameters, &model.text().origin)
-    }
-
-    /// The same for a model that is on no device.
-    pub(crate) fn of_parts(
-        parameters: &Parameters,
-        origin: &crate::source::Origin,
-    ) -> Result<Self> {
-        let Parameters::Fixed(weights, _) = parameters else {
-            return Err(Error::unsupported(
-                "a trainable model has no files for a receipt to name; save it and load that",
-            ));
-        };
-        let crate::source::Origin { name, revision, mut hashes } = origin.clone();
-        for (file, data) in weights.files() {
-            hashes.insert(file, data.hash()?);
-        }
-        Ok(Self {
-            name,
-            revision,
-            files: hashes.into_iter().map(|(file, hash)| (file, hash.to_string())).collect(),
-        })
-    }
-
-    /// How `found` differs, if it does. A model with files may have any name.
-    pub(crate) fn difference(&self, found: &Self) -> Option<String> {
-        if self.files.is_empty() || found.files.is_empty() {
-            return (self != found)
-                .then(|| format!("the model is {}, not the receipt's {}", found.name, self.name));
-        }
-        let is_gguf = |model: &Self| model.files.contains_key("model.gguf");
-        if is_gguf(self) != is_gguf(found) {
-            return Some(
-                "of the model and the receipt's, one is a GGUF file and the other a folder".into(),
-            );
-        }
-        let file = self
-            .files
-            .keys()
-            .chain(found.files.keys())
-            .filter(|&file| self.files.contains_key(file) || !ONCE_UNREAD.contains(&&**file))
-            .find(|&file| self.files.get(file) != found.files.get(file))?;
-        Some(match (self.files.get(file), found.files.get(file)) {
-            (Some(recorded), Some(found)) => {
-                format!("the model's {file} has hash {found}, not the receipt's {recorded}")
-            }
-            (Some(_), None) => format!("the model has no {file}"),
-            _ => format!("the model has a {file}, which the receipt's did not"),
-        })
-    }
-}
-
 impl Receipt {
     fn new(fields: Fields) -> Self {
-        let model = crate::locate::at_commit(&fields.model.name, fields.model.revision.as_deref());
+        let model = isobit_hub::at_commit(&fields.model.name, fields.model.revision.as_deref());
         Self(fields, model)
     }
 
@@ -143,11 +75,11 @@ impl Receipt {
         }
     }
 
-    /// The receipt of a generation so far, which must have been [hashed](crate::GenerateOptions::hash).
+    /// The receipt of a generation so far, which must have been [hashed](isobit_lm::GenerateOptions::hash).
     ///
-    /// `prompt` is the text that became its ids: a plain one, or that of its [`Prompt`](crate::Prompt).
+    /// `prompt` is the text that became its ids: a plain one, or that of the model's [prompt](Model::prompt).
     pub fn of_generation(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
-        let model = &completion.model;
+        let model = completion.model();
         let generation = Some(GenerationRecord::of(completion, prompt)?);
         Ok(Self::new(Fields {
             generation,
@@ -200,13 +132,28 @@ impl Receipt {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = isobit_formats::read(path, MAX_BYTES, "a receipt")?;
-        let text = crate::input::decode(bytes).map_err(|error| error.in_file(path))?;
+        let text = isobit_formats::text::decode(bytes).map_err(|error| error.in_file(path))?;
         Self::from_json(&text).map_err(|error| error.in_file(path))
     }
 
     /// Writes a file, whole or not at all.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         isobit_formats::write(path.as_ref(), |file| file.write_all(self.to_json().as_bytes()))
+    }
+
+    /// Checks where a command is to write a receipt. It may replace another receipt, but nothing else.
+    #[doc(hidden)]
+    pub fn output_file(path: &Path) -> Result<OutputFile> {
+        let file = OutputFile::new(path)?;
+        let holds_something = !isobit_formats::is_stream(path)
+            && path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+        if holds_something && Self::read(path).is_err() {
+            return Err(Error::io(
+                path,
+                "exists and is not a receipt; give --receipt another file",
+            ));
+        }
+        Ok(file)
     }
 
     /// What the model was loaded as: a path, or for a hub model `owner/name@commit`, which loads the commit that
@@ -266,7 +213,7 @@ impl Receipt {
                 step: replayed.ok().and_then(|verdict| verdict.step()),
                 detail,
             }),
-            None => Ok(replayed?.after_misreading(model.network().config.misread)),
+            None => Ok(replayed?.after_misreading(model.config().misread)),
         }
     }
 }

@@ -3,16 +3,17 @@
 use std::path::Path;
 
 use isobit_core::{Error, ErrorKind, Hasher, Result};
+use isobit_lm::Model;
 use isobit_ops::optim::Optimizer;
+use isobit_train::{Dataset, TrainOptions, Trainer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Verdict;
-use crate::{Dataset, Model, TrainOptions, Trainer};
+use crate::Verdict;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct TrainingRecord {
+pub(crate) struct TrainingRecord {
     data: String,
     data_hash: String,
     settings: Settings,
@@ -33,24 +34,29 @@ struct Settings {
 }
 
 impl TrainingRecord {
-    pub(super) fn of(trainer: &Trainer, data: &Dataset) -> Result<Self> {
+    pub(crate) fn of(trainer: &Trainer, data: &Dataset) -> Result<Self> {
         let options = &trainer.options;
         if options.loss.is_some() {
             return Err(Error::unsupported("a receipt cannot record a custom loss"));
         }
-        let optimizer = serde_json::from_str(&options.optimizer.to_json()?)
+        let optimizer = serde_json::from_str(&options.get_optimizer().to_json()?)
             .map_err(|error| Error::invalid(error.to_string()))?;
         let seed = data.seed.map(|seed| seed.to_string());
         let record = Self {
             data: data.path.clone(),
             data_hash: data.hash().to_string(),
-            settings: Settings { batch: options.batch, tokens: options.tokens, seed, optimizer },
+            settings: Settings {
+                batch: options.get_batch(),
+                tokens: options.get_tokens(),
+                seed,
+                optimizer,
+            },
             input_hash: String::new(),
             losses: trainer.losses().to_vec(),
             steps: trainer.history.steps.clone(),
             hash: trainer.hash()?.to_string(),
         };
-        Ok(Self { input_hash: record.hash_input(&options.optimizer), ..record })
+        Ok(Self { input_hash: record.hash_input(options.get_optimizer()), ..record })
     }
 
     fn hash_input(&self, optimizer: &Optimizer) -> String {
@@ -60,11 +66,11 @@ impl TrainingRecord {
         hasher.finish().to_string()
     }
 
-    pub(super) fn data(&self) -> &str {
+    pub(crate) fn data(&self) -> &str {
         &self.data
     }
 
-    pub(super) fn context(&self) -> usize {
+    pub(crate) fn context(&self) -> usize {
         self.settings.tokens.max(1)
     }
 
@@ -81,7 +87,7 @@ impl TrainingRecord {
         Ok((options, s.seed.as_ref().map(parse).transpose()?))
     }
 
-    pub(super) fn replay(&self, model: &Model, path: Option<&Path>) -> Result<Verdict> {
+    pub(crate) fn replay(&self, model: &Model, path: Option<&Path>) -> Result<Verdict> {
         // A path that the receipt chose could be a device that never ends.
         let named = Some(Path::new(&self.data)).filter(|path| path.is_file());
         let missing =
@@ -91,11 +97,11 @@ impl TrainingRecord {
             Ok(found) => found,
             Err(error) => return Ok(Verdict::input(None, error)),
         };
-        let replayed = Dataset::read_again(path, model, options.tokens).and_then(|data| {
+        let replayed = Dataset::read_again(path, model, options.get_tokens()).and_then(|data| {
             let data = seed.into_iter().fold(data, Dataset::shuffled);
             Ok((self.replay_steps(model, &options, &data)?, data))
         });
-        if self.hash_input(&options.optimizer) != self.input_hash {
+        if self.hash_input(options.get_optimizer()) != self.input_hash {
             let step = replayed.ok().and_then(|(verdict, _)| verdict.step());
             return Ok(Verdict::input(
                 step,
@@ -120,7 +126,7 @@ impl TrainingRecord {
     ) -> Result<Verdict> {
         let (mut trainer, steps) =
             (Trainer::new(model, options)?, self.steps.len().max(self.losses.len()));
-        for (index, batch) in data.batches(options.batch, 0).take(steps).enumerate() {
+        for (index, batch) in data.batches(options.get_batch(), 0).take(steps).enumerate() {
             let detail = match trainer.step(&batch) {
                 Err(error) if error.kind() == ErrorKind::Diverged => error.to_string(),
                 Err(error) => return Err(error),

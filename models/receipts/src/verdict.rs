@@ -51,7 +51,7 @@ impl Verdict {
     }
 
     /// Adds that the first release misread the model in this way, if that would explain the verdict.
-    pub(super) fn after_misreading(mut self, how: Option<&str>) -> Self {
+    pub(crate) fn after_misreading(mut self, how: Option<&str>) -> Self {
         if let (Self::Differs { cause: Cause::Output, step: Some(1), detail }, Some(how)) =
             (&mut self, how)
         {
@@ -62,11 +62,11 @@ impl Verdict {
         self
     }
 
-    pub(super) fn output(step: Option<usize>, detail: impl Into<String>) -> Self {
+    pub(crate) fn output(step: Option<usize>, detail: impl Into<String>) -> Self {
         Self::Differs { cause: Cause::Output, step, detail: detail.into() }
     }
 
-    pub(super) fn input(step: Option<usize>, detail: impl ToString) -> Self {
+    pub(crate) fn input(step: Option<usize>, detail: impl ToString) -> Self {
         Self::Differs { cause: Cause::Input, step, detail: detail.to_string() }
     }
 }

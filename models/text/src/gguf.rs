@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::ConfigMap;
+use isobit_formats::folder::{self, Documents};
 use serde_json::{Map, Value, json};
 
-use crate::config::Settings;
-use crate::folder::{self, Documents};
-use crate::text::{byte_level as bytes, split_words as words};
+use crate::tokenizer::{byte_level as bytes, split_words as words};
 
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 
-pub(super) fn convert(metadata: &Settings) -> Result<Documents> {
+pub fn convert(metadata: &ConfigMap) -> Result<Documents> {
     let tokens: Vec<&str> = metadata.require("tokenizer.ggml.tokens")?;
     let kinds: Vec<i32> = metadata.get("tokenizer.ggml.token_type")?.unwrap_or_default();
     let special = |name: &str| -> Result<Option<(usize, &str)>> {
@@ -97,7 +97,7 @@ fn framing(ends: [Option<(usize, &str)>; 2]) -> Value {
 }
 
 /// Gives the tokenizer, and whether it adds a start token when the file does not say.
-fn byte_level(metadata: &Settings) -> Result<(Value, bool)> {
+fn byte_level(metadata: &ConfigMap) -> Result<(Value, bool)> {
     let unnamed = || {
         Error::unsupported(
             "it has no `tokenizer.ggml.pre` to say how text is split; convert the model again",
@@ -135,7 +135,7 @@ fn byte_level(metadata: &Settings) -> Result<(Value, bool)> {
 
 /// SentencePiece joins the neighbours whose result scores highest, which is BPE with merges in that order.
 fn merges_by_score(
-    metadata: &Settings,
+    metadata: &ConfigMap,
     tokens: &[&str],
     ids: &HashMap<&str, usize>,
 ) -> Result<Value> {
@@ -164,7 +164,7 @@ fn merges_by_score(
 }
 
 fn sentence_piece(
-    metadata: &Settings,
+    metadata: &ConfigMap,
     tokens: &[&str],
     ids: &HashMap<&str, usize>,
 ) -> Result<Value> {
@@ -190,7 +190,7 @@ fn sentence_piece(
 }
 
 /// The tokens besides [`stop_tokens`] at which llama.cpp ends a chat's turn.
-pub(super) fn turn_ends(metadata: &Settings) -> Result<Vec<u32>> {
+pub fn turn_ends(metadata: &ConfigMap) -> Result<Vec<u32>> {
     #[rustfmt::skip]
     const ENDS: [&str; 12] = [
         "<|end|>", "<|eot|>", "<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>",
@@ -209,7 +209,7 @@ pub(super) fn turn_ends(metadata: &Settings) -> Result<Vec<u32>> {
 /// The stop tokens that a file declares. It names one end of a text, but a chat model's folder lists more.
 ///
 /// Receipts take these for granted, so any other belongs in [`turn_ends`].
-pub(super) fn stop_tokens(metadata: &Settings) -> Result<Vec<u32>> {
+pub fn stop_tokens(metadata: &ConfigMap) -> Result<Vec<u32>> {
     const ENDS: [&str; 5] =
         ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
     let named =

@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor, ensure};
-use isobit_formats::Drafts;
+use isobit_formats::DataFile;
+use isobit_formats::Transaction;
+use isobit_formats::folder::{Documents, Folder};
+use isobit_formats::safetensors::SafetensorsFile;
+use isobit_lm::ModelFiles;
+use isobit_lm::{Model, ModelOptions, stage_finite_tensors};
 use isobit_ops::optim::Optimizer;
 use isobit_runtime::Device;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{History, TrainOptions, Trainer};
-use crate::folder::{Documents, Folder, invalid};
-use crate::receipt::ModelFiles;
-use crate::save::write_tensors;
-use crate::weights::{Safetensors, Shard};
-use crate::{Model, ModelOptions};
+use crate::{History, TrainOptions, Trainer};
 
 const FORMAT: u32 = 1;
 /// The entry of the file's metadata that holds the header.
@@ -55,7 +55,7 @@ struct Header {
 /// A saved run. It holds the model too, so it needs no other file and resumes on any exact backend.
 pub struct Checkpoint {
     path: PathBuf,
-    file: Arc<Shard>,
+    file: Arc<SafetensorsFile>,
     header: Header,
     optimizer: Optimizer,
     losses: Vec<f32>,
@@ -66,10 +66,12 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         path.metadata().map_err(|error| Error::file(path, error))?;
-        let file = Shard::open_with_limit(path, MAX_HEADER)?;
-        let entry =
-            file.metadata(KEY).ok_or_else(|| invalid(path, "is not an isobit checkpoint"))?;
-        let damaged = |error: &dyn std::fmt::Display| invalid(path, format!("{DAMAGED} ({error})"));
+        let file = Arc::new(SafetensorsFile::new(DataFile::open(path)?, Some(MAX_HEADER))?);
+        let entry = file
+            .metadata(KEY)
+            .ok_or_else(|| Error::bad_file(path, "is not an isobit checkpoint"))?;
+        let damaged =
+            |error: &dyn std::fmt::Display| Error::bad_file(path, format!("{DAMAGED} ({error})"));
         let (digest, text) = entry.split_once(' ').unwrap_or_default();
         if digest != digest_of(text).to_string() {
             return Err(damaged(&"its header does not match its hash"));
@@ -114,13 +116,12 @@ impl Checkpoint {
     /// An error unless `model`, named as for [`Model::load`], has the files that the run started from. It needs no device.
     #[doc(hidden)]
     pub fn expect_model(&self, model: &Path, options: &ModelOptions) -> Result<()> {
-        let (network, text) = crate::source::open(model, options)?;
-        let given = ModelFiles::of_parts(&network.parameters, &text()?.origin)?;
+        let given = ModelFiles::read(model, options)?;
         let started_from = self.header.history.model.as_ref();
         if started_from.is_some_and(|files| files.difference(&given).is_none()) {
             return Ok(());
         }
-        Err(invalid(
+        Err(Error::bad_file(
             &self.path,
             format!(
                 "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
@@ -167,16 +168,16 @@ impl Trainer {
     /// Writes a checkpoint, with notes such as where the data stands. If this is stopped at any moment, the file at
     /// `path` is as it was. Gives the trainer's [hash](Self::hash).
     pub fn save_checkpoint(&self, path: impl AsRef<Path>, notes: &[(&str, &str)]) -> Result<Hash> {
-        let mut drafts = Drafts::default();
-        let hash = self.draft_checkpoint(&mut drafts, path.as_ref(), notes)?;
-        drafts.commit().map(|()| hash)
+        let mut transaction = Transaction::default();
+        let hash = self.draft_checkpoint(&mut transaction, path.as_ref(), notes)?;
+        transaction.commit().map(|()| hash)
     }
 
     /// Writes a checkpoint that takes its place together with the other `drafts`.
     #[doc(hidden)]
     pub fn draft_checkpoint(
         &self,
-        drafts: &mut Drafts,
+        transaction: &mut Transaction,
         path: &Path,
         notes: &[(&str, &str)],
     ) -> Result<Hash> {
@@ -188,7 +189,7 @@ impl Trainer {
         if !stops.is_empty() {
             notes.insert(STOPS.into(), Value::from(stops).to_string());
         }
-        if self.model().network().config.misread.is_some() {
+        if self.model().config().misread.is_some() {
             notes.insert(REREAD.into(), "as in transformers".into());
         }
         let header = Header {
@@ -199,7 +200,7 @@ impl Trainer {
             custom_loss: self.options.loss.is_some(),
             optimizer: parse(&self.options.optimizer.to_json()?)?,
             notes,
-            documents: self.model().text().documents.clone(),
+            documents: self.model().documents().clone(),
             history: self.history.clone(),
             hashes: [hash, losses.hash()].map(|hash| hash.to_string()),
         };
@@ -208,8 +209,8 @@ impl Trainer {
         let ty = |name: String| state.ty(&name).map(|ty| (name, ty));
         let mut tensors = self.tensors.iter().cloned().map(ty).collect::<Result<Vec<_>>>()?;
         tensors.push((LOSSES.into(), losses.ty().clone()));
-        write_tensors(
-            drafts,
+        stage_finite_tensors(
+            transaction,
             path,
             (KEY, format!("{} {text}", digest_of(&text))),
             &tensors,
@@ -233,13 +234,10 @@ impl Trainer {
         let Checkpoint { path, file, header, .. } = checkpoint;
         options.check()?;
         checkpoint.expect_same_run(options).map_err(|error| error.about(path.display()))?;
-        let folder = Folder::held(path, header.documents.clone());
-        let model =
-            Model::trainable_from(&folder, Safetensors::single(file.clone()), device, model)?;
-        if let Some(how) =
-            model.network().config.misread.filter(|_| checkpoint.note(REREAD).is_none())
-        {
-            return Err(invalid(
+        let folder = Folder::in_memory(path, header.documents.clone());
+        let model = Model::load_trainable(folder, file.clone(), device, model)?;
+        if let Some(how) = model.config().misread.filter(|_| checkpoint.note(REREAD).is_none()) {
+            return Err(Error::bad_file(
                 path,
                 format!(
                     "is from the first release, which misread the model: it {how}; start the run again"
@@ -247,13 +245,16 @@ impl Trainer {
             ));
         }
         let stops: Vec<u32> = parse(checkpoint.note(STOPS).unwrap_or("[]"))?;
-        let mut trainer = Self::new(&model.stopping_at(&stops), options)?;
-        let weights = model.network().parameters.names();
+        let mut trainer = Self::new(&model.with_stop_tokens(&stops), options)?;
+        let weights = model.parameter_names();
         for name in trainer.tensors.iter().filter(|name| !weights.contains(name)) {
             trainer.state().set(name, &file.tensor(name)?)?;
         }
         if trainer.hash()?.to_string() != header.hashes[0] {
-            return Err(invalid(path, format!("{DAMAGED} (its tensors do not match their hash)")));
+            return Err(Error::bad_file(
+                path,
+                format!("{DAMAGED} (its tensors do not match their hash)"),
+            ));
         }
         trainer.history = header.history.clone();
         trainer.losses.clone_from(&checkpoint.losses);

@@ -19,7 +19,7 @@ const PARTS: [&str; 40] = [
 ];
 
 #[derive(PartialEq)]
-pub(super) enum Column {
+pub(crate) enum Column {
     /// It says what is scored, or how much.
     Scoring,
     /// It holds part of an example.
@@ -29,7 +29,7 @@ pub(super) enum Column {
 }
 
 impl Column {
-    pub(super) fn named(name: &str) -> Self {
+    pub(crate) fn named(name: &str) -> Self {
         let name = snake_case(name);
         let words: Vec<&str> = name.split(|c: char| !c.is_alphanumeric()).collect();
         let ends_with = |known: &[&str]| words.last().is_some_and(|word| known.contains(word));

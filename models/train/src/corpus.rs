@@ -3,21 +3,21 @@
 use std::ops::Range;
 
 use isobit_core::Result;
+use isobit_lm::Model;
 
-use super::record::Record;
-use super::replies;
-use crate::Model;
+use crate::record::Record;
+use crate::replies;
 
 /// All the tokens of a file, at four bytes each.
 #[derive(Debug, Default)]
-pub(super) struct Corpus {
-    pub(super) tokens: Vec<u32>,
+pub(crate) struct Corpus {
+    pub(crate) tokens: Vec<u32>,
     /// The runs of tokens that are scored, in order.
     scored: Vec<Range<usize>>,
     /// The stretches of tokens that belong together. A record gives one, or several if its template rewrites turns.
-    pub(super) documents: Vec<Range<usize>>,
+    pub(crate) documents: Vec<Range<usize>>,
     /// Tokens that end the assistant's turns, at which the model does not yet stop.
-    pub(super) turn_ends: Vec<u32>,
+    pub(crate) turn_ends: Vec<u32>,
 }
 
 impl Corpus {
@@ -40,7 +40,7 @@ impl Corpus {
     }
 
     /// Whether each of these tokens is scored.
-    pub(super) fn mask(&self, tokens: Range<usize>) -> impl Iterator<Item = bool> {
+    pub(crate) fn mask(&self, tokens: Range<usize>) -> impl Iterator<Item = bool> {
         let mut runs = &self.scored[self.scored.partition_point(|run| run.end <= tokens.start)..];
         tokens.map(move |at| {
             if runs.first().is_some_and(|run| run.end <= at) {
@@ -53,18 +53,18 @@ impl Corpus {
 
 /// What adding a record found.
 #[derive(Default)]
-pub(super) struct Added {
+pub(crate) struct Added {
     /// The most tokens that one of its documents predicts, of those that are an answer to a prompt.
-    pub(super) prompted: usize,
+    pub(crate) prompted: usize,
     /// How the first release misread it, if it did.
-    pub(super) misread: Option<&'static str>,
+    pub(crate) misread: Option<&'static str>,
     /// Whether a reply ends with nothing that could stop a generation.
-    pub(super) never_stops: bool,
+    pub(crate) never_stops: bool,
 }
 
-pub(super) struct Builder<'a> {
+pub(crate) struct Builder<'a> {
     model: &'a Model,
-    pub(super) corpus: Corpus,
+    pub(crate) corpus: Corpus,
     /// A document with a prompt that predicts more tokens is an error.
     longest_prompted: Option<usize>,
     /// Whether to look for the misreadings that take time to find.
@@ -73,7 +73,7 @@ pub(super) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         model: &'a Model,
         longest_prompted: Option<usize>,
         checks_seams: bool,
@@ -88,12 +88,12 @@ impl<'a> Builder<'a> {
     }
 
     /// A whole file as one text, with no end token.
-    pub(super) fn add_text(&mut self, text: &str) -> Result<()> {
+    pub(crate) fn add_text(&mut self, text: &str) -> Result<()> {
         self.push_plain(text, 0)?;
         self.close(0, false)
     }
 
-    pub(super) fn add(&mut self, record: &Record) -> Result<Added> {
+    pub(crate) fn add(&mut self, record: &Record) -> Result<Added> {
         let start = self.corpus.tokens.len();
         match record {
             Record::Text(text) if text.is_empty() => {}
@@ -147,7 +147,7 @@ impl<'a> Builder<'a> {
         if !has_end {
             self.corpus.push(end, true);
         }
-        if self.model.network().config.stops.first() != Some(&end) {
+        if self.model.config().stops.first() != Some(&end) {
             self.added.misread = Some("did not end a record with the tokenizer's `eos_token`");
         }
     }
@@ -228,7 +228,7 @@ impl<'a> Builder<'a> {
             let predicted = end - start - 1;
             self.added.prompted = self.added.prompted.max(predicted);
             if let Some(context) = self.longest_prompted {
-                let can_raise = predicted <= self.model.network().config.max_positions;
+                let can_raise = predicted <= self.model.config().max_positions;
                 isobit_core::ensure!(
                     predicted <= context,
                     "needs a context of {predicted} tokens for its answer to see its prompt, but the context holds \

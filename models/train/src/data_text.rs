@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::folder::refuse_lfs_pointer;
+use isobit_formats::json::Json;
+use isobit_formats::text::read_text;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-
-use crate::folder::refuse_lfs_stub;
-use crate::input::read_text;
-use crate::json::Json;
 
 const MAX_FILE_BYTES: u64 = 4 << 30;
 /// A pipe's length is not known until it has all been read.
@@ -23,13 +22,13 @@ const TABLES: [(&str, &str); 8] = [
     ("feather", "read_feather(F)"), ("xlsx", "read_excel(F)"), ("xls", "read_excel(F)"), ("ods", "read_excel(F)"),
 ];
 
-pub(super) enum DataText {
+pub(crate) enum DataText {
     /// With every line ending as `\n`.
     Plain(String),
     Records(String),
 }
 
-pub(super) fn read(path: &Path) -> Result<DataText> {
+pub(crate) fn read(path: &Path) -> Result<DataText> {
     let about = |error: Error| error.in_file(path);
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     if let Some((_, call)) = TABLES.iter().find(|(known, _)| *known == extension) {
@@ -51,7 +50,7 @@ pub(super) fn read(path: &Path) -> Result<DataText> {
     }
     let limit = if found.is_file() { found.len().max(MAX_PIPE_BYTES) } else { MAX_PIPE_BYTES };
     let mut text = read_text(file, limit).map_err(about)?;
-    refuse_lfs_stub(path, text.as_bytes())?;
+    refuse_lfs_pointer(path, text.as_bytes())?;
     if text.contains('\r') {
         text = text.replace("\r\n", "\n");
         text = text.replace('\r', "\n");
@@ -98,7 +97,7 @@ fn after_object(text: &str) -> Option<&str> {
 
 /// Gives `take` each record with the number of the line that it starts on. They follow each other, as in JSON Lines,
 /// or are the items of one array.
-pub(super) fn each_record(
+pub(crate) fn each_record(
     text: &str,
     take: &mut dyn FnMut(usize, Json) -> Result<()>,
 ) -> Result<()> {

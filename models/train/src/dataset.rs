@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use isobit_core::{Error, ErrorKind, Hash, Hasher, Result, ensure};
+use isobit_lm::Model;
 use isobit_ops::host::Random;
 
-use super::corpus::{Builder, Corpus};
-use super::data_text::{self, DataText};
-use super::record::{Reader, Record};
-use super::{Sequence, TrainOptions};
-use crate::Model;
+use crate::corpus::{Builder, Corpus};
+use crate::data_text::{self, DataText};
+use crate::record::{Reader, Record};
+use crate::{Sequence, TrainOptions};
 
 /// The sequences of a file. A step's batch depends only on its number, so a resumed run sees the same data.
 #[derive(Clone)]
@@ -23,8 +23,10 @@ pub struct Dataset {
     sequences: OnceLock<Vec<Sequence>>,
     tokens: usize,
     findings: Findings,
-    pub(crate) path: String,
-    pub(crate) seed: Option<u64>,
+    #[doc(hidden)]
+    pub path: String,
+    #[doc(hidden)]
+    pub seed: Option<u64>,
 }
 
 #[derive(Clone, Default)]

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use isobit_core::DType::{Bool, F32, I32};
 use isobit_core::{Error, Graph, Result, TensorType, Value, ensure};
+use isobit_lm::Model;
 use isobit_ops::autograd::add_sequence_gradients;
 use isobit_ops::{Ops, expression};
 
-use super::{TrainOptions, statistics};
-use crate::Model;
+use crate::{TrainOptions, statistics};
 
 /// The model's forward pass over one group of sequences, for a [loss](TrainOptions::loss) to build on.
 ///
@@ -34,7 +34,7 @@ pub struct Forward<'a> {
 }
 
 impl Forward<'_> {
-    /// What each sequence [attached](super::Sequence::values) under a name, as f32 `[sequences, tokens]`.
+    /// What each sequence [attached](crate::Sequence::values) under a name, as f32 `[sequences, tokens]`.
     pub fn values(&mut self, g: &mut Graph, name: &str) -> Result<Value> {
         if !self.inputs.contains_key(name) {
             self.inputs.insert(name.into(), g.input(&value_input(name), F32, self.shape)?);
@@ -43,7 +43,7 @@ impl Forward<'_> {
     }
 }
 
-pub(super) fn value_input(name: &str) -> String {
+pub(crate) fn value_input(name: &str) -> String {
     format!("values.{name}")
 }
 
@@ -52,7 +52,7 @@ fn rows_of(g: &mut Graph, x: Value, rows: &Range<usize>) -> Result<Value> {
 }
 
 /// Gives the graph, and the sorted names of the values that its loss reads.
-pub(super) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec<String>)> {
+pub(crate) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec<String>)> {
     model.network().check_length(options.tokens)?;
     let (mut graph, shape) = (Graph::new(), [options.batch, options.tokens]);
     let g = &mut graph;
@@ -70,7 +70,7 @@ pub(super) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec
             (start..options.batch.min(start + options.group_size()), g.nodes().len());
         let (tokens, targets) = (rows_of(g, tokens, &rows)?, rows_of(g, targets, &rows)?);
         let (mask, weights) = (rows_of(g, mask, &rows)?, rows_of(g, weights, &rows)?);
-        let logits = model.network().forward(g, tokens)?;
+        let logits = model.forward(g, tokens)?;
         g.set_label("loss");
         let logprobs = g.log_prob(logits, targets)?;
         let wanted = TensorType::new(F32, [rows.len(), options.tokens])?;

@@ -28,5 +28,15 @@ pub use graph::Forward;
 pub use options::TrainOptions;
 pub use sequence::Sequence;
 pub use statistics::GroupStatistics;
-pub(crate) use trainer::History;
+pub use trainer::History;
 pub use trainer::{StepReport, Trainer};
+
+/// The only element of an output.
+fn single<T: isobit_core::Element + Default>(
+    instance: &isobit_runtime::Instance,
+    output: &str,
+) -> isobit_core::Result<T> {
+    let mut value = [T::default()];
+    instance.get_values(output, &mut value)?;
+    Ok(value[0])
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use isobit_core::{Graph, Result, Value, ensure};
 use isobit_ops::optim::Optimizer;
 
-use super::Forward;
+use crate::Forward;
 
 pub(crate) type Loss = dyn Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync;
 
@@ -17,7 +17,8 @@ pub struct TrainOptions {
     pub(crate) group: Option<usize>,
     pub(crate) optimizer: Optimizer,
     pub(crate) statistics: bool,
-    pub(crate) loss: Option<Arc<Loss>>,
+    #[doc(hidden)]
+    pub loss: Option<Arc<Loss>>,
 }
 
 impl Default for TrainOptions {
@@ -58,7 +59,7 @@ impl TrainOptions {
         Self { optimizer, ..self }
     }
 
-    /// Also computes [statistics](super::GroupStatistics) at each step. They change no bit.
+    /// Also computes [statistics](crate::GroupStatistics) at each step. They change no bit.
     #[must_use]
     pub fn statistics(self, statistics: bool) -> Self {
         Self { statistics, ..self }

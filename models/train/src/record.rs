@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::json::{Json, Object};
+use isobit_lm::Model;
+use isobit_text::KNOWN_FIELDS;
+use isobit_text::{Chat, Message};
 
-use super::columns::Column;
-use crate::chat::KNOWN_FIELDS;
-use crate::json::{Json, Object};
-use crate::{Chat, Message, Model};
+use crate::columns::Column;
 
-pub(super) enum Record {
+pub(crate) enum Record {
     Text(String),
     Completion {
         prompt: String,
@@ -33,22 +34,22 @@ const ROLES: [(&str, &[&str]); 4] = [
     ("tool", &["observation", "function_response"]),
 ];
 
-pub(super) struct Reader<'a> {
+pub(crate) struct Reader<'a> {
     model: &'a Model,
     /// The fields that were passed over.
-    pub(super) unused: BTreeSet<String>,
+    pub(crate) unused: BTreeSet<String>,
     /// The roles that are not the standard four.
-    pub(super) other_roles: BTreeSet<String>,
+    pub(crate) other_roles: BTreeSet<String>,
     /// A field of the last record that the first release passed over, though it matters.
-    pub(super) once_dropped: Option<String>,
+    pub(crate) once_dropped: Option<String>,
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(model: &'a Model) -> Self {
+    pub(crate) fn new(model: &'a Model) -> Self {
         Self { model, unused: BTreeSet::new(), other_roles: BTreeSet::new(), once_dropped: None }
     }
 
-    pub(super) fn read(&mut self, json: Json) -> Result<Record> {
+    pub(crate) fn read(&mut self, json: Json) -> Result<Record> {
         let Json::Object(fields) = json else {
             return Err(Error::invalid(format!("needs an object with {LAYOUTS}")));
         };

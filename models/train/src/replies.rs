@@ -6,21 +6,21 @@
 use std::ops::Range;
 
 use isobit_core::{Error, Result};
-
-use crate::chat::{Ending, Rendered, Renderer};
-use crate::json::Json;
-use crate::text::Specials;
-use crate::{Chat, Model};
+use isobit_formats::json::Json;
+use isobit_lm::Model;
+use isobit_text::Chat;
+use isobit_text::Specials;
+use isobit_text::{Ending, Rendered, Renderer};
 
 /// A rendered chat, and the bytes of each reply that is scored.
-pub(super) type Take<'a> = dyn FnMut(&Rendered, &[Range<usize>]) -> Result<()> + 'a;
+pub(crate) type Take<'a> = dyn FnMut(&Rendered, &[Range<usize>]) -> Result<()> + 'a;
 
 /// Up to this many replies, rendering all that comes before each costs little.
 const FEW: usize = 4;
 
 /// Gives `take` the chat once, or once for each stretch of turns if the template rewrites earlier ones.
-pub(super) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<'_>) -> Result<()> {
-    let renderer = Renderer::new(model, chat, Ending::Closed)?;
+pub(crate) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<'_>) -> Result<()> {
+    let renderer = Renderer::new(model.templates()?, model.tokenizer(), chat, Ending::Closed)?;
     let matters = |place: usize| scored[place] || chat.messages[place].role != "assistant";
     renderer.refuse_unprinted_text(&matters, Ending::Closed)?;
     let finder = Finder { renderer, specials: &model.tokenizer().specials, scored };

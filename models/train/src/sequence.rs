@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use isobit_core::{Result, ensure};
 
 /// Tokens to train on. Its mask, weights and values have an entry for each token after the first, as
-/// [`Model::score`](crate::Model::score) does.
+/// [`Model::score`](isobit_lm::Model::score) does.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sequence {
-    pub(super) tokens: Vec<u32>,
-    pub(super) mask: Vec<bool>,
-    pub(super) weights: Vec<f32>,
-    pub(super) values: BTreeMap<String, Vec<f32>>,
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) mask: Vec<bool>,
+    pub(crate) weights: Vec<f32>,
+    pub(crate) values: BTreeMap<String, Vec<f32>>,
     /// The tokens that its data ends turns with, at which a model that learns from it must stop.
-    pub(super) turn_ends: Vec<u32>,
+    pub(crate) turn_ends: Vec<u32>,
 }
 
 impl Sequence {
@@ -56,7 +56,7 @@ impl Sequence {
         Self { weights: weights.into(), ..self }
     }
 
-    /// Attaches numbers that a loss reads with [`Forward::values`](super::Forward::values).
+    /// Attaches numbers that a loss reads with [`Forward::values`](crate::Forward::values).
     #[must_use]
     pub fn values(mut self, name: &str, values: impl Into<Vec<f32>>) -> Self {
         self.values.insert(name.into(), values.into());
@@ -74,7 +74,7 @@ impl Sequence {
     }
 
     /// An error unless it fits a step that predicts `most` tokens and reads the values called `names`.
-    pub(super) fn check(&self, most: usize, names: &[String]) -> Result<()> {
+    pub(crate) fn check(&self, most: usize, names: &[String]) -> Result<()> {
         let len = self.tokens.len();
         ensure!((2..=most + 1).contains(&len), "it has {len} tokens, not from 2 to {}", most + 1);
         let values = self.values.iter().map(|(name, values)| (name.as_str(), values.len()));

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use isobit_core::{Graph, Result, Value};
+use isobit_lm::parameter_group;
 use isobit_ops::Ops;
 use isobit_runtime::Instance;
 
-use crate::architecture;
-use crate::step::single;
+use crate::single;
 
 /// Statistics of one group of parameters. Gradients are taken before clipping.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,18 +26,18 @@ pub struct GroupStatistics {
 }
 
 /// Each group's parameters, by number.
-pub(super) type Groups = BTreeMap<&'static str, Vec<usize>>;
+pub(crate) type Groups = BTreeMap<&'static str, Vec<usize>>;
 
-pub(super) fn groups(names: &[String]) -> Groups {
+pub(crate) fn groups(names: &[String]) -> Groups {
     let mut groups = Groups::new();
     names
         .iter()
         .enumerate()
-        .for_each(|(i, name)| groups.entry(architecture::group(name)).or_default().push(i));
+        .for_each(|(i, name)| groups.entry(parameter_group(name)).or_default().push(i));
     groups
 }
 
-pub(super) fn before_update(
+pub(crate) fn before_update(
     g: &mut Graph,
     groups: &Groups,
     weights: &[Value],
@@ -59,7 +59,7 @@ pub(super) fn before_update(
     Ok(())
 }
 
-pub(super) fn after_update(g: &mut Graph, groups: &Groups, moments: &[Vec<Value>]) -> Result<()> {
+pub(crate) fn after_update(g: &mut Graph, groups: &Groups, moments: &[Vec<Value>]) -> Result<()> {
     g.set_label("statistics");
     for (group, members) in groups {
         let mut found = vec![g.full(&[0], 0.0)?];
@@ -75,7 +75,7 @@ pub(super) fn after_update(g: &mut Graph, groups: &Groups, moments: &[Vec<Value>
     Ok(())
 }
 
-pub(super) fn read(step: &Instance, groups: &Groups) -> Result<Vec<GroupStatistics>> {
+pub(crate) fn read(step: &Instance, groups: &Groups) -> Result<Vec<GroupStatistics>> {
     let read = |group: &&str| {
         Ok(GroupStatistics {
             group: group.to_string(),

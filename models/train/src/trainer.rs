@@ -3,38 +3,41 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Element, Error, ErrorKind, Hash, Result, Source, Tensor, ensure};
+use isobit_lm::Model;
+use isobit_lm::ModelFiles;
 use isobit_runtime::{Instance, Program, State, Trace};
 use serde::{Deserialize, Serialize};
 
-use super::statistics::{self, Groups};
-use super::{GroupStatistics, Sequence, TrainOptions, graph};
-use crate::Model;
-use crate::receipt::ModelFiles;
-use crate::step::single;
+use crate::single;
+use crate::statistics::{self, Groups};
+use crate::{GroupStatistics, Sequence, TrainOptions, graph};
 
 /// Fine-tunes a model. A step is one program: forward, backward and update, with all its state on the device.
 pub struct Trainer {
     model: Model,
-    pub(crate) options: TrainOptions,
+    #[doc(hidden)]
+    pub options: TrainOptions,
     program: Program,
     instance: Instance,
     /// The names of the values that the loss reads.
     values: Vec<String>,
     groups: Groups,
     /// The sorted names of the step's state.
-    pub(super) tensors: Vec<String>,
-    pub(super) losses: Vec<f32>,
-    pub(crate) history: History,
+    pub(crate) tensors: Vec<String>,
+    pub(crate) losses: Vec<f32>,
+    #[doc(hidden)]
+    pub history: History,
 }
 
 /// What a receipt needs to know of a run, from its first step.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct History {
+#[doc(hidden)]
+pub struct History {
     /// The files that it started from, if it started from files.
-    pub(crate) model: Option<ModelFiles>,
-    pub(crate) steps: Vec<String>,
-    pub(crate) bounded_kernels: BTreeSet<String>,
+    pub model: Option<ModelFiles>,
+    pub steps: Vec<String>,
+    pub bounded_kernels: BTreeSet<String>,
 }
 
 /// What a step found. All but the moments' statistics are from before its update.
@@ -74,7 +77,7 @@ impl Trainer {
         };
         let tensors: Vec<String> =
             graph.values().filter_map(name).collect::<BTreeSet<_>>().into_iter().collect();
-        let (shared, weights) = (model.new_state()?.names(), model.network().parameters.names());
+        let (shared, weights) = (model.new_state()?.names(), model.parameter_names());
         if let Some(name) =
             tensors.iter().find(|name| shared.contains(name) && !weights.contains(name))
         {
@@ -84,8 +87,7 @@ impl Trainer {
         }
         let program = model.compile(&graph)?;
         let instance = program.bind(&model.new_state()?)?;
-        let names =
-            if options.statistics { model.network().parameters.names() } else { Vec::new() };
+        let names = if options.statistics { model.parameter_names() } else { Vec::new() };
         let (options, groups) = (options.clone(), statistics::groups(&names));
         Ok(Self {
             model,
@@ -101,7 +103,7 @@ impl Trainer {
     }
 
     /// The model with the weights as they are now. It and its conversations follow every step, with no copy and
-    /// no compilation. After a step on chats from a [`Dataset`](super::Dataset), it stops where their turns end.
+    /// no compilation. After a step on chats from a [`Dataset`](crate::Dataset), it stops where their turns end.
     pub fn model(&self) -> &Model {
         &self.model
     }
@@ -204,7 +206,7 @@ impl Trainer {
         }
         self.losses.push(loss);
         for sequence in batch.iter().filter(|sequence| !sequence.turn_ends.is_empty()) {
-            self.model = self.model.stopping_at(&sequence.turn_ends);
+            self.model = self.model.with_stop_tokens(&sequence.turn_ends);
         }
         let logprobs = done.get("logprobs")?;
         let rows = logprobs.values::<f32>()?.chunks(self.options.tokens).zip(batch);

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use isobit::internal::case_graphs;
+use isobit::internal::files::Transaction;
+use isobit::internal::files::output::expect_replaceable;
 use isobit::{
     Artifact, CompileOptions, Device, DeviceOptions, Error, Graph, Program, Result, Tensor,
 };
-use isobit_formats::Drafts;
 
 use self::stale::{DECODE, LAUNCHES, PREFILL};
-use crate::model_files::expect_replaceable;
 use crate::options::ModelSource;
 use crate::output;
 use crate::single_op::SingleOp;
@@ -108,8 +108,8 @@ impl Export {
     }
 
     fn write(&self, files: &BTreeMap<PathBuf, Vec<u8>>, stale: &[PathBuf]) -> Result<ExitCode> {
-        let mut drafts = Drafts::default();
-        let draft = drafts.contents(&self.output)?;
+        let mut transaction = Transaction::default();
+        let draft = transaction.contents(&self.output)?;
         for (name, bytes) in files {
             expect_replaceable(&self.output.join(name))?;
             let path = draft.join(name);
@@ -118,9 +118,9 @@ impl Export {
                 .map_err(|error| Error::file(&self.output.join(name), error))?;
         }
         for path in stale {
-            drafts.remove(path);
+            transaction.remove(path);
         }
-        drafts.commit()?;
+        transaction.commit()?;
         for folder in [DECODE, PREFILL].map(|step| self.output.join(step)) {
             if stale.iter().any(|path| path.starts_with(&folder)) {
                 // This fails, as it should, if the folder holds anything else.

@@ -26,7 +26,9 @@ fn is_exported(path: &Path) -> bool {
     if stem.is_none() && name != LAUNCHES {
         return false;
     }
-    let Ok(bytes) = isobit_formats::read(path, MAX_BYTES, "a kernel") else { return false };
+    let Ok(bytes) = isobit::internal::files::read(path, MAX_BYTES, "a kernel") else {
+        return false;
+    };
     let Ok(text) = String::from_utf8(bytes) else { return false };
     let Some(stem) = stem else { return is_list_of_launches(&text) };
     // A kernel's name ends in the start of its text's hash.

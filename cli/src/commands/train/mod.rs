@@ -23,6 +23,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use isobit::energy::Recording;
+use isobit::internal::files::output::OutputFile;
 use isobit::train::{Checkpoint, Dataset, TrainOptions, Trainer};
 use isobit::{Error, ErrorKind, Hash, Result};
 use serde_json::json;
@@ -37,7 +38,6 @@ use crate::interrupt::{self, Deferral};
 use crate::metering::{MeterArgs, Spent, median};
 use crate::options::{IsModelGiven, ModelArgs};
 use crate::output;
-use crate::paths::OutputFile;
 
 /// Fine-tune a model on a text or JSON Lines file
 #[derive(clap::Args)]

@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf};
 
 use isobit::{Error, Result};
 
-use crate::interrupt;
-
 const MARKER_TEXT: &str =
     "A run with --overwrite began here, and has not replaced the earlier run's checkpoint yet.\n";
 
@@ -33,7 +31,7 @@ pub(super) fn expect_settled(folder: &Path, checkpoint: &Path) -> Result<()> {
 
 /// Removes any marker, for a run that goes on with the folder's checkpoint.
 pub(super) fn call_off(folder: &Path) -> Result<()> {
-    isobit_formats::remove(&marker(folder))
+    isobit::internal::files::remove(&marker(folder))
 }
 
 /// An overwrite that has been asked for. Dropping it takes that back, since the run was refused before its first step.
@@ -49,8 +47,8 @@ impl Overwrite {
             return Ok(Self { undo: None });
         }
         // Ctrl-C is a person calling the overwrite off. After any other signal, a script may restart with `--resume`.
-        interrupt::remove_on_ctrl_c(&marker);
-        isobit_formats::write(&marker, |file| file.write_all(MARKER_TEXT.as_bytes()))?;
+        isobit::internal::files::remove_if_cancelled(&marker);
+        isobit::internal::files::write(&marker, |file| file.write_all(MARKER_TEXT.as_bytes()))?;
         Ok(Self { undo: Some(marker) })
     }
 

@@ -2,13 +2,17 @@
 
 use std::path::PathBuf;
 
+use isobit::internal::files::FolderLock;
+use isobit::internal::files::folder::CHECKPOINT;
+use isobit::internal::files::output::is_model_file;
+use isobit::internal::files::output::{
+    OutputFile, expect_distinct, is_same, link_chain, model_files_in,
+};
+use isobit::models::Receipt;
 use isobit::train::Checkpoint;
 use isobit::{Error, Result};
-use isobit_formats::FolderLock;
 
 use super::{Train, overwrite};
-use crate::model_files::{CHECKPOINT, is_model_file};
-use crate::paths::{OutputFile, expect_distinct, is_same, link_chain, model_files_in};
 
 impl Train {
     /// The file or the folder that `--resume` names.
@@ -84,7 +88,7 @@ impl Train {
             ("--trace", self.meter.trace_path()),
         ])?;
         self.stats.as_deref().map(OutputFile::new).transpose()?;
-        self.receipt.as_deref().map(OutputFile::for_receipt).transpose()?;
+        self.receipt.as_deref().map(Receipt::output_file).transpose()?;
         self.meter.trace_path().map(OutputFile::new).transpose()?;
         if self.receipt.is_some() && is_same(&self.model.source.model, &self.output) {
             return Err(Error::io(
@@ -119,7 +123,7 @@ impl Train {
     /// Creates the output folder, shows that it can be written, and keeps a second run out of it.
     pub(super) fn claim_output(&self) -> Result<FolderLock> {
         let lock = FolderLock::take(&self.output)?;
-        isobit_formats::expect_writable(&self.output.join(CHECKPOINT))?;
+        isobit::internal::files::expect_writable(&self.output.join(CHECKPOINT))?;
         Ok(lock)
     }
 }

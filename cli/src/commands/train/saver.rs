@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use isobit::internal::files::Transaction;
+use isobit::internal::files::folder::CHECKPOINT;
 use isobit::train::Trainer;
 use isobit::{Hash, Result};
-use isobit_formats::Drafts;
 
 use super::overwrite;
 use super::stats::StatsLog;
-use crate::model_files::CHECKPOINT;
 
 pub(super) struct Saver<'a> {
     pub(super) folder: &'a Path,
@@ -25,13 +25,13 @@ impl Saver<'_> {
 
     /// Gives the trainer's hash. Only `SIGKILL` can come between the checkpoint and the changes that follow it.
     pub(super) fn save(&mut self, trainer: &Trainer) -> Result<Hash> {
-        let mut drafts = Drafts::default();
-        let hash = trainer.draft_checkpoint(&mut drafts, &self.path(), self.notes)?;
+        let mut transaction = Transaction::default();
+        let hash = trainer.draft_checkpoint(&mut transaction, &self.path(), self.notes)?;
         if let Some(log) = &mut self.log {
-            log.settle(&mut drafts)?;
+            log.settle(&mut transaction)?;
         }
-        drafts.remove(&overwrite::marker(self.folder));
-        drafts.commit()?;
+        transaction.remove(&overwrite::marker(self.folder));
+        transaction.commit()?;
         self.saved = Some(trainer.losses().len());
         Ok(hash)
     }

@@ -12,14 +12,14 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use isobit::internal::files::output::OutputFile;
+use isobit::internal::files::{Transaction, is_stream};
 use isobit::train::{GroupStatistics, StepReport};
 use isobit::{Error, Result};
-use isobit_formats::{Drafts, is_stream};
 use serde_json::{Map, json};
 
 use super::logged::Logged;
-use crate::paths::OutputFile;
-use crate::{interrupt, output};
+use crate::output;
 
 const UNSAVED: &str = "unsaved";
 const NEXT: &str = "next";
@@ -82,16 +82,16 @@ impl StatsLog {
         }
         if is_in_use && kept == 0 {
             // Emptying the file in place would also empty any other name that it has.
-            isobit_formats::write(&path, |_| Ok(()))?;
+            isobit::internal::files::write(&path, |_| Ok(()))?;
             file = open_locked(&path)?;
         }
         file.set_len(kept).map_err(failed)?;
         file.seek(SeekFrom::End(0)).map_err(failed)?;
         if kept > 0 {
-            isobit_formats::remove(&unsaved)?;
+            isobit::internal::files::remove(&unsaved)?;
             return Ok(Self { path, file, state: State::Saved });
         }
-        isobit_formats::write(&unsaved, |_| Ok(()))?;
+        isobit::internal::files::write(&unsaved, |_| Ok(()))?;
         Ok(Self { path, file, state: State::Unsaved })
     }
 
@@ -99,7 +99,7 @@ impl StatsLog {
     fn open_next(path: PathBuf, mut old: File, kept: u64) -> Result<Self> {
         let next = beside(&path, NEXT);
         let failed = |error: io::Error| Error::file(&next, error);
-        interrupt::remove_on_ctrl_c(&next);
+        isobit::internal::files::remove_if_cancelled(&next);
         let mut file = open_locked(&next)?;
         // A private log stays private. Some file systems have no permissions to keep.
         let _ = old.metadata().and_then(|found| file.set_permissions(found.permissions()));
@@ -114,13 +114,13 @@ impl StatsLog {
     }
 
     /// Adds what makes this the log of the checkpoint that is among `drafts`.
-    pub(super) fn settle(&mut self, drafts: &mut Drafts) -> Result<()> {
+    pub(super) fn settle(&mut self, transaction: &mut Transaction) -> Result<()> {
         match self.state {
             State::Stream => return Ok(()),
-            State::Next { .. } => drafts.rename(&beside(&self.path, NEXT), &self.path),
+            State::Next { .. } => transaction.rename(&beside(&self.path, NEXT), &self.path),
             State::Unsaved | State::Saved => {}
         }
-        drafts.remove(&beside(&self.path, UNSAVED));
+        transaction.remove(&beside(&self.path, UNSAVED));
         self.state = State::Saved;
         self.file.sync_data().map_err(|error| Error::file(&self.path, error))
     }
@@ -191,6 +191,6 @@ fn recover_next(log: &Path, losses: &[f32]) -> Result<Option<File>> {
             return Ok(Some(file));
         }
     }
-    isobit_formats::remove(&next)?;
+    isobit::internal::files::remove(&next)?;
     Ok(None)
 }

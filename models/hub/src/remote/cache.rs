@@ -15,12 +15,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
+use isobit_formats::folder::Folder;
 use isobit_formats::read_up_to;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::files::Presence;
-use crate::folder::Folder;
 
 const MAX_REFERENCE_BYTES: u64 = 1 << 10;
 /// A list of files takes a few hundred bytes for each.

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Error, Result};
+use isobit_formats::folder;
 use isobit_formats::read_up_to;
 use serde::Deserialize;
 use ureq::http::{Method, StatusCode};
@@ -14,7 +15,6 @@ use super::failed;
 use super::http::{Http, Reply};
 use super::retry::{Backoff, Failure};
 use super::url::{Url, encode};
-use crate::folder;
 use crate::locate::DEFAULT_REVISION;
 
 pub(super) struct Client<'a> {

@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
+use isobit_formats::folder::MAX_DOCUMENT_BYTES;
 use ring::digest::{self, Algorithm};
 use ureq::http::StatusCode;
 
@@ -14,8 +15,7 @@ use super::failed;
 use super::http::{Reply, body_cause};
 use super::retry::Failure;
 use crate::Download;
-use crate::folder::MAX_DOCUMENT_BYTES;
-use crate::options::OnDownload;
+use crate::OnDownload;
 
 /// The limit on a file of weights whose size no header gives.
 const MAX_UNDECLARED_BYTES: u64 = 8 << 30;

@@ -1,11 +1,10 @@
 //! Which of a repository's files a model needs. Each answer decides what is asked for next.
 
 use isobit_core::{Error, Result};
+use isobit_formats::folder::{self, Folder, ShardIndex};
 
 use super::cache::Snapshot;
-use crate::config::Config;
-use crate::folder::{self, Folder};
-use crate::weights::Index;
+use crate::CheckConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Presence {
@@ -21,7 +20,7 @@ type Get<'a> = dyn FnMut(&str) -> Result<Presence> + 'a;
 
 /// Calls `get` for each file that loading reads. A model that cannot run is refused before its
 /// weights are asked for.
-pub(super) fn walk(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
+pub(super) fn walk(folder: &Folder, check_config: CheckConfig, get: &mut Get<'_>) -> Result<()> {
     let adapter = get(folder::ADAPTER_CONFIG)?;
     let config = get(folder::CONFIG);
     if adapter == Presence::Here && config != Ok(Presence::Here) {
@@ -32,7 +31,7 @@ pub(super) fn walk(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
         )));
     }
     match config? {
-        Presence::Here => drop(Config::read(folder)?),
+        Presence::Here => check_config(folder)?,
         Presence::Absent => return Err(has_no(folder::CONFIG)),
         Presence::Unknown => return Ok(()),
     }
@@ -62,7 +61,7 @@ fn tokenizer(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
 
 /// What is wrong with a file that cannot be parsed is for the tokenizer to report.
 fn reads_older_token_files(folder: &Folder) -> bool {
-    crate::text::files_read(folder).is_ok_and(|is_read| is_read(folder::SPECIAL_TOKENS))
+    folder.is_superseded(folder::SPECIAL_TOKENS) == Ok(false)
 }
 
 fn weights(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
@@ -74,7 +73,7 @@ fn weights(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
         Presence::Absent => return Err(has_no("safetensors weights")),
         Presence::Unknown => return Ok(()),
     }
-    for shard in Index::read(folder)?.shards() {
+    for shard in ShardIndex::read(folder)?.shards() {
         if get(shard)? == Presence::Absent {
             return Err(has_no(shard));
         }
@@ -97,10 +96,10 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub(super) fn of(snapshot: &Snapshot<'_>) -> Self {
+    pub(super) fn of(snapshot: &Snapshot<'_>, check_config: CheckConfig) -> Self {
         let mut unknown = Vec::new();
         let mut presumed_absent = Vec::new();
-        let outcome = walk(&snapshot.folder, &mut |file| {
+        let outcome = walk(&snapshot.folder, check_config, &mut |file| {
             let presence = snapshot.presence(file);
             if presence != Presence::Unknown {
                 return Ok(presence);

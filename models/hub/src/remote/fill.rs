@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Error, ErrorKind, Result};
+use isobit_formats::folder;
 
 use super::cache::Snapshot;
 use super::client::{Answer, Client, Remote};
 use super::download::download;
 use super::failed;
 use super::files::{self, Presence};
-use crate::folder;
-use crate::options::OnDownload;
+use crate::{CheckConfig, OnDownload};
 
 pub(super) struct Filler<'a> {
     client: &'a Client<'a>,
@@ -38,9 +38,9 @@ impl<'a> Filler<'a> {
         Self { client, snapshot, on_download, evidence: None }
     }
 
-    pub(super) fn fill(&mut self) -> Result<()> {
+    pub(super) fn fill(&mut self, check_config: CheckConfig) -> Result<()> {
         let snapshot = self.snapshot;
-        files::walk(&snapshot.folder, &mut |file| self.get(file))
+        files::walk(&snapshot.folder, check_config, &mut |file| self.get(file))
     }
 
     /// Whether the hub has one of `files`. It stops asking at the first failure.

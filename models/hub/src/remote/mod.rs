@@ -35,17 +35,24 @@ use self::files::Survey;
 use self::fill::Filler;
 use self::retry::Backoff;
 use crate::locate::Located;
-use crate::options::OnDownload;
+use crate::{CheckConfig, OnDownload};
 
 /// The folder of a model, downloading what the cache lacks. A whole cached model needs no network.
-pub(crate) fn fetch(id: &str, revision: &str, on_download: Option<&OnDownload>) -> Result<Located> {
-    let hub = Hub { environment: Environment::of_process(), backoff: Backoff::STANDARD };
+pub(crate) fn fetch(
+    id: &str,
+    revision: &str,
+    check_config: CheckConfig,
+    on_download: Option<&OnDownload>,
+) -> Result<Located> {
+    let hub =
+        Hub { environment: Environment::of_process(), backoff: Backoff::STANDARD, check_config };
     hub.fetch(id, revision, on_download)
 }
 
 struct Hub {
     environment: Environment,
     backoff: Backoff,
+    check_config: CheckConfig,
 }
 
 impl Hub {
@@ -67,7 +74,7 @@ impl Hub {
                 let client = Client::new(&self.environment, id, self.backoff)?;
                 // Every file comes from one commit, even if the branch moves meanwhile.
                 let snapshot = repository.snapshot(revision, client.resolve(revision)?);
-                Filler::new(&client, &snapshot, on_download).fill()?;
+                Filler::new(&client, &snapshot, on_download).fill(self.check_config)?;
                 // This comes last, so that a model which was refused is looked up anew.
                 repository.record(revision, &snapshot.commit);
                 snapshot
@@ -83,7 +90,7 @@ impl Hub {
         snapshot: &Snapshot<'_>,
         on_download: Option<&OnDownload>,
     ) -> Result<()> {
-        let survey = Survey::of(snapshot);
+        let survey = Survey::of(snapshot, self.check_config);
         if survey.unknown.is_empty() && survey.presumed_absent.is_empty() {
             return survey.outcome;
         }
@@ -109,8 +116,8 @@ impl Hub {
             }
         }
         let client = Client::new(&self.environment, id, self.backoff)?;
-        let filled = Filler::new(&client, snapshot, on_download).fill();
-        filled.map_err(|error| match Survey::of(snapshot).lacking() {
+        let filled = Filler::new(&client, snapshot, on_download).fill(self.check_config);
+        filled.map_err(|error| match Survey::of(snapshot, self.check_config).lacking() {
             Some(lacking) if error.kind() == ErrorKind::Io => {
                 failed(format!("{error} ({lacking})"))
             }

@@ -6,22 +6,24 @@ mod qwen2;
 mod qwen3;
 
 use isobit_core::{Error, Result, Value};
+use isobit_formats::ConfigMap;
 
 use crate::attention::Attention;
-use crate::config::{Config, Settings};
+use crate::config::Config;
 use crate::network::Layers;
 
 pub(crate) struct Architecture {
-    /// Its `model_type`, which is also its name in GGUF files.
+    /// The `model_type` of `config.json`, which is also the name in GGUF files.
     pub(crate) name: &'static str,
-    /// Its class in `transformers`.
+    /// The class in `transformers`.
     pub(crate) class: &'static str,
-    /// The name of its embedding, without `.weight`.
+    /// The name of the token embedding, without `.weight`.
     pub(crate) embedding: &'static str,
     /// Reads `config.json`, with the defaults of `transformers`.
-    pub(crate) configure: fn(&Settings) -> Result<Config>,
+    pub(crate) configure: fn(&ConfigMap) -> Result<Config>,
     /// From ids to hidden states.
     pub(crate) hidden: fn(&mut Layers<'_>, Value, &Attention) -> Result<Value>,
+    /// From hidden states to logits.
     pub(crate) logits: fn(&mut Layers<'_>, Value) -> Result<Value>,
 }
 
@@ -35,8 +37,8 @@ pub(crate) fn named(setting: &str, name: &str) -> Result<&'static Architecture> 
     })
 }
 
-/// The group that a tensor's statistics are taken in.
-pub(crate) fn group(name: &str) -> &'static str {
+/// The group that the training statistics of the parameter with this name are taken in.
+pub fn parameter_group(name: &str) -> &'static str {
     let groups: [(&[&str], _); 4] = [
         (&["norm", ".ln_"], "norm"),
         (&["embed", ".wte", ".wpe"], "embedding"),

@@ -4,11 +4,11 @@ use super::{Architecture, llama};
 use crate::config::Config;
 
 pub(super) const DEFAULTS: llama::Defaults = llama::Defaults {
-    vocabulary: 151_936,
-    feed_forward: 22016,
+    vocab_size: 151_936,
+    intermediate_size: 22016,
     max_positions: 32768,
     kv_heads: Some(32),
-    head_size: None,
+    head_dim: None,
 };
 
 pub(super) static QWEN2: Architecture = Architecture {

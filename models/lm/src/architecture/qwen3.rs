@@ -6,7 +6,7 @@ use isobit_ops::Ops;
 use super::{Architecture, llama, qwen2};
 use crate::network::Layers;
 
-const DEFAULTS: llama::Defaults = llama::Defaults { head_size: Some(128), ..qwen2::DEFAULTS };
+const DEFAULTS: llama::Defaults = llama::Defaults { head_dim: Some(128), ..qwen2::DEFAULTS };
 
 pub(super) static QWEN3: Architecture = Architecture {
     name: "qwen3",
@@ -18,9 +18,10 @@ pub(super) static QWEN3: Architecture = Architecture {
 };
 
 fn project(net: &mut Layers<'_>, name: &str, x: Value) -> Result<[Value; 3]> {
-    let ([q, k, v], size) = (llama::project(net, name, x)?, net.config().head_size);
+    let [q, k, v] = llama::project(net, name, x)?;
+    let head_dim = net.config().head_dim;
     let mut normalise = |part, x| {
-        let heads = net.g.reshape(x, &[net.g.ty(x)?.len() / size, size])?;
+        let heads = net.g.reshape(x, &[net.g.ty(x)?.len() / head_dim, head_dim])?;
         net.rms_norm(&format!("{name}.{part}_norm"), heads)
     };
     Ok([normalise("q", q)?, normalise("k", k)?, v])

@@ -1,11 +1,11 @@
 //! GGUF metadata as `config.json`. A key of the architecture that is not known here is refused.
 
 use isobit_core::{DType, Error, Result};
+use isobit_formats::ConfigMap;
 use serde_json::{Value, json};
 
-use super::tensors::Tensors;
+use super::tensors::GgufWeights;
 use crate::architecture::Architecture;
-use crate::config::Settings;
 
 /// Each key after the architecture's name, and the setting that it is for Llama's family and for GPT-2.
 #[rustfmt::skip]
@@ -19,19 +19,19 @@ const SETTINGS: &[[&str; 3]] = &[
 
 /// Keys that are read below, or that change nothing.
 #[rustfmt::skip]
-const OTHERS: &[&str] = &[
+const OTHER_KEYS: &[&str] = &[
     "vocab_size", "attention.value_length", "attention.causal", "rope.dimension_count", "rope.scaling.type",
     "rope.scaling.factor", "rope.scaling.original_context_length", "rope.scaling.finetuned", "rope.scale_linear",
     "expert_count", "expert_used_count",
 ];
 
 pub(super) fn convert(
-    metadata: &Settings,
+    metadata: &ConfigMap,
     architecture: &Architecture,
-    tensors: &mut Tensors,
+    tensors: &mut GgufWeights,
 ) -> Result<Value> {
-    let (key, is_gpt2) =
-        (|name: &str| format!("{}.{name}", architecture.name), architecture.name == "gpt2");
+    let key = |name: &str| format!("{}.{name}", architecture.name);
+    let is_gpt2 = architecture.name == "gpt2";
     let embedding = tensors
         .find("token_embd.weight")
         .ok_or_else(|| Error::invalid("there is no tensor `token_embd.weight`"))?;
@@ -41,48 +41,48 @@ pub(super) fn convert(
         "vocab_size": embedding.ty().shape().first(),
         "tie_word_embeddings": tensors.find("output.weight").is_none(),
         "bos_token_id": metadata.get::<u32>("tokenizer.ggml.bos_token_id")?,
-        "eos_token_id": super::tokenizer::stop_tokens(metadata)?,
+        "eos_token_id": isobit_text::gguf::stop_tokens(metadata)?,
     });
-    for row in SETTINGS {
-        let setting = row[1 + usize::from(is_gpt2)];
-        if let Some(value) = metadata.get::<Value>(&key(row[0]))?.filter(|_| !setting.is_empty()) {
+    for &[name, llama_setting, gpt2_setting] in SETTINGS {
+        let setting = if is_gpt2 { gpt2_setting } else { llama_setting };
+        if let Some(value) = metadata.get::<Value>(&key(name))?
+            && !setting.is_empty()
+        {
             config[setting] = value;
         }
     }
-    let (width, heads) = (
-        metadata.size(&key("embedding_length"), None)?,
-        metadata.size(&key("attention.head_count"), None)?,
-    );
-    let head_size = metadata.size(&key("attention.key_length"), Some(width / heads))?;
+    let hidden_size = metadata.size(&key("embedding_length"), None)?;
+    let heads = metadata.size(&key("attention.head_count"), None)?;
+    let head_dim = metadata.size(&key("attention.key_length"), Some(hidden_size / heads))?;
     for (name, implemented) in [
-        ("attention.value_length", head_size.into()),
-        ("rope.dimension_count", head_size.into()),
+        ("attention.value_length", head_dim.into()),
+        ("rope.dimension_count", head_dim.into()),
         ("attention.causal", true.into()),
         ("expert_count", 0.into()),
     ] {
         metadata.expect(&key(name), implemented)?;
     }
     let is_known =
-        |name: &&str| OTHERS.contains(name) || SETTINGS.iter().any(|row| row[0] == *name);
+        |name: &&str| OTHER_KEYS.contains(name) || SETTINGS.iter().any(|row| row[0] == *name);
     if let Some(name) =
         metadata.names().filter_map(|name| name.strip_prefix(&key(""))).find(|name| !is_known(name))
     {
         return Err(Error::unsupported(format!("`{}` is not supported", key(name))));
     }
     if !is_gpt2 {
-        config["head_dim"] = head_size.into();
+        config["head_dim"] = head_dim.into();
         config["attention_bias"] = tensors.find("blk.0.attn_q.bias").is_some().into();
         config["mlp_bias"] = tensors.find("blk.0.ffn_up.bias").is_some().into();
         config["rope_scaling"] = rope_scaling(metadata, &key, tensors)?;
-        tensors.interleaved = (architecture.name == "llama").then_some(head_size);
+        tensors.interleaved_head_dim = (architecture.name == "llama").then_some(head_dim);
     }
     Ok(config)
 }
 
 fn rope_scaling(
-    metadata: &Settings,
+    metadata: &ConfigMap,
     key: &dyn Fn(&str) -> String,
-    tensors: &Tensors,
+    tensors: &GgufWeights,
 ) -> Result<Value> {
     let factor = metadata
         .get::<f32>(&key("rope.scaling.factor"))?

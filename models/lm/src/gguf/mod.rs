@@ -1,65 +1,42 @@
-//! GGUF files. Each is presented as the Hugging Face folder that it would be converted from.
+//! A GGUF file, presented as the Hugging Face folder that it would be converted from.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `header` | The container |
-//! | `tensors` | Names, types and row order |
-//! | `config`, `tokenizer` | Metadata as `config.json` and the tokenizer's files |
+//! | `tensors` | Names and row order |
+//! | `config` | Metadata as `config.json` |
 
 mod config;
-mod header;
 mod tensors;
-mod tokenizer;
 
 use std::path::Path;
 
 use isobit_core::{Error, Result};
+use isobit_formats::ConfigMap;
+use isobit_formats::folder::{self, Folder};
+use isobit_formats::gguf::GgufFile;
 
-use self::header::Header;
-use self::tensors::Tensors;
-use crate::config::Settings;
-use crate::data_file::DataFile;
-use crate::folder::{self, Folder, invalid};
-use crate::weights::Weights;
+use self::tensors::GgufWeights;
+use crate::architecture::{self, Architecture};
+use crate::load::Source;
 
-pub(crate) struct Gguf {
-    pub(crate) folder: Folder,
-    pub(crate) weights: Box<dyn Weights>,
-    /// Stop tokens besides those of the folder's config.
-    pub(crate) turn_ends: Vec<u32>,
+pub(crate) fn source(path: &Path) -> Result<Source> {
+    let in_file = |error: Error| error.in_file(path);
+    let file = GgufFile::open(path)?;
+    let metadata = &file.metadata;
+    let architecture = read_architecture(metadata).map_err(in_file)?;
+    let mut weights = GgufWeights::new(&file, architecture)?;
+    let config = config::convert(metadata, architecture, &mut weights).map_err(in_file)?;
+    let mut documents = isobit_text::gguf::convert(metadata).map_err(in_file)?;
+    documents.insert(folder::CONFIG.into(), config.to_string());
+    let extra_stops = isobit_text::gguf::turn_ends(metadata).map_err(in_file)?;
+    Ok(Source { extra_stops, ..Source::new(Folder::in_memory(path, documents), weights) })
 }
 
-pub(crate) fn open(path: &Path) -> Result<Gguf> {
-    let file = DataFile::open(path)?;
-    if !file.start()?.starts_with(b"GGUF") {
-        return Err(invalid(
-            path,
-            "is a file but not GGUF; give a .gguf file, or the folder that holds config.json and the safetensors",
+fn read_architecture(metadata: &ConfigMap) -> Result<&'static Architecture> {
+    if metadata.get::<u64>("split.count")?.is_some_and(|parts| parts > 1) {
+        return Err(Error::unsupported(
+            "it is one part of a split model; join them with `llama-gguf-split --merge`",
         ));
     }
-    let read = || {
-        let Header { metadata, tensors } = Header::read(&file)?;
-        let metadata = Settings::new(metadata);
-        if metadata.get::<u64>("split.count")?.is_some_and(|parts| parts > 1) {
-            return Err(Error::unsupported(
-                "it is one part of a split model; join them with `llama-gguf-split --merge`",
-            ));
-        }
-        let architecture = crate::architecture::named(
-            "general.architecture",
-            metadata.require("general.architecture")?,
-        )?;
-        let mut tensors = Tensors::new(&file, architecture, tensors)?;
-        let config = config::convert(&metadata, architecture, &mut tensors)?;
-        let mut documents = tokenizer::convert(&metadata)?;
-        documents.insert(folder::CONFIG.into(), config.to_string());
-        let turn_ends = tokenizer::turn_ends(&metadata)?;
-        Ok(Gguf { folder: Folder::held(path, documents), weights: Box::new(tensors), turn_ends })
-    };
-    let name = path.display().to_string();
-    read().map_err(
-        |error| {
-            if error.to_string().starts_with(&name) { error } else { error.about(&name) }
-        },
-    )
+    architecture::named("general.architecture", metadata.require("general.architecture")?)
 }

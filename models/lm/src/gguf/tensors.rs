@@ -3,23 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use isobit_core::{Constant, DType, Error, Result, Tensor, TensorType};
+use isobit_core::{Constant, Error, Result, Tensor};
+use isobit_formats::DataFile;
+use isobit_formats::gguf::GgufFile;
 
-use super::header::Entry;
 use crate::architecture::Architecture;
-use crate::data_file::DataFile;
-use crate::folder::invalid;
 use crate::weights::Weights;
 
-/// The types by their numbers. Those that were withdrawn have no name.
-#[rustfmt::skip]
-const KINDS: &[&str] = &[
-    "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_K",
-    "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64", "F64",
-    "IQ1_M", "BF16", "", "", "", "TQ1_0", "TQ2_0", "", "", "", "MXFP4", "NVFP4", "Q1_0",
-];
-
-/// Each name in GGUF, for Llama's family, and for GPT-2. A layer's lack their prefix.
+/// Each tensor's name in GGUF, in Llama's family and in GPT-2, without any layer's prefix.
 #[rustfmt::skip]
 const NAMES: &[[&str; 3]] = &[
     ["token_embd", "model.embed_tokens", "transformer.wte"], ["position_embd", "", "transformer.wpe"],
@@ -31,52 +22,25 @@ const NAMES: &[[&str; 3]] = &[
     ["ffn_gate", "mlp.gate_proj", ""], ["ffn_up", "mlp.up_proj", "mlp.c_fc"], ["ffn_down", "mlp.down_proj", "mlp.c_proj"],
 ];
 
-pub(super) struct Tensors {
+pub(super) struct GgufWeights {
     file: Arc<DataFile>,
     is_gpt2: bool,
     constants: BTreeMap<String, Constant>,
-    /// The head size, if the rows of each head of Q and K alternate between its halves.
-    pub(super) interleaved: Option<usize>,
+    /// `head_dim`, if the converter interleaved the two halves of each head's rows in the Q and K projections.
+    pub(super) interleaved_head_dim: Option<usize>,
 }
 
-fn dtype(name: &str, kind: u32) -> Result<DType> {
-    let known = KINDS.get(kind as usize).filter(|known| !known.is_empty());
-    let dtype = known.and_then(|known| known.to_lowercase().parse::<DType>().ok());
-    dtype.filter(|dtype| dtype.widened() == DType::F32).ok_or_else(|| {
-        let kind = known.map_or(format!("of type {kind}"), ToString::to_string);
-        Error::unsupported(format!("`{name}` is {kind}; F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q4_K, Q5_K and Q6_K are supported"))
-    })
-}
-
-impl Tensors {
-    pub(super) fn new(
-        file: &Arc<DataFile>,
-        architecture: &Architecture,
-        entries: BTreeMap<String, Entry>,
-    ) -> Result<Self> {
-        let (mut constants, mut bytes) = (BTreeMap::new(), 0);
-        for (name, Entry { shape, kind, offset }) in entries {
-            let ty = TensorType::new(dtype(&name, kind)?, shape)
-                .map_err(|error| error.about(format_args!("`{name}`")))?;
-            isobit_core::ensure!(
-                ty.rank() > 1 || !ty.dtype().is_block(),
-                "`{name}` is a vector in blocks"
-            );
-            file.expect(offset.saturating_add(ty.byte_len() as u64))?;
-            // Tensors that overlap could ask for any amount of memory.
-            bytes += ty.byte_len() as u64;
-            isobit_core::ensure!(bytes <= file.len(), "its tensors claim more bytes than it has");
-            constants.insert(name, file.constant(ty, offset));
-        }
+impl GgufWeights {
+    pub(super) fn new(gguf: &GgufFile, architecture: &Architecture) -> Result<Self> {
         Ok(Self {
-            file: file.clone(),
+            file: gguf.file.clone(),
             is_gpt2: architecture.name == "gpt2",
-            constants,
-            interleaved: None,
+            constants: gguf.constants()?,
+            interleaved_head_dim: None,
         })
     }
 
-    /// By its name in the file.
+    /// A tensor by its name in the file.
     pub(super) fn find(&self, name: &str) -> Option<&Constant> {
         self.constants.get(name)
     }
@@ -93,36 +57,35 @@ impl Tensors {
     }
 }
 
-impl Weights for Tensors {
+impl Weights for GgufWeights {
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
-        let (stored, path) = (self.stored_name(name).unwrap_or(name.into()), self.file.path());
-        let constant = self
-            .find(&stored)
-            .ok_or_else(|| invalid(path, format!("there is no tensor `{stored}`")))?
-            .clone();
+        let stored = self.stored_name(name).unwrap_or(name.into());
+        let path = self.file.path();
+        let Some(constant) = self.find(&stored).cloned() else {
+            return Err(Error::bad_file(path, format!("there is no tensor `{stored}`")));
+        };
         let mut shape = shape.to_vec();
-        if self.is_turned(name) {
+        if self.is_transposed(name) {
             shape.reverse();
         }
         let found = constant.ty().shape();
         if found != shape {
-            return Err(invalid(
+            return Err(Error::bad_file(
                 path,
                 format!("`{stored}` has shape {found:?}, but the metadata implies {shape:?}"),
             ));
         }
-        match self
-            .interleaved
-            .filter(|_| stored.contains(".attn_q.") || stored.contains(".attn_k."))
+        let is_rotated = stored.contains(".attn_q.") || stored.contains(".attn_k.");
+        if let Some(head_dim) = self.interleaved_head_dim
+            && is_rotated
         {
-            Some(head_size) => Ok(Constant::lazy(constant.ty().clone(), move || {
-                by_halves(&constant.load()?, head_size)
-            })),
-            None => Ok(constant),
+            let ty = constant.ty().clone();
+            return Ok(Constant::lazy(ty, move || deinterleave(&constant.load()?, head_dim)));
         }
+        Ok(constant)
     }
 
-    fn is_turned(&self, name: &str) -> bool {
+    fn is_transposed(&self, name: &str) -> bool {
         self.is_gpt2 && name.contains(".c_") && name.ends_with(".weight")
     }
 
@@ -132,12 +95,14 @@ impl Weights for Tensors {
 }
 
 /// Undoes the converter's order, in which RoPE's pairs are neighbours. Whole rows move, so blocks stay whole.
-fn by_halves(tensor: &Tensor, head_size: usize) -> Result<Tensor> {
-    let (len, half) = (tensor.bytes().len() / tensor.shape()[0], head_size / 2);
+fn deinterleave(tensor: &Tensor, head_dim: usize) -> Result<Tensor> {
+    let row_bytes = tensor.bytes().len() / tensor.shape()[0];
+    let half = head_dim / 2;
     Tensor::filled_by(tensor.ty().clone(), |bytes| {
-        for (row, to) in bytes.chunks_exact_mut(len).enumerate() {
-            let from = row - row % head_size + row % half * 2 + row % head_size / half;
-            to.copy_from_slice(&tensor.bytes()[from * len..][..len]);
+        for (row, destination) in bytes.chunks_exact_mut(row_bytes).enumerate() {
+            let in_head = row % head_dim;
+            let stored_row = row - in_head + 2 * (in_head % half) + in_head / half;
+            destination.copy_from_slice(&tensor.bytes()[stored_row * row_bytes..][..row_bytes]);
         }
         Ok(())
     })

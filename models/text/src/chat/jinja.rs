@@ -10,7 +10,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 
 use super::python::{self, Numeral};
 use super::tags::{self, Rewritten};
-use crate::text::StandIns;
+use crate::tokenizer::StandIns;
 
 /// The one template in an environment.
 pub(super) const NAME: &str = "template";

@@ -8,15 +8,15 @@ use std::ops::Range;
 
 use isobit_core::Result;
 
-use crate::text::{Specials, StandIns};
+use crate::tokenizer::{Specials, StandIns};
 
 /// What a template printed.
-pub(crate) struct Rendered {
-    pub(crate) text: String,
+pub struct Rendered {
+    pub text: String,
     /// Where it spells a special token that is not the template's own.
-    pub(crate) literal: Vec<usize>,
+    pub literal: Vec<usize>,
     /// What its `generation` blocks printed, if they were marked.
-    pub(crate) generated: Vec<Range<usize>>,
+    pub generated: Vec<Range<usize>>,
 }
 
 /// Rewrites one of the user's strings, given whether it is in an assistant's turn.

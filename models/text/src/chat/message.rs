@@ -2,16 +2,15 @@
 
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::json::{Json, Object};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use crate::json::{Json, Object};
 
 /// The names that a turn's reasoning goes by. The first is the standard one.
 pub(super) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// The fields that a message may have with any template.
 #[rustfmt::skip]
-pub(crate) const KNOWN_FIELDS: [&str; 8] =
+pub const KNOWN_FIELDS: [&str; 8] =
     ["role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content", "thinking", "reasoning"];
 
 /// One turn of a chat.
@@ -26,7 +25,8 @@ pub struct Message {
     /// What they say. Text parts are joined here.
     pub content: String,
     given: Given,
-    pub(crate) fields: Object,
+    #[doc(hidden)]
+    pub fields: Object,
 }
 
 /// How the content was given.
@@ -108,7 +108,8 @@ impl Message {
         Ok(self)
     }
 
-    pub(crate) fn read(json: Json) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn read(json: Json) -> Result<Self> {
         let Json::Object(fields) = json else {
             return Err(Error::invalid("a message must be an object with `role` and `content`"));
         };
@@ -279,7 +280,27 @@ impl Chat {
         )
     }
 
-    pub(crate) fn with_tools(self, tools: Json) -> Result<Self> {
+    /// The JSON of the template variables in `base`, with those in `overrides` replacing or joining them.
+    #[doc(hidden)]
+    pub fn merge_kwargs(base: &str, overrides: &str) -> Result<String> {
+        let about = |error: Error| error.about("`chat_template_kwargs`");
+        let mut merged = variables_of(Json::parse(base).map_err(about)?)?;
+        for (name, value) in variables_of(Json::parse(overrides).map_err(about)?)?.0 {
+            // A null `now` stands for none, as in a table's empty cell.
+            if name != "now" || value != Json::Null {
+                ensure!(
+                    merged.0.len() <= MAX_VARIABLES,
+                    "there are more than {MAX_VARIABLES} template variables"
+                );
+                merged.set(&name, value);
+            }
+        }
+        serde_json::to_string(&Json::Object(merged))
+            .map_err(|error| about(Error::invalid(error.to_string())))
+    }
+
+    #[doc(hidden)]
+    pub fn with_tools(self, tools: Json) -> Result<Self> {
         let tools = unquoted(tools).map_err(|error| error.about("`tools`"))?;
         ensure!(
             tools == Json::Null || is_list_of_objects(&tools),
@@ -289,14 +310,10 @@ impl Chat {
         Ok(Self { tools: if tools.is_blank() { Json::Null } else { tools }, ..self })
     }
 
-    pub(crate) fn with_variables(mut self, variables: Json) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn with_variables(mut self, variables: Json) -> Result<Self> {
         let about = |error: Error| error.about("`chat_template_kwargs`");
-        let variables = match unquoted(variables).map_err(about)? {
-            Json::Object(variables) => variables.0,
-            Json::Null => Vec::new(),
-            _ => return Err(Error::invalid("`chat_template_kwargs` must be an object")),
-        };
-        for (name, value) in variables {
+        for (name, value) in variables_of(variables)?.0 {
             match name.as_str() {
                 "messages" | "tools" | "add_generation_prompt" => {
                     return Err(about(Error::invalid(format!("`{name}` cannot be set here"))));
@@ -305,7 +322,7 @@ impl Chat {
                 "now" => self.now = time(&value).map_err(about)?,
                 _ => {
                     ensure!(
-                        self.variables.0.len() < 1024,
+                        self.variables.0.len() < MAX_VARIABLES,
                         "`chat_template_kwargs` has over 1024 variables"
                     );
                     self.variables.set(&name, value);
@@ -331,4 +348,14 @@ fn time(value: &Json) -> Result<NaiveDateTime> {
     midnight
         .or_else(|_| text.parse())
         .map_err(|_| Error::invalid(r#"`now` must be like "2025-01-31" or "2025-01-31T09:30:00""#))
+}
+
+const MAX_VARIABLES: usize = 1024;
+
+fn variables_of(json: Json) -> Result<Object> {
+    match unquoted(json).map_err(|error| error.about("`chat_template_kwargs`"))? {
+        Json::Object(variables) => Ok(variables),
+        Json::Null => Ok(Object::default()),
+        _ => Err(Error::invalid("`chat_template_kwargs` must be an object")),
+    }
 }

@@ -19,12 +19,12 @@ mod template;
 
 use isobit_core::{Result, ensure};
 
-pub(crate) use self::literal::Rendered;
-pub(crate) use self::message::KNOWN_FIELDS;
+pub use self::literal::Rendered;
+pub use self::message::KNOWN_FIELDS;
 pub use self::message::{Chat, Message};
-pub(crate) use self::renderer::{Ending, Renderer};
-pub(crate) use self::template::Templates;
-use crate::Model;
+pub use self::renderer::{Ending, Renderer};
+pub use self::template::Templates;
+use crate::Tokenizer;
 
 /// A chat as the model reads it, ending where the model's reply begins.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,28 +38,30 @@ pub struct Prompt {
     pub note: Option<String>,
 }
 
-impl Model {
-    /// The prompt that the chat template makes of a chat.
-    pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
-        let (Rendered { text, literal, .. }, note) = self.rendered(chat)?;
-        let tokens =
-            self.tokenizer().chat_spans(&text, &literal)?.into_iter().map(|(id, _)| id).collect();
+impl Prompt {
+    #[doc(hidden)]
+    pub fn new(text: String, tokens: Vec<u32>, note: Option<String>) -> Self {
+        Self { text, tokens, note }
+    }
+}
+
+impl Templates {
+    /// The prompt that the fitting template makes of a chat.
+    pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt> {
+        let (Rendered { text, literal, .. }, note) = self.rendered(tokenizer, chat)?;
+        let spans = tokenizer.chat_spans(&text, &literal)?;
+        let tokens = spans.into_iter().map(|(id, _)| id).collect();
         Ok(Prompt { text, tokens, note })
     }
 
-    /// The text of the [prompt](Self::prompt) for messages alone.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
-        Ok(self.rendered(&Chat::new(messages))?.0.text)
+    /// The text of the [prompt](Self::prompt) alone.
+    pub fn render(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<String> {
+        Ok(self.rendered(tokenizer, chat)?.0.text)
     }
 
-    /// The ids of the [prompt](Self::prompt) for messages alone.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        Ok(self.prompt(&Chat::new(messages))?.tokens)
-    }
-
-    fn rendered(&self, chat: &Chat) -> Result<(Rendered, Option<String>)> {
+    fn rendered(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<(Rendered, Option<String>)> {
         ensure!(!chat.messages.iter().all(Message::is_empty), "the prompt is empty");
-        let renderer = Renderer::new(self, chat, Ending::Open)?;
+        let renderer = Renderer::new(self, tokenizer, chat, Ending::Open)?;
         let role = |place: usize| chat.messages[place].role.as_str();
         let is_input = |place| ["system", "user", "tool"].contains(&role(place));
         // Many templates pass over a role that they do not know, which is then likely to be misspelt.

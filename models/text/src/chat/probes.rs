@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use isobit_core::{Error, Result};
+use isobit_formats::json::{Json, Object};
 
 use super::KNOWN_FIELDS;
 use super::message::{REASONING_FIELDS, text_parts};
 use super::renderer::{Ending, Renderer, for_template};
-use crate::json::{Json, Object};
 
 /// A word to look for in the output, to learn whether the template prints the text that has it.
 const PROBE: &str = "qzxprobe";
@@ -150,7 +150,7 @@ impl Renderer<'_> {
     /// An error if the template drops the text of a message that `matters`, or the reasoning of such a reply.
     ///
     /// Templates drop parts of earlier replies on purpose, so a reply need only be printed while it is the last.
-    pub(crate) fn refuse_unprinted_text(
+    pub fn refuse_unprinted_text(
         &self,
         matters: &dyn Fn(usize) -> bool,
         ending: Ending,

@@ -3,12 +3,12 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
+use isobit_formats::json::Json;
+use isobit_formats::text::MAX_PROMPT_BYTES;
 use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use crate::input::MAX_PROMPT_BYTES;
-use crate::json::Json;
-use crate::text::StandIns;
+use crate::tokenizer::StandIns;
 
 /// A number that the engine would print otherwise: an integer past 128 bits, or a float with an exponent.
 #[derive(Debug)]

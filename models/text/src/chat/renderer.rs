@@ -1,18 +1,17 @@
 //! A chat made ready for its template, or refused if the template would drop part of it.
 
 use isobit_core::Result;
+use isobit_formats::json::Json;
 use minijinja::Value;
 
 use super::literal::{self, Rendered, Rewrite};
 use super::probes::string_arguments;
-use super::template::Template;
+use super::template::{Template, Templates};
 use super::{Chat, Message, jinja, python};
-use crate::Model;
-use crate::json::Json;
-use crate::text::{StandIns, Tokenizer};
+use crate::tokenizer::{StandIns, Tokenizer};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ending {
+pub enum Ending {
     /// With the start of the assistant's next turn.
     Open,
     /// With the last message.
@@ -21,7 +20,7 @@ pub(crate) enum Ending {
     Marked,
 }
 
-pub(crate) struct Renderer<'a> {
+pub struct Renderer<'a> {
     pub(super) template: &'a Template,
     tokenizer: &'a Tokenizer,
     pub(super) chat: &'a Chat,
@@ -44,9 +43,13 @@ pub(super) fn for_template(message: &Message, content: Option<Json>) -> Json {
 
 impl<'a> Renderer<'a> {
     /// `ending` is how the whole chat will be rendered.
-    pub(crate) fn new(model: &'a Model, chat: &'a Chat, ending: Ending) -> Result<Self> {
-        let template = model.templates()?.choose(chat.tools != Json::Null)?;
-        let tokenizer = model.tokenizer();
+    pub fn new(
+        templates: &'a Templates,
+        tokenizer: &'a Tokenizer,
+        chat: &'a Chat,
+        ending: Ending,
+    ) -> Result<Self> {
+        let template = templates.choose(chat.tools != Json::Null)?;
         let messages =
             chat.messages.iter().map(|message| for_template(message, message.given_content()));
         let mut renderer = Self {
@@ -85,16 +88,16 @@ impl<'a> Renderer<'a> {
         Ok(())
     }
 
-    pub(crate) fn messages(&self) -> &[Json] {
+    pub fn messages(&self) -> &[Json] {
         &self.messages
     }
 
-    pub(crate) fn has_generation_blocks(&self) -> Result<bool> {
+    pub fn has_generation_blocks(&self) -> Result<bool> {
         self.template.has_generation_blocks()
     }
 
     /// Renders some of its [messages](Self::messages).
-    pub(crate) fn render(&self, messages: Vec<&Json>, ending: Ending) -> Result<Rendered> {
+    pub fn render(&self, messages: Vec<&Json>, ending: Ending) -> Result<Rendered> {
         literal::render(
             &self.tokenizer.specials,
             &self.stand_ins,

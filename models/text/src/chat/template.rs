@@ -4,15 +4,15 @@ use std::io;
 use std::sync::OnceLock;
 
 use isobit_core::{Error, Result};
+use isobit_formats::ConfigMap;
+use isobit_formats::folder::{self, Folder};
+use isobit_formats::text::MAX_PROMPT_BYTES;
 use minijinja::ErrorKind;
 use serde_json::Value;
 
 use super::jinja::{self, Compiled};
-use crate::config::Settings;
-use crate::folder::{self, Folder};
-use crate::input::MAX_PROMPT_BYTES;
 
-pub(crate) struct Templates {
+pub struct Templates {
     default: Option<Template>,
     /// The one for chats with tools, if that is another.
     tool_use: Option<Template>,
@@ -26,11 +26,11 @@ pub(crate) struct Template {
 
 impl Templates {
     /// Templates in files of their own replace all those in `tokenizer_config.json`.
-    pub(crate) fn read(folder: &Folder) -> Result<Option<Self>> {
+    pub fn read(folder: &Folder) -> Result<Option<Self>> {
         let file = |name| folder.has(name).then(|| folder.text(name)).transpose();
         let mut sources = [file(folder::CHAT_TEMPLATE)?, file(folder::TOOL_TEMPLATE)?];
         if sources == [None, None] {
-            let settings: Settings = folder.optional_json(folder::TOKENIZER_CONFIG)?;
+            let settings: ConfigMap = folder.optional_json(folder::TOKENIZER_CONFIG)?;
             let Some(inline) = settings.get::<Value>("chat_template")? else { return Ok(None) };
             sources = ["default", "tool_use"].map(|name| {
                 let source = match &inline {
@@ -53,12 +53,12 @@ impl Templates {
     }
 
     /// Whether any of them has this text, if only inside a longer word.
-    pub(crate) fn spell(&self, text: &str) -> bool {
+    pub fn spell(&self, text: &str) -> bool {
         self.default.iter().chain(&self.tool_use).any(|template| template.source.contains(text))
     }
 
     /// Whether any of them has this word.
-    pub(crate) fn mention(&self, word: &str) -> bool {
+    pub fn mention(&self, word: &str) -> bool {
         self.default.iter().chain(&self.tool_use).any(|template| template.mentions(word))
     }
 }

@@ -1,12 +1,12 @@
 //! A folder's vocabulary: `tokenizer.json`, or `vocab.json` with `merges.txt`.
 
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::folder::{self, Folder};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::guarded;
 use super::settings::Class;
-use crate::folder::{self, Folder, invalid};
 
 /// The step of a byte-level tokenizer that spells bytes as letters. With `splits`, it first finds words as GPT-2 does.
 pub(crate) fn byte_level(splits: bool) -> Value {
@@ -44,7 +44,10 @@ pub(super) fn read(folder: &Folder, class: Class) -> Result<tokenizers::Tokenize
         guarded(|| Ok(folder::parse(&path, &text))).map_err(about)??;
 
     // Settings left over from training would cut, pad or randomise a prompt without a word.
-    tokenizer.with_padding(None).with_truncation(None).map_err(|error| invalid(&path, error))?;
+    tokenizer
+        .with_padding(None)
+        .with_truncation(None)
+        .map_err(|error| Error::bad_file(&path, error))?;
     if let tokenizers::ModelWrapper::BPE(bpe) = tokenizer.get_model()
         && bpe.dropout.is_some()
     {

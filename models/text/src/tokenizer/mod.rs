@@ -22,28 +22,28 @@ use isobit_core::{Error, Result, ensure};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 pub(crate) use self::files::{byte_level, split_words};
-pub(crate) use self::settings::files_read;
-pub(crate) use self::special::{Specials, StandIns};
-pub(crate) use self::stream::TextStream;
+pub use self::special::Specials;
+pub(crate) use self::special::StandIns;
+pub use self::stream::TextStream;
 
 /// A token's id, and the bytes of the text that it stands for.
 pub(crate) type Span = (u32, Range<usize>);
 
 #[derive(Default)]
-pub(crate) struct Tokenizer {
+pub struct Tokenizer {
     /// Without one, a token is a byte, and ids past 255 print as their lowest byte.
     trained: Option<tokenizers::Tokenizer>,
     /// The ids that go before a plain text, such as a start token, and those that go after it.
-    pub(crate) frame: [Vec<u32>; 2],
-    pub(crate) specials: Specials,
+    pub frame: [Vec<u32>; 2],
+    pub specials: Specials,
     /// `bos_token` and the like.
     pub(crate) named: BTreeMap<String, String>,
     /// Whether the folder's other files make it differ from `tokenizer.json` alone.
-    pub(crate) is_amended: bool,
+    pub is_amended: bool,
 }
 
 impl Tokenizer {
-    pub(crate) fn of_bytes() -> Self {
+    pub fn of_bytes() -> Self {
         Self::default()
     }
 
@@ -63,28 +63,28 @@ impl Tokenizer {
     }
 
     #[cfg(test)]
-    pub(crate) fn from_json(file: &serde_json::Value) -> Self {
+    pub fn from_json(file: &serde_json::Value) -> Self {
         Self::new(serde_json::from_str(&file.to_string()).unwrap(), &[]).unwrap()
     }
 
     /// The id of `eos_token`.
-    pub(crate) fn end_token(&self) -> Option<u32> {
+    pub fn end_token(&self) -> Option<u32> {
         self.trained.as_ref()?.token_to_id(self.named.get("eos_token")?)
     }
 
     /// How an added token is spelt, whether or not it is special.
-    pub(crate) fn added(&self, id: u32) -> Option<&str> {
+    pub fn added(&self, id: u32) -> Option<&str> {
         let added = self.trained.as_ref()?.get_added_vocabulary().get_added_tokens_decoder();
         Some(&added.get(&id)?.content)
     }
 
     /// The ids of a text in its [frame](Self::frame).
-    pub(crate) fn encode_framed(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode_framed(&self, text: &str) -> Result<Vec<u32>> {
         Ok([&self.frame[0][..], &self.encode(text)?, &self.frame[1]].concat())
     }
 
     /// The ids of a text in which every special token that is spelt is meant.
-    pub(crate) fn encode(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_with(text, &[])
     }
 
@@ -96,7 +96,7 @@ impl Tokenizer {
     }
 
     /// The tokens of a rendered chat. A special one that a normaliser made of other letters is an error.
-    pub(crate) fn chat_spans(&self, text: &str, literal: &[usize]) -> Result<Vec<Span>> {
+    pub fn chat_spans(&self, text: &str, literal: &[usize]) -> Result<Vec<Span>> {
         let mut spans = Vec::new();
         self.each_token(text, literal, &mut |span| spans.push(span))?;
         let Some(trained) = &self.trained else { return Ok(spans) };
@@ -114,7 +114,7 @@ impl Tokenizer {
     }
 
     /// Gives each token to `take`, in order, in memory that does not grow with the text.
-    pub(crate) fn each_token(
+    pub fn each_token(
         &self,
         text: &str,
         literal: &[usize],
@@ -204,7 +204,7 @@ impl Tokenizer {
     }
 
     /// Whether a text becomes these ids: as a plain prompt, or as a chat whose messages may spell special tokens.
-    pub(crate) fn spells(&self, text: &str, ids: &[u32]) -> Result<bool> {
+    pub fn spells(&self, text: &str, ids: &[u32]) -> Result<bool> {
         if self.encode(text)? == ids || self.encode_framed(text)? == ids {
             return Ok(true);
         }
@@ -222,7 +222,7 @@ impl Tokenizer {
     }
 
     /// Special tokens give no text, and bytes that are not UTF-8 give U+FFFD.
-    pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
         let Some(trained) = &self.trained else {
             let bytes: Vec<u8> = ids.iter().map(|&id| id as u8).collect();
             return Ok(String::from_utf8_lossy(&bytes).into());

@@ -94,7 +94,7 @@ mod tests {
     use isobit_ops::host::Random;
     use serde_json::{Value, json};
 
-    use crate::text::{Tokenizer, byte_level, split_words};
+    use crate::tokenizer::{Tokenizer, byte_level, split_words};
 
     /// BPE over an alphabet, with every merge of two letters and of two such pairs.
     fn bpe(alphabet: &str) -> Value {

@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 
 use isobit_core::{Error, Result};
+use isobit_formats::ConfigMap;
+use isobit_formats::folder::{self, Folder};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::{Tokenizer, files, guarded};
-use crate::config::Settings;
-use crate::folder::{self, Folder};
 
 /// New tokens get their ids in this order.
 const STANDARD_NAMES: [&str; 7] =
@@ -26,7 +26,7 @@ pub(super) enum Class {
 }
 
 impl Class {
-    fn of(settings: &Settings, model: &Settings) -> Result<Self> {
+    fn of(settings: &ConfigMap, model: &ConfigMap) -> Result<Self> {
         let name: Option<&str> = settings.get("tokenizer_class")?.or(model.get("tokenizer_class")?);
         let name = name.map(|name| name.trim_end_matches("Fast"));
         Ok(match (name, model.get("model_type")?) {
@@ -48,29 +48,16 @@ impl Class {
     }
 }
 
-/// Whether a document of a folder has any say. Newer files supersede some older ones.
-pub(crate) fn files_read(folder: &Folder) -> Result<impl Fn(&str) -> bool + use<>> {
-    let settings: Settings = folder.optional_json(folder::TOKENIZER_CONFIG)?;
-    let lists_added_tokens = settings.has("added_tokens_decoder");
-    let is_one_file = folder.has(folder::TOKENIZER);
-    Ok(move |file: &str| match file {
-        folder::SPECIAL_TOKENS | folder::ADDED_TOKENS => !lists_added_tokens,
-        folder::VOCAB | folder::MERGES => !is_one_file,
-        _ => true,
-    })
-}
-
 impl Tokenizer {
-    pub(crate) fn read(folder: &Folder) -> Result<Self> {
+    pub fn read(folder: &Folder) -> Result<Self> {
         let about = |error: Error| error.in_file(&folder.path(folder::TOKENIZER_CONFIG));
-        let is_read = files_read(folder)?;
         let mut settings: Map<String, Value> = folder.optional_json(folder::TOKENIZER_CONFIG)?;
         let mut older_tokens = BTreeMap::new();
-        if is_read(folder::SPECIAL_TOKENS) {
+        if !folder.is_superseded(folder::SPECIAL_TOKENS)? {
             settings.extend(folder.optional_json::<Map<_, _>>(folder::SPECIAL_TOKENS)?);
             older_tokens = folder.optional_json(folder::ADDED_TOKENS)?;
         }
-        let settings = Settings::new(settings);
+        let settings = ConfigMap(settings);
         let class = Class::of(&settings, &folder.json(folder::CONFIG)?).map_err(about)?;
         let trained = files::read(folder, class)?;
         let is_framed = folder.has(folder::TOKENIZER);
@@ -80,7 +67,7 @@ impl Tokenizer {
     fn amended(
         mut trained: tokenizers::Tokenizer,
         class: Class,
-        settings: &Settings,
+        settings: &ConfigMap,
         older_tokens: BTreeMap<String, u32>,
         is_framed: bool,
     ) -> Result<Self> {
@@ -120,7 +107,7 @@ fn parse<T: DeserializeOwned>(step: &Value) -> Result<T> {
 fn set_splitting(
     tokenizer: &mut tokenizers::Tokenizer,
     class: Class,
-    settings: &Settings,
+    settings: &ConfigMap,
 ) -> Result<bool> {
     let steps = |tokenizer: &tokenizers::Tokenizer| {
         json!([tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer()])
@@ -182,7 +169,7 @@ fn token(value: &Value, is_special: bool) -> Option<AddedToken> {
 fn named_tokens(
     tokenizer: &tokenizers::Tokenizer,
     class: Class,
-    settings: &Settings,
+    settings: &ConfigMap,
 ) -> Result<Vec<(String, AddedToken)>> {
     let mut values = Map::new();
     for &(name, spelling) in class.default_tokens() {
@@ -207,7 +194,7 @@ fn named_tokens(
 /// Adds the tokens that the settings list or name. Gives whether any was new, or had other flags.
 fn add_tokens(
     tokenizer: &mut tokenizers::Tokenizer,
-    settings: &Settings,
+    settings: &ConfigMap,
     named: &[(String, AddedToken)],
     older_tokens: BTreeMap<String, u32>,
 ) -> Result<bool> {

@@ -12,7 +12,7 @@ use isobit_core::{Error, Result};
 const PRIVATE_USE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
 #[derive(Default)]
-pub(crate) struct Specials {
+pub struct Specials {
     spellings: BTreeMap<u32, String>,
     searcher: Option<AhoCorasick>,
     /// The first and the last character of each.
@@ -28,7 +28,7 @@ impl Specials {
         Ok(Self { spellings, searcher: Some(searcher), edges })
     }
 
-    pub(crate) fn has(&self, id: u32) -> bool {
+    pub fn has(&self, id: u32) -> bool {
         self.spellings.contains_key(&id)
     }
 
@@ -46,7 +46,7 @@ impl Specials {
     }
 
     /// The spellings that a tokenizer would take: from the left, the longest each time.
-    pub(crate) fn find(&self, text: &str) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub fn find(&self, text: &str) -> impl Iterator<Item = Range<usize>> + use<> {
         let mut end = 0;
         self.overlapping(text).into_iter().filter(move |spelling| {
             let is_next = spelling.start >= end;

@@ -6,7 +6,7 @@ use super::Tokenizer;
 
 /// Text for tokens as they come. A character that spans tokens is held back until it is whole.
 #[derive(Clone)]
-pub(crate) struct TextStream {
+pub struct TextStream {
     /// Tokens whose text is out, then those held back. The first are context: some tokenizers drop a
     /// space at the start of a text.
     window: Vec<u32>,
@@ -14,7 +14,7 @@ pub(crate) struct TextStream {
 }
 
 impl TextStream {
-    pub(crate) fn after(tokenizer: &Tokenizer, prompt: &[u32]) -> Self {
+    pub fn after(tokenizer: &Tokenizer, prompt: &[u32]) -> Self {
         // A character takes up to four tokens. Starting inside one would spoil, for some tokenizers, every byte
         // token that follows.
         let last = |tokens: usize| &prompt[prompt.len().saturating_sub(tokens)..];
@@ -28,7 +28,7 @@ impl TextStream {
     }
 
     /// The text that is ready after `token`. With `last`, nothing is held back.
-    pub(crate) fn push(
+    pub fn push(
         &mut self,
         tokenizer: &Tokenizer,
         token: Option<u32>,

@@ -11,11 +11,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use isobit_formats::folder;
 use tempfile::TempDir;
 
 use self::stand_in::{COMMIT, Files, Response, Server, model};
 use super::*;
-use crate::folder;
 
 const ID: &str = "owner/model";
 const QUICK: Backoff = Backoff { first_wait: Duration::from_millis(1), ..Backoff::STANDARD };
@@ -52,7 +52,7 @@ impl User {
 
     fn hub(&self) -> Hub {
         assert!(self.variables.contains_key("HF_ENDPOINT"), "tests use only a stand-in");
-        Hub { environment: self.environment(), backoff: QUICK }
+        Hub { environment: self.environment(), backoff: QUICK, check_config }
     }
 
     fn fetch(&self, revision: &str) -> Result<Located> {
@@ -87,6 +87,10 @@ impl User {
             put(&self.cached(&format!(".no_exist/{COMMIT}/{file}")), "");
         }
     }
+}
+
+fn check_config(folder: &folder::Folder) -> Result<()> {
+    folder.json::<isobit_formats::ConfigMap>(folder::CONFIG)?.expect("model_type", "llama".into())
 }
 
 fn put(path: &Path, bytes: impl AsRef<[u8]>) {

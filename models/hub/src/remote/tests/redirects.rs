@@ -1,8 +1,9 @@
 //! Mirrors, storage on other origins, and where the token goes.
 
+use isobit_formats::folder::{CHAT_TEMPLATE, WEIGHTS};
+
 use super::*;
-use crate::folder::{CHAT_TEMPLATE, WEIGHTS};
-use crate::hub::url::Url;
+use crate::remote::url::Url;
 
 fn tokens(server: &Server) -> Vec<Option<String>> {
     let requests = server.requests().into_iter();

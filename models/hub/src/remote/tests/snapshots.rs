@@ -1,12 +1,12 @@
 //! Which files are fetched, and when a cached model counts as whole.
 
-use serde_json::json;
-
-use super::*;
-use crate::folder::{
+use isobit_formats::folder::{
     ADAPTER_CONFIG, ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, MERGES, SPECIAL_TOKENS,
     TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCAB, WEIGHTS, WEIGHTS_INDEX,
 };
+use serde_json::json;
+
+use super::*;
 
 const BARE_MINIMUM: [&str; 3] = [CONFIG, TOKENIZER, WEIGHTS];
 const ALL: [&str; 5] = [CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, WEIGHTS];

@@ -5,10 +5,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
+use isobit_formats::folder;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
-use crate::folder;
-use crate::hub::download::hex;
+use crate::remote::download::hex;
 
 pub(super) const COMMIT: &str = "cccccccccccccccccccccccccccccccccccccccc";
 

@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use isobit_formats::folder::{CHAT_TEMPLATE, CONFIG, WEIGHTS};
+
 use super::*;
-use crate::folder::{CHAT_TEMPLATE, CONFIG, WEIGHTS};
 
 fn blobs(user: &User) -> Vec<Vec<u8>> {
     let entries = user.cached("blobs").read_dir().unwrap();

@@ -1,7 +1,7 @@
 //! The standard variables.
 
 use super::*;
-use crate::hub::url::Url;
+use crate::remote::url::Url;
 
 fn token(user: &User) -> Option<String> {
     Some(user.environment().token().unwrap()?.header.to_str().unwrap().into())

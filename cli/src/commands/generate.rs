@@ -1,0 +1,245 @@
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use isobit::energy::Recording;
+use isobit::internal::files::output::expect_distinct;
+use isobit::internal::files::text::{MAX_PROMPT_BYTES, read_text};
+use isobit::models::{Model, RawJson, Receipt, Request, Response, ResponseOptions, Stop};
+use isobit::{Device, Error, Result};
+
+use crate::metering::MeterArgs;
+use crate::options::ModelArgs;
+use crate::output;
+
+/// Stream a model's answer to a prompt
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  isobit generate \"Why is the sky blue?\" --temperature 0.7 --top-p 0.9 --seed 1\n  \
+isobit generate --prompts prompts.jsonl --model model.gguf"
+)]
+pub(crate) struct Generate {
+    #[command(flatten)]
+    request: RequestArgs,
+    /// Answer each line of a JSON Lines file with a line of JSON, as they come; - is standard input
+    #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prompt", "receipt"])]
+    prompts: Option<PathBuf>,
+    /// How many of those are decoded at a time; this changes no bit
+    #[arg(long, value_name = "N", default_value_t = 8, conflicts_with = "prompt")]
+    batch: usize,
+    /// Write a receipt that `isobit verify` can recompute
+    #[arg(long, value_name = "F", conflicts_with = "no_hash")]
+    receipt: Option<PathBuf>,
+    /// Do not hash the logits
+    #[arg(long)]
+    no_hash: bool,
+    /// Print one JSON object at the end instead of streaming text
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    meter: MeterArgs,
+}
+
+#[derive(clap::Args)]
+struct RequestArgs {
+    /// What to say to the model, or - to read that from standard input
+    #[arg(required_unless_present = "prompts")]
+    prompt: Option<String>,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'; `now` sets its date
+    #[arg(long, value_name = "JSON")]
+    chat_template_kwargs: Option<RawJson>,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// Stop after this many tokens [default: 256]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Also stop at these token ids, separated by commas
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    stop_tokens: Option<Vec<u32>>,
+    /// 0 is greedy [default: 0, or 1 with --top-k or --top-p]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Draw from the K likeliest tokens only; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw from the fewest tokens whose probabilities reach P
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// The seed of the draws [default: 0]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl RequestArgs {
+    fn request(&self) -> Result<Request> {
+        let mut request = Request::default();
+        request.prompt = self.prompt.clone();
+        if self.prompt.as_deref() == Some("-") {
+            let text = read_text(std::io::stdin(), MAX_PROMPT_BYTES as u64);
+            request.prompt = Some(text.map_err(|error| error.about("standard input"))?);
+        }
+        request.chat_template_kwargs = self.chat_template_kwargs.clone();
+        request.raw = Some(self.raw);
+        request.max_tokens = self.max_tokens;
+        request.stop_tokens = self.stop_tokens.clone();
+        request.temperature = self.temperature;
+        request.top_k = self.top_k;
+        request.top_p = self.top_p;
+        request.seed = self.seed;
+        Ok(request)
+    }
+}
+
+impl Generate {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        expect_distinct(&[
+            ("--model", Some(&self.model.source.model)),
+            ("--prompts", self.prompts.as_deref()),
+            ("--receipt", self.receipt.as_deref()),
+            ("--trace", self.meter.trace_path()),
+        ])?;
+        let request = self.request.request()?;
+        match &self.prompts {
+            Some(path) => self.answer_lines(path, &request)?,
+            None => self.answer(&request)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn load(&self) -> Result<Model> {
+        self.model.load_metered(&self.meter, self.receipt.is_some())
+    }
+
+    fn options(&self) -> ResponseOptions {
+        ResponseOptions::new().hash(!self.no_hash).energy(self.meter.is_on())
+    }
+
+    fn answer(&self, request: &Request) -> Result<()> {
+        request.check()?;
+        let receipt_file = self.receipt.as_deref().map(Receipt::output_file).transpose()?;
+        let model = self.load()?;
+        let mut conversation = model.conversation();
+        let mut stream = conversation.respond(request, self.options())?;
+        if let Some(note) = &stream.prompt().note {
+            output::note(format_args!("note: {note}"));
+        }
+
+        let trace = self.meter.trace(model.device())?;
+        // A receipt or a timeline is still wanted when the reader of the text has gone.
+        let must_finish = receipt_file.is_some() || trace.is_some();
+        if !self.json {
+            for token in &mut stream {
+                let is_read = output::print(token?.text)?;
+                if !is_read && !must_finish {
+                    return Ok(());
+                }
+            }
+        }
+        let response = stream.finish()?;
+        let trace = trace.map(Recording::finish);
+        if let Some(file) = receipt_file {
+            let receipt = Receipt::of_generation(stream.completion(), Some(&stream.prompt().text))?;
+            receipt.write(file.path())?;
+        }
+
+        if self.json {
+            output::print_line(response.to_json())?;
+        } else {
+            output::print_line("")?;
+            print_summary(model.device(), &response);
+        }
+        self.meter.write_trace(trace)
+    }
+
+    fn answer_lines(&self, path: &Path, defaults: &Request) -> Result<()> {
+        let input: Box<dyn Read + Send> = if path == "-" {
+            Box::new(std::io::stdin())
+        } else {
+            Box::new(std::fs::File::open(path).map_err(|error| Error::file(path, error))?)
+        };
+        let model = self.load()?;
+        let trace = self.meter.trace(model.device())?;
+        let mut answers = model.respond_to_lines(input, defaults, self.batch, self.options())?;
+
+        let mut lines = 0;
+        let mut failures = 0;
+        let mut last_note = None;
+        for answer in &mut answers {
+            let answer = answer.map_err(|error| error.in_file(path))?;
+            lines += 1;
+            match &answer.result {
+                Ok(Response { note: Some(note), .. }) if last_note.as_ref() != Some(note) => {
+                    output::note(format_args!("note: {note}"));
+                    last_note = Some(note.clone());
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    failures += 1;
+                    output::note(format_args!(
+                        "error: {}: line {}: {error}",
+                        path.display(),
+                        answer.line
+                    ));
+                }
+            }
+            let is_read = output::print(format_args!("{}\n", answer.to_json()))?;
+            if !is_read && trace.is_none() {
+                return Ok(());
+            }
+        }
+        if lines == 0 {
+            return Err(Error::io(path, "has no prompts"));
+        }
+
+        output::note(format_args!(
+            "{}: wrote {} tokens in all at {:.1} tokens/s",
+            model.device(),
+            answers.tokens(),
+            answers.tokens_per_second()
+        ));
+        if let Some(energy) = answers.into_energy() {
+            output::note(format_args!("energy, prompts included: {energy}"));
+        }
+        self.meter.write_trace(trace.map(Recording::finish))?;
+        if failures > 0 {
+            let problem = format!("{failures} of {lines} lines got an error and no answer");
+            return Err(Error::io(path, problem));
+        }
+        Ok(())
+    }
+}
+
+fn print_summary(device: &Device, response: &Response) {
+    let Some(timings) = &response.timings else { return };
+    let speed =
+        |rate: Option<f64>| rate.map_or(String::new(), |rate| format!(" at {rate:.1} tokens/s"));
+    let remark = match response.stop {
+        Some(Stop::MaxTokens) => "; stopped by --max-tokens",
+        Some(Stop::ContextFull) => "; the context is full",
+        _ => "",
+    };
+    output::note(format_args!(
+        "\n{device}: read {}{}, wrote {}{}{remark}",
+        response.prompt_tokens.len(),
+        speed(timings.prefill_tok_s),
+        response.tokens.len(),
+        speed(timings.decode_tok_s)
+    ));
+    if let Some(energy) = &timings.energy
+        && let Some(prefill) = &energy.prefill
+    {
+        output::note(match &energy.decode {
+            None => format!("energy: read at {prefill}"),
+            Some(decode) if decode.each.source() == prefill.each.source() => {
+                format!("energy: read at {} a token, wrote at {decode}", prefill.each)
+            }
+            Some(decode) => format!("energy: read at {prefill}\nenergy: wrote at {decode}"),
+        });
+    }
+    if let Some(hash) = response.hash {
+        output::note(format_args!("hash {hash}"));
+    }
+}

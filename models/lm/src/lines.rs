@@ -1,0 +1,269 @@
+//! Answering JSON Lines: requests are read as they come, decoded in a batch, and answered in their order.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io::Read;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::time::Instant;
+
+use isobit_core::{Error, ErrorKind, Result};
+use isobit_energy::MeanEnergy;
+use isobit_formats::text::Lines;
+use isobit_runtime::{Detail, Recording};
+use serde::{Deserialize, Serialize};
+
+use crate::{Batch, Model, RawJson, Request, Response, ResponseOptions, Stop};
+
+/// The most lines that wait for an earlier line's answer. Past this, reading pauses.
+const MAX_PENDING: usize = 4096;
+const READ_AHEAD_LINES: usize = 8;
+
+/// The answer to one line.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LineResponse {
+    /// The line's number, from 1.
+    pub line: usize,
+    /// The request's `id`, which is kept even if the rest of the line is wrong.
+    pub id: Option<RawJson>,
+    /// The response, or why this line has none.
+    pub result: Result<Response>,
+}
+
+impl LineResponse {
+    /// One line of JSON: the response, or the `id`, the `error` and the `line`.
+    pub fn to_json(&self) -> String {
+        #[derive(Serialize)]
+        struct Failure<'a> {
+            #[serde(skip_serializing_if = "Option::is_none")]
+            id: &'a Option<RawJson>,
+            error: String,
+            line: usize,
+        }
+        match &self.result {
+            Ok(response) => response.to_json(),
+            Err(error) => {
+                let failure = Failure { id: &self.id, error: error.to_string(), line: self.line };
+                // Strings and numbers cannot fail.
+                serde_json::to_string(&failure).unwrap_or_default()
+            }
+        }
+    }
+}
+
+/// An iterator over the answers to JSON Lines, in their order. Blank lines are skipped.
+///
+/// A bad line spoils only its own [answer](LineResponse::result). An `Err` means that the input could not be read any
+/// further, and comes after the answers to all the lines before it.
+pub struct LineResponses {
+    model: Model,
+    defaults: Request,
+    options: ResponseOptions,
+    /// `None` once the input has ended.
+    input: Option<Receiver<Result<InputLine>>>,
+    input_error: Option<Error>,
+    batch: Batch,
+    width: usize,
+    pending: VecDeque<PendingLine>,
+    /// The numbers in the batch of the prompts that have not ended.
+    running: BTreeSet<usize>,
+    start: Instant,
+    recording: Option<Recording>,
+    tokens: usize,
+}
+
+struct InputLine {
+    number: usize,
+    /// An error if the line is not text.
+    text: Result<String>,
+}
+
+/// A line that has been read and not yet answered.
+struct PendingLine {
+    line: usize,
+    id: Option<RawJson>,
+    note: Option<String>,
+    /// The prompt's number in the batch, or why it is not there.
+    number: Result<usize>,
+}
+
+impl Model {
+    /// Answers each line of `input`, which [`Request::from_json`] reads, decoding up to `width` at a time.
+    ///
+    /// A line takes the settings that it leaves out from `defaults`. The input is read on a thread of its own, so waiting
+    /// for a line holds up no answer.
+    pub fn respond_to_lines(
+        &self,
+        input: impl Read + Send + 'static,
+        defaults: &Request,
+        width: usize,
+        options: ResponseOptions,
+    ) -> Result<LineResponses> {
+        let batch = self.batch(width)?;
+        let recording = options.energy.then(|| self.device().record(Detail::Totals)).transpose()?;
+        Ok(LineResponses {
+            model: self.clone(),
+            defaults: defaults.clone(),
+            options,
+            input: Some(spawn_reader(input)?),
+            input_error: None,
+            batch,
+            width,
+            pending: VecDeque::new(),
+            running: BTreeSet::new(),
+            start: Instant::now(),
+            recording,
+            tokens: 0,
+        })
+    }
+}
+
+fn spawn_reader(input: impl Read + Send + 'static) -> Result<Receiver<Result<InputLine>>> {
+    let (sender, receiver) = mpsc::sync_channel(READ_AHEAD_LINES);
+    let read = move || {
+        let mut lines = Lines::new(input);
+        for number in 1.. {
+            let line = match lines.read() {
+                Ok(None) => break,
+                Ok(Some(Ok(text))) if text.trim().is_empty() => continue,
+                Ok(Some(text)) => Ok(InputLine { number, text }),
+                Err(error) => Err(error.about(format_args!("line {number}"))),
+            };
+            let is_last = line.is_err();
+            if sender.send(line).is_err() || is_last {
+                break;
+            }
+        }
+    };
+    std::thread::Builder::new().spawn(read).map_err(|error| {
+        Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")).with_source(error)
+    })?;
+    Ok(receiver)
+}
+
+impl LineResponses {
+    /// The tokens generated in all the answers so far.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// Those tokens over the time since the start, with prefill and any waiting for input included.
+    pub fn tokens_per_second(&self) -> f64 {
+        self.tokens as f64 / self.start.elapsed().as_secs_f64()
+    }
+
+    /// Ends the metering, and gives the energy a generated token, with prefill included.
+    pub fn into_energy(self) -> Option<MeanEnergy> {
+        MeanEnergy::new(self.recording?.finish().energy, self.tokens, "token")
+    }
+
+    /// Admits a line if there is one and room for it. It waits for input only when there is nothing else to do.
+    fn admit_line(&mut self) -> bool {
+        let has_room = self.running.len() < self.width && self.pending.len() < MAX_PENDING;
+        let Some(input) = self.input.as_ref().filter(|_| has_room) else { return false };
+        let received = if self.pending.is_empty() {
+            input.recv().map_err(TryRecvError::from)
+        } else {
+            input.try_recv()
+        };
+        match received {
+            Ok(Ok(line)) => self.add(line),
+            Ok(Err(error)) => self.input_error = Some(error),
+            Err(TryRecvError::Disconnected) => self.input = None,
+            Err(TryRecvError::Empty) => return false,
+        }
+        true
+    }
+
+    fn add(&mut self, line: InputLine) {
+        let id = line.text.as_deref().ok().and_then(read_id);
+        let mut note = None;
+        let number = line.text.and_then(|text| {
+            let request = Request::from_json(&text)?.with_defaults(&self.defaults)?;
+            let prompt = request.encode(&self.model)?;
+            note = prompt.note;
+            self.batch.add(&prompt.tokens, &request.options().hash(self.options.hash))
+        });
+        if let Ok(number) = number
+            && !self.has_ended(number)
+        {
+            self.running.insert(number);
+        }
+        self.pending.push_back(PendingLine { line: line.number, id, note, number });
+    }
+
+    /// Takes one token from the batch.
+    fn advance(&mut self) {
+        let Some((number, token)) = self.batch.next() else { return };
+        if let Err(error) = token {
+            self.batch.remove(number);
+            if let Some(failed) = self.pending.iter_mut().find(|line| line.number == Ok(number)) {
+                failed.number = Err(error);
+            }
+        }
+        if self.has_ended(number) {
+            self.running.remove(&number);
+        }
+    }
+
+    /// A prompt that failed has not ended until the batch has given its error.
+    fn has_ended(&self, number: usize) -> bool {
+        match self.batch.completion(number) {
+            Some(completion) => completion.stop().is_some_and(|stop| stop != Stop::Failed),
+            None => true,
+        }
+    }
+
+    /// The answer to the oldest line, if it is ready.
+    fn take_answer(&mut self) -> Option<LineResponse> {
+        let is_running =
+            |line: &PendingLine| line.number.as_ref().is_ok_and(|n| self.running.contains(n));
+        let PendingLine { line, id, note, number } =
+            self.pending.pop_front_if(|line| !is_running(line))?;
+        let result = match number {
+            Ok(number) => {
+                let completion = self.batch.remove(number)?;
+                self.tokens += completion.tokens().len();
+                Ok(Response::new(&completion, id.clone(), note))
+            }
+            Err(error) => Err(error),
+        };
+        Some(LineResponse { line, id, result })
+    }
+}
+
+/// The `id` of a line, read on its own so that a line with a wrong field still has it.
+fn read_id(line: &str) -> Option<RawJson> {
+    #[derive(Deserialize)]
+    struct WithId {
+        id: Option<RawJson>,
+    }
+    // Serde would also take an array for a struct.
+    if !line.trim_start().starts_with('{') {
+        return None;
+    }
+    serde_json::from_str::<WithId>(line).ok()?.id
+}
+
+impl Iterator for LineResponses {
+    type Item = Result<LineResponse>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            if let Some(answer) = self.take_answer() {
+                return Some(Ok(answer));
+            }
+            if self.input.is_none() && self.pending.is_empty() {
+                return self.input_error.take().map(Err);
+            }
+            if !self.admit_line() {
+                self.advance();
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for LineResponses {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "LineResponses({} lines pending)", self.pending.len())
+    }
+}

@@ -1,0 +1,142 @@
+//! Finding and reading a model's files.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use isobit_core::float::with_standard_mode;
+use isobit_core::{Hash, Result, ensure};
+use isobit_formats::folder::{self, Documents, Folder};
+use isobit_text::{Templates, Tokenizer};
+
+use crate::config::Config;
+use crate::network::Network;
+use crate::parameters::Parameters;
+use crate::weights::{SafetensorsWeights, Weights};
+use crate::{ModelOptions, gguf, random};
+
+/// A model's files, found but not yet read.
+pub(crate) struct Source {
+    pub(crate) folder: Folder,
+    pub(crate) weights: Box<dyn Weights>,
+    pub(crate) origin: Origin,
+    /// Stop tokens that the folder's configs do not declare.
+    pub(crate) extra_stops: Vec<u32>,
+    /// Whether each token is a byte, whatever the folder's tokenizer says.
+    pub(crate) has_byte_tokens: bool,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    /// The path or the hub id that the model was loaded by.
+    pub(crate) name: String,
+    /// For a hub model, its commit.
+    pub(crate) revision: Option<String>,
+}
+
+/// What is left of a [`Source`] once its weights have gone into a network.
+pub(crate) struct AssetSource {
+    folder: Folder,
+    config: Config,
+    origin: Origin,
+    extra_stops: Vec<u32>,
+    has_byte_tokens: bool,
+}
+
+/// All that a model's files hold besides the weights.
+pub(crate) struct Assets {
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) templates: Option<Templates>,
+    /// Stop tokens besides those that the configs declare.
+    pub(crate) stops: Vec<u32>,
+    pub(crate) documents: Documents,
+    /// The hash of each file that was read, other than the weights.
+    pub(crate) document_hashes: BTreeMap<String, Hash>,
+    pub(crate) origin: Origin,
+}
+
+impl Source {
+    pub(crate) fn new(folder: Folder, weights: impl Weights + 'static) -> Self {
+        Self {
+            folder,
+            weights: Box::new(weights),
+            origin: Origin::default(),
+            extra_stops: Vec::new(),
+            has_byte_tokens: false,
+        }
+    }
+
+    /// Finds what a name means: a seeded model, a GGUF file, a folder or a hub id.
+    pub(crate) fn open(model: &Path, options: &ModelOptions) -> Result<Self> {
+        let origin = Origin { name: model.to_string_lossy().into(), revision: None };
+        if let Some(size) = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX)) {
+            return Ok(Self { origin, ..random::source(size)? });
+        }
+        if model.exists() && !model.is_dir() {
+            return Ok(Self { origin, ..with_standard_mode(|| gguf::source(model))? });
+        }
+        let located = isobit_hub::locate(model, check_config, options.on_download.as_deref())?;
+        // A model that cannot run is refused for that, before its weights are looked for.
+        check_config(&located.folder)?;
+        let weights = SafetensorsWeights::open(&located.folder)?;
+        let origin = Origin { name: located.name, revision: located.commit };
+        Ok(Self { origin, ..Self::new(located.folder, weights) })
+    }
+
+    /// Reads the config. The assets are left for later, since a tokenizer takes long enough to be worth a thread.
+    pub(crate) fn into_network(
+        self,
+        options: &ModelOptions,
+        default_context: usize,
+    ) -> Result<(Network, AssetSource)> {
+        let Self { folder, mut weights, origin, extra_stops, has_byte_tokens } = self;
+        with_standard_mode(|| {
+            let mut config = Config::read(&folder)?;
+            if config.tie_embeddings && !weights.tie(config.architecture.embedding)? {
+                config.tie_embeddings = false;
+                config.misread = Some("used the embedding in place of the stored `lm_head.weight`");
+            }
+            let context = choose_context(&config, options, default_context)?;
+            let network = Network::new(config.clone(), Parameters::frozen(weights), context)?;
+            Ok((network, AssetSource { folder, config, origin, extra_stops, has_byte_tokens }))
+        })
+    }
+}
+
+impl AssetSource {
+    pub(crate) fn read(&self) -> Result<Arc<Assets>> {
+        let Self { folder, config, .. } = self;
+        with_standard_mode(|| {
+            let tokenizer =
+                if self.has_byte_tokens { Tokenizer::of_bytes() } else { Tokenizer::read(folder)? };
+            let templates = Templates::read(folder)?;
+            let mut stops = Vec::from_iter(tokenizer.end_token().or(config.default_stop));
+            stops.extend(&self.extra_stops);
+            let mut documents = folder.documents()?;
+            // A separate head is trained separately, so whatever is saved must not say that it is tied.
+            if !config.tie_embeddings && config.misread.is_some() {
+                let mut settings: serde_json::Value = folder.json(folder::CONFIG)?;
+                settings["tie_word_embeddings"] = false.into();
+                documents.insert(folder::CONFIG.into(), settings.to_string());
+            }
+            let document_hashes = folder.hashes()?;
+            let origin = self.origin.clone();
+            Ok(Arc::new(Assets { tokenizer, templates, stops, documents, document_hashes, origin }))
+        })
+    }
+}
+
+fn check_config(folder: &Folder) -> Result<()> {
+    with_standard_mode(|| Config::read(folder))?;
+    Ok(())
+}
+
+fn choose_context(config: &Config, options: &ModelOptions, default: usize) -> Result<usize> {
+    let limit = config.max_positions;
+    let context = options.context.unwrap_or(limit.min(options.context_up_to.unwrap_or(default)));
+    ensure!(
+        (1..=limit).contains(&context),
+        "the context must be from 1 to the model's {limit} tokens, not {context}"
+    );
+    Ok(context)
+}

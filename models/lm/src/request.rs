@@ -1,0 +1,227 @@
+//! A prompt and its settings, as a line of JSON or a command's flags give them.
+
+use std::str::FromStr;
+
+use isobit_core::{Error, Result, ensure};
+use isobit_ops::Sampling;
+use isobit_text::{Chat, Message, Prompt};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+
+use crate::{GenerateOptions, Model};
+
+const DEFAULT_MAX_TOKENS: usize = 256;
+
+/// One JSON value, kept as it was written. The order of keys and the digits of numbers can decide a prompt's tokens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct RawJson(Box<RawValue>);
+
+impl RawJson {
+    /// The JSON text.
+    pub fn as_str(&self) -> &str {
+        self.0.get()
+    }
+}
+
+impl FromStr for RawJson {
+    type Err = Error;
+
+    fn from_str(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(json_error)
+    }
+}
+
+impl PartialEq for RawJson {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+/// What to generate: a `prompt` or `messages`, and any settings. In JSON it is a line of `isobit generate --prompts`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Request {
+    /// Any value, which the response repeats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<RawJson>,
+    /// What the user says, or with `raw` a text to continue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
+    /// A list of messages, as [`Chat::from_messages`] takes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub messages: Option<RawJson>,
+    /// The tools that the model may call, as [`Chat::tools`] takes them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tools: Option<RawJson>,
+    /// Variables for the chat template, as [`Chat::chat_template_kwargs`] takes them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template_kwargs: Option<RawJson>,
+    /// Whether to continue `prompt` as plain text, without the chat template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub raw: Option<bool>,
+    /// The most tokens to generate. The default is 256.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
+    pub max_tokens: Option<usize>,
+    /// Ids that end the generation, besides the model's own.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "wholes")]
+    pub stop_tokens: Option<Vec<u32>>,
+    /// 0 is greedy. The default is 0, or 1 if `top_k` or `top_p` is given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f32>,
+    /// Draws from this many of the likeliest tokens. 0 keeps all.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
+    pub top_k: Option<usize>,
+    /// Draws from the fewest tokens whose probabilities reach this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_p: Option<f32>,
+    /// The seed of the draws. The default is 0.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
+    pub seed: Option<u64>,
+}
+
+impl Request {
+    /// A request with a prompt, and the default settings.
+    pub fn new(prompt: impl Into<String>) -> Self {
+        Self { prompt: Some(prompt.into()), ..Self::default() }
+    }
+
+    /// Reads a JSON object with these fields, or a JSON string that is the prompt. An unknown field is an error.
+    pub fn from_json(json: &str) -> Result<Self> {
+        match json.trim_start().chars().next() {
+            Some('{') => serde_json::from_str(json).map_err(json_error),
+            Some('"') => serde_json::from_str::<String>(json).map(Self::new).map_err(json_error),
+            Some('[') => Err(Error::invalid("is an array; put each prompt on a line of its own")),
+            _ => Err(Error::invalid(
+                r#"each line must be an object such as {"prompt": "Hello"}, or a quoted string"#,
+            )),
+        }
+    }
+
+    /// Takes each setting that is not given from `defaults`. Template variables are merged, name by name.
+    pub fn with_defaults(self, defaults: &Self) -> Result<Self> {
+        let mut variables = self.chat_template_kwargs;
+        if let Some(default_variables) = &defaults.chat_template_kwargs
+            && self.raw != Some(true)
+        {
+            variables = Some(match &variables {
+                Some(own) => {
+                    Chat::merge_kwargs(default_variables.as_str(), own.as_str())?.parse()?
+                }
+                None => default_variables.clone(),
+            });
+        }
+        let default_tools = defaults.tools.as_ref().filter(|_| self.raw != Some(true));
+        Ok(Self {
+            chat_template_kwargs: variables,
+            tools: self.tools.or_else(|| default_tools.cloned()),
+            raw: self.raw.or(defaults.raw),
+            max_tokens: self.max_tokens.or(defaults.max_tokens),
+            stop_tokens: self.stop_tokens.or_else(|| defaults.stop_tokens.clone()),
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            seed: self.seed.or(defaults.seed),
+            ..self
+        })
+    }
+
+    /// Finds what is wrong without a model.
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.prompt.is_some() != self.messages.is_some(),
+            "give either `prompt` or `messages`"
+        );
+        // An empty text may still encode to a start token.
+        ensure!(self.prompt.as_deref() != Some(""), "the prompt is empty");
+        if let Some(field) = self.template_field() {
+            ensure!(
+                self.raw != Some(true),
+                "`{field}` needs the chat template, so it cannot be raw"
+            );
+        }
+        self.sampling().check()
+    }
+
+    /// The settings of the generation.
+    pub fn options(&self) -> GenerateOptions {
+        GenerateOptions::new()
+            .max_tokens(self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS))
+            .sampling(self.sampling())
+            .seed(self.seed.unwrap_or(0))
+            .stop_tokens(self.stop_tokens.clone().unwrap_or_default())
+    }
+
+    /// The text that a model sees, and its ids. A model with no chat template continues `prompt` as plain text.
+    pub fn encode(&self, model: &Model) -> Result<Prompt> {
+        self.check()?;
+        if !model.has_chat_template()
+            && let Some(field) = self.template_field()
+        {
+            return Err(Error::unsupported(format!(
+                "the model has no chat template for `{field}`; give it plain text"
+            )));
+        }
+        let text = self.prompt.as_deref().unwrap_or_default();
+        if self.raw == Some(true) {
+            return Ok(Prompt::new(text.into(), model.encode(text)?, None));
+        }
+        if !model.has_chat_template() {
+            let note = "the model has no chat template, so the prompt is continued as plain text";
+            return Ok(Prompt::new(text.into(), model.encode(text)?, Some(note.into())));
+        }
+        let mut chat = match &self.messages {
+            Some(messages) => Chat::from_messages(messages.as_str())?,
+            None => Chat::new([Message::user(text)]),
+        };
+        if let Some(tools) = &self.tools {
+            chat = chat.tools(tools.as_str())?;
+        }
+        if let Some(variables) = &self.chat_template_kwargs {
+            chat = chat.chat_template_kwargs(variables.as_str())?;
+        }
+        model.prompt(&chat)
+    }
+
+    /// The name of a field that is given, and that only a chat template can use.
+    fn template_field(&self) -> Option<&'static str> {
+        let fields = [
+            ("messages", &self.messages),
+            ("tools", &self.tools),
+            ("chat_template_kwargs", &self.chat_template_kwargs),
+        ];
+        fields.into_iter().find(|(_, value)| value.is_some()).map(|(name, _)| name)
+    }
+
+    fn sampling(&self) -> Sampling {
+        let default_temperature =
+            if self.top_k.is_some() || self.top_p.is_some() { 1.0 } else { 0.0 };
+        Sampling::temperature(self.temperature.unwrap_or(default_temperature))
+            .top_k(self.top_k.unwrap_or(0))
+            .top_p(self.top_p.unwrap_or(1.0))
+    }
+}
+
+/// A request is usually one line of a file, whose own number the caller gives, so "line 1" would mislead.
+fn json_error(error: serde_json::Error) -> Error {
+    let message = error.to_string().replace(" line 1 column", " column");
+    Error::invalid(message).with_source(error)
+}
+
+/// pandas writes a column of counts as floats if any is missing. Past 2^53 a float may have lost digits.
+fn to_whole<T: TryFrom<u64>, E: serde::de::Error>(number: serde_json::Number) -> Result<T, E> {
+    let is_exact = |float: &f64| float.fract() == 0.0 && (0.0..(1u64 << 53) as f64).contains(float);
+    let whole = number.as_u64().or(number.as_f64().filter(is_exact).map(|float| float as u64));
+    let fitted = whole.and_then(|whole| whole.try_into().ok());
+    fitted.ok_or_else(|| E::custom(format!("{number} is not a whole number in range")))
+}
+
+fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(from: D) -> Result<Option<T>, D::Error> {
+    Option::deserialize(from)?.map(to_whole).transpose()
+}
+
+fn wholes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<u32>>, D::Error> {
+    let numbers = Option::<Vec<_>>::deserialize(from)?;
+    numbers.map(|numbers| numbers.into_iter().map(to_whole).collect()).transpose()
+}

@@ -1,0 +1,127 @@
+//! The sequences in a KV cache: which tokens each slot holds, and the steps that extend them.
+
+use isobit_core::{Result, Tensor};
+use isobit_runtime::Instance;
+
+use crate::completion::Sampled;
+use crate::decoder::{DecodeStep, KvCache, NewTokens};
+use crate::step::{self, Head};
+use crate::{Completion, Model, Token};
+
+/// The most tokens of a prompt in one step.
+pub(crate) const PREFILL_CHUNK: usize = 512;
+
+pub(crate) struct Sequences {
+    model: Model,
+    /// Made at the first step.
+    cache: Option<Box<dyn KvCache>>,
+    /// For each slot, the tokens whose keys and values are in the cache.
+    cached: Vec<Vec<u32>>,
+    /// The revision of the weights that filled the cache.
+    revision: u64,
+}
+
+impl Sequences {
+    pub(crate) fn new(model: &Model, slots: usize) -> Self {
+        Self {
+            model: model.clone(),
+            cache: None,
+            cached: vec![Vec::new(); slots],
+            revision: model.revision(),
+        }
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
+    }
+
+    pub(crate) fn cached(&self, slot: usize) -> &[u32] {
+        &self.cached[slot]
+    }
+
+    pub(crate) fn truncate(&mut self, slot: usize, tokens: usize) {
+        self.cached[slot].truncate(tokens);
+    }
+
+    /// Keeps the prefix that a slot shares with a prompt.
+    pub(crate) fn keep_prefix(&mut self, slot: usize, prompt: &[u32]) {
+        // The last token runs again even if it is cached, since its logits were not kept.
+        let reusable = &prompt[..prompt.len() - 1];
+        let shared = self.cached[slot].iter().zip(reusable).take_while(|(a, b)| a == b).count();
+        self.truncate(slot, shared);
+    }
+
+    /// Empties every slot if the weights have changed since the cache was filled.
+    pub(crate) fn invalidate_if_stale(&mut self) {
+        let revision = self.model.revision();
+        if self.revision != revision {
+            self.revision = revision;
+            self.cached.iter_mut().for_each(Vec::clear);
+        }
+    }
+
+    /// Computes the next token of a completion, after prefilling whatever its slot lacks. `None` if it has ended.
+    pub(crate) fn advance(
+        &mut self,
+        slot: usize,
+        completion: &mut Completion,
+    ) -> Result<Option<Token>> {
+        self.invalidate_if_stale();
+        while !completion.has_ended() {
+            let pending = &completion.sequence()[self.cached[slot].len()..];
+            if pending.len() > PREFILL_CHUNK {
+                self.step(&[(slot, &pending[..PREFILL_CHUNK])], Head::None, None)?;
+                continue;
+            }
+            let sampled = self.sample(&[(slot, completion)])?[0];
+            return completion.push(sampled, self.model.context()).map(Some);
+        }
+        Ok(None)
+    }
+
+    /// Samples a token for each completion in one step. Their slots must all lack the same number of tokens.
+    pub(crate) fn sample(&mut self, completions: &[(usize, &Completion)]) -> Result<Vec<Sampled>> {
+        let mut pending = Vec::new();
+        let mut samplings = Vec::new();
+        let mut keys = Vec::new();
+        let mut wants_hashes = false;
+        for &(slot, completion) in completions {
+            let sequence = completion.sequence();
+            pending.push((slot, &sequence[self.cached[slot].len()..]));
+            samplings.push(completion.options().sampling);
+            keys.push(completion.random_key(sequence.len()));
+            wants_hashes |= completion.options().hash;
+        }
+        let instance =
+            self.step(&pending, Head::Sample(samplings), Some(step::key_input(&keys)?))?;
+        Sampled::read_all(instance, wants_hashes)
+    }
+
+    /// Runs tokens after the cached ones of each slot, and gives the instance that holds the outputs of `head`.
+    pub(crate) fn step(
+        &mut self,
+        pending: &[(usize, &[u32])],
+        head: Head,
+        head_input: Option<(&'static str, Tensor)>,
+    ) -> Result<&Instance> {
+        let cache = match &mut self.cache {
+            Some(cache) => cache,
+            none => none.insert(self.model.decoder().new_cache(&self.model)?),
+        };
+        let sequences: Vec<NewTokens<'_>> = pending
+            .iter()
+            .map(|&(slot, tokens)| NewTokens { slot, start: self.cached[slot].len(), tokens })
+            .collect();
+        let step = DecodeStep { sequences: &sequences, head, head_input };
+        let instance = cache.step(&self.model, &step).inspect_err(|_| {
+            for &(slot, _) in pending {
+                self.cached[slot].clear();
+            }
+        })?;
+        self.model.expect_revision(self.revision)?;
+        for &(slot, tokens) in pending {
+            self.cached[slot].extend(tokens);
+        }
+        Ok(instance)
+    }
+}
