@@ -134,7 +134,7 @@ impl Model {
     /// The ids of a plain text, with the start token if the tokenizer adds one. A special token that the text
     /// spells becomes that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenizer().encode_framed(text)
+        self.tokenizer().encode_with_affixes(text)
     }
 
     /// The text of ids, without special tokens.

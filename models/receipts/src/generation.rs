@@ -49,7 +49,7 @@ impl GenerationRecord {
             .ok_or_else(|| Error::invalid("a receipt needs a generation that is hashed"))?;
         if let Some(text) = prompt {
             ensure!(
-                model.tokenizer().spells(text, completion.prompt())?,
+                model.tokenizer().can_encode_to(text, completion.prompt())?,
                 "the text is not that of the generation's prompt"
             );
         }
@@ -146,10 +146,12 @@ impl GenerationRecord {
             self.replay_steps(&mut completion)?.unwrap_or_else(|| self.compare_ending(&completion));
         let is_intact = self.hash_input() == self.input_hash;
         if let Some(text) = &self.prompt
-            && !model.tokenizer().spells(text, &self.prompt_tokens)?
+            && !model.tokenizer().can_encode_to(text, &self.prompt_tokens)?
         {
             let mut detail = String::from("the prompt's text and its ids do not match");
-            if is_intact && model.tokenizer().is_amended && matches!(verdict, Verdict::Holds { .. })
+            if is_intact
+                && model.tokenizer().is_changed_by_config()
+                && matches!(verdict, Verdict::Holds { .. })
             {
                 detail += ", though every step follows from the ids. If the receipt is from the first release, that \
                            misread the tokenizer: it passed over the settings in `tokenizer_config.json`";

@@ -11,4 +11,4 @@ pub mod gguf;
 mod tokenizer;
 
 pub use chat::{Chat, Ending, KNOWN_FIELDS, Message, Prompt, Rendered, Renderer, Templates};
-pub use tokenizer::{Specials, TextStream, Tokenizer};
+pub use tokenizer::{Affixes, SpecialTokens, TextStream, Tokenizer};

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use isobit_core::Result;
 use isobit_lm::Model;
+use isobit_text::Affixes;
 
 use crate::record::Record;
 use crate::replies;
@@ -116,19 +117,19 @@ impl<'a> Builder<'a> {
             Record::Chat(_, scored) if !scored.contains(&true) => {}
             Record::Chat(chat, scored) => {
                 replies::find(self.model, chat, scored, &mut |whole, replies| {
-                    self.push_chat(&whole.text, &whole.literal, replies)
+                    self.push_chat(&whole.text, &whole.escaped, replies)
                 })?
             }
         }
         Ok(std::mem::take(&mut self.added))
     }
 
-    /// A text in the tokenizer's frame, of which every token that reaches past byte `from` is scored.
+    /// A text between the tokenizer's affixes, of which every token that reaches past byte `from` is scored.
     fn push_plain(&mut self, text: &str, from: usize) -> Result<()> {
         let tokenizer = self.model.tokenizer();
-        let [before, after] = &tokenizer.frame;
+        let Affixes { prefix: before, suffix: after } = tokenizer.affixes();
         before.iter().for_each(|&id| self.corpus.push(id, from == 0));
-        tokenizer.each_token(text, &[], &mut |(id, span)| {
+        tokenizer.for_each_token(text, &mut |(id, span)| {
             self.corpus.push(id, from == 0 || span.end > from)
         })?;
         after.iter().for_each(|&id| self.corpus.push(id, true));
@@ -152,9 +153,9 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn push_chat(&mut self, text: &str, literal: &[usize], replies: &[Range<usize>]) -> Result<()> {
+    fn push_chat(&mut self, text: &str, escaped: &[usize], replies: &[Range<usize>]) -> Result<()> {
         let start = self.corpus.tokens.len();
-        let spans = self.model.tokenizer().chat_spans(text, literal)?;
+        let spans = self.model.tokenizer().encode_chat(text, escaped)?;
         let mut rest = replies;
         for (id, span) in &spans {
             while rest.first().is_some_and(|reply| reply.end <= span.start) {
@@ -174,7 +175,7 @@ impl<'a> Builder<'a> {
             self.check_seam(text, reply.start)?;
             self.check_seam(text, reply.end)?;
         }
-        if !literal.is_empty() {
+        if !escaped.is_empty() {
             self.added.misread = Some("took text in a message for a special token");
         }
         self.close(start, true)
@@ -190,10 +191,11 @@ impl<'a> Builder<'a> {
         // A closing tag such as `</think>` or `</tool_call>` may end a reply, but a turn can go on after it.
         let tokenizer = self.model.tokenizer();
         let is_templates = |tag: &str| {
-            !tag.starts_with("</") && self.model.templates().is_ok_and(|all| all.spell(tag))
+            !tag.starts_with("</") && self.model.templates().is_ok_and(|all| all.contain(tag))
         };
         let is_end = |&&id: &&u32| {
-            tokenizer.specials.has(id) || tokenizer.added(id).is_some_and(is_templates)
+            tokenizer.special_tokens().contains(id)
+                || tokenizer.added_token(id).is_some_and(is_templates)
         };
         match reply.last().filter(is_end) {
             Some(&end) => self.corpus.turn_ends.push(end),

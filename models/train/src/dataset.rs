@@ -72,7 +72,7 @@ impl Dataset {
                 findings = add_records(&mut builder, model, &text).map_err(about)?
             }
         }
-        if model.tokenizer().is_amended {
+        if model.tokenizer().is_changed_by_config() {
             findings.misread = Some("passed over the settings in `tokenizer_config.json`".into());
         }
         let corpus = builder.corpus;

@@ -9,7 +9,7 @@ use isobit_core::{Error, Result};
 use isobit_formats::json::Json;
 use isobit_lm::Model;
 use isobit_text::Chat;
-use isobit_text::Specials;
+use isobit_text::SpecialTokens;
 use isobit_text::{Ending, Rendered, Renderer};
 
 /// A rendered chat, and the bytes of each reply that is scored.
@@ -23,7 +23,7 @@ pub(crate) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<
     let renderer = Renderer::new(model.templates()?, model.tokenizer(), chat, Ending::Closed)?;
     let matters = |place: usize| scored[place] || chat.messages[place].role != "assistant";
     renderer.refuse_unprinted_text(&matters, Ending::Closed)?;
-    let finder = Finder { renderer, specials: &model.tokenizer().specials, scored };
+    let finder = Finder { renderer, specials: model.tokenizer().special_tokens(), scored };
     let turns: Vec<usize> =
         (0..scored.len()).filter(|&turn| chat.messages[turn].role == "assistant").collect();
     if finder.renderer.has_generation_blocks()? {
@@ -39,7 +39,7 @@ pub(crate) fn find(model: &Model, chat: &Chat, scored: &[bool], take: &mut Take<
 
 struct Finder<'a> {
     renderer: Renderer<'a>,
-    specials: &'a Specials,
+    specials: &'a SpecialTokens,
     scored: &'a [bool],
 }
 
@@ -156,10 +156,10 @@ impl Finder<'_> {
                     ))
                 })?;
                 start = prompt.text.len();
-                let literal =
-                    whole.literal.iter().filter(|&&at| at >= reply).map(|at| at - reply + start);
+                let escaped =
+                    whole.escaped.iter().filter(|&&at| at >= reply).map(|at| at - reply + start);
                 whole = Rendered {
-                    literal: prompt.literal.into_iter().chain(literal).collect(),
+                    escaped: prompt.escaped.into_iter().chain(escaped).collect(),
                     text: prompt.text + &whole.text[reply..],
                     generated: Vec::new(),
                 };

@@ -8,13 +8,13 @@ use std::ops::Range;
 
 use isobit_core::Result;
 
-use crate::tokenizer::{Specials, StandIns};
+use crate::tokenizer::{SpecialTokens, StandIns};
 
 /// What a template printed.
 pub struct Rendered {
     pub text: String,
     /// Where it spells a special token that is not the template's own.
-    pub literal: Vec<usize>,
+    pub escaped: Vec<usize>,
     /// What its `generation` blocks printed, if they were marked.
     pub generated: Vec<Range<usize>>,
 }
@@ -24,7 +24,7 @@ pub(super) type Rewrite<'a> = dyn Fn(&str, bool) -> String + 'a;
 
 /// `strings` are all that the user gave, each with whether it is in an assistant's turn.
 pub(super) fn render(
-    specials: &Specials,
+    specials: &SpecialTokens,
     stand_ins: &StandIns,
     source: &str,
     strings: &[(&str, bool)],
@@ -84,7 +84,7 @@ pub(super) fn render(
 }
 
 /// Each word that has a bracket at both ends, and none inside.
-fn tags<'a>(specials: &'a Specials, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+fn tags<'a>(specials: &'a SpecialTokens, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
     let brackets = || text.char_indices().filter(|&(_, c)| specials.is_bracket(c));
     let pairs = brackets().zip(brackets().skip(1));
     pairs.filter_map(move |((start, open), (last, close))| {
@@ -94,7 +94,7 @@ fn tags<'a>(specials: &'a Specials, text: &'a str) -> impl Iterator<Item = Range
     })
 }
 
-fn reveal(specials: &Specials, stand_ins: &StandIns, output: &str) -> Rendered {
+fn reveal(specials: &SpecialTokens, stand_ins: &StandIns, output: &str) -> Rendered {
     let [open, close] = stand_ins.brackets;
     let mut text = String::with_capacity(output.len());
     let mut marked = Vec::new();
@@ -113,5 +113,5 @@ fn reveal(specials: &Specials, stand_ins: &StandIns, output: &str) -> Rendered {
             text.push(c);
         }
     }
-    Rendered { literal: specials.touching(&text, &marked), text, generated }
+    Rendered { escaped: specials.touching(&text, &marked), text, generated }
 }

@@ -48,8 +48,8 @@ impl Prompt {
 impl Templates {
     /// The prompt that the fitting template makes of a chat.
     pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt> {
-        let (Rendered { text, literal, .. }, note) = self.rendered(tokenizer, chat)?;
-        let spans = tokenizer.chat_spans(&text, &literal)?;
+        let (Rendered { text, escaped, .. }, note) = self.rendered(tokenizer, chat)?;
+        let spans = tokenizer.encode_chat(&text, &escaped)?;
         let tokens = spans.into_iter().map(|(id, _)| id).collect();
         Ok(Prompt { text, tokens, note })
     }

@@ -53,7 +53,7 @@ impl Templates {
     }
 
     /// Whether any of them has this text, if only inside a longer word.
-    pub fn spell(&self, text: &str) -> bool {
+    pub fn contain(&self, text: &str) -> bool {
         self.default.iter().chain(&self.tool_use).any(|template| template.source.contains(text))
     }
 

@@ -22,7 +22,7 @@ use isobit_core::{Error, Result, ensure};
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 pub(crate) use self::files::{byte_level, split_words};
-pub use self::special::Specials;
+pub use self::special::SpecialTokens;
 pub(crate) use self::special::StandIns;
 pub use self::stream::TextStream;
 
@@ -30,16 +30,22 @@ pub use self::stream::TextStream;
 pub(crate) type Span = (u32, Range<usize>);
 
 #[derive(Default)]
+pub struct Affixes {
+    pub prefix: Vec<u32>,
+    pub suffix: Vec<u32>,
+}
+
+#[derive(Default)]
 pub struct Tokenizer {
     /// Without one, a token is a byte, and ids past 255 print as their lowest byte.
     trained: Option<tokenizers::Tokenizer>,
     /// The ids that go before a plain text, such as a start token, and those that go after it.
-    pub frame: [Vec<u32>; 2],
-    pub specials: Specials,
+    affixes: Affixes,
+    pub(crate) specials: SpecialTokens,
     /// `bos_token` and the like.
     pub(crate) named: BTreeMap<String, String>,
     /// Whether the folder's other files make it differ from `tokenizer.json` alone.
-    pub is_amended: bool,
+    is_amended: bool,
 }
 
 impl Tokenizer {
@@ -53,18 +59,37 @@ impl Tokenizer {
         let text = Encoding::from_tokens(vec![Token::new(TEXT, "x".into(), (0, 1))], 0);
         let framed = guarded(|| trained.post_process(text, None, true))?;
         let mut sides = framed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec);
-        let frame = [sides.next().unwrap_or_default(), sides.next().unwrap_or_default()];
+        let affixes = Affixes {
+            prefix: sides.next().unwrap_or_default(),
+            suffix: sides.next().unwrap_or_default(),
+        };
         let added = trained.get_added_vocabulary().get_added_tokens_decoder().iter();
         let specials = added
             .filter(|(_, token)| token.special || controls.contains(&token.content))
             .map(|(&id, token)| (id, token.content.clone()));
-        let specials = Specials::new(specials.collect())?;
-        Ok(Self { trained: Some(trained), frame, specials, ..Self::default() })
+        let specials = SpecialTokens::new(specials.collect())?;
+        Ok(Self { trained: Some(trained), affixes, specials, ..Self::default() })
     }
 
     #[cfg(test)]
     pub fn from_json(file: &serde_json::Value) -> Self {
         Self::new(serde_json::from_str(&file.to_string()).unwrap(), &[]).unwrap()
+    }
+
+    pub fn affixes(&self) -> &Affixes {
+        &self.affixes
+    }
+
+    pub fn special_tokens(&self) -> &SpecialTokens {
+        &self.specials
+    }
+
+    pub fn is_changed_by_config(&self) -> bool {
+        self.is_amended
+    }
+
+    pub fn for_each_token(&self, text: &str, take: &mut dyn FnMut(Span)) -> Result<()> {
+        self.each_token(text, &[], take)
     }
 
     /// The id of `eos_token`.
@@ -73,14 +98,14 @@ impl Tokenizer {
     }
 
     /// How an added token is spelt, whether or not it is special.
-    pub fn added(&self, id: u32) -> Option<&str> {
+    pub fn added_token(&self, id: u32) -> Option<&str> {
         let added = self.trained.as_ref()?.get_added_vocabulary().get_added_tokens_decoder();
         Some(&added.get(&id)?.content)
     }
 
-    /// The ids of a text in its [frame](Self::frame).
-    pub fn encode_framed(&self, text: &str) -> Result<Vec<u32>> {
-        Ok([&self.frame[0][..], &self.encode(text)?, &self.frame[1]].concat())
+    /// The ids of a text in its [affixes](Self::affixes).
+    pub fn encode_with_affixes(&self, text: &str) -> Result<Vec<u32>> {
+        Ok([&self.affixes.prefix[..], &self.encode(text)?, &self.affixes.suffix].concat())
     }
 
     /// The ids of a text in which every special token that is spelt is meant.
@@ -88,20 +113,20 @@ impl Tokenizer {
         self.encode_with(text, &[])
     }
 
-    /// A special token that is spelt at one of the ascending offsets in `literal` stays text.
-    fn encode_with(&self, text: &str, literal: &[usize]) -> Result<Vec<u32>> {
+    /// A special token that is spelt at one of the ascending offsets in `escaped` stays text.
+    fn encode_with(&self, text: &str, escaped: &[usize]) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
-        self.each_token(text, literal, &mut |(id, _)| ids.push(id))?;
+        self.each_token(text, escaped, &mut |(id, _)| ids.push(id))?;
         Ok(ids)
     }
 
     /// The tokens of a rendered chat. A special one that a normaliser made of other letters is an error.
-    pub fn chat_spans(&self, text: &str, literal: &[usize]) -> Result<Vec<Span>> {
+    pub fn encode_chat(&self, text: &str, escaped: &[usize]) -> Result<Vec<Span>> {
         let mut spans = Vec::new();
-        self.each_token(text, literal, &mut |span| spans.push(span))?;
+        self.each_token(text, escaped, &mut |span| spans.push(span))?;
         let Some(trained) = &self.trained else { return Ok(spans) };
         let added = trained.get_added_vocabulary().get_added_tokens_decoder();
-        for (id, span) in spans.iter().filter(|(id, _)| self.specials.has(*id)) {
+        for (id, span) in spans.iter().filter(|(id, _)| self.specials.contains(*id)) {
             let Some((token, source)) = added.get(id).zip(text.get(span.clone())) else { continue };
             let is_unknown = self.named.get("unk_token") == Some(&token.content);
             ensure!(
@@ -114,19 +139,14 @@ impl Tokenizer {
     }
 
     /// Gives each token to `take`, in order, in memory that does not grow with the text.
-    pub fn each_token(
-        &self,
-        text: &str,
-        literal: &[usize],
-        take: &mut dyn FnMut(Span),
-    ) -> Result<()> {
+    fn each_token(&self, text: &str, escaped: &[usize], take: &mut dyn FnMut(Span)) -> Result<()> {
         let Some(trained) = &self.trained else {
             text.bytes().enumerate().for_each(|(at, byte)| take((byte.into(), at..at + 1)));
             return Ok(());
         };
         pieces::each_token(text, take, &|piece| {
-            let first = literal.partition_point(|&at| at < piece.start);
-            let within = literal[first..].iter().take_while(|&&at| at < piece.end);
+            let first = escaped.partition_point(|&at| at < piece.start);
+            let within = escaped[first..].iter().take_while(|&&at| at < piece.end);
             let within: Vec<usize> = within.map(|at| at - piece.start).collect();
             self.spans(trained, &text[piece], &within)
         })
@@ -137,18 +157,18 @@ impl Tokenizer {
         &self,
         trained: &tokenizers::Tokenizer,
         text: &str,
-        literal: &[usize],
+        escaped: &[usize],
     ) -> Result<Vec<Span>> {
         // A special token is hidden from the search for added tokens by a stand-in for its first character.
         let mut stand_ins = StandIns::default();
-        if !literal.is_empty() {
+        if !escaped.is_empty() {
             stand_ins = self.specials.stand_ins(&[text])?;
         }
-        let hidden = stand_ins.hide(text, literal.iter().copied());
+        let hidden = stand_ins.hide(text, escaped.iter().copied());
         let encoding = guarded(|| {
             let added = trained.get_added_vocabulary();
             let mut words = added.extract_and_normalize(trained.get_normalizer(), &hidden);
-            if !literal.is_empty() {
+            if !escaped.is_empty() {
                 words.normalize(|part| {
                     part.map(|c| stand_ins.meaning(c).unwrap_or(c));
                     Ok(())
@@ -159,7 +179,7 @@ impl Tokenizer {
             }
             words.tokenize(|word| {
                 let tokens = trained.get_model().tokenize(word.get())?;
-                if literal.is_empty() {
+                if escaped.is_empty() {
                     Ok(tokens)
                 } else {
                     self.respell(trained, word.get(), tokens)
@@ -190,7 +210,7 @@ impl Tokenizer {
         let mut plain = Vec::new();
         for token in tokens {
             let (start, end) = token.offsets;
-            if !self.specials.has(token.id) || word.get(start..end) != Some(&token.value) {
+            if !self.specials.contains(token.id) || word.get(start..end) != Some(&token.value) {
                 plain.push(token);
                 continue;
             }
@@ -204,20 +224,20 @@ impl Tokenizer {
     }
 
     /// Whether a text becomes these ids: as a plain prompt, or as a chat whose messages may spell special tokens.
-    pub fn spells(&self, text: &str, ids: &[u32]) -> Result<bool> {
-        if self.encode(text)? == ids || self.encode_framed(text)? == ids {
+    pub fn can_encode_to(&self, text: &str, ids: &[u32]) -> Result<bool> {
+        if self.encode(text)? == ids || self.encode_with_affixes(text)? == ids {
             return Ok(true);
         }
         // The ids say which of the special tokens that the text spells were meant, in the order of the text.
         let mut are_meant = Vec::new();
-        for run in ids.split(|&id| self.specials.has(id)) {
+        for run in ids.split(|&id| self.specials.contains(id)) {
             are_meant.extend(self.specials.find(&self.decode(run)?).map(|_| false));
             are_meant.push(true);
         }
         let spellings = self.specials.find(text).zip(are_meant);
-        let literal =
+        let escaped =
             spellings.filter(|(_, is_meant)| !is_meant).map(|(spelling, _)| spelling.start);
-        Ok(self.encode_with(text, &self.specials.touching(text, &literal.collect::<Vec<_>>()))?
+        Ok(self.encode_with(text, &self.specials.touching(text, &escaped.collect::<Vec<_>>()))?
             == ids)
     }
 

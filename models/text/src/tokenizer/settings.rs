@@ -92,7 +92,8 @@ impl Tokenizer {
         let mut tokenizer = Self::new(trained, &controls)?;
         // The post-processor of `tokenizer.json` overrules the two flags.
         if !is_framed {
-            tokenizer.frame = frame;
+            let [prefix, suffix] = frame;
+            tokenizer.affixes = super::Affixes { prefix, suffix };
         }
         let is_amended = is_resplit || has_new_tokens || splits_specials;
         Ok(Self { named, is_amended, ..tokenizer })

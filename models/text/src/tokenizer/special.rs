@@ -12,14 +12,14 @@ use isobit_core::{Error, Result};
 const PRIVATE_USE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
 #[derive(Default)]
-pub struct Specials {
+pub struct SpecialTokens {
     spellings: BTreeMap<u32, String>,
     searcher: Option<AhoCorasick>,
     /// The first and the last character of each.
     edges: BTreeSet<char>,
 }
 
-impl Specials {
+impl SpecialTokens {
     pub(super) fn new(spellings: BTreeMap<u32, String>) -> Result<Self> {
         let searcher = AhoCorasick::new(spellings.values())
             .map_err(|error| Error::invalid(format!("the special tokens: {error}")))?;
@@ -28,7 +28,7 @@ impl Specials {
         Ok(Self { spellings, searcher: Some(searcher), edges })
     }
 
-    pub fn has(&self, id: u32) -> bool {
+    pub fn contains(&self, id: u32) -> bool {
         self.spellings.contains_key(&id)
     }
 
