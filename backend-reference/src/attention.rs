@@ -1,4 +1,4 @@
-//! Rule 5: attention, one query at a time.
+//! Rule 5 (attention), one query at a time.
 //!
 //! Hidden keys follow the visible ones and count as zeros, and trailing zeros change no dot product or
 //! sum. So they are never read.

@@ -1,4 +1,4 @@
-//! Rule 3: the dot product.
+//! Rule 3 (dot product): matmul and the dot product.
 
 use isobit_core::{Error, Result, float, register_kernel};
 use isobit_ops::DOT_CHUNK;

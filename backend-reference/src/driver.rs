@@ -5,7 +5,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use isobit_core::{
     Backend, Binding, Buffer, Call, DType, DeviceInfo, DeviceOptions, Driver, Error, Executable,
-    Hardware, Kernel, Launch, Lowering, Result, RunContext, Site, Usage, float, register_backend,
+    Hardware, Kernel, Launch, Lowering, Result, RunContext, Site, Storage, Usage, float,
+    register_backend,
 };
 use parking_lot::RwLock;
 
@@ -67,15 +68,16 @@ impl<'a> Operands<'a> {
         self.call.inputs()[index].dtype()
     }
 
-    /// Rule 2: reads the elements of a float input as f32.
+    /// Reads the elements of a float input as f32, by rule 2 (storage types).
     pub(crate) fn widened(&self, index: usize) -> impl Fn(usize) -> f32 + use<'a> {
         let dtype = self.dtype(index);
-        let (bytes, (size, len)) = (self.inputs[index], (dtype.size(), dtype.block_len()));
-        move |i| match dtype {
-            DType::F32 => f32::from_le_bytes(bytes.as_chunks().0[i]),
-            DType::F16 => float::widen_f16(u16::from_le_bytes(bytes.as_chunks().0[i])),
-            DType::BF16 => float::widen_bf16(u16::from_le_bytes(bytes.as_chunks().0[i])),
-            _ => isobit_core::blocks::element(dtype, &bytes[i / len * size..], i % len),
+        let bytes = self.inputs[index];
+        move |i| match dtype.storage() {
+            Storage::F32 => f32::from_le_bytes(bytes.as_chunks().0[i]),
+            Storage::F16 => float::widen_f16(u16::from_le_bytes(bytes.as_chunks().0[i])),
+            Storage::BF16 => float::widen_bf16(u16::from_le_bytes(bytes.as_chunks().0[i])),
+            Storage::Block(format) => format.element_of_tensor(bytes, i),
+            Storage::I32 | Storage::Bool => unreachable!("{dtype} is not a float type"),
         }
     }
 }
@@ -106,7 +108,7 @@ impl Driver for Reference {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Steps(launches)))
+        Ok(Box::new(ReferenceExecutable(launches)))
     }
 }
 
@@ -135,9 +137,9 @@ impl Buffer for Memory {
     }
 }
 
-struct Steps(Vec<Launch>);
+struct ReferenceExecutable(Vec<Launch>);
 
-impl Executable for Steps {
+impl Executable for ReferenceExecutable {
     unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
         self.0
             .iter()

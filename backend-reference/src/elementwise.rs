@@ -1,7 +1,7 @@
 //! Rules 1 and 2: arithmetic, bits, comparisons and casts. A bool is a byte, 0 or 1.
 
 use bytemuck::Pod;
-use isobit_core::{DType, Result, float, register_kernel};
+use isobit_core::{DType, Error, Result, Storage, float, register_kernel};
 use isobit_ops::shape::IndexMap;
 
 use crate::dot::fma;
@@ -53,15 +53,20 @@ fn select<T: Pod>(condition: u8, a: T, b: T) -> T {
 }
 
 fn cast(o: &mut Operands<'_>) -> Result<()> {
-    match (o.dtype(0), o.call.outputs()[0].dtype()) {
-        (DType::I32, _) => unary(o, |x: i32| x as f32),
+    use Storage::{BF16, Block, Bool, F16, F32, I32};
+
+    match (o.dtype(0).storage(), o.call.outputs()[0].dtype().storage()) {
+        (I32, F32) => unary(o, |x: i32| x as f32),
         // Rust's `as` truncates, saturates, and gives 0 for NaN.
-        (_, DType::I32) => unary(o, |x: f32| x as i32),
-        (_, DType::F16) => unary(o, float::narrow_f16),
-        (_, DType::BF16) => unary(o, float::narrow_bf16),
-        _ => {
+        (F32, I32) => unary(o, |x: f32| x as i32),
+        (F32, F16) => unary(o, float::narrow_f16),
+        (F32, BF16) => unary(o, float::narrow_bf16),
+        (F16 | BF16, F32) => {
             let widened = o.widened(0);
             o.fill(widened)
+        }
+        (F32 | F16 | BF16 | I32 | Bool | Block(_), F32 | F16 | BF16 | I32 | Bool | Block(_)) => {
+            Err(Error::unsupported(format!("the builder should have rewritten {}", o.call)))
         }
     }
 }

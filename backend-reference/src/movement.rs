@@ -1,6 +1,6 @@
 //! The ops that only move elements.
 
-use isobit_core::{Result, register_kernel};
+use isobit_core::{Error, Result, Storage, register_kernel};
 use isobit_ops::shape::{self, IndexMap, SliceRange};
 
 use crate::driver::{Operands, Primitive};
@@ -14,10 +14,11 @@ fn rearrange(operands: &mut Operands<'_>, source: impl Fn(usize) -> usize) -> Re
         let x = operands.input::<T>(0);
         operands.fill(|i| x[source(i)])
     }
-    match operands.dtype(0).size() {
-        1 => by::<u8>(operands, source),
-        2 => by::<u16>(operands, source),
-        _ => by::<u32>(operands, source),
+    match operands.dtype(0).storage() {
+        Storage::Bool => by::<u8>(operands, source),
+        Storage::F16 | Storage::BF16 => by::<u16>(operands, source),
+        Storage::F32 | Storage::I32 => by::<u32>(operands, source),
+        Storage::Block(_) => Err(Error::unsupported("the elements of a block cannot be moved")),
     }
 }
 

@@ -68,10 +68,10 @@ impl Example {
     fn with_aliases(mut self) -> Self {
         for input in 0..self.inputs.len() {
             let ty = self.inputs[input].ty();
-            let is_twin = |&earlier: &usize| {
+            let can_alias = |&earlier: &usize| {
                 self.inputs[earlier].ty() == ty && ty.dtype().widened() == DType::F32
             };
-            if let Some(earlier) = (0..input).find(is_twin) {
+            if let Some(earlier) = (0..input).find(can_alias) {
                 self.inputs[input] = self.inputs[earlier].clone();
                 self.aliases.push((input, earlier));
                 self.batch = None;
@@ -122,7 +122,7 @@ pub(crate) fn sole_call<'a>(graph: &'a Graph, op: &str) -> Option<&'a Call> {
 /// Which kinds of data a set of sizes is tried with.
 #[derive(Clone, Copy, PartialEq)]
 enum Coverage {
-    /// One kind, which turns with the seed. Every kind when thorough.
+    /// One kind, which the seed chooses. Every kind when thorough.
     One,
     Every,
     /// Sparse and ordinary data.

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use isobit_core::{DType, Element, Result, Tensor, TensorType};
+use isobit_core::{BlockFormat, DType, Element, Result, Storage, Tensor, TensorType};
 use isobit_ops::host::Random;
 
 /// A kind of data. Each aims at one kind of fault.
@@ -90,35 +90,44 @@ impl Draw {
     /// A tensor of any type, with the kind of data being tried.
     pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let row = shape.last().copied().unwrap_or(1);
-        match dtype {
-            DType::I32 => self.fill(shape, Self::int),
-            DType::Bool => self.fill(shape, |draw| draw.below(2) == 1),
-            _ if dtype.is_block() && self.data != Data::Bits => self.blocks(dtype, shape),
-            _ if self.data == Data::Bits => {
-                Tensor::filled_by(TensorType::new(dtype, shape)?, |bytes| {
-                    bytes.chunks_mut(4).for_each(|part| {
-                        part.copy_from_slice(&self.random.word().to_le_bytes()[..part.len()])
-                    });
-                    Ok(())
-                })
+        match dtype.storage() {
+            Storage::I32 => self.fill(shape, Self::int),
+            Storage::Bool => self.fill(shape, |draw| draw.below(2) == 1),
+            Storage::F32 | Storage::F16 | Storage::BF16 | Storage::Block(_)
+                if self.data == Data::Bits =>
+            {
+                self.random_bytes(TensorType::new(dtype, shape)?)
             }
+            Storage::Block(format) => self.blocks(format, shape),
             // The subnormals of f16 are not those of f32.
-            DType::F16 if self.data == Data::Tiny => {
+            Storage::F16 if self.data == Data::Tiny => {
                 self.fill(shape, |draw| draw.random.uniform() / 8192.0)?.to_dtype(dtype)
             }
-            _ => self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype),
+            Storage::F32 | Storage::F16 | Storage::BF16 => {
+                self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype)
+            }
         }
     }
 
-    /// Any numbers, under scales of the kind of data being tried.
-    fn blocks(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let (ty, places) = (TensorType::new(dtype, shape)?, isobit_core::blocks::scales(dtype));
-        let scales = self.tensor(DType::F16, &[ty.len() / dtype.block_len(), places.len()])?;
+    fn random_bytes(&mut self, ty: TensorType) -> Result<Tensor> {
+        Tensor::filled_by(ty, |bytes| {
+            for part in bytes.chunks_mut(4) {
+                part.copy_from_slice(&self.random.word().to_le_bytes()[..part.len()]);
+            }
+            Ok(())
+        })
+    }
+
+    /// Blocks of random quants, with scales of the kind of data being tried.
+    fn blocks(&mut self, format: BlockFormat, shape: &[usize]) -> Result<Tensor> {
+        let ty = TensorType::new(format.dtype(), shape)?;
+        let offsets = format.scale_offsets();
+        let scales = self.tensor(DType::F16, &[ty.len() / format.block_len(), offsets.len()])?;
         Tensor::filled_by(ty, |bytes| {
             bytes.fill_with(|| self.random.word() as u8);
             for (i, scale) in scales.bytes().chunks(2).enumerate() {
-                bytes[i / places.len() * dtype.size() + places[i % places.len()]..][..2]
-                    .copy_from_slice(scale);
+                let start = i / offsets.len() * format.block_bytes() + offsets[i % offsets.len()];
+                bytes[start..][..2].copy_from_slice(scale);
             }
             Ok(())
         })

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use isobit_core::{DType, Error, FloatFormat, Graph, Result, Rounding, ensure};
+use isobit_core::{DType, Error, FloatFormat, Graph, Result, ensure};
 use isobit_ops::Ops;
+use isobit_ops::bound::Rounding;
 use isobit_runtime::Device;
 
 use crate::oracle::function;

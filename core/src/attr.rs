@@ -9,7 +9,7 @@ use crate::{DType, Error, Hasher, Result, ensure};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Attr {
-    /// A switch.
+    /// A boolean.
     Bool(bool),
     /// An integer.
     Int(i64),
@@ -17,7 +17,7 @@ pub enum Attr {
     Float(f32),
     /// A list of integers, such as a shape.
     Ints(Vec<i64>),
-    /// A word. Given for an attribute of another kind, it is parsed.
+    /// A word. Text that is given for an attribute of another kind is parsed as that kind.
     Text(String),
 }
 
@@ -46,7 +46,7 @@ pub struct AttrSpec {
 }
 
 impl AttrSpec {
-    /// An attribute with no default. Reading it when it was not given is an error.
+    /// An attribute with no default. Reading the attribute is an error if the caller gave no value.
     pub const fn new(name: &'static str, kind: AttrKind) -> Self {
         Self { name, kind, default: None }
     }
@@ -62,6 +62,7 @@ impl AttrSpec {
         self.name
     }
 
+    /// Converts a value to this attribute's kind.
     fn coerce(&self, value: &Attr) -> Result<Attr> {
         let coerced = match (self.kind, value) {
             (AttrKind::Bool, Attr::Bool(_))
@@ -89,7 +90,10 @@ impl AttrSpec {
 impl fmt::Display for AttrSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)?;
-        self.default.map_or(Ok(()), |default| write!(f, "={default}"))
+        if let Some(default) = self.default {
+            write!(f, "={default}")?;
+        }
+        Ok(())
     }
 }
 
@@ -185,22 +189,23 @@ impl Attrs {
         Self::default()
     }
 
-    /// Adds or replaces one.
+    /// Adds or replaces an attribute.
     #[must_use]
     pub fn with(mut self, name: &str, value: impl Into<Attr>) -> Self {
         self.0.insert(name.into(), value.into());
         self
     }
 
-    /// Whether one is present.
+    /// Whether an attribute is present.
     pub fn has(&self, name: &str) -> bool {
         self.0.contains_key(name)
     }
 
-    /// Reads one.
+    /// Reads an attribute. It is an error if the attribute is absent or does not fit `T`.
     pub fn get<'a, T: FromAttr<'a>>(&'a self, name: &str) -> Result<T> {
-        let attr =
-            self.0.get(name).ok_or_else(|| Error::invalid(format!("`{name}` is required")))?;
+        let Some(attr) = self.0.get(name) else {
+            return Err(Error::invalid(format!("`{name}` is required")));
+        };
         T::from_attr(attr).ok_or_else(|| Error::invalid(format!("`{name}` cannot be {attr}")))
     }
 
@@ -219,13 +224,15 @@ impl Attrs {
         }
         let mut resolved = BTreeMap::new();
         for spec in specs {
-            if let Some(value) = self.0.get(spec.name).cloned().or(spec.default.map(Attr::from)) {
+            let given = self.0.get(spec.name).cloned();
+            if let Some(value) = given.or(spec.default.map(Attr::from)) {
                 resolved.insert(spec.name.into(), spec.coerce(&value)?);
             }
         }
         Ok(Attrs(resolved))
     }
 
+    /// Adds the attributes to a graph's hash.
     pub(crate) fn write_to(&self, hasher: &mut Hasher) {
         hasher.number(self.0.len() as u64);
         for (name, value) in self.iter() {

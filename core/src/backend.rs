@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Driver, EnergyCounter, Error, Hardware, Kernel, Result, ensure};
+use crate::{Driver, EnergyCounter, Error, Hardware, Kernel, Result};
 
 /// A family of devices that share kernels.
 pub trait Backend: Send + Sync {
@@ -21,7 +21,7 @@ pub trait Backend: Send + Sync {
         Vec::new()
     }
 
-    /// Opens a device. One that this machine lacks is an [`ErrorKind::Unavailable`] error.
+    /// Opens a device. A device that this machine lacks is an [`ErrorKind::Unavailable`] error.
     ///
     /// The calling thread is in the standard floating-point mode, so threads that it starts are too.
     ///
@@ -33,7 +33,7 @@ pub trait Backend: Send + Sync {
         Err(Error::unsupported("it generates no code to export"))
     }
 
-    /// Kernels that are registered with the backend. This suits those that are made at run time.
+    /// Kernels that are registered with the backend. This suits kernels that are made at run time.
     fn kernels(&self) -> Vec<&'static dyn Kernel> {
         Vec::new()
     }
@@ -45,7 +45,7 @@ impl fmt::Debug for dyn Backend {
     }
 }
 
-/// Named settings for opening a device. A backend refuses those that it does not know.
+/// Named settings for opening a device. A backend refuses any setting that it does not know.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceOptions(BTreeMap<String, String>);
 
@@ -63,7 +63,7 @@ impl DeviceOptions {
         self
     }
 
-    /// One setting.
+    /// The value of a setting, if it was given.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
@@ -75,19 +75,15 @@ impl DeviceOptions {
 
     /// An error if any setting is not among `known`.
     pub fn expect_only(&self, known: &[&str]) -> Result<()> {
-        for name in self.0.keys() {
-            let others = if known.is_empty() {
-                "it has none".into()
-            } else {
-                format!("it has {}", known.join(", "))
-            };
-            ensure!(known.contains(&name.as_str()), "there is no option `{name}`; {others}");
-        }
-        Ok(())
+        let Some(name) = self.0.keys().find(|name| !known.contains(&name.as_str())) else {
+            return Ok(());
+        };
+        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        Err(Error::invalid(format!("there is no option `{name}`; it has {known}")))
     }
 }
 
-/// What an open device is.
+/// A description of an open device, and of how to meter its energy.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
     description: String,
@@ -107,24 +103,24 @@ impl DeviceInfo {
         }
     }
 
-    /// Says what runs its launches, which decides the meter that is read for it.
+    /// Names the hardware that runs the device's launches, which decides the energy meter that is read.
     #[must_use]
     pub fn on(self, hardware: Hardware) -> Self {
         Self { hardware, ..self }
     }
 
-    /// Gives it a meter of its own. The host's is added to that, unless the hardware is the CPU.
+    /// Gives the device an energy counter of its own. The host's energy is added, unless the hardware is the CPU.
     #[must_use]
     pub fn with_energy_counter(self, counter: Arc<dyn EnergyCounter>) -> Self {
         Self { counter: Some(counter), ..self }
     }
 
-    /// What runs its launches.
+    /// The hardware that runs the device's launches.
     pub fn hardware(&self) -> &Hardware {
         &self.hardware
     }
 
-    /// Its own meter, if it has one.
+    /// The device's own energy counter, if it has one.
     pub fn energy_counter(&self) -> Option<&Arc<dyn EnergyCounter>> {
         self.counter.as_ref()
     }
@@ -136,12 +132,12 @@ impl DeviceInfo {
         self
     }
 
-    /// The lines that were added.
+    /// The lines that [`Self::with_detail`] added.
     pub fn details(&self) -> &[String] {
         &self.details
     }
 
-    /// The description.
+    /// The device in a few words.
     pub fn description(&self) -> &str {
         &self.description
     }

@@ -2,13 +2,15 @@
 
 use crate::{Call, Node, Value};
 
-/// One node on the way back from a loss. See [`Op::gradient`](crate::Op::gradient).
+/// One node's part in the backward pass: its operands, its outputs' gradients, and the gradients that it gives.
+///
+/// See [`Op::gradient`](crate::Op::gradient).
 #[derive(Debug)]
 pub struct Backward {
     node: Node,
     upstream: Vec<Value>,
     wanted: Vec<bool>,
-    /// `None` once the op has said that it has no formula.
+    /// Each input's number and gradient, or `None` if the op has no gradient formula of its own.
     given: Option<Vec<(usize, Value)>>,
 }
 
@@ -28,28 +30,30 @@ impl Backward {
         self.node.inputs()
     }
 
-    /// The values that it computed.
+    /// The values that the node computed.
     pub fn outputs(&self) -> &[Value] {
         self.node.outputs()
     }
 
-    /// The gradient of the loss for each output, in f32. It is zeros where the loss does not depend on one.
+    /// The gradient of the loss for each output, in f32. An output that the loss does not depend on has zeros.
     pub fn upstream(&self) -> &[Value] {
         &self.upstream
     }
 
-    /// Whether an input's gradient is needed. Building one that is not does no harm.
+    /// Whether an input's gradient is needed. Giving a gradient that is not needed does no harm.
     pub fn wants(&self, input: usize) -> bool {
         self.wanted.get(input) == Some(&true)
     }
 
-    /// Gives an input its gradient. If that has a shape that the input broadcasts to, it is summed down.
+    /// Gives an input its gradient. If the input was broadcast, the gradient may have the broadcast shape, and
+    /// autograd sums it down to the input's.
     pub fn give(&mut self, input: usize, gradient: Value) {
         if self.wants(input) {
             self.given.get_or_insert_default().push((input, gradient));
         }
     }
 
+    /// Tells autograd to differentiate the op's decomposition instead.
     pub(crate) fn decline(&mut self) {
         self.given = None;
     }

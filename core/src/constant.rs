@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::{Hash, Result, Tensor, TensorType, ensure};
 
-/// A tensor that never changes. Graphs that hold clones of it share one copy on a device.
+/// A tensor that never changes. Graphs that hold clones of one constant share one copy on a device.
 #[derive(Clone)]
 pub struct Constant(Arc<Inner>);
 
@@ -30,7 +30,7 @@ impl Constant {
         &self.0.ty
     }
 
-    /// The elements.
+    /// Loads the elements. A lazy constant calls its loader each time.
     pub fn load(&self) -> Result<Tensor> {
         let tensor = crate::float::with_standard_mode(&self.0.load)?;
         ensure!(tensor.ty() == self.ty(), "a constant of {} loaded as {}", self.ty(), tensor.ty());
@@ -46,7 +46,7 @@ impl Constant {
         Ok(*self.0.hash.get_or_init(|| hash))
     }
 
-    /// Equal for clones, and never reused within a process.
+    /// An identity that is equal for clones, and never reused within a process. Devices cache packed weights by it.
     #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.0.id

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 
 use crate::{Call, TensorType};
 
-/// The least work that a call needs, whichever kernel does it. Rates and energy estimates come from it.
+/// The least work that a call needs, whichever kernel runs. Throughput figures and energy estimates are based on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Cost {
@@ -16,19 +16,20 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// This many operations and bytes.
+    /// A cost of this many operations and bytes.
     pub const fn new(operations: f64, bytes: f64) -> Self {
         Self { operations, bytes }
     }
 
-    /// One pass over every operand, with an operation for each element of the largest.
+    /// The cost of one pass over every operand, with an operation for each element of the largest operand.
     pub fn of_one_pass(call: &Call) -> Self {
         let operands = || call.inputs().iter().chain(call.outputs());
         let largest = operands().map(TensorType::len).max().unwrap_or(0);
-        Self::new(largest as f64, operands().map(|ty| ty.byte_len() as f64).sum())
+        let bytes = operands().map(|ty| ty.byte_len() as f64).sum();
+        Self::new(largest as f64, bytes)
     }
 
-    /// Reading a tensor of this type from one place, and writing it to another.
+    /// The cost of reading a tensor of this type from one place, and writing it to another.
     pub fn of_copying(ty: &TensorType) -> Self {
         Self::new(ty.len() as f64, 2.0 * ty.byte_len() as f64)
     }

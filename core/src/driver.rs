@@ -13,7 +13,7 @@ use crate::{Call, DeviceInfo, Error, Lowering, Result};
 ///
 /// Failures are errors. A panic reaches the caller, or from a plug-in becomes an error.
 pub trait Driver: Any + Send + Sync {
-    /// What it is.
+    /// Describes the device.
     fn info(&self) -> DeviceInfo;
 
     /// Allocates zeroed memory. `bytes` may be 0.
@@ -45,19 +45,19 @@ pub trait Driver: Any + Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Usage {
-    /// The host writes it before steps.
+    /// The host writes the buffer before steps.
     Input,
-    /// The host reads it after steps. Earlier launches may use it for other values.
+    /// The host reads the buffer after steps. Earlier launches may use it for other values.
     Output,
-    /// It is written once, before any step.
+    /// The buffer is written once, before any step.
     Constant,
-    /// It lasts between steps, and the host seldom touches it.
+    /// The contents last between steps, and the host seldom touches them.
     State,
-    /// Only launches use it, within a step.
+    /// Only launches use the buffer, within a step.
     Intermediate,
 }
 
-/// Memory on a device. Dropping it frees it.
+/// Memory on a device, which is freed on drop.
 pub trait Buffer: Any + Send + Sync {
     /// Copies bytes to the device.
     ///
@@ -111,9 +111,9 @@ impl Binding {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Launch {
-    /// What is computed.
+    /// The op, its attributes and its types.
     pub call: Call,
-    /// How the kernel computes it.
+    /// The kernel's description of the work.
     pub lowering: Lowering,
     /// Where the inputs are.
     pub inputs: Vec<Binding>,
@@ -165,7 +165,7 @@ impl<'a> RunContext<'a> {
     }
 }
 
-/// A linked step. It keeps its buffers alive.
+/// A step's launches, linked and ready to run. An executable keeps its buffers alive.
 pub trait Executable: Send {
     /// Runs every launch in order, and returns when all have finished.
     ///

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result, ensure};
+use crate::{BlockFormat, Error, Result, ensure};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,12 +106,15 @@ impl DType {
 
     /// Whether this is one of [`Self::BLOCKS`].
     pub const fn is_block(self) -> bool {
-        self.block_len() > 1
+        matches!(self.storage(), Storage::Block(_))
     }
 
     /// Whether this is a storage type, which widens to f32 before any arithmetic.
     pub fn is_narrow(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16) || self.is_block()
+        match self.storage() {
+            Storage::F16 | Storage::BF16 | Storage::Block(_) => true,
+            Storage::F32 | Storage::I32 | Storage::Bool => false,
+        }
     }
 
     /// The type that ops compute in: f32 for a storage type, otherwise this type.
@@ -130,14 +133,10 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::PLAIN
-            .iter()
-            .chain(Self::BLOCKS)
-            .copied()
-            .find(|dtype| dtype.name() == name)
-            .ok_or_else(|| {
-                Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
-            })
+        let mut all = Self::PLAIN.iter().chain(Self::BLOCKS).copied();
+        all.find(|dtype| dtype.name() == name).ok_or_else(|| {
+            Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
+        })
     }
 }
 
@@ -154,47 +153,6 @@ pub enum Storage {
     I32,
     Bool,
     Block(BlockFormat),
-}
-
-/// One of GGUF's quantised block formats. Like [`Storage`], it is exhaustive and internal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "each variant is documented on `DType`")]
-pub enum BlockFormat {
-    Q8_0,
-    Q4_0,
-    Q4_1,
-    Q5_0,
-    Q4K,
-    Q5K,
-    Q6K,
-}
-
-impl BlockFormat {
-    /// The element type with this format.
-    pub const fn dtype(self) -> DType {
-        match self {
-            Self::Q8_0 => DType::Q8_0,
-            Self::Q4_0 => DType::Q4_0,
-            Self::Q4_1 => DType::Q4_1,
-            Self::Q5_0 => DType::Q5_0,
-            Self::Q4K => DType::Q4K,
-            Self::Q5K => DType::Q5K,
-            Self::Q6K => DType::Q6K,
-        }
-    }
-
-    /// The elements in a block.
-    pub const fn block_len(self) -> usize {
-        match self {
-            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 => 32,
-            Self::Q4K | Self::Q5K | Self::Q6K => 256,
-        }
-    }
-
-    /// The bytes in a block.
-    pub const fn block_bytes(self) -> usize {
-        self.dtype().size()
-    }
 }
 
 /// An element type and a row-major shape.
@@ -217,7 +175,8 @@ impl TensorType {
             "shape {shape:?} is too large: a tensor holds at most {} elements",
             Self::MAX_ELEMENTS
         );
-        let (row, block) = (shape.last().copied().unwrap_or(1), dtype.block_len());
+        let row = shape.last().copied().unwrap_or(1);
+        let block = dtype.block_len();
         ensure!(
             row.is_multiple_of(block),
             "{dtype} has blocks of {block}, which rows of {row} do not fill"

@@ -1,6 +1,11 @@
 //! The graph builder.
+//!
+//! A graph is a list of values and a list of nodes, both in order of creation. Adding a node checks its arity and
+//! attributes, widens the narrow inputs that the op does not read as stored, infers the output types, and lets the op
+//! rewrite itself into canonical form. All of that runs in a transaction, so a failure leaves nothing behind.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -31,13 +36,13 @@ impl Value {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Source {
-    /// The caller sets it, by this name.
+    /// An input, which the caller sets by this name.
     Input(String),
-    /// It is packed once and stays on the device.
+    /// A constant, which is packed once and stays on the device.
     Constant(Constant),
-    /// It stays on the device between steps, under this name.
+    /// State, which stays on the device between steps, under this name.
     State(String),
-    /// The node with this index computes it.
+    /// An output of the node with this index.
     Node(usize),
 }
 
@@ -56,27 +61,36 @@ impl Node {
         &self.call
     }
 
-    /// The values that it reads.
+    /// The values that the node reads.
     pub fn inputs(&self) -> &[Value] {
         &self.inputs
     }
 
-    /// The values that it computes.
+    /// The values that the node computes.
     pub fn outputs(&self) -> &[Value] {
         &self.outputs
     }
 
-    /// The label that was current when it was added. See [`Graph::set_label`].
+    /// The label that was current when the node was added. See [`Graph::set_label`].
     pub fn label(&self) -> &str {
         &self.label
     }
 }
 
+/// What the graph knows of a [`Value`].
 #[derive(Clone, Debug)]
 struct Definition {
     stamp: u64,
     ty: TensorType,
     source: Source,
+}
+
+/// The lengths of a graph's lists when a transaction began.
+struct Savepoint {
+    values: usize,
+    nodes: usize,
+    outputs: usize,
+    assignments: usize,
 }
 
 /// A computation with static shapes. A call that fails leaves the graph as it was.
@@ -85,9 +99,12 @@ pub struct Graph {
     values: Vec<Definition>,
     nodes: Vec<Node>,
     outputs: Vec<(String, Value)>,
+    /// Each assigned state, and its next value.
     assignments: Vec<(Value, Value)>,
+    /// The names in use, each with its role: input, state, output or [`ASSIGNMENT`].
     names: HashSet<(&'static str, String)>,
     states: HashMap<String, Value>,
+    /// See [`Graph::adopt_state`].
     state_owner: Option<usize>,
     label: Arc<str>,
 }
@@ -105,7 +122,8 @@ impl Graph {
         dtype: DType,
         shape: impl Into<Vec<usize>>,
     ) -> Result<Value> {
-        let ty = variable(TensorType::new(dtype, shape)?)?;
+        let ty = TensorType::new(dtype, shape)?;
+        refuse_blocks(&ty)?;
         self.claim("input", name)?;
         Ok(self.define(ty, Source::Input(name.into())))
     }
@@ -123,14 +141,15 @@ impl Graph {
 
     /// A tensor that stays on the device between steps. It starts as zeros.
     ///
-    /// The value returned is what it holds when a step begins. See [`Graph::assign`].
+    /// The value returned is what the state holds when a step begins. See [`Graph::assign`].
     pub fn state(
         &mut self,
         name: &str,
         dtype: DType,
         shape: impl Into<Vec<usize>>,
     ) -> Result<Value> {
-        let ty = variable(TensorType::new(dtype, shape)?)?;
+        let ty = TensorType::new(dtype, shape)?;
+        refuse_blocks(&ty)?;
         self.claim("state", name)?;
         let value = self.define(ty, Source::State(name.into()));
         self.states.insert(name.into(), value);
@@ -142,7 +161,8 @@ impl Graph {
         self.states.get(name).copied()
     }
 
-    /// Notes which set of tensors the graph's state is meant for. Gives false if it is meant for another.
+    /// Records `id` as the owner of the graph's state, such as a model's live weights. Gives false if the state already
+    /// has another owner.
     #[doc(hidden)]
     pub fn adopt_state(&mut self, id: usize) -> bool {
         *self.state_owner.get_or_insert(id) == id
@@ -153,7 +173,8 @@ impl Graph {
         let Source::State(name) = self.source(state)?.clone() else {
             return Err(Error::invalid("assign: the target is not a state"));
         };
-        let (held, given) = (self.ty(state)?, self.ty(next)?);
+        let held = self.ty(state)?;
+        let given = self.ty(next)?;
         ensure!(held == given, "assign: state `{name}` is {held}, not {given}");
         self.claim(ASSIGNMENT, &name)?;
         self.assignments.push((state, next));
@@ -162,7 +183,7 @@ impl Graph {
 
     /// Makes a value readable after a step.
     pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
-        variable(self.ty(value)?.clone())?;
+        refuse_blocks(self.ty(value)?)?;
         self.claim("output", name)?;
         self.outputs.push((name.into(), value));
         Ok(())
@@ -189,35 +210,47 @@ impl Graph {
             .map_err(|error| error.about(op.name()))
     }
 
-    /// Runs `build` in the standard floating-point mode. If it fails, all that it added is taken out.
+    /// Runs `build` in the standard floating-point mode. If `build` fails, all that it added is rolled back.
+    /// The label is restored either way.
     #[doc(hidden)]
     pub fn transaction<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (values, nodes, label) = (self.values.len(), self.nodes.len(), self.label.clone());
-        let (outputs, assignments) = (self.outputs.len(), self.assignments.len());
+        let savepoint = Savepoint {
+            values: self.values.len(),
+            nodes: self.nodes.len(),
+            outputs: self.outputs.len(),
+            assignments: self.assignments.len(),
+        };
+        let label = self.label.clone();
         let result = float::with_standard_mode(|| build(self));
         self.label = label;
         if result.is_err() {
-            for (state, _) in self.assignments.split_off(assignments) {
-                if let Source::State(name) = &self.values[state.index].source {
-                    self.names.remove(&(ASSIGNMENT, name.clone()));
-                }
-            }
-            for (name, _) in self.outputs.split_off(outputs) {
-                self.names.remove(&("output", name));
-            }
-            for value in self.values.split_off(values) {
-                match value.source {
-                    Source::Input(name) => _ = self.names.remove(&("input", name)),
-                    Source::State(name) => {
-                        self.states.remove(&name);
-                        self.names.remove(&("state", name));
-                    }
-                    _ => {}
-                }
-            }
-            self.nodes.truncate(nodes);
+            self.roll_back(savepoint);
         }
         result
+    }
+
+    fn roll_back(&mut self, savepoint: Savepoint) {
+        for (state, _) in self.assignments.split_off(savepoint.assignments) {
+            if let Source::State(name) = &self.values[state.index].source {
+                self.names.remove(&(ASSIGNMENT, name.clone()));
+            }
+        }
+        for (name, _) in self.outputs.split_off(savepoint.outputs) {
+            self.names.remove(&("output", name));
+        }
+        for value in self.values.split_off(savepoint.values) {
+            match value.source {
+                Source::Input(name) => {
+                    self.names.remove(&("input", name));
+                }
+                Source::State(name) => {
+                    self.states.remove(&name);
+                    self.names.remove(&("state", name));
+                }
+                Source::Constant(_) | Source::Node(_) => {}
+            }
+        }
+        self.nodes.truncate(savepoint.nodes);
     }
 
     fn try_apply(
@@ -226,13 +259,9 @@ impl Graph {
         inputs: &[Value],
         attrs: &Attrs,
     ) -> Result<Vec<Value>> {
-        let (least, most) = op.arity().into_inner();
-        ensure!(
-            op.arity().contains(&inputs.len()),
-            "takes {}, not {}",
-            count(least, most),
-            inputs.len()
-        );
+        let arity = op.arity();
+        let count = inputs.len();
+        ensure!(arity.contains(&count), "takes {}, not {count}", describe_arity(arity));
         let attrs = attrs.resolve(op.attributes())?;
 
         let given = self.types(inputs)?;
@@ -244,10 +273,12 @@ impl Graph {
         }
 
         let mut call = Call { op, attrs, inputs: self.types(&inputs)?, outputs: Vec::new() };
-        call.outputs = op.infer(&call).map_err(|error| {
-            Error::new(error.kind(), format!("{error}; the inputs are {}", type_list(&given)))
-        })?;
-        call.outputs.iter().try_for_each(|ty| variable(ty.clone()).map(drop))?;
+        call.outputs = op
+            .infer(&call)
+            .map_err(|error| error.with_remedy(format!("the inputs are {}", type_list(&given))))?;
+        for ty in &call.outputs {
+            refuse_blocks(ty)?;
+        }
         if let Some(outputs) = op.rewrite(self, &call, &inputs)? {
             return self.expect_types(&call, outputs);
         }
@@ -259,17 +290,18 @@ impl Graph {
         Ok(outputs)
     }
 
-    /// The f32 form of a value. No kernel casts blocks, so the host widens those.
+    /// The f32 form of a narrow value. No kernel casts blocks, so the host dequantises those when they are loaded.
     fn widened(&mut self, value: Value) -> Result<Value> {
-        let constant = match self.source(value)? {
-            Source::Constant(constant) if constant.ty().dtype().is_block() => constant.clone(),
-            _ => {
-                let attrs = Attrs::new().with("dtype", DType::F32);
-                return Ok(self.apply_named("cast", &[value], &attrs)?[0]);
-            }
-        };
-        let ty = TensorType::new(DType::F32, constant.ty().shape())?;
-        Ok(self.constant(Constant::lazy(ty, move || constant.load()?.to_dtype(DType::F32))))
+        if let Source::Constant(constant) = self.source(value)?
+            && constant.ty().dtype().is_block()
+        {
+            let blocks = constant.clone();
+            let ty = TensorType::new(DType::F32, blocks.ty().shape())?;
+            let dequantised = Constant::lazy(ty, move || blocks.load()?.to_dtype(DType::F32));
+            return Ok(self.constant(dequantised));
+        }
+        let attrs = Attrs::new().with("dtype", DType::F32);
+        Ok(self.apply_named("cast", &[value], &attrs)?[0])
     }
 
     /// Appends the decomposition of `call`, and gives the values that stand for its outputs.
@@ -279,14 +311,14 @@ impl Graph {
         self.expect_types(call, outputs).map_err(|error| error.about(call.op.name()))
     }
 
+    /// Checks that the values of a rewrite or a decomposition have the types that the op's shape rule promised.
     fn expect_types(&self, call: &Call, values: Vec<Value>) -> Result<Vec<Value>> {
         let built = self.types(&values)?;
-        let (promised, got) = (&call.outputs, &built);
         ensure!(
-            promised == got,
+            call.outputs == built,
             "its shape rule gives {} but it builds {}",
-            type_list(promised),
-            type_list(got)
+            type_list(&call.outputs),
+            type_list(&built)
         );
         Ok(values)
     }
@@ -341,7 +373,8 @@ impl Graph {
         }
         hasher.number(self.nodes.len() as u64);
         for node in &self.nodes {
-            node.call.attrs.write_to(hasher.text(node.call.op.name()));
+            hasher.text(node.call.op.name());
+            node.call.attrs.write_to(&mut hasher);
             hasher.list(indices(&node.inputs)).list(indices(&node.outputs));
         }
         hasher.number(self.outputs.len() as u64);
@@ -371,21 +404,21 @@ impl Graph {
         Value { index: self.values.len() - 1, stamp }
     }
 
+    /// Reserves a name, which must be new in its role.
     fn claim(&mut self, role: &'static str, name: &str) -> Result<()> {
-        ensure!(
-            self.names.insert((role, name.into())),
-            "the graph already has the {role} `{name}`"
-        );
+        let is_new = self.names.insert((role, name.into()));
+        ensure!(is_new, "the graph already has the {role} `{name}`");
         Ok(())
     }
 }
 
-fn variable(ty: TensorType) -> Result<TensorType> {
+fn refuse_blocks(ty: &TensorType) -> Result<()> {
     ensure!(!ty.dtype().is_block(), "only a constant can be {}", ty.dtype());
-    Ok(ty)
+    Ok(())
 }
 
-fn count(least: usize, most: usize) -> String {
+fn describe_arity(arity: RangeInclusive<usize>) -> String {
+    let (least, most) = arity.into_inner();
     match (least, most) {
         (1, 1) => "1 input".into(),
         (_, usize::MAX) => format!("{least} or more inputs"),

@@ -19,14 +19,14 @@ pub enum Hardware {
     /// An NVIDIA GPU. Make it with [`Self::nvidia_gpu`].
     #[non_exhaustive]
     NvidiaGpu {
-        /// As its driver gives it.
+        /// The GPU's name, as its driver reports it.
         name: String,
-        /// Such as `0000:01:00.0`.
+        /// The GPU's PCI address, such as `0000:01:00.0`.
         pci_address: Option<String>,
     },
     /// Apple's Neural Engine.
     NeuralEngine,
-    /// Anything else. It is estimated as a GPU, unless its driver has an [`EnergyCounter`].
+    /// Any other hardware. Its energy is estimated as a GPU's, unless its driver has an [`EnergyCounter`].
     #[default]
     Other,
 }
@@ -48,18 +48,18 @@ impl Hardware {
 
 /// A running total of energy, which is all that a meter has to offer.
 pub trait EnergyCounter: Send + Sync {
-    /// What it covers, such as `package-0`.
+    /// The name of the domain that the counter covers, such as `package-0`.
     fn name(&self) -> &str;
 
     /// Microjoules since some time in the past. An error's message gives the remedy, if there is one.
     fn read(&self) -> Result<u64>;
 
-    /// The microjoules at which it starts again from 0, if that is known.
+    /// The reading, in microjoules, at which the counter wraps to 0, if that is known.
     fn range(&self) -> Option<u64> {
         None
     }
 
-    /// Whether its maker calls it a model's output. Its figures are then labelled `estimated`.
+    /// Whether the vendor says that readings come from a model, not a sensor. Figures are then labelled `estimated`.
     fn is_modelled(&self) -> bool {
         false
     }

@@ -36,7 +36,8 @@ impl fmt::Debug for Hash {
     }
 }
 
-/// Writes the layouts of the contract page.
+/// Hashes values in the byte layouts that `docs/contract.md` defines under "Hashes". Texts and lists are prefixed with
+/// their length, so that two different sequences never give the same bytes.
 #[doc(hidden)]
 #[derive(Default)]
 pub struct Hasher(blake3::Hasher);
@@ -57,7 +58,10 @@ impl Hasher {
 
     pub fn list(&mut self, numbers: impl ExactSizeIterator<Item = u64>) -> &mut Self {
         self.number(numbers.len() as u64);
-        numbers.fold(self, Self::number)
+        for number in numbers {
+            self.number(number);
+        }
+        self
     }
 
     pub fn tensor_type(&mut self, ty: &TensorType) -> &mut Self {

@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use crate::{Call, Driver, Error, Result, Tensor, TensorType};
 
-/// An implementation of one op on one backend. It describes launches; it does not run them.
+/// An implementation of one op on one backend. A kernel describes launches, and the driver runs them.
 pub trait Kernel: Send + Sync {
     /// A name that is unique within the backend. Built-in kernels start with their op's name, so yours should not.
     fn name(&self) -> &str;
 
-    /// The name of the backend that runs it.
+    /// The name of the backend that runs the kernel.
     fn backend(&self) -> &str;
 
-    /// The name of the op that it computes.
+    /// The name of the op that the kernel computes.
     fn op(&self) -> &str;
 
     /// Among kernels that accept a node, the highest priority wins, then the first name. The default, 10, is above
@@ -23,7 +23,7 @@ pub trait Kernel: Send + Sync {
         10
     }
 
-    /// What it promises about its results.
+    /// What the kernel promises about its results.
     fn grade(&self) -> Grade {
         Grade::Exact
     }
@@ -60,7 +60,10 @@ pub enum Grade {
 
 impl fmt::Display for Grade {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Exact { "exact" } else { "bounded" })
+        f.pad(match self {
+            Self::Exact => "exact",
+            Self::Bounded(_) => "bounded",
+        })
     }
 }
 
@@ -78,17 +81,38 @@ pub enum FloatFormat {
     BF16,
 }
 
+impl FloatFormat {
+    /// The significant bits after the binary point.
+    #[doc(hidden)]
+    pub const fn fraction_bits(self) -> i64 {
+        match self {
+            Self::F32 => 23,
+            Self::TF32 | Self::F16 => 10,
+            Self::BF16 => 7,
+        }
+    }
+
+    /// The binary exponent of the largest finite value.
+    #[doc(hidden)]
+    pub const fn max_exponent(self) -> i64 {
+        match self {
+            Self::F32 | Self::TF32 | Self::BF16 => 127,
+            Self::F16 => 15,
+        }
+    }
+}
+
 /// The arithmetic that a bounded kernel declares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Precision {
-    /// What it rounds its inputs to.
+    /// The format that inputs are rounded to.
     pub input: FloatFormat,
-    /// What it rounds every intermediate result to.
+    /// The format that every intermediate result is rounded to.
     pub accumulator: FloatFormat,
-    /// What it rounds its outputs to.
+    /// The format that outputs are rounded to.
     pub output: FloatFormat,
-    /// Whether it may replace subnormal numbers by zero.
+    /// Whether the kernel may flush subnormal numbers to zero.
     pub flushes: bool,
 }
 
@@ -142,7 +166,9 @@ impl<'a> Site<'a> {
 
 /// An arrangement of a constant's bytes that suits a kernel.
 pub trait Layout: Send + Sync {
-    /// Layouts with equal keys pack alike, so their kernels share one copy on the device. It need not hold the tensor's type.
+    /// Layouts with equal keys pack alike, so their kernels share one copy on the device.
+    ///
+    /// The key need not include the tensor's type.
     fn key(&self) -> String;
 
     /// The size of the packed form.
@@ -181,10 +207,9 @@ impl Lowering {
 
     /// The payload, as the type that the driver expects.
     pub fn payload<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
-        let wrong = |_| {
+        self.payload.clone().downcast().map_err(|_| {
             Error::invalid(format!("the kernel did not lower to {}", std::any::type_name::<T>()))
-        };
-        self.payload.clone().downcast().map_err(wrong)
+        })
     }
 
     /// The bytes of scratch memory asked for.
@@ -194,6 +219,7 @@ impl Lowering {
 
     /// The layout asked for an input.
     pub fn layout(&self, input: usize) -> Option<&dyn Layout> {
-        self.layouts.iter().find(|(i, _)| *i == input).map(|(_, layout)| &**layout)
+        let (_, layout) = self.layouts.iter().find(|(packed, _)| *packed == input)?;
+        Some(layout.as_ref())
     }
 }

@@ -2,21 +2,21 @@
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `dtype`, `blocks`, `tensor`, `constant` | Element types, the values of GGUF blocks, host tensors, and weights that load on demand |
+//! | `dtype`, `blocks` | Element types, and the dequantisation of GGUF blocks |
+//! | `tensor`, `constant` | Host tensors, and weights that load on demand |
 //! | `graph`, `attr` | The graph builder and the attributes of a node |
-//! | `op`, `backward`, `bound`, `rounding` | What an op means ([`Op`]), its gradient, and how far a bounded kernel may stray |
-//! | `kernel`, `backend`, `driver` | How a device computes it: [`Kernel`], [`Backend`], [`Driver`] |
+//! | `op`, `backward` | What an op means ([`Op`]), and how it builds its gradient |
+//! | `kernel`, `backend`, `driver` | How a device computes an op: [`Kernel`], [`Backend`], [`Driver`] |
 //! | `cost`, `hardware` | How much work a call is, and what draws a device's power |
 //! | `registry` | Where ops, kernels and backends are found |
 //! | `hash`, `error` | BLAKE3 hashes and the error type |
-//! | [`float`] | Single values under rules 1 and 2 of the contract |
+//! | [`float`] | Scalar helpers for the contract's rules 1 (arithmetic) and 2 (storage types) |
 
 mod attr;
 mod backend;
 mod backward;
 #[doc(hidden)]
 pub mod blocks;
-mod bound;
 mod constant;
 mod cost;
 mod driver;
@@ -29,17 +29,16 @@ mod hash;
 mod kernel;
 mod op;
 mod registry;
-mod rounding;
 mod tensor;
 
 pub use attr::{Attr, AttrKind, AttrSpec, Attrs, FromAttr};
 pub use backend::{Backend, DeviceInfo, DeviceOptions};
 pub use backward::Backward;
-pub use bound::{Bound, Interval};
+pub use blocks::BlockFormat;
 pub use constant::Constant;
 pub use cost::Cost;
 pub use driver::{Artifact, Binding, Buffer, Driver, Executable, Launch, RunContext, Usage};
-pub use dtype::{BlockFormat, DType, Storage, TensorType};
+pub use dtype::{DType, Storage, TensorType};
 pub use error::{Error, ErrorKind, Reason, Result};
 pub use graph::{Graph, Node, Source, Value};
 pub use hardware::{EnergyCounter, Hardware};
@@ -47,7 +46,6 @@ pub use hash::{Hash, Hasher};
 pub use kernel::{FloatFormat, Grade, Kernel, Layout, Lowering, Precision, Site};
 pub use op::{Call, IndexRange, Op, OpKind};
 pub use registry::Registry;
-pub use rounding::Rounding;
 pub use tensor::{Element, Tensor};
 
 /// The version of the numerical contract that this build computes.

@@ -4,10 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crate::{
-    AttrSpec, Attrs, Backward, Bound, Cost, Error, FromAttr, Graph, Interval, Result, Rounding,
-    TensorType, Value,
-};
+use crate::{AttrSpec, Attrs, Backward, Cost, Error, FromAttr, Graph, Result, TensorType, Value};
 
 /// How an op gets its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,10 +31,10 @@ pub trait Op: Any + Send + Sync {
         OpKind::Composite
     }
 
-    /// How many inputs it takes.
+    /// How many inputs the op takes.
     fn arity(&self) -> RangeInclusive<usize>;
 
-    /// The attributes that it accepts.
+    /// The attributes that the op accepts.
     fn attributes(&self) -> &[AttrSpec] {
         &[]
     }
@@ -51,7 +48,8 @@ pub trait Op: Any + Send + Sync {
         false
     }
 
-    /// Whether an input in a [storage type](crate::DType::is_narrow) stays so. Otherwise the builder widens it to f32 first.
+    /// Whether the op reads an input in its [storage type](crate::DType::is_narrow). Otherwise the builder first
+    /// widens that input to f32.
     fn reads_narrow(&self, _input: usize, _ty: &TensorType, _attrs: &Attrs) -> bool {
         false
     }
@@ -63,7 +61,7 @@ pub trait Op: Any + Send + Sync {
 
     /// Replaces a call by its canonical form while the graph is built, or gives `None` to keep it.
     ///
-    /// This keeps kernels few: for example, they only ever see a reduction over the last axis.
+    /// Canonical forms keep kernels few: for example, kernels only ever see a reduction over the last axis.
     #[doc(hidden)]
     fn rewrite(
         &self,
@@ -79,23 +77,13 @@ pub trait Op: Any + Send + Sync {
         Err(Error::unsupported(format!("`{}` has no decomposition", self.name())))
     }
 
-    /// Builds the gradients of the inputs, and [gives](Backward::give) them. One that is not given is zero.
+    /// Builds the gradients of the inputs, and [gives](Backward::give) them. A gradient that is not given is zero.
     ///
     /// Without this method, a composite op has the gradient of its decomposition, and a gradient that
     /// reaches any other op is an error.
     fn gradient(&self, _graph: &mut Graph, backward: &mut Backward) -> Result<()> {
         backward.decline();
         Ok(())
-    }
-
-    /// What a bounded kernel may give, when its inputs lie in these intervals and it rounds so.
-    #[doc(hidden)]
-    fn bound(&self, _call: &Call, _inputs: &[&[Interval]], _rounding: &Rounding) -> Result<Bound> {
-        Ok(match self.kind() {
-            OpKind::Composite => Bound::Decomposition,
-            OpKind::View => Bound::Movement,
-            _ => Bound::Exact,
-        })
     }
 
     /// The work of a call, for rates and energy estimates. No result depends on it.
@@ -144,7 +132,7 @@ impl IndexRange {
         Self { input, what, allowed }
     }
 
-    /// Which input this is about.
+    /// The number of the input that holds the indices.
     pub fn input(&self) -> usize {
         self.input
     }
@@ -222,13 +210,9 @@ pub(crate) fn type_list(types: &[TensorType]) -> String {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}({}) -> {}",
-            self.op.name(),
-            type_list(&self.inputs),
-            type_list(&self.outputs)
-        )?;
+        let inputs = type_list(&self.inputs);
+        let outputs = type_list(&self.outputs);
+        write!(f, "{}({inputs}) -> {outputs}", self.op.name())?;
         if self.attrs != Attrs::new() {
             write!(f, " {{{}}}", self.attrs)?;
         }

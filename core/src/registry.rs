@@ -1,5 +1,6 @@
 //! Where ops, kernels and backends are found.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
@@ -7,11 +8,11 @@ use crate::{Backend, DeviceOptions, Error, ErrorKind, Kernel, Op, Result, ensure
 
 /// What a registration macro submits.
 pub enum Entry {
-    #[allow(missing_docs)]
+    /// From [`register_op!`](crate::register_op).
     Op(&'static dyn Op),
-    #[allow(missing_docs)]
+    /// From [`register_kernel!`](crate::register_kernel).
     Kernel(&'static dyn Kernel),
-    #[allow(missing_docs)]
+    /// From [`register_backend!`](crate::register_backend).
     Backend(&'static dyn Backend),
     /// A backend whose cargo feature, of the same name, is off.
     Absent(&'static str),
@@ -57,16 +58,18 @@ macro_rules! register_backend {
     };
 }
 
-/// Runs before a device opens, on that device's own copy of the registry, with its backend and its options.
+/// A check that runs before a device opens, and may refuse the device or remove kernels. Its arguments are the device's
+/// own copy of the registry, the backend's name and the options. Plug-ins are admitted this way.
 type Gate = Arc<dyn Fn(&mut Registry, &str, &DeviceOptions) -> Result<()> + Send + Sync>;
 
-/// A set of ops, kernels and backends. It is kept sorted, so link order never matters.
+/// A set of ops, kernels and backends. All three are kept sorted, so link order never matters.
 #[derive(Clone, Default)]
 pub struct Registry {
     ops: BTreeMap<&'static str, &'static dyn Op>,
     backends: BTreeMap<&'static str, &'static dyn Backend>,
-    /// By backend, op, falling priority and name.
+    /// Sorted by backend, op, falling priority and name.
     kernels: Vec<&'static dyn Kernel>,
+    /// The built-in backends whose cargo features are off.
     absent: Vec<&'static str>,
     gates: Vec<Gate>,
 }
@@ -89,19 +92,20 @@ impl Registry {
     /// Two registrations with one name are an error.
     pub fn linked() -> Result<&'static Registry> {
         static LINKED: OnceLock<Result<Registry>> = OnceLock::new();
-        let collect = || {
-            let mut registry = Registry::default();
-            for entry in inventory::iter::<Entry> {
-                match *entry {
-                    Entry::Op(op) => registry.add_op(op)?,
-                    Entry::Kernel(kernel) => registry.add_kernel(kernel)?,
-                    Entry::Backend(backend) => registry.add_backend(backend)?,
-                    Entry::Absent(name) => registry.absent.push(name),
-                }
+        LINKED.get_or_init(Self::collect).as_ref().map_err(Error::clone)
+    }
+
+    fn collect() -> Result<Self> {
+        let mut registry = Self::default();
+        for entry in inventory::iter::<Entry> {
+            match *entry {
+                Entry::Op(op) => registry.add_op(op)?,
+                Entry::Kernel(kernel) => registry.add_kernel(kernel)?,
+                Entry::Backend(backend) => registry.add_backend(backend)?,
+                Entry::Absent(name) => registry.absent.push(name),
             }
-            Ok(registry)
-        };
-        LINKED.get_or_init(collect).as_ref().map_err(Error::clone)
+        }
+        Ok(registry)
     }
 
     /// Adds an op with a new name.
@@ -117,18 +121,20 @@ impl Registry {
         ensure!(!self.backends.contains_key(name), "two backends are named `{name}`");
         ensure!(!self.absent.contains(&name), "`{name}` is the name of a built-in backend");
         self.backends.insert(name, backend);
-        backend.kernels().into_iter().try_for_each(|kernel| self.add_kernel(kernel))
+        for kernel in backend.kernels() {
+            self.add_kernel(kernel)?;
+        }
+        Ok(())
     }
 
     /// Adds a kernel with a name that is new in its backend.
     pub fn add_kernel(&mut self, kernel: &'static dyn Kernel) -> Result<()> {
-        let same = |other: &&dyn Kernel| {
-            (other.backend(), other.name()) == (kernel.backend(), kernel.name())
-        };
-        ensure!(!self.kernels.iter().any(same), "two kernels are named `{}`", kernel.id());
-        let key = |k: &'static dyn Kernel| {
-            (k.backend(), k.op(), std::cmp::Reverse(k.priority()), k.name())
-        };
+        let is_taken = self
+            .kernels
+            .iter()
+            .any(|other| other.backend() == kernel.backend() && other.name() == kernel.name());
+        ensure!(!is_taken, "two kernels are named `{}`", kernel.id());
+        let key = |k: &'static dyn Kernel| (k.backend(), k.op(), Reverse(k.priority()), k.name());
         let place = self.kernels.partition_point(|&other| key(other) < key(kernel));
         self.kernels.insert(place, kernel);
         Ok(())
@@ -139,12 +145,13 @@ impl Registry {
         self.kernels.retain(|&kernel| keep(kernel));
     }
 
+    /// Adds a check that every device must pass before it opens.
     #[doc(hidden)]
     pub fn add_gate(&mut self, gate: Gate) {
         self.gates.push(gate);
     }
 
-    /// A copy whose devices open unchecked, for checking them.
+    /// A copy with no gates, so that a gate's own checks can open the device.
     #[doc(hidden)]
     #[must_use]
     pub fn ungated(&self) -> Self {
@@ -155,7 +162,10 @@ impl Registry {
     #[doc(hidden)]
     pub fn for_device(&self, backend: &str, options: &DeviceOptions) -> Result<Self> {
         let mut own = self.ungated();
-        self.gates.iter().try_for_each(|gate| gate(&mut own, backend, options)).map(|()| own)
+        for gate in &self.gates {
+            gate(&mut own, backend, options)?;
+        }
+        Ok(own)
     }
 
     /// The op with this name.
@@ -167,15 +177,19 @@ impl Registry {
 
     /// The backend with this name.
     pub fn backend(&self, name: &str) -> Result<&'static dyn Backend> {
-        self.backends.get(name).copied().ok_or_else(|| {
-            let built = names(&self.backends);
-            let message = if self.absent.contains(&name) {
-                format!("the backend `{name}` was not built; turn on isobit's cargo feature `{name}`, or use one of {built}")
-            } else {
-                format!("there is no backend `{name}`; this build has {built}")
-            };
-            Error::new(ErrorKind::Unavailable, message)
-        })
+        if let Some(&backend) = self.backends.get(name) {
+            return Ok(backend);
+        }
+        let built = names(&self.backends);
+        let message = if self.absent.contains(&name) {
+            format!(
+                "the backend `{name}` was not built; turn on isobit's cargo feature `{name}`, \
+                 or use one of {built}"
+            )
+        } else {
+            format!("there is no backend `{name}`; this build has {built}")
+        };
+        Err(Error::new(ErrorKind::Unavailable, message))
     }
 
     /// Every op, by name.

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{DType, Error, Hash, Hasher, Result, TensorType, ensure, float};
+use bytemuck::Pod;
+
+use crate::{DType, Error, Hash, Hasher, Result, Storage, TensorType, ensure, float};
 
 #[cfg(target_endian = "big")]
 compile_error!("isobit stores and hashes little-endian bytes");
@@ -25,7 +27,7 @@ pub trait Element: sealed::Sealed {
         bytemuck::cast_slice(values)
     }
 
-    /// Lets `read` write the values as bytes, and makes them canonical.
+    /// Lets `read` write the values as bytes, then canonicalises NaNs and bools.
     #[doc(hidden)]
     fn fill(values: &mut [Self], read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()>;
 }
@@ -35,7 +37,9 @@ impl Element for f32 {
 
     fn fill(values: &mut [Self], read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
         let bytes = bytemuck::cast_slice_mut(values);
-        read(bytes).map(|()| canonicalise(DType::F32, bytes))
+        read(bytes)?;
+        canonicalise(DType::F32, bytes);
+        Ok(())
     }
 }
 
@@ -53,14 +57,16 @@ impl Element for bool {
     fn fill(values: &mut [Self], read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
         let mut bytes = vec![0; values.len()];
         read(&mut bytes)?;
-        values.iter_mut().zip(bytes).for_each(|(value, byte)| *value = byte != 0);
+        for (value, byte) in values.iter_mut().zip(bytes) {
+            *value = byte != 0;
+        }
         Ok(())
     }
 }
 
-/// A row-major tensor in host memory. It never changes, and clones share their elements.
+/// A row-major tensor in host memory. A tensor never changes, and clones share their elements.
 ///
-/// Every NaN in it has the contract's bits, so `==` compares bits: NaN equals NaN, and -0 differs
+/// Every NaN in a tensor has the contract's bits, so `==` compares bits: NaN equals NaN, and -0 differs
 /// from +0.
 #[derive(Clone)]
 pub struct Tensor {
@@ -73,7 +79,8 @@ impl Tensor {
     /// A tensor with a copy of `values`.
     pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: &[T]) -> Result<Self> {
         let ty = TensorType::new(T::DTYPE, shape)?;
-        let (needed, given) = (ty.len(), values.len());
+        let needed = ty.len();
+        let given = values.len();
         ensure!(needed == given, "shape {:?} holds {needed} values, not {given}", ty.shape());
         Self::from_bytes(ty, bytemuck::cast_slice(values))
     }
@@ -88,19 +95,15 @@ impl Tensor {
 
     /// A tensor of any type from its little-endian bytes.
     pub fn from_bytes(ty: TensorType, bytes: &[u8]) -> Result<Self> {
-        ensure!(
-            ty.byte_len() == bytes.len(),
-            "{ty} takes {} bytes, not {}",
-            ty.byte_len(),
-            bytes.len()
-        );
+        let needed = ty.byte_len();
+        ensure!(needed == bytes.len(), "{ty} takes {needed} bytes, not {}", bytes.len());
         Self::filled_by(ty, |own| {
             own.copy_from_slice(bytes);
             Ok(())
         })
     }
 
-    /// A tensor whose bytes `fill` writes in place. They start as zeros, aligned to 4.
+    /// A tensor whose bytes `fill` writes in place. The bytes start as zeros, aligned to 4.
     pub fn filled_by(ty: TensorType, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
         let bytes = ty.byte_len();
         let mut words = bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(4))
@@ -152,36 +155,17 @@ impl Tensor {
         Ok(Self { ty, words: self.words.clone() })
     }
 
-    /// Widens or narrows floats by rule 2. Other conversions are the `cast` op's job.
+    /// Widens, narrows or dequantises floats, by rule 2 (storage types). Other conversions are the `cast` op's job.
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
-        fn map<A: bytemuck::Pod, B: bytemuck::Pod>(from: &[u8], to: &mut [u8], f: impl Fn(A) -> B) {
-            let pairs = bytemuck::cast_slice(from).iter().zip(bytemuck::cast_slice_mut(to));
-            pairs.for_each(|(&from, to)| *to = f(from));
-        }
-        if dtype == self.dtype() {
+        let from = self.dtype();
+        if dtype == from {
             return Ok(self.clone());
         }
-        if dtype.is_narrow() && self.dtype().is_narrow() {
+        if dtype.is_narrow() && from.is_narrow() {
             return self.to_dtype(DType::F32)?.to_dtype(dtype);
         }
-        Self::filled_by(TensorType::new(dtype, self.shape())?, |out| {
-            match (self.dtype(), dtype) {
-                (DType::F16, DType::F32) => map(self.bytes(), out, float::widen_f16),
-                (DType::BF16, DType::F32) => map(self.bytes(), out, float::widen_bf16),
-                (DType::F32, DType::F16) => map(self.bytes(), out, float::narrow_f16),
-                (DType::F32, DType::BF16) => map(self.bytes(), out, float::narrow_bf16),
-                (from, DType::F32) if from.is_block() => {
-                    crate::blocks::widen(from, self.bytes(), bytemuck::cast_slice_mut(out))
-                }
-                (_, to) if to.is_block() => {
-                    return Err(Error::unsupported(format!(
-                        "isobit reads {to}, but does not quantise"
-                    )));
-                }
-                (from, to) => return Err(Error::invalid(format!("{from} to {to} needs a cast"))),
-            }
-            Ok(())
-        })
+        let ty = TensorType::new(dtype, self.shape())?;
+        Self::filled_by(ty, |out| convert(from, self.bytes(), dtype, out))
     }
 
     /// The hash of the type, the shape and the elements.
@@ -190,23 +174,56 @@ impl Tensor {
     }
 }
 
+/// Converts elements between f32 and a storage type.
+fn convert(from: DType, bytes: &[u8], to: DType, out: &mut [u8]) -> Result<()> {
+    use Storage::{BF16, Block, Bool, F16, F32, I32};
+
+    match (from.storage(), to.storage()) {
+        (F16, F32) => map_elements(bytes, out, float::widen_f16),
+        (BF16, F32) => map_elements(bytes, out, float::widen_bf16),
+        (Block(format), F32) => format.dequantise(bytes, bytemuck::cast_slice_mut(out)),
+        (F32, F16) => map_elements(bytes, out, float::narrow_f16),
+        (F32, BF16) => map_elements(bytes, out, float::narrow_bf16),
+        (F32 | F16 | BF16 | I32 | Bool | Block(_), Block(_)) => {
+            return Err(Error::unsupported(format!("isobit reads {to}, but does not quantise")));
+        }
+        (F32 | F16 | BF16 | I32 | Bool | Block(_), F32 | F16 | BF16 | I32 | Bool) => {
+            return Err(Error::invalid(format!("{from} to {to} needs a cast")));
+        }
+    }
+    Ok(())
+}
+
+fn map_elements<A: Pod, B: Pod>(bytes: &[u8], out: &mut [u8], convert: impl Fn(A) -> B) {
+    for (&from, to) in bytemuck::cast_slice(bytes).iter().zip(bytemuck::cast_slice_mut(out)) {
+        *to = convert(from);
+    }
+}
+
 /// Gives every NaN the contract's bits, and every true value the byte 1.
 fn canonicalise(dtype: DType, bytes: &mut [u8]) {
-    let mut narrow = |infinity: u16, nan: u16| {
-        for bits in bytemuck::cast_slice_mut::<_, u16>(bytes) {
-            *bits = if *bits & 0x7fff > infinity { nan } else { *bits };
-        }
-    };
-    match dtype {
-        DType::F16 => narrow(0x7c00, float::F16_NAN_BITS),
-        DType::BF16 => narrow(0x7f80, float::BF16_NAN_BITS),
-        DType::F32 => {
+    match dtype.storage() {
+        Storage::F32 => {
             for bits in bytemuck::cast_slice_mut::<_, u32>(bytes) {
                 *bits = float::canonical_bits(f32::from_bits(*bits));
             }
         }
-        DType::Bool => bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0)),
-        _ => {}
+        Storage::F16 => canonicalise_16_bits(bytes, 0x7c00, float::F16_NAN_BITS),
+        Storage::BF16 => canonicalise_16_bits(bytes, 0x7f80, float::BF16_NAN_BITS),
+        Storage::Bool => {
+            for byte in bytes {
+                *byte = u8::from(*byte != 0);
+            }
+        }
+        // Blocks are hashed as stored, even if a scale is NaN.
+        Storage::I32 | Storage::Block(_) => {}
+    }
+}
+
+/// A 16-bit float is NaN when the bits of its magnitude exceed those of `infinity`.
+fn canonicalise_16_bits(bytes: &mut [u8], infinity: u16, nan: u16) {
+    for bits in bytemuck::cast_slice_mut::<_, u16>(bytes) {
+        *bits = if *bits & 0x7fff > infinity { nan } else { *bits };
     }
 }
 
@@ -225,10 +242,12 @@ impl fmt::Debug for Tensor {
             let more = if values.len() > 16 { " …" } else { "" };
             Ok(format!("{:?}{more}", &values[..values.len().min(16)]))
         }
-        let values = match self.dtype() {
-            DType::I32 => head::<i32>(self),
-            DType::Bool => head::<bool>(self),
-            _ => self.to_dtype(DType::F32).and_then(|wide| head::<f32>(&wide)),
+        let values = match self.dtype().storage() {
+            Storage::I32 => head::<i32>(self),
+            Storage::Bool => head::<bool>(self),
+            Storage::F32 | Storage::F16 | Storage::BF16 | Storage::Block(_) => {
+                self.to_dtype(DType::F32).and_then(|wide| head::<f32>(&wide))
+            }
         };
         write!(f, "{} {}", self.ty, values.map_err(|_| fmt::Error)?)
     }

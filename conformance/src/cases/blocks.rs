@@ -13,12 +13,12 @@ pub(super) fn cases() -> Vec<Cases> {
 /// Sizes are the rows, the blocks along the inner axis, the columns, and whether `a` is transposed in batches.
 fn matmul(dtype: DType) -> Cases {
     let long = 768 / dtype.block_len() + 1;
-    Cases::new("matmul", dtype.name(), move |[m, blocks, n, turned], draw| {
+    Cases::new("matmul", dtype.name(), move |[m, blocks, n, transposed], draw| {
         let k = blocks * dtype.block_len();
-        let a = if turned == 1 { draw.floats(&[2, k, m])? } else { draw.floats(&[m, k])? };
+        let a = if transposed == 1 { draw.floats(&[2, k, m])? } else { draw.floats(&[m, k])? };
         let example =
             Example::new([a, draw.tensor(dtype, &[n, k])?]).constant(1).with("transpose_b", true);
-        Ok(if turned == 1 {
+        Ok(if transposed == 1 {
             example.with("transpose_a", true)
         } else {
             example.batched(&[(0, 0)], 0)

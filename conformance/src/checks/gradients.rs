@@ -11,7 +11,7 @@ use crate::oracle::{numbers, truth_at};
 /// The stream of the weights that the loss gives the first output.
 const WEIGHTS_STREAM: u32 = 100;
 const STEP: f64 = 1e-6;
-/// The error allowed, as a share of the input's largest gradient.
+/// The error allowed, as a fraction of the input's largest gradient.
 const TOLERANCE: f64 = 1e-5;
 
 pub(crate) fn check(device: &Device) -> Verdict<usize> {
@@ -101,7 +101,7 @@ pub(super) fn differences(
     loss: impl Fn(&[Vec<f64>]) -> f64,
 ) -> Vec<f64> {
     let count = values[which].len();
-    let slope = |i: usize| {
+    let derivative = |i: usize| {
         let centre = values[which][i];
         let [above, below] = [STEP, -STEP].map(|step| {
             values[which][i] = centre + step;
@@ -110,7 +110,7 @@ pub(super) fn differences(
         values[which][i] = centre;
         (above - below) / (2.0 * STEP)
     };
-    (0..count).map(slope).collect()
+    (0..count).map(derivative).collect()
 }
 
 /// A gradient of all zeros would show nothing, so it fails too.

@@ -1,6 +1,6 @@
 //! The committed hashes that pin version 1 of the contract. `docs/contract.md` gives the file's format.
 
-use isobit_core::{Attrs, DType, Error, Hash, Result, Tensor, TensorType};
+use isobit_core::{Attrs, DType, Error, Hash, Result, Storage, Tensor, TensorType};
 use isobit_ops::host::Random;
 use isobit_runtime::Device;
 
@@ -102,14 +102,14 @@ fn input(word: &str, stream: u32) -> Option<Tensor> {
 }
 
 fn numbers(ty: &TensorType, values: impl Iterator<Item = f64>) -> Option<Tensor> {
-    match ty.dtype() {
-        DType::I32 => Tensor::new(ty.shape(), &values.map(|x| x as i32).collect::<Vec<_>>()).ok(),
-        DType::Bool => Tensor::new(ty.shape(), &values.map(|x| x != 0.0).collect::<Vec<_>>()).ok(),
-        dtype => Tensor::new(ty.shape(), &values.map(|x| x as f32).collect::<Vec<_>>())
-            .ok()?
-            .to_dtype(dtype)
-            .ok(),
-    }
+    let tensor = match ty.dtype().storage() {
+        Storage::I32 => Tensor::new(ty.shape(), &values.map(|x| x as i32).collect::<Vec<_>>()),
+        Storage::Bool => Tensor::new(ty.shape(), &values.map(|x| x != 0.0).collect::<Vec<_>>()),
+        Storage::F32 | Storage::F16 | Storage::BF16 | Storage::Block(_) => {
+            Tensor::new(ty.shape(), &values.map(|x| x as f32).collect::<Vec<_>>())
+        }
+    };
+    tensor.ok()?.to_dtype(ty.dtype()).ok()
 }
 
 #[cfg(test)]

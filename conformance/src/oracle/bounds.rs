@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use isobit_core::{
-    Bound, Call, DType, FloatFormat, Graph, Interval, Precision, Result, Rounding, Source, Tensor,
-    TensorType, Value, ensure,
+    Call, DType, FloatFormat, Graph, Precision, Result, Source, Tensor, TensorType, Value, ensure,
 };
+use isobit_ops::bound::{self, Bound, Interval, Rounding};
 use isobit_runtime::Device;
 
 use super::{format_of, numbers};
@@ -90,7 +90,7 @@ impl Evaluator<'_> {
         }
         let enclosures: Vec<&[Interval]> =
             inputs.iter().map(|input| &input.enclosure[..]).collect();
-        match call.op().bound(call, &enclosures, &self.accumulator)? {
+        match bound::of_call(call, &enclosures, &self.accumulator)? {
             Bound::Within(enclosure) => {
                 let fits = matches!(call.outputs(), [output] if output.len() == enclosure.len());
                 ensure!(fits, "the bound of {call} has {} intervals", enclosure.len());
@@ -98,7 +98,7 @@ impl Evaluator<'_> {
             }
             Bound::Decomposition => self.decomposed(call, inputs),
             Bound::Movement => self.moved(call, inputs).map(|output| vec![output]),
-            _ => self.discrete(call, inputs),
+            Bound::Exact => self.discrete(call, inputs),
         }
     }
 

@@ -6,43 +6,43 @@ mod truth;
 use std::fmt;
 
 pub(crate) use bounds::{Enclosure, enclose};
-use isobit_core::{DType, FloatFormat, Rounding, Tensor, float};
+use isobit_core::{DType, FloatFormat, Storage, Tensor, float};
+use isobit_ops::bound::Rounding;
 pub(crate) use truth::{function, truth, truth_at};
 
 /// A tensor's elements, which f64 holds exactly whatever their type.
 pub(crate) fn numbers(tensor: &Tensor) -> Vec<f64> {
-    if tensor.dtype().is_block() {
-        return tensor.to_dtype(DType::F32).as_ref().map(numbers).unwrap_or_default();
-    }
     (0..tensor.ty().len()).map(|index| number(tensor, index)).collect()
 }
 
+/// The bits of an element. An element of a block has those of its f32 value.
 fn bits(tensor: &Tensor, index: usize) -> u32 {
-    match tensor.dtype().size() {
-        1 => tensor.bytes()[index].into(),
-        2 => u16::from_le_bytes(tensor.bytes().as_chunks().0[index]).into(),
-        _ => u32::from_le_bytes(tensor.bytes().as_chunks().0[index]),
+    let bytes = tensor.bytes();
+    match tensor.dtype().storage() {
+        Storage::Bool => bytes[index].into(),
+        Storage::F16 | Storage::BF16 => u16::from_le_bytes(bytes.as_chunks().0[index]).into(),
+        Storage::F32 | Storage::I32 => u32::from_le_bytes(bytes.as_chunks().0[index]),
+        Storage::Block(format) => format.element_of_tensor(bytes, index).to_bits(),
     }
 }
 
 fn number(tensor: &Tensor, index: usize) -> f64 {
     let bits = bits(tensor, index);
-    match tensor.dtype() {
-        DType::F32 => f32::from_bits(bits).into(),
-        DType::F16 => float::widen_f16(bits as u16).into(),
-        DType::BF16 => float::widen_bf16(bits as u16).into(),
-        _ => (bits as i32).into(),
+    match tensor.dtype().storage() {
+        Storage::F32 | Storage::Block(_) => f32::from_bits(bits).into(),
+        Storage::F16 => float::widen_f16(bits as u16).into(),
+        Storage::BF16 => float::widen_bf16(bits as u16).into(),
+        Storage::I32 | Storage::Bool => (bits as i32).into(),
     }
 }
 
 /// The format of a float type.
 pub(crate) fn format_of(dtype: DType) -> Option<FloatFormat> {
-    match dtype {
-        DType::F32 => Some(FloatFormat::F32),
-        _ if dtype.is_block() => Some(FloatFormat::F32),
-        DType::F16 => Some(FloatFormat::F16),
-        DType::BF16 => Some(FloatFormat::BF16),
-        _ => None,
+    match dtype.storage() {
+        Storage::F32 | Storage::Block(_) => Some(FloatFormat::F32),
+        Storage::F16 => Some(FloatFormat::F16),
+        Storage::BF16 => Some(FloatFormat::BF16),
+        Storage::I32 | Storage::Bool => None,
     }
 }
 

@@ -67,11 +67,11 @@ fn least_squares(rows: &[Row]) -> [f64; 3] {
     let mut x = [0.0; 3];
     for i in (0..3).cycle().take(3 * ROUNDS) {
         let column = || rows.iter().map(|(terms, _)| terms[i]);
-        let slope: f64 =
+        let gradient: f64 =
             column().zip(residuals(rows, x)).map(|(term, residual)| term * residual).sum();
         let curvature: f64 = column().map(|term| term * term).sum();
         if curvature > 0.0 {
-            x[i] = (x[i] - slope / curvature).max(0.0);
+            x[i] = (x[i] - gradient / curvature).max(0.0);
         }
     }
     x

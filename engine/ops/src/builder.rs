@@ -1,6 +1,6 @@
 //! A method on [`Graph`] for each op.
 
-use isobit_core::{Attrs, DType, Element, Graph, Result, Tensor, TensorType, Value};
+use isobit_core::{Attrs, DType, Element, Error, Graph, Result, Tensor, TensorType, Value};
 
 use crate::Sampling;
 
@@ -35,10 +35,7 @@ pub trait Ops: sealed::Sealed {
     /// Any registered op, by name. Gives its first output.
     fn op(&mut self, name: &str, inputs: &[Value], attrs: &Attrs) -> Result<Value> {
         let outputs = self.graph().apply_named(name, inputs, attrs)?;
-        outputs
-            .first()
-            .copied()
-            .ok_or_else(|| isobit_core::Error::invalid(format!("{name}: has no output")))
+        outputs.first().copied().ok_or_else(|| Error::invalid(format!("{name}: has no output")))
     }
 
     methods! {
@@ -136,7 +133,7 @@ pub trait Ops: sealed::Sealed {
         entropy(p; axis: i64);
         /// `sum(a * b)` along the last axis, which is dropped.
         mul_sum(a, b);
-        /// The counts of `|x|` in 256 equal bins from 0 to `limit`. The last also takes what lies beyond.
+        /// The counts of `|x|` in 256 equal bins from 0 to `limit`. The last bin also counts what lies beyond.
         histogram(x, limit);
         /// For each row of logits, the log-probability of its class in the i32 `targets`.
         log_prob(logits, targets);
@@ -182,7 +179,8 @@ pub trait Ops: sealed::Sealed {
 
     /// Adds nodes for the gradient of `loss`, one f32, with respect to each of some float values.
     ///
-    /// Gradients are f32, and zeros where the loss does not depend on a value. They have gradients in turn.
+    /// Gradients are f32, and zeros where the loss does not depend on a value. A gradient can be
+    /// differentiated again.
     fn gradients(&mut self, loss: Value, of: &[Value]) -> Result<Vec<Value>> {
         crate::autograd::gradients(self.graph(), loss, of)
     }
@@ -198,18 +196,15 @@ pub trait Ops: sealed::Sealed {
     /// The i32 constant `[0, 1, …, len - 1]`.
     fn arange(&mut self, len: usize) -> Result<Value> {
         let numbers = Tensor::filled_by(TensorType::new(DType::I32, [len])?, |bytes| {
-            bytes
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(0i32..)
-                .for_each(|(to, i)| *to = i.to_le_bytes());
+            for (word, number) in bytes.as_chunks_mut().0.iter_mut().zip(0i32..) {
+                *word = number.to_le_bytes();
+            }
             Ok(())
         })?;
         Ok(self.graph().constant(numbers))
     }
 
-    /// All the elements along one axis.
+    /// Reshapes a tensor to a single axis.
     fn flatten(&mut self, x: Value) -> Result<Value> {
         let len = self.graph().ty(x)?.len();
         self.reshape(x, &[len])
@@ -233,7 +228,7 @@ pub trait Ops: sealed::Sealed {
 
     /// Adds `samples` to adaptive moving averages. Gives the next `slots`, the means and the gains.
     ///
-    /// `slots` is `[4, ..samples]`, and starts as zeros. Those where `reset` is true are emptied first. A sample
+    /// `slots` is `[4, ..samples]`, and starts as zeros. Slots where `reset` is true are emptied first. A sample
     /// that is 0 or not finite is ignored.
     fn moving_average(
         &mut self,

@@ -7,14 +7,14 @@ pub use crate::op::matmul::MatmulShape;
 pub use crate::op::slice::SliceRange;
 pub use crate::op::transpose::permutation;
 
-/// An axis number, which counts from the end when negative.
+/// Resolves an axis number, which counts from the end when negative.
 pub fn axis(axis: i64, rank: usize) -> Result<usize> {
     let resolved = if axis < 0 { axis + rank as i64 } else { axis };
     ensure!((0..rank as i64).contains(&resolved), "axis {axis} is out of range for {rank} axes");
     Ok(resolved as usize)
 }
 
-/// The call's `axis` attribute, on its first input.
+/// The call's `axis` attribute, resolved against its first input.
 pub fn axis_of(call: &Call) -> Result<usize> {
     axis(call.attr("axis")?, call.inputs()[0].rank())
 }
@@ -29,7 +29,7 @@ pub fn around(shape: &[usize], axis: usize) -> (usize, usize, usize) {
     (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
 }
 
-/// The shape that NumPy broadcasts these to.
+/// The shape that NumPy broadcasts all of `shapes` to.
 pub fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Vec<usize>> {
     let mut reversed = Vec::new();
     for shape in shapes {
@@ -39,13 +39,16 @@ pub fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Ve
                 *size == other || *size == 1 || other == 1,
                 "sizes {size} and {other} do not broadcast"
             );
-            *size = if other == 1 { *size } else { other };
+            if other != 1 {
+                *size = other;
+            }
         }
     }
     reversed.reverse();
     Ok(reversed)
 }
 
+/// An error unless `from` broadcasts to exactly `to`.
 pub(crate) fn expect_broadcast(from: &[usize], to: &[usize]) -> Result<()> {
     let fits = broadcast([from, to]).is_ok_and(|shape| shape == to);
     ensure!(fits, "shape {from:?} does not broadcast to {to:?}");
@@ -70,33 +73,38 @@ impl IndexMap {
         let mut merged: Vec<(usize, usize)> = Vec::new();
         for (size, stride) in axes.into_iter().filter(|&(size, _)| size != 1) {
             match merged.last_mut() {
-                Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
+                // The outer axis steps over exactly this one, so the two can be walked as one.
+                Some((outer_size, outer_stride)) if *outer_stride == size * stride => {
+                    *outer_size *= size;
+                    *outer_stride = stride;
+                }
                 _ => merged.push((size, stride)),
             }
         }
         Self { axes: merged }
     }
 
-    /// From an index in `to`, to the element of `from` that is broadcast there. `from` must broadcast to `to`.
+    /// The map from an index in `to` to the element of `from` that is broadcast there. `from` must broadcast to `to`.
     pub fn broadcast(from: &[usize], to: &[usize]) -> Self {
-        let added = to.len() - from.len();
-        let kept = from
-            .iter()
-            .zip(strides(from))
-            .map(|(&size, stride)| if size == 1 { 0 } else { stride });
-        Self::new(to.iter().copied().zip(std::iter::repeat_n(0, added).chain(kept)))
+        // An axis that is added or repeated has a stride of 0.
+        let mut broadcast_strides = vec![0; to.len() - from.len()];
+        for (&size, stride) in from.iter().zip(strides(from)) {
+            broadcast_strides.push(if size == 1 { 0 } else { stride });
+        }
+        Self::new(to.iter().copied().zip(broadcast_strides))
     }
 
     /// The offset of element number `index`.
     #[inline]
     pub fn offset(&self, mut index: usize) -> usize {
-        let Some(((_, outermost), inner)) = self.axes.split_first() else { return 0 };
+        // The outermost axis needs no remainder, so a map of one axis does not divide at all.
+        let Some(((_, outer_stride), inner)) = self.axes.split_first() else { return 0 };
         let mut offset = 0;
         for &(size, stride) in inner.iter().rev() {
             offset += index % size * stride;
             index /= size;
         }
-        offset + index * outermost
+        offset + index * outer_stride
     }
 
     /// Each axis's size and stride, outermost first. Axes that can be walked as one are merged.
@@ -122,7 +130,7 @@ pub(crate) fn common_dtype(types: &[TensorType], allowed: &[DType]) -> Result<DT
 }
 
 /// The result of a shape rule with one output.
-pub(crate) fn one(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Vec<TensorType>> {
+pub(crate) fn one_output(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Vec<TensorType>> {
     Ok(vec![TensorType::new(dtype, shape)?])
 }
 
@@ -135,7 +143,8 @@ pub(crate) fn resized(shape: &[usize], axis: usize, size: usize) -> Vec<usize> {
 
 /// The size of a tensor's last axis, and the axes before it.
 pub(crate) fn split_last(ty: &TensorType) -> Result<(usize, &[usize])> {
-    let (&last, leading) =
-        ty.shape().split_last().ok_or_else(|| Error::invalid("needs at least one axis"))?;
+    let Some((&last, leading)) = ty.shape().split_last() else {
+        return Err(Error::invalid("needs at least one axis"));
+    };
     Ok((last, leading))
 }

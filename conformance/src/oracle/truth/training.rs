@@ -149,9 +149,9 @@ fn l1_rate(x: &[Array]) -> f64 {
         norms.extend((0..columns).map(|column| squares(column).sum::<f64>().sqrt()));
     }
     let total = max(&[norms.iter().sum(), FLOOR]);
-    let shares: Vec<f64> = norms.iter().map(|norm| norm / total).collect();
+    let fractions: Vec<f64> = norms.iter().map(|norm| norm / total).collect();
     size(1) / max(&[size(0), FLOOR])
-        * (1.0 - entropy(&shares) / (norms.len() as f64).ln().max(FLOOR))
+        * (1.0 - entropy(&fractions) / (norms.len() as f64).ln().max(FLOOR))
 }
 
 /// The next mean, V, D and last sample, and the gain.

@@ -1,4 +1,10 @@
-//! Rule 9: reverse-mode gradients, as nodes added to the graph. Backends never see this pass.
+//! Reverse-mode automatic differentiation, by rule 9 (gradients). Gradients are more nodes, so backends never see this
+//! pass.
+//!
+//! A forward walk marks the values that require a gradient. A backward walk then visits the nodes from last to first,
+//! asks each op for the gradients of its inputs, and accumulates them. A composite op with no formula of its own is
+//! decomposed, and its parts are differentiated by a nested pass. Float addition is not associative, so the contract
+//! fixes the order of accumulation: by descending node, and then by ascending input.
 
 mod sequences;
 
@@ -12,120 +18,157 @@ pub use sequences::add_sequence_gradients;
 
 use crate::{Ops, shape};
 
-pub(crate) fn gradients(g: &mut Graph, loss: Value, of: &[Value]) -> Result<Vec<Value>> {
-    let build = |g: &mut Graph| {
-        let ty = g.ty(loss)?.clone();
-        let is_one_float = ty.dtype() == DType::F32 && ty.len() == 1;
-        ensure!(is_one_float, "the loss is {ty}, not one f32; take its sum or its mean");
-        for &value in of {
-            ensure!(is_float(g.ty(value)?), "a value of {} has none", g.ty(value)?);
-        }
-        let (nodes, seed) = (0..g.nodes().len(), g.full(ty.shape(), 1.0)?);
-        let mut sweep = Sweep::new(g, nodes.clone(), of);
-        sweep.sums.insert(loss, seed);
-        nodes.rev().try_for_each(|node| sweep.pass_back(g, node, 0))?;
-        of.iter().map(|&value| sweep.total(g, value)).collect()
-    };
-    g.transaction(build).map_err(|error| error.about("gradients"))
-}
-
 /// Decompositions nested deeper than this are taken to be circular.
 const MAX_DEPTH: usize = 32;
 
-/// One walk from a loss back to some values.
-struct Sweep {
-    /// The floats that depend on those values.
-    varying: HashSet<Value>,
-    /// Each value's gradient from the consumers passed so far.
-    sums: HashMap<Value, Value>,
+/// See [`Ops::gradients`].
+pub(crate) fn gradients(g: &mut Graph, loss: Value, of: &[Value]) -> Result<Vec<Value>> {
+    g.transaction(|g| add_gradients(g, loss, of)).map_err(|error| error.about("gradients"))
 }
 
-impl Sweep {
-    fn new(g: &Graph, nodes: Range<usize>, from: &[Value]) -> Self {
-        let mut varying: HashSet<Value> = from.iter().copied().collect();
+fn add_gradients(g: &mut Graph, loss: Value, of: &[Value]) -> Result<Vec<Value>> {
+    let loss_ty = g.ty(loss)?.clone();
+    let is_one_float = loss_ty.dtype() == DType::F32 && loss_ty.len() == 1;
+    ensure!(is_one_float, "the loss is {loss_ty}, not one f32; take its sum or its mean");
+    for &value in of {
+        let ty = g.ty(value)?;
+        ensure!(is_float(ty), "a value of {ty} has none");
+    }
+    let nodes = 0..g.nodes().len();
+    let mut pass = BackwardPass::new(g, nodes.clone(), of);
+    pass.gradients.insert(loss, g.full(loss_ty.shape(), 1.0)?);
+    for index in nodes.rev() {
+        pass.backpropagate(g, index, 0)?;
+    }
+    of.iter().map(|&value| pass.gradient_or_zeros(g, value)).collect()
+}
+
+/// One walk from a loss back to the values that it is differentiated by.
+struct BackwardPass {
+    /// Those values, and the floats that depend on them.
+    requires_gradient: HashSet<Value>,
+    /// Each value's gradient, accumulated from the consumers visited so far.
+    gradients: HashMap<Value, Value>,
+}
+
+impl BackwardPass {
+    /// Marks the outputs of `nodes` that depend on `leaves`.
+    fn new(g: &Graph, nodes: Range<usize>, leaves: &[Value]) -> Self {
+        let mut requires_gradient: HashSet<Value> = leaves.iter().copied().collect();
         for node in &g.nodes()[nodes] {
-            if node.inputs().iter().any(|input| varying.contains(input)) {
-                let outputs = node.outputs().iter().zip(node.call().outputs());
-                varying.extend(outputs.filter(|(_, ty)| is_float(ty)).map(|(&value, _)| value));
+            if !node.inputs().iter().any(|input| requires_gradient.contains(input)) {
+                continue;
+            }
+            for (&output, ty) in node.outputs().iter().zip(node.call().outputs()) {
+                if is_float(ty) {
+                    requires_gradient.insert(output);
+                }
             }
         }
-        Self { varying, sums: HashMap::new() }
+        Self { requires_gradient, gradients: HashMap::new() }
     }
 
-    /// Whether the loss depends on a node.
+    /// Whether the loss depends on a node. All the node's consumers must have been visited.
     fn reaches(&self, node: &Node) -> bool {
-        node.outputs().iter().any(|output| self.sums.contains_key(output))
+        node.outputs().iter().any(|output| self.gradients.contains_key(output))
     }
 
-    fn total(&self, g: &mut Graph, value: Value) -> Result<Value> {
-        let shape = g.ty(value)?.shape().to_vec();
-        self.sums.get(&value).map_or_else(|| g.full(&shape, 0.0), |&sum| Ok(sum))
+    fn gradient_or_zeros(&self, g: &mut Graph, value: Value) -> Result<Value> {
+        match self.gradients.get(&value) {
+            Some(&gradient) => Ok(gradient),
+            None => zeros_like(g, value),
+        }
     }
 
-    fn add(&mut self, g: &mut Graph, value: Value, gradient: Value) -> Result<()> {
-        let sum = self.sums.get(&value).map_or(Ok(gradient), |&sum| g.add(sum, gradient))?;
-        self.sums.insert(value, sum);
+    fn accumulate(&mut self, g: &mut Graph, value: Value, gradient: Value) -> Result<()> {
+        let sum = match self.gradients.get(&value) {
+            Some(&earlier) => g.add(earlier, gradient)?,
+            None => gradient,
+        };
+        self.gradients.insert(value, sum);
         Ok(())
     }
 
-    /// Adds what node number `index` gives to its inputs' gradients.
-    fn pass_back(&mut self, g: &mut Graph, index: usize, depth: usize) -> Result<()> {
+    /// Accumulates the gradients that node number `index` gives its inputs. `depth` counts enclosing decompositions.
+    fn backpropagate(&mut self, g: &mut Graph, index: usize, depth: usize) -> Result<()> {
         let node = g.nodes()[index].clone();
-        let wanted: Vec<_> =
-            node.inputs().iter().map(|input| self.varying.contains(input)).collect();
+        let wanted: Vec<bool> =
+            node.inputs().iter().map(|input| self.requires_gradient.contains(input)).collect();
         if !self.reaches(&node) || !wanted.contains(&true) {
             return Ok(());
         }
         if depth == 0 {
             g.set_label(format!("{} gradient", node.label()).trim_start());
         }
-        let upstream = node.outputs().iter().map(|&output| self.total(g, output));
-        let mut backward = Backward::new(node.clone(), upstream.collect::<Result<_>>()?, wanted);
+        let mut upstream = Vec::new();
+        for &output in node.outputs() {
+            upstream.push(self.gradient_or_zeros(g, output)?);
+        }
+
         let op = node.call().op();
-        let about = |error: Error| error.about(op.name());
-        op.gradient(g, &mut backward).map_err(about)?;
+        let about_op = |error: Error| error.about(op.name());
+        let mut backward = Backward::new(node.clone(), upstream, wanted);
+        op.gradient(g, &mut backward).map_err(about_op)?;
         let mut given = match backward.into_given() {
             Some(given) => given,
-            None => self.through_decomposition(g, &node, depth).map_err(about)?,
+            None => self.differentiate_decomposition(g, &node, depth).map_err(about_op)?,
         };
+
         given.sort_by_key(|&(input, _)| input);
         for (input, gradient) in given {
-            let gradient =
-                sum_to(g, gradient, node.call().inputs()[input].shape()).map_err(about)?;
-            self.add(g, node.inputs()[input], gradient)?;
+            let shape = node.call().inputs()[input].shape();
+            let gradient = unbroadcast(g, gradient, shape).map_err(about_op)?;
+            self.accumulate(g, node.inputs()[input], gradient)?;
         }
         Ok(())
     }
 
-    fn through_decomposition(
+    /// Adds a composite node's decomposition and differentiates that. Gives input numbers with their gradients.
+    fn differentiate_decomposition(
         &self,
         g: &mut Graph,
         node: &Node,
         depth: usize,
     ) -> Result<Vec<(usize, Value)>> {
         if node.call().op().kind() != OpKind::Composite {
-            return Err(Error::unsupported(
-                "it has no gradient; use `stop_gradient` on its inputs",
-            ));
+            let message = "it has no gradient; use `stop_gradient` on its inputs";
+            return Err(Error::unsupported(message));
         }
         ensure!(depth < MAX_DEPTH, "its decomposition never ends");
-        // Each input gets a value of its own, even where two are the same.
-        let own = node.inputs().iter().zip(node.call().inputs());
-        let own =
-            own.map(|(&input, ty)| g.reshape(input, ty.shape())).collect::<Result<Vec<_>>>()?;
-        let wanted: Vec<_> =
-            (0..own.len()).filter(|&i| self.varying.contains(&node.inputs()[i])).collect();
 
-        let first = g.nodes().len();
-        let outputs = g.decompose(node.call(), &own)?;
-        let parts = first..g.nodes().len();
-        let mut inner =
-            Self::new(g, parts.clone(), &wanted.iter().map(|&i| own[i]).collect::<Vec<_>>());
-        for (output, part) in node.outputs().iter().zip(outputs) {
-            self.sums.get(output).map(|&upstream| inner.add(g, part, upstream)).transpose()?;
+        // A reshape gives each input a value of its own, so that inputs which are the same value get separate gradients.
+        let mut inputs = Vec::new();
+        let mut leaves = Vec::new();
+        for (input, ty) in node.inputs().iter().zip(node.call().inputs()) {
+            let view = g.reshape(*input, ty.shape())?;
+            inputs.push(view);
+            if self.requires_gradient.contains(input) {
+                leaves.push(view);
+            }
         }
-        parts.rev().try_for_each(|part| inner.pass_back(g, part, depth + 1))?;
-        Ok(wanted.into_iter().filter_map(|i| Some((i, *inner.sums.get(&own[i])?))).collect())
+
+        let first_node = g.nodes().len();
+        let outputs = g.decompose(node.call(), &inputs)?;
+        let nodes = first_node..g.nodes().len();
+        let mut nested = Self::new(g, nodes.clone(), &leaves);
+        for (output, decomposed_output) in node.outputs().iter().zip(outputs) {
+            if let Some(&upstream) = self.gradients.get(output) {
+                nested.accumulate(g, decomposed_output, upstream)?;
+            }
+        }
+        for index in nodes.rev() {
+            nested.backpropagate(g, index, depth + 1)?;
+        }
+
+        let mut given = Vec::new();
+        for (number, input) in inputs.iter().enumerate() {
+            if nested.requires_gradient.contains(input)
+                && let Some(&gradient) = nested.gradients.get(input)
+            {
+                given.push((number, gradient));
+            }
+        }
+        Ok(given)
     }
 }
 
@@ -133,17 +176,24 @@ fn is_float(ty: &TensorType) -> bool {
     ty.dtype().widened() == DType::F32
 }
 
-/// Sums over the axes along which `shape` was broadcast.
-fn sum_to(g: &mut Graph, gradient: Value, shape: &[usize]) -> Result<Value> {
+/// f32 zeros in the shape of `value`.
+fn zeros_like(g: &mut Graph, value: Value) -> Result<Value> {
+    let shape = g.ty(value)?.shape().to_vec();
+    g.full(&shape, 0.0)
+}
+
+/// Sums a gradient over the axes along which an input of `shape` was broadcast.
+fn unbroadcast(g: &mut Graph, gradient: Value, shape: &[usize]) -> Result<Value> {
     let ty = g.ty(gradient)?.clone();
     let fits = ty.dtype() == DType::F32 && shape::expect_broadcast(shape, ty.shape()).is_ok();
     ensure!(fits, "it gives a gradient of {ty} for an input of shape {shape:?}");
     if ty.shape() == shape {
         return Ok(gradient);
     }
-    let added = ty.rank() - shape.len();
-    let is_repeated = |&axis: &usize| axis < added || shape[axis - added] != ty.shape()[axis];
-    let axes: Vec<usize> = (0..ty.rank()).filter(is_repeated).collect();
+    let added_axes = ty.rank() - shape.len();
+    let is_broadcast =
+        |&axis: &usize| axis < added_axes || shape[axis - added_axes] != ty.shape()[axis];
+    let axes: Vec<usize> = (0..ty.rank()).filter(is_broadcast).collect();
     let sum = g.op("sum", &[gradient], &Attrs::new().with("axis", &axes[..]))?;
     g.reshape(sum, shape)
 }

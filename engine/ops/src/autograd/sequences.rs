@@ -1,89 +1,108 @@
-//! The gradients of a training step: each sequence's as if it were alone, added in ascending order.
+//! The gradients of a training step, which do not depend on how sequences are grouped into batches.
+//!
+//! A parameter's gradient is a sum over all the tokens of a batch, and one long sum would round differently for each
+//! grouping. So each sequence's gradient is computed as if the sequence were alone, and those are added in ascending
+//! order. Only parameters need that treatment: no op mixes the activations of different sequences, so their gradients
+//! are computed for the whole batch at once.
 
 use std::collections::HashMap;
 
 use isobit_core::{Attrs, Graph, Node, Result, Source, Value, ensure};
 
-use super::Sweep;
+use super::{BackwardPass, zeros_like};
 use crate::Ops;
 
 /// Adds the gradients of `losses`, an f32 `[sequences]`, to each parameter's entry in `totals`.
 ///
-/// Activations pass back for all sequences at once, since no op mixes them. Only nodes from `first` on are
-/// followed. One that reads a parameter has the sequences along the first axis of its other inputs and of its
-/// outputs.
+/// Only the nodes from number `first_node` on are differentiated. A node that reads a parameter must have the sequences
+/// along the first axis of its other inputs and of its outputs.
 pub fn add_sequence_gradients(
     g: &mut Graph,
-    first: usize,
+    first_node: usize,
     losses: Value,
     parameters: &[Value],
     totals: &mut [Option<Value>],
 ) -> Result<()> {
-    let (sequences, nodes) = (g.ty(losses)?.len(), first..g.nodes().len());
-    let numbers: HashMap<Value, usize> = parameters.iter().copied().zip(0..).collect();
+    let sequences = g.ty(losses)?.len();
+    let nodes = first_node..g.nodes().len();
+    let parameter_numbers: HashMap<Value, usize> = parameters.iter().copied().zip(0..).collect();
+
+    // The nodes that read each parameter, in descending order.
     let mut consumers = vec![Vec::new(); parameters.len()];
     for index in nodes.clone().rev() {
         for input in g.nodes()[index].inputs() {
-            if let Some(&number) = numbers.get(input) {
+            if let Some(&number) = parameter_numbers.get(input) {
                 consumers[number].push(index);
                 consumers[number].dedup();
             }
         }
     }
 
-    let mut sweep = Sweep::new(g, nodes.clone(), parameters);
-    sweep.varying.retain(|value| !numbers.contains_key(value));
-    sweep.sums.insert(losses, g.full(&[sequences], 1.0)?);
+    // This pass gives gradients to the activations, but not to the parameters.
+    let mut pass = BackwardPass::new(g, nodes.clone(), parameters);
+    pass.requires_gradient.retain(|value| !parameter_numbers.contains_key(value));
+    pass.gradients.insert(losses, g.full(&[sequences], 1.0)?);
     for index in nodes.rev() {
         let node = g.nodes()[index].clone();
-        let mut finished: Vec<usize> =
-            node.inputs().iter().filter_map(|input| numbers.get(input).copied()).collect();
-        finished.retain(|&number| consumers[number].last() == Some(&index));
-        finished.dedup();
-        for number in finished {
+        // At a parameter's earliest consumer, the outputs of all its consumers have their final gradients.
+        let inputs = node.inputs().iter();
+        let mut ready: Vec<usize> =
+            inputs.filter_map(|input| parameter_numbers.get(input).copied()).collect();
+        ready.retain(|&number| consumers[number].last() == Some(&index));
+        ready.dedup();
+        for number in ready {
             g.set_label(&format!("{} gradient", node.label()));
             let uses = consumers[number].iter().map(|&index| g.nodes()[index].clone());
-            let uses: Vec<Node> = uses.filter(|node| sweep.reaches(node)).collect();
-            let batch = Batch { sweep: &sweep, sequences, numbers: &numbers };
-            totals[number] = Some(batch.add(g, parameters[number], &uses, totals[number])?);
+            let uses: Vec<Node> = uses.filter(|node| pass.reaches(node)).collect();
+            let batch =
+                SequenceBatch { pass: &pass, sequences, parameter_numbers: &parameter_numbers };
+            totals[number] =
+                Some(batch.accumulate(g, parameters[number], &uses, totals[number])?);
         }
-        sweep.pass_back(g, index, 0)?;
+        pass.backpropagate(g, index, 0)?;
     }
     Ok(())
 }
 
-struct Batch<'a> {
-    sweep: &'a Sweep,
+/// A batch of sequences, part of the way through its backward pass.
+struct SequenceBatch<'a> {
+    /// The gradients of the activations.
+    pass: &'a BackwardPass,
     sequences: usize,
-    numbers: &'a HashMap<Value, usize>,
+    parameter_numbers: &'a HashMap<Value, usize>,
 }
 
-impl Batch<'_> {
-    /// `total` plus each sequence's gradient of a parameter, whose `uses` are in descending order.
-    fn add(
+impl SequenceBatch<'_> {
+    /// Gives `total` plus each sequence's gradient of a parameter. The parameter's `uses` are in descending order.
+    fn accumulate(
         &self,
         g: &mut Graph,
         parameter: Value,
         uses: &[Node],
         total: Option<Value>,
     ) -> Result<Value> {
-        let shape = g.ty(parameter)?.shape().to_vec();
+        // A parameter from another graph is an error, even if no node uses it.
+        g.ty(parameter)?;
         if let [node] = uses
-            && let Some([left, right]) = self.as_products(g, parameter, node)?
+            && let Some([left, right]) = self.linear_operands(g, parameter, node)?
         {
-            let total = total.map_or_else(|| g.full(&shape, 0.0), Ok)?;
+            let total = match total {
+                Some(total) => total,
+                None => zeros_like(g, parameter)?,
+            };
             return g.op("add_products", &[total, left, right], &Attrs::new());
         }
         let mut total = total.unwrap_or_else(|| g.scalar(0.0));
         for sequence in 0..self.sequences {
-            let gradient = self.alone(g, parameter, uses, sequence)?;
+            let gradient = self.sequence_gradient(g, parameter, uses, sequence)?;
             total = g.add(total, gradient)?;
         }
         Ok(total)
     }
 
-    /// For the weight of a linear layer, the operands that give all sequences' gradients in one op.
-    fn as_products(
+    /// If `parameter` is the weight of a linear layer, the operands with which one `add_products` node adds every
+    /// sequence's gradient.
+    fn linear_operands(
         &self,
         g: &mut Graph,
         parameter: Value,
@@ -94,57 +113,77 @@ impl Batch<'_> {
             && !call.attr::<bool>("transpose_a")?
             && call.inputs().iter().all(|ty| ty.rank() == 2)
             && node.inputs()[1] == parameter
-            && !self.numbers.contains_key(&node.inputs()[0]);
+            && !self.is_parameter(node.inputs()[0]);
         if !is_linear {
             return Ok(None);
         }
-        let rows = self.rows(g, node.inputs()[0])?;
-        let (x, upstream) = (node.inputs()[0], self.sweep.total(g, node.outputs()[0])?);
+        let x = node.inputs()[0];
+        let rows = self.rows_per_sequence(g, x)?;
+        let dy = self.pass.gradient_or_zeros(g, node.outputs()[0])?;
         let x = g.reshape(x, &[self.sequences, rows, call.inputs()[0].row_len()])?;
-        let upstream = g.reshape(upstream, &[self.sequences, rows, call.outputs()[0].row_len()])?;
-        Ok(Some(if call.attr("transpose_b")? { [upstream, x] } else { [x, upstream] }))
+        let dy = g.reshape(dy, &[self.sequences, rows, call.outputs()[0].row_len()])?;
+        Ok(Some(if call.attr("transpose_b")? { [dy, x] } else { [x, dy] }))
     }
 
-    /// One sequence's gradient. Each use is built again on that sequence's rows, and only its formula runs.
-    fn alone(
+    /// One sequence's gradient of a parameter.
+    ///
+    /// Each use is built again on that sequence's rows, and differentiated. The rebuilt node itself runs only if the
+    /// gradient's formula reads its output.
+    fn sequence_gradient(
         &self,
         g: &mut Graph,
         parameter: Value,
         uses: &[Node],
         sequence: usize,
     ) -> Result<Value> {
-        let own_rows = |g: &mut Graph, value: Value| {
-            if self.numbers.contains_key(&value) || matches!(g.source(value)?, Source::Constant(_))
-            {
-                return Ok(value);
-            }
-            let rows = self.rows(g, value)? as i64;
-            g.slice(value, 0, sequence as i64 * rows, (sequence as i64 + 1) * rows)
-        };
         let mut sum = None;
         for node in uses {
-            let inputs = node.inputs().iter().map(|&input| own_rows(g, input));
-            let (inputs, first) = (inputs.collect::<Result<Vec<_>>>()?, g.nodes().len());
-            let outputs = g.apply(node.call().op(), &inputs, node.call().attrs())?;
-            let parts = first..g.nodes().len();
-            let mut sweep = Sweep::new(g, parts.clone(), &[parameter]);
-            sweep.sums.extend(sum.map(|sum| (parameter, sum)));
-            for (&whole, part) in node.outputs().iter().zip(outputs) {
-                let upstream = self.sweep.total(g, whole)?;
-                sweep.sums.insert(part, own_rows(g, upstream)?);
+            let mut inputs = Vec::new();
+            for &input in node.inputs() {
+                inputs.push(self.sequence_rows(g, input, sequence)?);
             }
-            parts.rev().try_for_each(|part| sweep.pass_back(g, part, 1))?;
-            sum = sweep.sums.get(&parameter).copied();
+            let first_node = g.nodes().len();
+            let outputs = g.apply(node.call().op(), &inputs, node.call().attrs())?;
+            let nodes = first_node..g.nodes().len();
+
+            let mut pass = BackwardPass::new(g, nodes.clone(), &[parameter]);
+            if let Some(sum) = sum {
+                pass.gradients.insert(parameter, sum);
+            }
+            for (&batch_output, output) in node.outputs().iter().zip(outputs) {
+                let dy = self.pass.gradient_or_zeros(g, batch_output)?;
+                pass.gradients.insert(output, self.sequence_rows(g, dy, sequence)?);
+            }
+            // A depth above 0 keeps the current label.
+            for index in nodes.rev() {
+                pass.backpropagate(g, index, 1)?;
+            }
+            sum = pass.gradients.get(&parameter).copied();
         }
-        let shape = g.ty(parameter)?.shape().to_vec();
-        sum.map_or_else(|| g.full(&shape, 0.0), Ok)
+        match sum {
+            Some(sum) => Ok(sum),
+            None => zeros_like(g, parameter),
+        }
     }
 
-    /// The rows of a value that each sequence has.
-    fn rows(&self, g: &Graph, value: Value) -> Result<usize> {
+    /// One sequence's rows of a value. Parameters and constants are the same for every sequence.
+    fn sequence_rows(&self, g: &mut Graph, value: Value, sequence: usize) -> Result<Value> {
+        if self.is_parameter(value) || matches!(g.source(value)?, Source::Constant(_)) {
+            return Ok(value);
+        }
+        let rows = self.rows_per_sequence(g, value)? as i64;
+        let start = sequence as i64 * rows;
+        g.slice(value, 0, start, start + rows)
+    }
+
+    fn rows_per_sequence(&self, g: &Graph, value: Value) -> Result<usize> {
         let ty = g.ty(value)?;
-        let rows = ty.shape().first().filter(|rows| rows.is_multiple_of(self.sequences));
-        ensure!(rows.is_some(), "{ty} does not split into {} sequences", self.sequences);
+        let splits = ty.shape().first().is_some_and(|rows| rows.is_multiple_of(self.sequences));
+        ensure!(splits, "{ty} does not split into {} sequences", self.sequences);
         Ok(ty.shape()[0] / self.sequences)
+    }
+
+    fn is_parameter(&self, value: Value) -> bool {
+        self.parameter_numbers.contains_key(&value)
     }
 }

@@ -1,6 +1,8 @@
+//! The activations of rule 8 (decompositions), and attention's exponential.
+
 use super::{Erf, Exp, Function, Machine, Tanh, constant};
 
-/// Rule 5: an exponential counts as +0 where its argument is below this.
+/// Rule 5 (attention): an exponential counts as +0 where its argument is below this.
 pub const ATTENTION_CUT: f32 = -32.0;
 
 /// `e^x`, or +0 below [`ATTENTION_CUT`]. The cut keeps subnormal products out of attention.
@@ -9,8 +11,11 @@ pub struct CutExp;
 impl Function for CutExp {
     #[inline(always)]
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float {
-        let (cut, zero) = (m.less(x, m.float(ATTENTION_CUT)), m.float(0.0));
-        m.select(cut, zero, m.call::<Exp>(m.select(cut, zero, x)))
+        let is_cut = m.less(x, m.float(ATTENTION_CUT));
+        let zero = m.float(0.0);
+        // The argument is replaced too, so that the discarded result is never a subnormal.
+        let exp = m.call::<Exp>(m.select(is_cut, zero, x));
+        m.select(is_cut, zero, exp)
     }
 }
 
@@ -22,8 +27,10 @@ impl Function for Sigmoid {
 
     #[inline(always)]
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float {
-        let (e, one) = (m.call::<Exp>(m.neg(m.abs(x))), m.float(1.0));
-        m.div(m.select(m.less(x, m.float(0.0)), e, one), m.add(e, one))
+        let exp = m.call::<Exp>(m.neg(m.abs(x)));
+        let one = m.float(1.0);
+        let numerator = m.select(m.less(x, m.float(0.0)), exp, one);
+        m.div(numerator, m.add(exp, one))
     }
 }
 
@@ -52,27 +59,33 @@ impl Function for Relu {
     }
 }
 
-/// `x/2 · (erf(x/√2) + 1)`.
+const SQRT_HALF: u32 = 0x3f35_04f3;
+const SQRT_TWO_OVER_PI: u32 = 0x3f4c_422a;
+/// 0.044715.
+const CUBIC_COEFFICIENT: u32 = 0x3d37_2713;
+
+/// GELU: `x/2 · (erf(x/√2) + 1)`.
 pub struct GeluErf;
 
 impl Function for GeluErf {
     #[inline(always)]
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float {
-        gate(m, x, m.call::<Erf>(m.mul(x, constant(m, 0x3f35_04f3))))
+        gate(m, x, m.call::<Erf>(m.mul(x, constant(m, SQRT_HALF))))
     }
 }
 
-/// `x/2 · (tanh(√(2/π) · (x + 0.044715 x³)) + 1)`.
+/// GELU's tanh approximation: `x/2 · (tanh(√(2/π) · (x + 0.044715 x³)) + 1)`.
 pub struct GeluTanh;
 
 impl Function for GeluTanh {
     #[inline(always)]
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float {
-        let cubic = m.fma(m.mul(m.mul(x, x), constant(m, 0x3d37_2713)), x, x);
-        gate(m, x, m.call::<Tanh>(m.mul(cubic, constant(m, 0x3f4c_422a))))
+        let cubic = m.fma(m.mul(m.mul(x, x), constant(m, CUBIC_COEFFICIENT)), x, x);
+        gate(m, x, m.call::<Tanh>(m.mul(cubic, constant(m, SQRT_TWO_OVER_PI))))
     }
 }
 
+/// `x/2 · (step + 1)`, where `step` rises smoothly from -1 to 1.
 #[inline(always)]
 fn gate<M: Machine>(m: &M, x: M::Float, step: M::Float) -> M::Float {
     m.mul(m.mul(x, m.float(0.5)), m.add(step, m.float(1.0)))

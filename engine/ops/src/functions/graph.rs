@@ -1,4 +1,4 @@
-//! The machine that adds nodes to a graph.
+//! The [`Machine`] that builds a function's decomposition, by adding a node to a graph for each operation.
 
 use std::cell::RefCell;
 
@@ -9,18 +9,21 @@ use crate::Ops;
 
 /// Adds the program of `F` to a graph.
 pub(crate) fn build<F: Function>(graph: &mut Graph, x: Value) -> Result<Value> {
-    let machine = Builder { graph: RefCell::new(graph), error: RefCell::new(None) };
+    let machine = GraphMachine { graph: RefCell::new(graph), error: RefCell::new(None) };
     let y = F::eval(&machine, x);
-    machine.error.into_inner().map_or(Ok(y), Err)
+    match machine.error.into_inner() {
+        Some(error) => Err(error),
+        None => Ok(y),
+    }
 }
 
-struct Builder<'a> {
+struct GraphMachine<'a> {
     graph: RefCell<&'a mut Graph>,
     /// The first failure. Programs have no way to stop early, so they go on with a stand-in value.
     error: RefCell<Option<Error>>,
 }
 
-impl Builder<'_> {
+impl GraphMachine<'_> {
     fn node(&self, op: &str, inputs: &[Value], attrs: &Attrs) -> Value {
         self.graph.borrow_mut().op(op, inputs, attrs).unwrap_or_else(|error| {
             self.error.borrow_mut().get_or_insert(error);
@@ -29,6 +32,7 @@ impl Builder<'_> {
     }
 }
 
+/// Methods that each add one node of the named op.
 macro_rules! nodes {
     ($($method:ident($($input:ident),+) => $op:literal;)*) => {$(
         fn $method(&self, $($input: Value),+) -> Value {
@@ -37,13 +41,16 @@ macro_rules! nodes {
     )*};
 }
 
-impl Machine for Builder<'_> {
+impl Machine for GraphMachine<'_> {
     type Float = Value;
     type Int = Value;
     type Bool = Value;
 
     fn call<F: Function>(&self, x: Value) -> Value {
-        F::OP.map_or_else(|| F::eval(self, x), |op| self.node(op, &[x], &Attrs::new()))
+        match F::OP {
+            Some(op) => self.node(op, &[x], &Attrs::new()),
+            None => F::eval(self, x),
+        }
     }
 
     fn float(&self, value: f32) -> Value {

@@ -1,10 +1,16 @@
+//! The natural logarithm, by splitting off the exponent.
+//!
+//! With `x = 2^e · (1 + f)` and `1 + f` in `[√½, √2)`, the result is `e · ln 2 + log(1 + f)`. A polynomial gives
+//! `log(1 + f)`, and ln 2 is taken in two parts.
+
 use super::{Function, LN_2_HIGH, LN_2_LOW, Machine, constant, polynomial};
 
-/// The natural logarithm, within 2 ULP, as `e · ln 2 + log(1 + f)` with `1 + f` in `[√½, √2)`.
+/// The natural logarithm, within 2 ULP.
 pub struct Log;
 
+/// The bits of √½.
 const SQRT_HALF: i32 = 0x3f35_04f3;
-/// `(log(1 + f) - f) / f²`.
+/// The coefficients of `(log(1 + f) - f) / f²`, as a polynomial in `f`.
 const SERIES: [u32; 9] = [
     0xbeff_fffc,
     0x3eaa_aaa8,
@@ -22,20 +28,21 @@ impl Function for Log {
 
     #[inline(always)]
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float {
-        let subnormal = m.less(x, m.float(f32::MIN_POSITIVE));
-        let scaled = m.select(subnormal, m.mul(x, m.float(8_388_608.0)), x);
+        // A subnormal is first scaled by 2^23, which makes it normal.
+        let is_subnormal = m.less(x, m.float(f32::MIN_POSITIVE));
+        let scaled = m.select(is_subnormal, m.mul(x, m.float(8_388_608.0)), x);
+
+        // Subtracting the bits of √½ makes the exponent field step at √2 rather than at 2, and removes its bias.
         let shifted = m.sub_int(m.bits(scaled), m.int(SQRT_HALF));
-        let e = m.sub_int(
-            m.shift_right(shifted, m.int(23)),
-            m.select_int(subnormal, m.int(23), m.int(0)),
-        );
-        let e = m.to_float(e);
+        let scaled_e = m.shift_right(shifted, m.int(23));
+        let e = m.to_float(m.sub_int(scaled_e, m.select_int(is_subnormal, m.int(23), m.int(0))));
         let mantissa = m.with_bits(m.add_int(m.and(shifted, m.int(0x7f_ffff)), m.int(SQRT_HALF)));
         let f = m.sub(mantissa, m.float(1.0));
 
         let y = m.fma(m.mul(f, f), polynomial(m, f, SERIES), f);
         let y = m.fma(e, constant(m, LN_2_HIGH), m.fma(e, constant(m, LN_2_LOW), y));
 
+        // +∞ and NaN give themselves, a zero gives -∞, and a negative number gives NaN.
         let y = m.select(m.less(x, m.float(f32::INFINITY)), y, x);
         let y = m.select(m.less_equal(x, m.float(0.0)), m.float(f32::NEG_INFINITY), y);
         m.select(m.less(x, m.float(0.0)), m.float(f32::NAN), y)

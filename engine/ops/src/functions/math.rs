@@ -4,7 +4,8 @@ use super::{Cos, Erf, Exp, Function, Log, Machine, Scalar, Sigmoid, Sin, Tanh};
 
 const MACHINE: Scalar<{ cfg!(any(target_feature = "fma", target_arch = "aarch64")) }> = Scalar;
 
-/// `a * b + c`, rounded once. It is the processor's instruction only if the whole program is built for one that has it.
+/// `a * b + c`, rounded once. The processor's FMA instruction is used only if the whole program is compiled for it.
+/// Otherwise the same bits are computed in software.
 #[inline]
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     MACHINE.fma(a, b, c)
@@ -13,7 +14,7 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
 macro_rules! functions {
     ($($name:ident: $function:ty),*) => {
         $(
-            #[doc = concat!("The bits of the op `", stringify!($name), "`.")]
+            #[doc = concat!("Computes the same bits as the op `", stringify!($name), "`.")]
             #[inline]
             pub fn $name(x: f32) -> f32 {
                 <$function>::eval(&MACHINE, x)

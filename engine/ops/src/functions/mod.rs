@@ -1,7 +1,7 @@
-//! The functions of rule 6, and the activations built from them.
+//! The elementary functions of rule 6 (functions), and the activations built from them.
 //!
-//! Each is a program without branches over a [`Machine`]. Run on [`Scalar`], it computes a value, in a
-//! loop that the compiler vectorises. Run on a graph, it is the op's decomposition. So a backend's
+//! Each function is a branch-free program over a [`Machine`]. Run on [`Scalar`], the program computes a value, in a
+//! loop that the compiler vectorises. Run on a graph, the same program builds the op's decomposition. So a backend's
 //! fused kernel and the reference cannot drift apart.
 //!
 //! The polynomials are minimax fits, weighted for relative error in the final result, whose
@@ -28,10 +28,10 @@ pub use trig::{Cos, Sin};
 
 /// A function of one f32.
 pub trait Function: 'static {
-    /// The op that computes it, if there is one that takes no attributes.
+    /// The op that computes the function, if there is one that takes no attributes.
     const OP: Option<&'static str> = None;
 
-    /// Runs its program.
+    /// Runs the function's program on a machine.
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float;
 }
 
@@ -44,7 +44,7 @@ pub trait Machine {
     type Int: Copy;
     type Bool: Copy;
 
-    /// Another function. A graph keeps it as one node, which a backend may have a kernel for.
+    /// Applies another function. A graph keeps the call as one node, which a backend may have a kernel for.
     fn call<F: Function>(&self, x: Self::Float) -> Self::Float;
 
     fn float(&self, value: f32) -> Self::Float;
@@ -79,6 +79,7 @@ pub trait Machine {
     fn to_float(&self, x: Self::Int) -> Self::Float;
 }
 
+/// ln 2 as the sum of two floats: the nearest f32, and what that leaves over.
 const LN_2_HIGH: u32 = 0x3f31_7218;
 const LN_2_LOW: u32 = 0xb102_e308;
 

@@ -1,8 +1,11 @@
-//! Philox4x32-10, the counter-based generator of rule 7.
+//! Philox4x32-10, the counter-based generator of rule 7 (random bits).
+//!
+//! Each block of four words is a function of the key and the block's number alone, so blocks can be computed in any
+//! order and on any device.
 
-/// What each round multiplies words 0 and 2 of the counter by.
+/// The multipliers that each round applies to words 0 and 2 of the counter.
 pub const PHILOX_FACTORS: [u32; 2] = [0xd251_1f53, 0xcd9e_8d57];
-/// What each round adds to the key.
+/// The increments that each round adds to the two words of the key.
 pub const PHILOX_KEY_STEPS: [u32; 2] = [0x9e37_79b9, 0xbb67_ae85];
 
 /// Block number `block` of the random words for the key `[seed low, seed high, stream, position]`.
@@ -33,10 +36,11 @@ fn rounds(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     counter
 }
 
-/// The random words of one key, in order: seeded weights and test data.
+/// The random words of one key, in order, for seeded weights and test data.
 #[derive(Clone, Debug)]
 pub struct Random {
     key: [i32; 4],
+    /// The number of words drawn so far.
     drawn: u64,
     block: [u32; 4],
 }
@@ -58,7 +62,7 @@ impl Random {
         self.block[lane]
     }
 
-    /// An integer below `limit`, or 0 if that is 0.
+    /// An integer below `limit`, or 0 if `limit` is 0.
     pub fn below(&mut self, limit: usize) -> usize {
         ((u128::from(self.word()) * limit as u128) >> 32) as usize
     }

@@ -1,9 +1,9 @@
-//! The angles of rotary position embedding.
+//! The frequencies of rotary position embedding (RoPE), their scaling for long contexts, and the tables of angles.
 
 use std::f64::consts::TAU;
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{Result, Tensor, TensorType, ensure};
+use isobit_core::{DType, Result, Tensor, TensorType, ensure};
 
 use super::math;
 
@@ -34,18 +34,21 @@ impl RopeTable {
 
     /// Divides each frequency by its own factor.
     pub fn scaled_each(self, factors: &[f32]) -> Result<Self> {
-        let (count, given) = (self.frequencies.len(), factors.len());
+        let count = self.frequencies.len();
+        let given = factors.len();
         ensure!(count == given, "RoPE has {count} frequencies, but {given} factors");
-        let scale = |(&frequency, &factor)| {
-            Ok(Self { frequencies: vec![frequency] }.scaled_linearly(factor)?.frequencies[0])
-        };
-        Ok(Self {
-            frequencies: self.frequencies.iter().zip(factors).map(scale).collect::<Result<_>>()?,
-        })
+        for &factor in factors {
+            check_factor(factor)?;
+        }
+        let frequencies = with_standard_mode(|| {
+            let pairs = self.frequencies.iter().zip(factors);
+            pairs.map(|(frequency, &factor)| frequency / f64::from(factor)).collect()
+        });
+        Ok(Self { frequencies })
     }
 
-    /// Llama 3's scaling: frequencies that turn fewer than `low` times in the `original` context are
-    /// divided by `factor`, those that turn more than `high` times stay, and those between are blended.
+    /// Llama 3's scaling. A frequency with fewer than `low` periods in the `original` context is divided by `factor`,
+    /// one with more than `high` periods is unchanged, and between the two the results are interpolated.
     pub fn scaled_as_llama3(
         self,
         factor: f32,
@@ -57,22 +60,19 @@ impl RopeTable {
             low > 0.0 && low < high && high.is_finite(),
             "RoPE needs 0 < low < high, not {low} and {high}"
         );
-        let (low, high) = (f64::from(low), f64::from(high));
+        let low = f64::from(low);
+        let high = f64::from(high);
         self.scaled(factor, |frequency| {
-            let turns = original as f64 * frequency / TAU;
-            let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+            let periods = original as f64 * frequency / TAU;
+            let kept = ((periods - low) / (high - low)).clamp(0.0, 1.0);
             (1.0 - kept) * frequency / f64::from(factor) + kept * frequency
         })
     }
 
     fn scaled(self, factor: f32, scale: impl Fn(f64) -> f64) -> Result<Self> {
-        ensure!(
-            factor.is_finite() && factor >= 1.0,
-            "RoPE needs a scaling factor of 1 or more, not {factor}"
-        );
-        Ok(Self {
-            frequencies: with_standard_mode(|| self.frequencies.into_iter().map(scale).collect()),
-        })
+        check_factor(factor)?;
+        let frequencies = with_standard_mode(|| self.frequencies.into_iter().map(scale).collect());
+        Ok(Self { frequencies })
     }
 
     /// Radians per position, for each pair.
@@ -87,14 +87,26 @@ impl RopeTable {
             "RoPE reaches {} positions, not {positions}",
             Self::MAX_POSITIONS
         );
-        let ty = TensorType::new(isobit_core::DType::F32, [positions, self.frequencies.len()])?;
-        let (sin, cos): (Vec<f32>, Vec<f32>) = with_standard_mode(|| {
-            let angles = (0..positions)
-                .flat_map(|position| self.frequencies.iter().map(move |f| position as f64 * f));
-            angles.map(math::sin_cos).map(|(sin, cos)| (sin as f32, cos as f32)).unzip()
+        let ty = TensorType::new(DType::F32, [positions, self.frequencies.len()])?;
+        let mut cosines = Vec::with_capacity(ty.len());
+        let mut sines = Vec::with_capacity(ty.len());
+        with_standard_mode(|| {
+            for position in 0..positions {
+                for frequency in &self.frequencies {
+                    let (sin, cos) = math::sin_cos(position as f64 * frequency);
+                    cosines.push(cos as f32);
+                    sines.push(sin as f32);
+                }
+            }
         });
-        Ok((Tensor::new(ty.shape(), &cos)?, Tensor::new(ty.shape(), &sin)?))
+        Ok((Tensor::new(ty.shape(), &cosines)?, Tensor::new(ty.shape(), &sines)?))
     }
+}
+
+fn check_factor(factor: f32) -> Result<()> {
+    let is_valid = factor.is_finite() && factor >= 1.0;
+    ensure!(is_valid, "RoPE needs a scaling factor of 1 or more, not {factor}");
+    Ok(())
 }
 
 #[cfg(test)]
@@ -104,9 +116,8 @@ mod tests {
     #[test]
     fn llama3_scaling_gives_the_published_frequencies() {
         let table = RopeTable::new(8, 5e5).unwrap().scaled_as_llama3(8.0, 1.0, 4.0, 8192).unwrap();
-        for (got, want) in
-            table.frequencies().iter().zip([1.0, 0.0376060, 5.248462e-4, 6.647870e-6])
-        {
+        let published = [1.0, 0.0376060, 5.248462e-4, 6.647870e-6];
+        for (got, want) in table.frequencies().iter().zip(published) {
             assert!((got / want - 1.0).abs() < 1e-6, "{got} against {want}");
         }
     }

@@ -4,9 +4,17 @@ use super::elementwise::Elementwise;
 use super::prelude::*;
 
 const fn bitwise(name: &'static str, accepts: &'static [DType]) -> Elementwise {
-    Elementwise { name, inputs: 2, accepts, gives: None, rule: None, slope: None }
+    Elementwise {
+        name,
+        inputs: 2,
+        accepts,
+        output_dtype: None,
+        element_bound: None,
+        gradient: None,
+    }
 }
 
+/// Reads f32 bits as i32, or i32 bits as f32.
 struct Bitcast;
 
 impl Op for Bitcast {
@@ -15,7 +23,8 @@ impl Op for Bitcast {
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let from = common_dtype(call.inputs(), &[F32, I32])?;
-        one(if from == F32 { I32 } else { F32 }, call.inputs()[0].shape())
+        let to = if from == F32 { I32 } else { F32 };
+        one_output(to, call.inputs()[0].shape())
     }
 }
 

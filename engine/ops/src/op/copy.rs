@@ -1,13 +1,12 @@
+//! The same bytes in other memory. The compiler adds copies around state, and before work that is done in place.
+
 use super::prelude::*;
 
-/// The same bytes in other memory. The compiler adds it around state and work done in place.
 struct Copy;
 
 impl Op for Copy {
     signature!("copy", Primitive, 1..=1);
-    moves_elements!();
     passes_gradient!();
-
     reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
@@ -16,3 +15,4 @@ impl Op for Copy {
 }
 
 register_op!(Copy);
+register_bound!(Copy => Bound::Movement);

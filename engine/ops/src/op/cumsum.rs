@@ -1,7 +1,8 @@
+//! The inclusive prefix sum of integers. Integer addition wraps, so a parallel scan gives the same bits as a loop.
+
 use super::last_axis;
 use super::prelude::*;
 
-/// A running sum of integers. They wrap, so a parallel scan gives the same bits as a loop.
 struct Cumsum;
 
 impl Op for Cumsum {
@@ -9,7 +10,7 @@ impl Op for Cumsum {
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         shape::axis_of(call)?;
-        one(common_dtype(call.inputs(), &[I32])?, call.inputs()[0].shape())
+        one_output(common_dtype(call.inputs(), &[I32])?, call.inputs()[0].shape())
     }
 
     fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {

@@ -19,22 +19,33 @@ pub fn elementwise_ops() -> &'static [&'static dyn Op] {
 }
 
 /// The interval of one output element, from those of the input elements.
-pub(super) type Rule = fn(&Rounding, &[Interval]) -> Interval;
+pub(super) type ElementBound = fn(&Rounding, &[Interval]) -> Interval;
 
-/// An input's gradient, from that input's number, the inputs, the output and the output's gradient.
-pub(super) type Slope = fn(&mut Graph, usize, &[Value], Value, Value) -> Result<Value>;
+/// Builds the gradient of one input of an elementwise op.
+pub(super) type Gradient = fn(&mut Graph, Partial<'_>) -> Result<Value>;
+
+/// The operands of a [`Gradient`].
+#[derive(Clone, Copy)]
+pub(super) struct Partial<'a> {
+    /// The number of the input whose gradient is wanted.
+    pub(super) input: usize,
+    /// All the op's inputs.
+    pub(super) x: &'a [Value],
+    pub(super) y: Value,
+    pub(super) dy: Value,
+}
 
 /// A primitive whose inputs have one element type and broadcast together.
 pub(super) struct Elementwise {
     pub(super) name: &'static str,
     pub(super) inputs: usize,
     pub(super) accepts: &'static [DType],
-    /// The output's type, where it is not the inputs'.
-    pub(super) gives: Option<DType>,
-    /// The bound on floats. Integers are exact.
-    pub(super) rule: Option<Rule>,
-    /// Only an op that gives floats has one.
-    pub(super) slope: Option<Slope>,
+    /// The output's type, where it differs from the inputs'.
+    pub(super) output_dtype: Option<DType>,
+    /// The bound for float inputs. Integer results are exact.
+    pub(super) element_bound: Option<ElementBound>,
+    /// Only an op whose output is a float has a gradient.
+    pub(super) gradient: Option<Gradient>,
 }
 
 impl Op for Elementwise {
@@ -54,46 +65,56 @@ impl Op for Elementwise {
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let dtype = common_dtype(call.inputs(), self.accepts)?;
-        one(self.gives.unwrap_or(dtype), output_shape(call)?)
+        one_output(self.output_dtype.unwrap_or(dtype), output_shape(call)?)
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let Some(gradient) = self.gradient else { return Ok(()) };
+        let y = backward.outputs()[0];
+        let dy = backward.upstream()[0];
         for input in 0..self.inputs {
-            if let Some(slope) = self.slope.filter(|_| b.wants(input)) {
-                b.give(input, slope(g, input, b.inputs(), b.outputs()[0], b.upstream()[0])?);
+            if backward.wants(input) {
+                let dx = gradient(g, Partial { input, x: backward.inputs(), y, dy })?;
+                backward.give(input, dx);
             }
         }
         Ok(())
     }
+}
 
+impl Elementwise {
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
-        Ok(match self.rule {
-            Some(rule) if call.inputs()[0].dtype() == F32 => {
-                each(call, inputs, |x| rule(rounding, x))
+        Ok(match self.element_bound {
+            Some(element_bound) if call.inputs()[0].dtype() == F32 => {
+                bound_each_element(call, inputs, |x| element_bound(rounding, x))
             }
             _ => Bound::Exact,
         })
     }
 }
 
+register_bound!(Elementwise);
+
+/// The shape that all of a call's inputs broadcast to.
 pub(super) fn output_shape(call: &Call) -> Result<Vec<usize>> {
     shape::broadcast(call.inputs().iter().map(TensorType::shape))
 }
 
-/// Applies a rule to each set of broadcast input elements.
-pub(super) fn each(
+/// Bounds each output element from the intervals of the input elements that broadcast to it.
+pub(super) fn bound_each_element(
     call: &Call,
     inputs: &[&[Interval]],
-    rule: impl Fn(&[Interval]) -> Interval,
+    element_bound: impl Fn(&[Interval]) -> Interval,
 ) -> Bound {
     let output = &call.outputs()[0];
     let maps: Vec<_> =
         call.inputs().iter().map(|ty| IndexMap::broadcast(ty.shape(), output.shape())).collect();
     let mut operands = Vec::new();
-    let element = |index| {
+    let mut intervals = Vec::with_capacity(output.len());
+    for index in 0..output.len() {
         operands.clear();
         operands.extend(inputs.iter().zip(&maps).map(|(input, map)| input[map.offset(index)]));
-        rule(&operands)
-    };
-    Bound::Within((0..output.len()).map(element).collect())
+        intervals.push(element_bound(&operands));
+    }
+    Bound::Within(intervals)
 }

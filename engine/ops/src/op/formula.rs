@@ -1,11 +1,15 @@
-//! Ops that are just a short program of other ops. The program is also their shape rule.
+//! Composite ops that are defined by one function, which builds the op from other ops.
+//!
+//! That function is the decomposition and also the shape rule: building it in a scratch graph gives the output types.
 
 use std::ops::RangeInclusive;
 
 use super::prelude::*;
 
-pub(super) type Program = fn(&mut Graph, &Call, &[Value]) -> Result<Vec<Value>>;
+/// Checks a call and builds its outputs from its inputs.
+pub(super) type FormulaBody = fn(&mut Graph, &Call, &[Value]) -> Result<Vec<Value>>;
 
+/// An op that a [`FormulaBody`] defines.
 pub(super) struct Formula {
     name: &'static str,
     kind: OpKind,
@@ -14,14 +18,14 @@ pub(super) struct Formula {
     in_place: usize,
     discrete: bool,
     cost: fn(&Call) -> Cost,
-    program: Program,
+    body: FormulaBody,
 }
 
 impl Formula {
     pub(super) const fn new(
         name: &'static str,
         arity: RangeInclusive<usize>,
-        program: Program,
+        body: FormulaBody,
     ) -> Self {
         Self {
             name,
@@ -31,30 +35,35 @@ impl Formula {
             in_place: 0,
             discrete: false,
             cost: Cost::of_one_pass,
-            program,
+            body,
         }
     }
 
-    /// It is replaced as the graph is built, so that its gradient reuses its intermediate values.
+    /// Makes the op an alias, which is expanded as the graph is built, so its gradient reuses the intermediate values.
     pub(super) const fn alias(self) -> Self {
         Self { kind: OpKind::Alias, ..self }
     }
 
-    pub(super) const fn with(self, attributes: &'static [AttrSpec]) -> Self {
+    pub(super) const fn with_attributes(self, attributes: &'static [AttrSpec]) -> Self {
         Self { attributes, ..self }
     }
 
-    pub(super) const fn changing(self, in_place: usize) -> Self {
+    /// See [`Op::in_place`].
+    pub(super) const fn with_in_place(self, in_place: usize) -> Self {
         Self { in_place, ..self }
     }
 
-    pub(super) const fn costing(self, cost: fn(&Call) -> Cost) -> Self {
+    pub(super) const fn with_cost(self, cost: fn(&Call) -> Cost) -> Self {
         Self { cost, ..self }
     }
 
-    /// It counts, so even a bounded kernel must give the reference's result.
+    /// Marks an op that counts things, for which even a bounded kernel must give the reference's result.
     pub(super) const fn discrete(self) -> Self {
         Self { discrete: true, ..self }
+    }
+
+    fn bound(&self, _: &Call, _: &[&[Interval]], _: &Rounding) -> Result<Bound> {
+        Ok(if self.discrete { Bound::Exact } else { Bound::Decomposition })
     }
 }
 
@@ -81,30 +90,34 @@ impl Op for Formula {
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let mut g = Graph::new();
-        let inputs = declare(&mut g, call)?;
-        let outputs = (self.program)(&mut g, call, &inputs)?;
+        let inputs = declare_inputs(&mut g, call)?;
+        let outputs = (self.body)(&mut g, call, &inputs)?;
         outputs.into_iter().map(|output| g.ty(output).cloned()).collect()
     }
 
     fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
-        (self.kind == OpKind::Alias).then(|| (self.program)(g, call, inputs)).transpose()
+        if self.kind != OpKind::Alias {
+            return Ok(None);
+        }
+        Ok(Some((self.body)(g, call, inputs)?))
     }
 
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-        (self.program)(g, call, inputs)
+        (self.body)(g, call, inputs)
     }
 
     fn cost(&self, call: &Call) -> Result<Cost> {
         Ok((self.cost)(call))
     }
-
-    fn bound(&self, _: &Call, _: &[&[Interval]], _: &Rounding) -> Result<Bound> {
-        Ok(if self.discrete { Bound::Exact } else { Bound::Decomposition })
-    }
 }
 
-/// An input for each of a call's, named by number.
-pub(super) fn declare(g: &mut Graph, call: &Call) -> Result<Vec<Value>> {
-    let declare = |(i, ty): (usize, &TensorType)| g.input(&i.to_string(), ty.dtype(), ty.shape());
-    call.inputs().iter().enumerate().map(declare).collect()
+register_bound!(Formula);
+
+/// Adds a graph input for each of a call's inputs, named by its number.
+pub(super) fn declare_inputs(g: &mut Graph, call: &Call) -> Result<Vec<Value>> {
+    let mut inputs = Vec::new();
+    for (number, ty) in call.inputs().iter().enumerate() {
+        inputs.push(g.input(&number.to_string(), ty.dtype(), ty.shape())?);
+    }
+    Ok(inputs)
 }

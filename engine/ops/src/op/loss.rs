@@ -1,20 +1,23 @@
-//! Losses.
+//! Loss functions. They are aliases, so their gradients reuse the forward pass's intermediate values.
 
 use super::formula::Formula;
-use super::last_axis::flat_places;
+use super::last_axis::flat_indices;
 use super::prelude::*;
 
+/// Each row's log-probability of its target class.
 fn log_prob(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
     common_dtype(&call.inputs()[..1], &[F32])?;
     let (classes, rows) = shape::split_last(&call.inputs()[0])?;
     let wanted = TensorType::new(I32, rows)?;
     ensure!(call.inputs()[1] == wanted, "the targets must be {wanted}, one class for each row");
     ensure!(classes > 0, "there are no logits");
-    // Looking a class up checks its range, which its place among all the rows would not show.
-    let numbers = g.arange(classes)?;
-    let (targets, all) = (g.gather(numbers, inputs[1])?, g.log_softmax(inputs[0], -1)?);
-    let (flat, places) = (g.flatten(all)?, flat_places(g, targets, rows, classes)?);
-    Ok(vec![g.gather(flat, places)?])
+    // This lookup changes no target, but checks its range. As a flat index, a bad target would just reach another row.
+    let class_numbers = g.arange(classes)?;
+    let targets = g.gather(class_numbers, inputs[1])?;
+    let log_probs = g.log_softmax(inputs[0], -1)?;
+    let log_probs = g.flatten(log_probs)?;
+    let indices = flat_indices(g, targets, rows, classes)?;
+    Ok(vec![g.gather(log_probs, indices)?])
 }
 
 fn cross_entropy(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {

@@ -1,4 +1,9 @@
-//! The built-in ops. Each file registers its own.
+//! The built-in ops. Each file defines and registers one op or one family, with its error bound.
+//!
+//! In gradient formulas, `x` is an input, `y` is the output, and `dy` is the gradient of the loss with respect to `y`.
+//!
+//! A graph's hash depends on the order in which values are created, constants included. So the statements of a rewrite
+//! or a gradient cannot be reordered, even where the result would have the same bits.
 
 /// The methods of [`Op`] that only state facts: name, kind, number of inputs and attributes.
 macro_rules! signature {
@@ -30,15 +35,6 @@ macro_rules! elementwise {
     };
 }
 
-/// The [`Op::bound`] of an op that only moves elements.
-macro_rules! moves_elements {
-    () => {
-        fn bound(&self, _: &Call, _: &[&[Interval]], _: &Rounding) -> Result<Bound> {
-            Ok(Bound::Movement)
-        }
-    };
-}
-
 /// The [`Op::reads_narrow`] of an op that takes f16 and bf16 as they are, but not blocks.
 macro_rules! reads_16_bits {
     () => {
@@ -51,8 +47,8 @@ macro_rules! reads_16_bits {
 /// The [`Op::gradient`] of an op that keeps its input's values and their places, or broadcasts them.
 macro_rules! passes_gradient {
     () => {
-        fn gradient(&self, _: &mut Graph, b: &mut Backward) -> Result<()> {
-            b.give(0, b.upstream()[0]);
+        fn gradient(&self, _: &mut Graph, backward: &mut Backward) -> Result<()> {
+            backward.give(0, backward.upstream()[0]);
             Ok(())
         }
     };
@@ -73,7 +69,7 @@ mod cumsum;
 pub(crate) mod elementwise;
 mod formula;
 mod function;
-mod function_slope;
+mod function_gradient;
 mod gather;
 mod last_axis;
 mod leaky_relu;
@@ -102,11 +98,12 @@ mod write;
 mod prelude {
     pub(super) use isobit_core::DType::{Bool, F32, I32};
     pub(super) use isobit_core::{
-        AttrKind, AttrSpec, Attrs, Backward, Bound, Call, Cost, DType, Error, Graph, IndexRange,
-        Interval, Op, OpKind, Result, Rounding, Tensor, TensorType, Value, ensure, register_op,
+        AttrKind, AttrSpec, Attrs, Backward, Call, Cost, DType, Error, Graph, IndexRange, Op,
+        OpKind, Result, Tensor, TensorType, Value, ensure, register_op,
     };
 
-    pub(super) use crate::shape::{self, common_dtype, one};
+    pub(super) use crate::bound::{Bound, Interval, Rounding, register_bound};
+    pub(super) use crate::shape::{self, common_dtype, one_output};
     pub(super) use crate::{Ops, expression};
 
     /// What [`Op::rewrite`] gives.

@@ -12,13 +12,13 @@ fn infer(call: &Call) -> Result<Vec<TensorType>> {
     );
     let eps: f32 = call.attr("eps")?;
     ensure!(eps >= 0.0, "`eps` cannot be {eps}");
-    one(F32, call.inputs()[0].shape())
+    one_output(F32, call.inputs()[0].shape())
 }
 
 fn mean(g: &mut Graph, x: Value) -> Result<Value> {
     let width = g.ty(x)?.row_len() as f32;
-    let (sum, width) = (reduce(g, "sum", x)?, g.scalar(width));
-    g.div(sum, width)
+    let sum = reduce(g, "sum", x)?;
+    Ok(expression!(g, div(sum, [width])))
 }
 
 struct RmsNorm;
@@ -31,29 +31,36 @@ impl Op for RmsNorm {
     }
 
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-        let (x, weight) = (inputs[0], inputs[1]);
+        let x = inputs[0];
+        let weight = inputs[1];
+        let eps: f32 = call.attr("eps")?;
         let squares = g.mul(x, x)?;
-        let (mean_square, eps) = (mean(g, squares)?, g.scalar(call.attr::<f32>("eps")?));
-        let padded = g.add(mean_square, eps)?;
-        let rms = g.sqrt(padded)?;
-        let unit = g.div(x, rms)?;
-        Ok(vec![g.mul(unit, weight)?])
+        let mean_square = mean(g, squares)?;
+        let rms = expression!(g, sqrt(add(mean_square, [eps])));
+        Ok(vec![expression!(g, mul(div(x, rms), weight))])
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        let (x, weight, up) = (b.inputs()[0], b.inputs()[1], b.upstream()[0]);
-        let (width, eps) = (g.ty(x)?.row_len() as f32, b.call().attr::<f32>("eps")?);
-        let squares = mul_sum(g, x, x)?;
-        let rms = expression!(g, sqrt(add(div(squares, [width]), [eps])));
-        let (unit, scaled) = (g.div(x, rms)?, g.mul(up, weight)?);
-        let along = mul_sum(g, scaled, unit)?;
-        b.give(0, expression!(g, div(sub(scaled, mul(unit, div(along, [width]))), rms)));
-        b.give(1, g.mul(up, unit)?);
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let x = backward.inputs()[0];
+        let weight = backward.inputs()[1];
+        let dy = backward.upstream()[0];
+        let width = g.ty(x)?.row_len() as f32;
+        let eps: f32 = backward.call().attr("eps")?;
+
+        let sum_of_squares = mul_sum(g, x, x)?;
+        let rms = expression!(g, sqrt(add(div(sum_of_squares, [width]), [eps])));
+        let normalised = g.div(x, rms)?;
+        let d_normalised = g.mul(dy, weight)?;
+        // Scaling `x` does not change the result, so the gradient's component along `x` is removed.
+        let dot = mul_sum(g, d_normalised, normalised)?;
+        let along_x = expression!(g, mul(normalised, div(dot, [width])));
+        backward.give(0, expression!(g, div(sub(d_normalised, along_x), rms)));
+        backward.give(1, g.mul(dy, normalised)?);
         Ok(())
     }
 }
 
-/// The mean is removed before squaring, since one pass over `x²` cancels.
+/// The two-pass form, which subtracts the mean before squaring. The one-pass `E[x²] - E[x]²` suffers from cancellation.
 struct LayerNorm;
 
 impl Op for LayerNorm {

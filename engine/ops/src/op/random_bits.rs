@@ -1,6 +1,7 @@
+//! The first `count` Philox words of each key, by rule 7 (random bits).
+
 use super::prelude::*;
 
-/// The first `count` Philox words of each key.
 struct RandomBits;
 
 impl Op for RandomBits {
@@ -12,7 +13,7 @@ impl Op for RandomBits {
             key.dtype() == I32 && key.row_len() == 4,
             "a key is i32[.., 4]: seed low, seed high, stream, position"
         );
-        one(I32, shape::resized(key.shape(), key.rank() - 1, call.attr("count")?))
+        one_output(I32, shape::resized(key.shape(), key.rank() - 1, call.attr("count")?))
     }
 }
 

@@ -1,4 +1,6 @@
-//! Sums by rule 4, and extremes by rule 7.
+//! Reductions: `sum` by rule 4 (sum), and `max`, `min` and `argmax` by rule 7 (order and ties).
+//!
+//! Kernels only see a reduction over the last axis. Other axes are first transposed to the end and merged into one.
 
 use super::last_axis;
 use super::prelude::*;
@@ -12,12 +14,13 @@ struct Reduce {
     name: &'static str,
     /// Whether an empty axis has a result.
     has_identity: bool,
-    gives: Option<DType>,
-    /// The bound on a row of floats.
-    rule: Option<fn(&Rounding, &[Interval]) -> Interval>,
+    /// The output's type, where it differs from the input's.
+    output_dtype: Option<DType>,
+    /// The bound on the result for a row of floats.
+    row_bound: Option<fn(&Rounding, &[Interval]) -> Interval>,
 }
 
-fn axes(call: &Call) -> Result<Vec<usize>> {
+fn reduced_axes(call: &Call) -> Result<Vec<usize>> {
     let mut axes = Vec::new();
     for &axis in call.attr::<&[i64]>("axis")? {
         let axis = shape::axis(axis, call.inputs()[0].rank())?;
@@ -46,66 +49,94 @@ impl Op for Reduce {
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let dtype = common_dtype(call.inputs(), &[F32, I32])?;
-        let (shape, axes, keep) =
-            (call.inputs()[0].shape(), axes(call)?, call.attr::<bool>("keepdims")?);
-        ensure!(self.has_identity || axes.iter().all(|&axis| shape[axis] > 0), "the axis is empty");
-        let kept =
-            |(axis, &size)| if axes.contains(&axis) { keep.then_some(1) } else { Some(size) };
-        one(
-            self.gives.unwrap_or(dtype),
-            shape.iter().enumerate().filter_map(kept).collect::<Vec<_>>(),
-        )
+        let input_shape = call.inputs()[0].shape();
+        let axes = reduced_axes(call)?;
+        let keepdims: bool = call.attr("keepdims")?;
+        let mut output_shape = Vec::new();
+        for (axis, &size) in input_shape.iter().enumerate() {
+            if !axes.contains(&axis) {
+                output_shape.push(size);
+                continue;
+            }
+            ensure!(self.has_identity || size > 0, "the axis is empty");
+            if keepdims {
+                output_shape.push(1);
+            }
+        }
+        one_output(self.output_dtype.unwrap_or(dtype), output_shape)
     }
 
     fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
-        let (input, axes) = (&call.inputs()[0], axes(call)?);
+        let input = &call.inputs()[0];
+        let axes = reduced_axes(call)?;
         if axes.len() == 1 && axes[0] + 1 == input.rank() {
             return Ok(None);
         }
         let output = &call.outputs()[0];
-        let row = axes.iter().map(|&axis| input.shape()[axis]).product();
-        let moved = g.transpose(inputs[0], &last_axis::order(input.rank(), &axes))?;
-        let rows = g.reshape(moved, &[output.len(), row])?;
+        let row_len = axes.iter().map(|&axis| input.shape()[axis]).product();
+        let moved = g.transpose(inputs[0], &last_axis::move_to_end(input.rank(), &axes))?;
+        let rows = g.reshape(moved, &[output.len(), row_len])?;
         let reduced = g.op(self.name, &[rows], &Attrs::new())?;
         Ok(Some(vec![g.reshape(reduced, output.shape())?]))
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        let (x, shape) = (b.inputs()[0], b.call().inputs()[0].shape());
-        let kept = shape::resized(shape, shape.len() - 1, 1);
-        let up = g.reshape(b.upstream()[0], &kept)?;
-        let gradient = if self.name == "sum" {
-            g.broadcast_to(up, shape)?
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let x = backward.inputs()[0];
+        let shape = backward.call().inputs()[0].shape();
+        let kept_shape = shape::resized(shape, shape.len() - 1, 1);
+        let dy = g.reshape(backward.upstream()[0], &kept_shape)?;
+        let dx = if self.name == "sum" {
+            g.broadcast_to(dy, shape)?
         } else {
-            // Equal extremes share it.
-            let extreme = g.reshape(b.outputs()[0], &kept)?;
-            let ties = g.equal(x, extreme)?;
+            // The elements that tie for the extreme divide its gradient equally.
+            let y = g.reshape(backward.outputs()[0], &kept_shape)?;
+            let ties = g.equal(x, y)?;
             let ones = g.cast(ties, F32)?;
             let count = last_axis::reduce(g, "sum", ones)?;
-            expression!(g, select(ties, div(up, count), 0.0))
+            expression!(g, select(ties, div(dy, count), 0.0))
         };
-        b.give(0, gradient);
+        backward.give(0, dx);
         Ok(())
-    }
-
-    fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
-        let Some(rule) = self.rule.filter(|_| call.inputs()[0].dtype() == F32) else {
-            return Ok(Bound::Exact);
-        };
-        let n = call.inputs()[0].row_len();
-        let rows =
-            (0..call.outputs()[0].len()).map(|row| rule(rounding, &inputs[0][row * n..][..n]));
-        Ok(Bound::Within(rows.collect()))
     }
 }
 
+impl Reduce {
+    fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
+        let input = &call.inputs()[0];
+        let row_bound = match self.row_bound {
+            Some(row_bound) if input.dtype() == F32 => row_bound,
+            _ => return Ok(Bound::Exact),
+        };
+        let n = input.row_len();
+        let rows = (0..call.outputs()[0].len()).map(|row| &inputs[0][row * n..][..n]);
+        Ok(Bound::Within(rows.map(|row| row_bound(rounding, row)).collect()))
+    }
+}
+
+/// The interval of the largest element of a row.
 pub(super) fn largest(row: impl Iterator<Item = Interval>) -> Interval {
     row.fold(Interval::point(f64::NEG_INFINITY), Interval::max)
 }
 
-register_op! {
-    Reduce { name: "sum", has_identity: true, gives: None, rule: Some(|r, row| r.sum(row.iter().copied())) },
-    Reduce { name: "max", has_identity: false, gives: None, rule: Some(|_, row| largest(row.iter().copied())) },
-    Reduce { name: "min", has_identity: false, gives: None, rule: Some(|_, row| -largest(row.iter().map(|&x| -x))) },
-    Reduce { name: "argmax", has_identity: false, gives: Some(I32), rule: None },
-}
+register_op!(
+    Reduce {
+        name: "sum",
+        has_identity: true,
+        output_dtype: None,
+        row_bound: Some(|rounding, row| rounding.sum(row.iter().copied())),
+    },
+    Reduce {
+        name: "max",
+        has_identity: false,
+        output_dtype: None,
+        row_bound: Some(|_, row| largest(row.iter().copied())),
+    },
+    Reduce {
+        name: "min",
+        has_identity: false,
+        output_dtype: None,
+        row_bound: Some(|_, row| -largest(row.iter().map(|&x| -x))),
+    },
+    Reduce { name: "argmax", has_identity: false, output_dtype: Some(I32), row_bound: None },
+);
+register_bound!(Reduce);

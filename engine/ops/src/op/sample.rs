@@ -1,6 +1,11 @@
+//! Sampling a token from logits, with temperature, top-k and top-p.
+//!
+//! The method is inverse transform sampling in fixed point. Probabilities are rounded to integers, so their prefix sum
+//! is exact in any order. A random integer below the total then picks the first token whose prefix sum exceeds it.
+
 use super::last_axis::reduce;
 use super::prelude::*;
-use super::softmax::centred;
+use super::softmax::subtract_max;
 
 /// How a token is drawn from logits: temperature, then top-k, then top-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,8 +75,8 @@ impl Sampling {
     }
 }
 
-/// Probabilities become integers of this scale, so their running sum has no rounding and no order.
-const WHOLE: f32 = (1 << 30) as f32;
+/// The integer weight that stands for a probability of 1.
+const FIXED_POINT_ONE: f32 = (1 << 30) as f32;
 
 struct Sample;
 
@@ -88,62 +93,74 @@ impl Op for Sample {
             call.inputs()[1] == key,
             "the key must be {key}: seed low, seed high, stream, position"
         );
-        one(I32, rows)
+        one_output(I32, rows)
     }
 
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-        let (logits, key, sampling) = (inputs[0], inputs[1], Sampling::of(call)?);
+        let logits = inputs[0];
+        let key = inputs[1];
+        let sampling = Sampling::of(call)?;
         let greedy = g.argmax(logits, -1)?;
         if sampling.temperature == 0.0 {
             return Ok(vec![greedy]);
         }
-        let (centred, temperature) = (centred(g, logits)?, g.scalar(sampling.temperature));
-        let scaled = g.div(centred, temperature)?;
+        let shifted = subtract_max(g, logits)?;
+        let scaled = expression!(g, div(shifted, [sampling.temperature]));
 
-        let tokens = call.inputs()[0].row_len();
-        let k = if sampling.top_k == 0 { tokens } else { sampling.top_k.min(tokens) };
-        let (token, total) = if k == tokens && sampling.top_p == 1.0 {
-            let (passed, total) = draw(g, scaled, key, 1.0)?;
-            (g.argmax(passed, -1)?, total)
+        let vocabulary = call.inputs()[0].row_len();
+        let k = if sampling.top_k == 0 { vocabulary } else { sampling.top_k.min(vocabulary) };
+        let (token, total_weight) = if k == vocabulary && sampling.top_p == 1.0 {
+            // Every token is a candidate, so nothing needs sorting.
+            let draw = Draw::new(g, scaled, key, 1.0)?;
+            (g.argmax(draw.past_target, -1)?, draw.total_weight)
         } else {
             let (sorted, ids) = g.top_k(scaled, k)?;
-            let (passed, total) = draw(g, sorted, key, sampling.top_p)?;
-            // Only at the first candidate that passes the target is the count of those that did 1.
-            let (count, one, zero) = (g.cumsum(passed, -1)?, g.scalar(1), g.scalar(0));
-            let chosen = g.equal(count, one)?;
-            let id = g.select(chosen, ids, zero)?;
-            (g.max(id, -1)?, total)
+            let draw = Draw::new(g, sorted, key, sampling.top_p)?;
+            // The prefix sum of the flags is 1 only at the first candidate that is past the target.
+            let count = g.cumsum(draw.past_target, -1)?;
+            let one = g.scalar(1);
+            let zero = g.scalar(0);
+            let chosen_id = expression!(g, select(equal(count, one), ids, zero));
+            (g.max(chosen_id, -1)?, draw.total_weight)
         };
 
-        // NaN or infinite logits leave no weight at all.
-        let (total, zero) = (g.reshape(total, call.outputs()[0].shape())?, g.scalar(0));
-        let drawn = g.less(zero, total)?;
-        Ok(vec![g.select(drawn, token, greedy)?])
-    }
-
-    fn bound(&self, _: &Call, _: &[&[Interval]], _: &Rounding) -> Result<Bound> {
-        Ok(Bound::Exact)
+        // NaN or infinite logits leave no weight at all, and the greedy token is used instead.
+        let total_weight = g.reshape(total_weight, call.outputs()[0].shape())?;
+        Ok(vec![expression!(g, select(less(0, total_weight), token, greedy))])
     }
 }
 
-/// Gives 1 for each candidate whose running weight passes a random target, and the total weight.
-fn draw(g: &mut Graph, scaled: Value, key: Value, top_p: f32) -> Result<(Value, Value)> {
-    let (probabilities, whole, half) = (g.softmax(scaled, -1)?, g.scalar(WHOLE), g.scalar(0.5));
-    let weights = g.fma(probabilities, whole, half)?;
-    let weights = g.cast(weights, I32)?;
-    let running = g.cumsum(weights, -1)?;
-    let kept = if top_p < 1.0 {
-        let (before, limit, zero) =
-            (g.sub(running, weights)?, g.scalar((top_p * WHOLE).ceil() as i32), g.scalar(0));
-        let needed = g.less(before, limit)?;
-        g.select(needed, running, zero)?
-    } else {
-        running
-    };
-    let (total, word) = (reduce(g, "max", kept)?, g.random_bits(key, 1)?);
-    let target = g.mul_high(word, total)?;
-    let passed = g.less(target, running)?;
-    Ok((g.cast(passed, I32)?, total))
+/// One random draw from each row of candidates.
+struct Draw {
+    /// An i32 flag for each candidate: 1 if its cumulative weight exceeds the random target.
+    past_target: Value,
+    /// The total weight of the candidates that top-p keeps.
+    total_weight: Value,
+}
+
+impl Draw {
+    /// If `top_p` is below 1, `logits` must be sorted, largest first.
+    fn new(g: &mut Graph, logits: Value, key: Value, top_p: f32) -> Result<Self> {
+        let probabilities = g.softmax(logits, -1)?;
+        let weights = expression!(g, fma(probabilities, [FIXED_POINT_ONE], 0.5));
+        let weights = g.cast(weights, I32)?;
+        let cumulative = g.cumsum(weights, -1)?;
+        let kept = if top_p < 1.0 {
+            // A candidate is kept while the candidates before it have not reached top-p.
+            let before = g.sub(cumulative, weights)?;
+            let limit = g.scalar((top_p * FIXED_POINT_ONE).ceil() as i32);
+            let zero = g.scalar(0);
+            expression!(g, select(less(before, limit), cumulative, zero))
+        } else {
+            cumulative
+        };
+        let total_weight = reduce(g, "max", kept)?;
+        let random_word = g.random_bits(key, 1)?;
+        let target = g.mul_high(random_word, total_weight)?;
+        let past_target = g.less(target, cumulative)?;
+        Ok(Self { past_target: g.cast(past_target, I32)?, total_weight })
+    }
 }
 
 register_op!(Sample);
+register_bound!(Sample => Bound::Exact);

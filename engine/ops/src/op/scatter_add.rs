@@ -1,6 +1,8 @@
+//! A table with rows added to it, which is the gradient of `gather`. By rule 7 (order), the rows add in source order.
+
+use super::gather::row_index_range;
 use super::prelude::*;
 
-/// A table with rows added to it, in ascending order of the source. It undoes `gather`'s shapes.
 struct ScatterAdd;
 
 impl Op for ScatterAdd {
@@ -21,8 +23,7 @@ impl Op for ScatterAdd {
     }
 
     fn index_ranges(&self, call: &Call) -> Result<Vec<IndexRange>> {
-        let rows = call.inputs()[0].shape()[0] as i32;
-        Ok(vec![IndexRange::new(1, "index", -rows..=rows - 1)])
+        Ok(vec![row_index_range(call)])
     }
 
     fn cost(&self, call: &Call) -> Result<Cost> {
@@ -30,29 +31,36 @@ impl Op for ScatterAdd {
         Ok(Cost::new(source.len() as f64, 3.0 * source.byte_len() as f64))
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        let (upstream, ids) = (b.upstream()[0], b.inputs()[1]);
-        b.give(0, upstream);
-        b.give(2, g.gather(upstream, ids)?);
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let ids = backward.inputs()[1];
+        let dy = backward.upstream()[0];
+        backward.give(0, dy);
+        backward.give(2, g.gather(dy, ids)?);
         Ok(())
     }
+}
 
+impl ScatterAdd {
     fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
         if call.inputs()[0].dtype() == I32 {
             return Ok(Bound::Exact);
         }
         let (_, rows, width) = shape::around(call.inputs()[0].shape(), 0);
-        let mut sources = vec![Vec::new(); rows];
-        for (place, id) in inputs[1].iter().enumerate() {
+        let [table, ids, source] = [0, 1, 2].map(|input| inputs[input]);
+        // For each row of the table, the rows of the source that are added to it.
+        let mut source_rows = vec![Vec::new(); rows];
+        for (source_row, id) in ids.iter().enumerate() {
             ensure!(id.low() == id.high(), "{call} has no bound: its indices are uncertain");
-            sources[id.low().rem_euclid(rows as f64) as usize].push(place);
+            source_rows[id.low().rem_euclid(rows as f64) as usize].push(source_row);
         }
-        let element = |(i, &own): (usize, &Interval)| {
-            let added = sources[i / width].iter().map(|place| inputs[2][place * width + i % width]);
-            rounding.sum([own].into_iter().chain(added))
-        };
-        Ok(Bound::Within(inputs[0].iter().enumerate().map(element).collect()))
+        let mut sums = Vec::with_capacity(table.len());
+        for (i, &initial) in table.iter().enumerate() {
+            let added = source_rows[i / width].iter().map(|row| source[row * width + i % width]);
+            sums.push(rounding.sum([initial].into_iter().chain(added)));
+        }
+        Ok(Bound::Within(sums))
     }
 }
 
 register_op!(ScatterAdd);
+register_bound!(ScatterAdd);

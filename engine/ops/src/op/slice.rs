@@ -1,6 +1,7 @@
+//! `x[start:end:step]` along one axis, with Python's rules and a positive step.
+
 use super::prelude::*;
 
-/// `x[start:end:step]` along one axis, with Python's rules and a positive step.
 struct Slice;
 
 /// The elements that a slice keeps.
@@ -11,9 +12,9 @@ pub struct SliceRange {
     pub axis: usize,
     /// The first element kept.
     pub start: usize,
-    /// The distance between those kept.
+    /// The distance between kept elements.
     pub step: usize,
-    /// How many are kept.
+    /// The number of elements kept.
     pub len: usize,
 }
 
@@ -21,40 +22,52 @@ impl SliceRange {
     /// The range of a call.
     pub fn of(call: &Call) -> Result<Self> {
         shape::expect_op(call, "slice")?;
-        let (axis, step) = (shape::axis_of(call)?, call.attr::<i64>("step")?);
+        let axis = shape::axis_of(call)?;
+        let step: i64 = call.attr("step")?;
         ensure!(step > 0, "`step` must be positive, not {step}");
         let size = call.inputs()[0].shape()[axis] as i64;
-        let clamp = |end: i64| (if end < 0 { end + size } else { end }).clamp(0, size) as usize;
-        let end = if call.attrs().has("end") { call.attr("end")? } else { size };
-        let (start, step) = (clamp(call.attr("start")?), step.min(size.max(1)) as usize);
-        Ok(Self { axis, start, step, len: clamp(end).saturating_sub(start).div_ceil(step) })
+        let resolve = |index: i64| {
+            let from_start = if index < 0 { index + size } else { index };
+            from_start.clamp(0, size) as usize
+        };
+        let end = resolve(if call.attrs().has("end") { call.attr("end")? } else { size });
+        let start = resolve(call.attr("start")?);
+        // Any step longer than the axis keeps the same elements, and a shorter one cannot overflow an offset.
+        let step = step.min(size.max(1)) as usize;
+        Ok(Self { axis, start, step, len: end.saturating_sub(start).div_ceil(step) })
     }
 }
 
 impl Op for Slice {
     signature!("slice", Primitive, 1..=1, "axis": Int = "0", "start": Int = "0", "end": Int, "step": Int = "1");
-    moves_elements!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
-        let (input, range) = (&call.inputs()[0], SliceRange::of(call)?);
-        one(input.dtype(), shape::resized(input.shape(), range.axis, range.len))
+        let input = &call.inputs()[0];
+        let range = SliceRange::of(call)?;
+        one_output(input.dtype(), shape::resized(input.shape(), range.axis, range.len))
     }
 
     fn rewrite(&self, _: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
-        Ok((call.inputs() == call.outputs()).then(|| inputs.to_vec()))
+        let keeps_everything = call.inputs() == call.outputs();
+        Ok(keeps_everything.then(|| inputs.to_vec()))
     }
 
     fn cost(&self, call: &Call) -> Result<Cost> {
         Ok(Cost::of_copying(&call.outputs()[0]))
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        let (range, shape) = (SliceRange::of(b.call())?, b.call().inputs()[0].shape().to_vec());
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let range = SliceRange::of(backward.call())?;
+        let shape = backward.call().inputs()[0].shape().to_vec();
         let (outer, size, inner) = shape::around(&shape, range.axis);
-        let kept = g.reshape(b.upstream()[0], &[outer, range.len, 1, inner])?;
+
+        // Each kept element is followed by zeros for the elements that the step skipped.
+        let kept = g.reshape(backward.upstream()[0], &[outer, range.len, 1, inner])?;
         let gaps = g.full(&[outer, range.len, range.step - 1, inner], 0.0)?;
         let spread = if range.step == 1 { kept } else { g.concat(&[kept, gaps], 2)? };
         let spread = g.reshape(spread, &[outer, range.len * range.step, inner])?;
+
+        // The last gap may run past the axis, so it is trimmed. More zeros then pad both ends.
         let covered = (range.len * range.step).min(size - range.start);
         let parts = [
             g.full(&[outer, range.start, inner], 0.0)?,
@@ -62,9 +75,10 @@ impl Op for Slice {
             g.full(&[outer, size - range.start - covered, inner], 0.0)?,
         ];
         let whole = g.concat(&parts, 1)?;
-        b.give(0, g.reshape(whole, &shape)?);
+        backward.give(0, g.reshape(whole, &shape)?);
         Ok(())
     }
 }
 
 register_op!(Slice);
+register_bound!(Slice => Bound::Movement);

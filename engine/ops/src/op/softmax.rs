@@ -1,52 +1,53 @@
-//! Softmax and its logarithm.
+//! Softmax and its logarithm. Both first subtract each row's maximum, so that no exponential overflows.
 
-use super::last_axis::{self, reduce};
+use super::last_axis::{self, mul_sum, reduce};
 use super::prelude::*;
 use crate::functions::{CutExp, build};
 
 /// Each value less its row's maximum.
-pub(super) fn centred(g: &mut Graph, x: Value) -> Result<Value> {
+pub(super) fn subtract_max(g: &mut Graph, x: Value) -> Result<Value> {
     let max = reduce(g, "max", x)?;
     g.sub(x, max)
 }
 
-fn softmax(g: &mut Graph, centred: Value) -> Result<Value> {
-    let powers = g.exp(centred)?;
-    let total = reduce(g, "sum", powers)?;
-    g.div(powers, total)
+fn softmax(g: &mut Graph, x: Value) -> Result<Value> {
+    let shifted = subtract_max(g, x)?;
+    let exponentials = g.exp(shifted)?;
+    let total = reduce(g, "sum", exponentials)?;
+    g.div(exponentials, total)
 }
 
-fn log_softmax(g: &mut Graph, centred: Value) -> Result<Value> {
-    let powers = build::<CutExp>(g, centred)?;
-    let total = reduce(g, "sum", powers)?;
+fn log_softmax(g: &mut Graph, x: Value) -> Result<Value> {
+    let shifted = subtract_max(g, x)?;
+    let exponentials = build::<CutExp>(g, shifted)?;
+    let total = reduce(g, "sum", exponentials)?;
     let log_total = g.log(total)?;
-    g.sub(centred, log_total)
+    g.sub(shifted, log_total)
 }
 
-fn softmax_gradient(g: &mut Graph, y: Value, up: Value) -> Result<Value> {
-    let mean = last_axis::mul_sum(g, up, y)?;
-    Ok(expression!(g, mul(y, sub(up, mean))))
+fn softmax_gradient(g: &mut Graph, y: Value, dy: Value) -> Result<Value> {
+    let mean = mul_sum(g, dy, y)?;
+    Ok(expression!(g, mul(y, sub(dy, mean))))
 }
 
-fn log_softmax_gradient(g: &mut Graph, y: Value, up: Value) -> Result<Value> {
-    let (total, p) = (reduce(g, "sum", up)?, build::<CutExp>(g, y)?);
-    Ok(expression!(g, sub(up, mul(p, total))))
+fn log_softmax_gradient(g: &mut Graph, y: Value, dy: Value) -> Result<Value> {
+    let total = reduce(g, "sum", dy)?;
+    let probabilities = build::<CutExp>(g, y)?;
+    Ok(expression!(g, sub(dy, mul(probabilities, total))))
 }
 
-/// An op's name, what it does with the centred values, and its gradient from its output and the output's.
-struct Normalise(
-    &'static str,
-    fn(&mut Graph, Value) -> Result<Value>,
-    fn(&mut Graph, Value, Value) -> Result<Value>,
-);
+/// `softmax` or `log_softmax`.
+struct Softmax {
+    name: &'static str,
+    /// Builds the op along the last axis.
+    forward: fn(&mut Graph, Value) -> Result<Value>,
+    /// Builds the input's gradient from `y` and `dy`.
+    gradient: fn(&mut Graph, Value, Value) -> Result<Value>,
+}
 
-impl Op for Normalise {
+impl Op for Softmax {
     fn name(&self) -> &str {
-        self.0
-    }
-
-    fn kind(&self) -> OpKind {
-        OpKind::Composite
+        self.name
     }
 
     fn arity(&self) -> std::ops::RangeInclusive<usize> {
@@ -59,7 +60,7 @@ impl Op for Normalise {
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         shape::axis_of(call)?;
-        one(common_dtype(call.inputs(), &[F32])?, call.inputs()[0].shape())
+        one_output(common_dtype(call.inputs(), &[F32])?, call.inputs()[0].shape())
     }
 
     fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
@@ -67,17 +68,17 @@ impl Op for Normalise {
     }
 
     fn decompose(&self, g: &mut Graph, _: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-        let centred = centred(g, inputs[0])?;
-        Ok(vec![self.1(g, centred)?])
+        Ok(vec![(self.forward)(g, inputs[0])?])
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        b.give(0, self.2(g, b.outputs()[0], b.upstream()[0])?);
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let dx = (self.gradient)(g, backward.outputs()[0], backward.upstream()[0])?;
+        backward.give(0, dx);
         Ok(())
     }
 }
 
 register_op! {
-    Normalise("softmax", softmax, softmax_gradient),
-    Normalise("log_softmax", log_softmax, log_softmax_gradient),
+    Softmax { name: "softmax", forward: softmax, gradient: softmax_gradient },
+    Softmax { name: "log_softmax", forward: log_softmax, gradient: log_softmax_gradient },
 }

@@ -1,11 +1,12 @@
 //! Means, entropy, and how a group of weights relates to its gradients.
 
 use super::formula::Formula;
+use super::last_axis::reduce;
 use super::prelude::*;
 use super::reduce::ATTRIBUTES;
 
 /// Denominators are kept at least this large.
-const FLOOR: f32 = 1e-8;
+const MIN_DENOMINATOR: f32 = 1e-8;
 
 fn mean(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
     common_dtype(call.inputs(), &[F32])?;
@@ -15,8 +16,8 @@ fn mean(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
 }
 
 fn mean_abs(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-    let sizes = g.abs(inputs[0])?;
-    mean(g, call, &[sizes])
+    let magnitudes = g.abs(inputs[0])?;
+    mean(g, call, &[magnitudes])
 }
 
 fn rms(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
@@ -34,89 +35,83 @@ fn entropy(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
 }
 
 /// The sum of `a * b` over all the pairs: along each row, then over a tensor's rows, then over the tensors.
-pub fn total_of_products(
-    g: &mut Graph,
-    pairs: impl IntoIterator<Item = (Value, Value)>,
-) -> Result<Value> {
-    let rows = |(a, b)| {
-        let (a, b) = (as_matrix(g, a)?, as_matrix(g, b)?);
-        let rows = g.mul_sum(a, b)?;
-        sum_kept(g, rows)
-    };
-    let parts = pairs.into_iter().map(rows).collect::<Result<Vec<_>>>()?;
-    sum_of_parts(g, &parts)
+pub(crate) fn total_of_products(g: &mut Graph, a: &[Value], b: &[Value]) -> Result<Value> {
+    let mut tensor_sums = Vec::new();
+    for (&a, &b) in a.iter().zip(b) {
+        let a = as_matrix(g, a)?;
+        let b = as_matrix(g, b)?;
+        let row_sums = g.mul_sum(a, b)?;
+        tensor_sums.push(reduce(g, "sum", row_sums)?);
+    }
+    let tensor_sums = g.concat(&tensor_sums, 0)?;
+    g.sum(tensor_sums, 0)
 }
 
-fn total_abs(g: &mut Graph, tensors: impl Iterator<Item = Value>) -> Result<Value> {
-    let rows = |x| {
+/// The sum of `|x|` over all the tensors, in the same order as [`total_of_products`].
+fn total_abs(g: &mut Graph, tensors: &[Value]) -> Result<Value> {
+    let mut tensor_sums = Vec::new();
+    for &x in tensors {
         let x = as_matrix(g, x)?;
-        let rows = expression!(g, sum(abs(x)));
-        sum_kept(g, rows)
-    };
-    let parts = tensors.map(rows).collect::<Result<Vec<_>>>()?;
-    sum_of_parts(g, &parts)
+        let row_sums = expression!(g, sum(abs(x)));
+        tensor_sums.push(reduce(g, "sum", row_sums)?);
+    }
+    let tensor_sums = g.concat(&tensor_sums, 0)?;
+    g.sum(tensor_sums, 0)
 }
 
-fn sum_kept(g: &mut Graph, x: Value) -> Result<Value> {
-    super::last_axis::reduce(g, "sum", x)
-}
-
-fn sum_of_parts(g: &mut Graph, parts: &[Value]) -> Result<Value> {
-    let parts = g.concat(parts, 0)?;
-    g.sum(parts, 0)
-}
-
-/// `[rows, last axis]`.
+/// Reshapes a tensor to `[rows, last axis]`.
 pub(super) fn as_matrix(g: &mut Graph, x: Value) -> Result<Value> {
     let ty = g.ty(x)?;
-    let shape = [ty.shape().iter().rev().skip(1).product(), ty.row_len()];
+    let rows = ty.shape().iter().rev().skip(1).product();
+    let shape = [rows, ty.row_len()];
     g.reshape(x, &shape)
 }
 
-/// The inputs as weights and their gradients.
-fn pairs(call: &Call, inputs: &[Value]) -> Result<Vec<(Value, Value)>> {
+/// Separates inputs that alternate between a weight and its gradient.
+fn weights_and_gradients(call: &Call, inputs: &[Value]) -> Result<(Vec<Value>, Vec<Value>)> {
     common_dtype(call.inputs(), &[F32])?;
     let (pairs, rest) = call.inputs().as_chunks();
     let alternate = rest.is_empty() && pairs.iter().all(|[weight, gradient]| weight == gradient);
     ensure!(alternate, "each weight must be followed by a gradient of its shape");
-    Ok(inputs.as_chunks().0.iter().map(|&[weight, gradient]| (weight, gradient)).collect())
+    Ok(inputs.as_chunks().0.iter().map(|&[weight, gradient]| (weight, gradient)).unzip())
 }
 
 /// `|Σ w·g| / Σ w²`.
 fn alignment(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-    let pairs = pairs(call, inputs)?;
-    let along = total_of_products(g, pairs.iter().copied())?;
-    let square = total_of_products(g, pairs.iter().map(|&(w, _)| (w, w)))?;
-    Ok(vec![expression!(g, div(abs(along), maximum(square, [FLOOR])))])
+    let (weights, gradients) = weights_and_gradients(call, inputs)?;
+    let dot = total_of_products(g, &weights, &gradients)?;
+    let squared_norm = total_of_products(g, &weights, &weights)?;
+    Ok(vec![expression!(g, div(abs(dot), maximum(squared_norm, [MIN_DENOMINATOR])))])
 }
 
-/// `mean|g| / mean|w| × (1 - H / ln K)`. The K features are the columns of all the gradients.
+/// `mean|g| / mean|w| × (1 - H / ln K)`, where H is the entropy of the normalised norms of all K gradient columns.
 fn l1_rate(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-    let pairs = pairs(call, inputs)?;
+    let (weights, gradients) = weights_and_gradients(call, inputs)?;
     let count = (call.inputs().iter().map(TensorType::len).sum::<usize>() / 2) as f32;
-    let weights = total_abs(g, pairs.iter().map(|&(w, _)| w))?;
-    let gradients = total_abs(g, pairs.iter().map(|&(_, gradient)| gradient))?;
-    let ratio =
-        expression!(g, div(div(gradients, [count]), maximum(div(weights, [count]), [FLOOR])));
+    let weight_total = total_abs(g, &weights)?;
+    let gradient_total = total_abs(g, &gradients)?;
+    let gradient_mean = expression!(g, div(gradient_total, [count]));
+    let weight_mean = expression!(g, div(weight_total, [count]));
+    let ratio = expression!(g, div(gradient_mean, maximum(weight_mean, [MIN_DENOMINATOR])));
 
-    let norms = |&(_, gradient): &(Value, Value)| {
+    let mut norms = Vec::new();
+    for gradient in gradients {
         let rows = as_matrix(g, gradient)?;
         let columns = g.transpose(rows, &[1, 0])?;
-        Ok(expression!(g, sqrt(mul_sum(columns, columns))))
-    };
-    let norms = pairs.iter().map(norms).collect::<Result<Vec<_>>>()?;
+        norms.push(expression!(g, sqrt(mul_sum(columns, columns))));
+    }
     let norms = g.concat(&norms, 0)?;
-    let features = g.ty(norms)?.len() as f32;
-    let spread = expression!(g, entropy(div(norms, maximum(sum(norms), [FLOOR]))));
-    let evenness = expression!(g, div(spread, maximum(log([features]), [FLOOR])));
+    let column_count = g.ty(norms)?.len() as f32;
+    let entropy = expression!(g, entropy(div(norms, maximum(sum(norms), [MIN_DENOMINATOR]))));
+    let evenness = expression!(g, div(entropy, maximum(log([column_count]), [MIN_DENOMINATOR])));
     Ok(vec![expression!(g, mul(ratio, sub(1.0, evenness)))])
 }
 
 register_op! {
-    const { Formula::new("mean", 1..=1, mean).with(ATTRIBUTES) },
-    const { Formula::new("mean_abs", 1..=1, mean_abs).with(ATTRIBUTES) },
-    const { Formula::new("rms", 1..=1, rms).with(ATTRIBUTES) },
-    const { Formula::new("entropy", 1..=1, entropy).with(ATTRIBUTES) },
+    const { Formula::new("mean", 1..=1, mean).with_attributes(ATTRIBUTES) },
+    const { Formula::new("mean_abs", 1..=1, mean_abs).with_attributes(ATTRIBUTES) },
+    const { Formula::new("rms", 1..=1, rms).with_attributes(ATTRIBUTES) },
+    const { Formula::new("entropy", 1..=1, entropy).with_attributes(ATTRIBUTES) },
     const { Formula::new("alignment", 2..=usize::MAX, alignment) },
     const { Formula::new("l1_rate", 2..=usize::MAX, l1_rate) },
 }

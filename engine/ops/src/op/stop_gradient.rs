@@ -1,11 +1,11 @@
+//! The identity, as a value that no gradient passes through.
+
 use super::prelude::*;
 
-/// Its input, as a value that no gradient passes through.
 struct StopGradient;
 
 impl Op for StopGradient {
     signature!("stop_gradient", View, 1..=1);
-
     reads_16_bits!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {

@@ -1,6 +1,7 @@
+//! A permutation of a tensor's axes. By default the axes are reversed.
+
 use super::prelude::*;
 
-/// Reorders axes; by default it reverses them.
 struct Transpose;
 
 /// For each axis of a transpose's output, the axis of its input.
@@ -18,31 +19,31 @@ pub fn permutation(call: &Call) -> Result<Vec<usize>> {
 
 impl Op for Transpose {
     signature!("transpose", Primitive, 1..=1, "axes": Ints);
-    moves_elements!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let input = &call.inputs()[0];
-        one(
-            input.dtype(),
-            permutation(call)?.iter().map(|&axis| input.shape()[axis]).collect::<Vec<_>>(),
-        )
+        let shape: Vec<_> = permutation(call)?.iter().map(|&axis| input.shape()[axis]).collect();
+        one_output(input.dtype(), shape)
     }
 
     fn rewrite(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Rewritten {
-        let long = |&axis: &usize| call.inputs()[0].shape()[axis] != 1;
-        let moves_nothing = permutation(call)?.into_iter().filter(long).is_sorted();
-        moves_nothing
-            .then(|| Ok(vec![g.reshape(inputs[0], call.outputs()[0].shape())?]))
-            .transpose()
+        // A transpose that moves only axes of size 1 is a reshape, which needs no kernel.
+        let mut axes = permutation(call)?;
+        axes.retain(|&axis| call.inputs()[0].shape()[axis] != 1);
+        if !axes.is_sorted() {
+            return Ok(None);
+        }
+        Ok(Some(vec![g.reshape(inputs[0], call.outputs()[0].shape())?]))
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        let axes = permutation(b.call())?;
-        let mut back: Vec<usize> = (0..axes.len()).collect();
-        back.sort_by_key(|&place| axes[place]);
-        b.give(0, g.transpose(b.upstream()[0], &back)?);
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let axes = permutation(backward.call())?;
+        let mut inverse: Vec<usize> = (0..axes.len()).collect();
+        inverse.sort_by_key(|&axis| axes[axis]);
+        backward.give(0, g.transpose(backward.upstream()[0], &inverse)?);
         Ok(())
     }
 }
 
 register_op!(Transpose);
+register_bound!(Transpose => Bound::Movement);

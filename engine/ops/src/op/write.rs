@@ -1,12 +1,12 @@
+//! A tensor with a slice replaced, at a position known only when the step runs. This is how a KV cache grows.
+
 use super::concat::joining_axis;
 use super::prelude::*;
 
-/// A tensor with a part replaced, at a position known only when the step runs.
 struct Write;
 
 impl Op for Write {
     signature!("write", Primitive, 3..=3, "axis": Int = "0");
-    moves_elements!();
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
         let [target, part, position] = [0, 1, 2].map(|input| &call.inputs()[input]);
@@ -30,19 +30,27 @@ impl Op for Write {
         Ok(Cost::of_copying(&call.inputs()[1]))
     }
 
-    fn gradient(&self, g: &mut Graph, b: &mut Backward) -> Result<()> {
-        let (axis, part) = (shape::axis_of(b.call())?, b.call().inputs()[1].shape().to_vec());
-        let (up, position, zeros) = (b.upstream()[0], b.inputs()[2], g.full(&part, 0.0)?);
-        b.give(0, g.write(up, zeros, position, axis as i64)?);
-        // Exchanging two axes undoes itself.
-        let mut exchange: Vec<usize> = (0..part.len()).collect();
-        exchange.swap(0, axis);
-        let (rows, offsets) = (g.transpose(up, &exchange)?, g.arange(part[axis])?);
+    fn gradient(&self, g: &mut Graph, backward: &mut Backward) -> Result<()> {
+        let axis = shape::axis_of(backward.call())?;
+        let part_shape = backward.call().inputs()[1].shape().to_vec();
+        let position = backward.inputs()[2];
+        let dy = backward.upstream()[0];
+
+        // The target's overwritten elements have no effect.
+        let zeros = g.full(&part_shape, 0.0)?;
+        backward.give(0, g.write(dy, zeros, position, axis as i64)?);
+
+        // The part's gradient is a slice of `dy` at a dynamic position. Only `gather` can take one, along axis 0.
+        let mut swap_axes: Vec<usize> = (0..part_shape.len()).collect();
+        swap_axes.swap(0, axis);
+        let rows = g.transpose(dy, &swap_axes)?;
+        let offsets = g.arange(part_shape[axis])?;
         let start = g.reshape(position, &[])?;
         let written = expression!(g, gather(rows, add(offsets, start)));
-        b.give(1, g.transpose(written, &exchange)?);
+        backward.give(1, g.transpose(written, &swap_axes)?);
         Ok(())
     }
 }
 
 register_op!(Write);
+register_bound!(Write => Bound::Movement);

@@ -2,9 +2,10 @@
 
 use std::f64::consts::TAU;
 
-use crate::host::{self, Random};
 use isobit_core::float::with_standard_mode;
 use isobit_core::{DType, Result, Tensor, TensorType, ensure};
+
+use crate::host::{self, Random};
 
 /// A distribution of initial weights. A matrix is `[outputs, inputs]`, as `linear` takes it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,26 +35,32 @@ impl Init {
         }
         let needs_fans = matches!(self, Self::Xavier | Self::Kaiming);
         ensure!(!needs_fans || ty.rank() == 2, "{self:?} needs a matrix, not {ty}");
-        let (inputs, both) = (ty.row_len(), ty.shape().iter().sum::<usize>());
+        let fan_in = ty.row_len();
+        let fan_in_plus_out: usize = ty.shape().iter().sum();
         let mut random = Random::new(seed, stream);
         let mut draw = || match self {
             Self::Constant(value) => value,
             Self::Uniform(bound) => random.uniform() * bound,
             Self::Normal(deviation) => normal(&mut random) * deviation,
-            Self::Xavier => random.uniform() * (6.0 / both as f32).sqrt(),
-            Self::Kaiming => random.uniform() * (6.0 / inputs as f32).sqrt(),
+            Self::Xavier => random.uniform() * (6.0 / fan_in_plus_out as f32).sqrt(),
+            Self::Kaiming => random.uniform() * (6.0 / fan_in as f32).sqrt(),
         };
         Tensor::filled_by(ty, |bytes| {
             with_standard_mode(|| {
-                bytes.as_chunks_mut().0.iter_mut().for_each(|to| *to = draw().to_le_bytes())
+                for word in bytes.as_chunks_mut().0 {
+                    *word = draw().to_le_bytes();
+                }
             });
             Ok(())
         })
     }
 }
 
-/// Box and Muller's transform of two words.
+/// A standard normal value, by the Box–Muller transform of two random words.
 fn normal(random: &mut Random) -> f32 {
-    let [radial, angular] = [(); 2].map(|()| (f64::from(random.word()) + 0.5) / 4_294_967_296.0);
-    ((-2.0 * host::ln(radial)).sqrt() * host::sin_cos(TAU * angular).1) as f32
+    // The half keeps the value strictly between 0 and 1, so its logarithm is finite.
+    let mut uniform = || (f64::from(random.word()) + 0.5) / 4_294_967_296.0;
+    let radius = (-2.0 * host::ln(uniform())).sqrt();
+    let (_, cos) = host::sin_cos(TAU * uniform());
+    (radius * cos) as f32
 }

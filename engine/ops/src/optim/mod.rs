@@ -3,16 +3,16 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `optimizer`, `settings` | [`Optimizer`], and what a checkpoint keeps of it |
+//! | `optimizer`, `config` | [`Optimizer`], and its hyperparameters as a checkpoint stores them |
 //! | `update` | The nodes of one update |
 //! | `init` | Seeded initial weights |
 
+mod config;
 mod init;
 mod optimizer;
-mod settings;
 mod update;
 
+pub use config::Clip;
 pub use init::Init;
 pub use optimizer::Optimizer;
-pub use settings::Clip;
 pub use update::Update;

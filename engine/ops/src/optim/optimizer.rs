@@ -1,24 +1,24 @@
-//! The optimisers.
+//! SGD and AdamW, with a learning rate schedule and gradient clipping.
 
-use crate::{Ops, expression};
-use isobit_core::{Error, Graph, Result, Value};
+use isobit_core::{Error, Graph, Hasher, Result, Value};
 
-use super::settings::{Rule, Settings};
+use super::config::{OptimizerConfig, UpdateRule};
 use super::{Clip, Update, update};
+use crate::{Ops, expression};
 
 /// Adds to a graph the nodes and the state that update its parameters at every step.
 ///
 /// A parameter is an f32 [state](Graph::state). A step whose gradients' norm is not finite changes nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Optimizer {
-    pub(crate) settings: Settings,
+    config: OptimizerConfig,
 }
 
 impl Optimizer {
     /// Gradient descent, with no momentum and no decay.
     pub fn sgd(rate: f32) -> Self {
-        let settings = Settings {
-            rule: Rule::Sgd,
+        let config = OptimizerConfig {
+            rule: UpdateRule::Sgd,
             name: "optimizer".into(),
             rate,
             weight_decay: 0.0,
@@ -30,86 +30,95 @@ impl Optimizer {
             clip_norm: None,
             clip_auto: false,
         };
-        Self { settings }
+        Self { config }
     }
 
     /// AdamW with PyTorch's formula and defaults: betas 0.9 and 0.999, eps 1e-8, and weight decay 0.01.
     pub fn adamw(rate: f32) -> Self {
-        Self::sgd(rate)
-            .with(|s| s.rule = Rule::AdamW)
-            .betas(0.9, 0.999)
-            .eps(1e-8)
-            .weight_decay(0.01)
-    }
-
-    fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(&mut self.settings);
-        self
+        let mut optimizer = Self::sgd(rate);
+        optimizer.config.rule = UpdateRule::AdamW;
+        optimizer.betas(0.9, 0.999).eps(1e-8).weight_decay(0.01)
     }
 
     /// The learning rate, before any schedule.
     #[must_use]
-    pub fn rate(self, rate: f32) -> Self {
-        self.with(|s| s.rate = rate)
+    pub fn rate(mut self, rate: f32) -> Self {
+        self.config.rate = rate;
+        self
     }
 
-    /// Decoupled decay: each step scales the weights by `1 - rate × decay`.
+    /// Decoupled weight decay: each step scales the weights by `1 - rate × decay`.
     #[must_use]
-    pub fn weight_decay(self, decay: f32) -> Self {
-        self.with(|s| s.weight_decay = decay)
+    pub fn weight_decay(mut self, decay: f32) -> Self {
+        self.config.weight_decay = decay;
+        self
     }
 
     /// SGD's momentum.
     #[must_use]
-    pub fn momentum(self, momentum: f32) -> Self {
-        self.with(|s| s.momentum = Some(momentum))
+    pub fn momentum(mut self, momentum: f32) -> Self {
+        self.config.momentum = Some(momentum);
+        self
     }
 
-    /// How much of each of AdamW's moments a step keeps.
+    /// The decay rates of AdamW's two moments: how much of each a step keeps.
     #[must_use]
-    pub fn betas(self, first: f32, second: f32) -> Self {
-        self.with(|s| s.betas = Some([first, second]))
+    pub fn betas(mut self, first: f32, second: f32) -> Self {
+        self.config.betas = Some([first, second]);
+        self
     }
 
     /// What AdamW adds to its denominator.
     #[must_use]
-    pub fn eps(self, eps: f32) -> Self {
-        self.with(|s| s.eps = Some(eps))
+    pub fn eps(mut self, eps: f32) -> Self {
+        self.config.eps = Some(eps);
+        self
     }
 
-    /// Raises the rate linearly over the first `steps`.
+    /// Raises the learning rate linearly over the first `steps`.
     #[must_use]
-    pub fn warmup(self, steps: u32) -> Self {
-        self.with(|s| s.warmup = steps)
+    pub fn warmup(mut self, steps: u32) -> Self {
+        self.config.warmup = steps;
+        self
     }
 
-    /// After the warm-up, lowers the rate along half a cosine. After step `end`, it stays at `left` times the rate.
+    /// Cosine decay: after the warm-up, the learning rate falls along half a cosine. After step `end`, the rate stays
+    /// at `left` times its peak.
     #[must_use]
-    pub fn cosine(self, end: u32, left: f32) -> Self {
-        self.with(|s| s.cosine = Some((end, left)))
+    pub fn cosine(mut self, end: u32, left: f32) -> Self {
+        self.config.cosine = Some((end, left));
+        self
     }
 
     /// How gradients are clipped.
     #[must_use]
-    pub fn clip(self, clip: Clip) -> Self {
-        let norm = if let Clip::Norm(norm) = clip { Some(norm) } else { None };
-        self.with(|s| (s.clip_norm, s.clip_auto) = (norm, clip == Clip::Auto))
+    pub fn clip(mut self, clip: Clip) -> Self {
+        self.config.clip_auto = clip == Clip::Auto;
+        self.config.clip_norm = match clip {
+            Clip::Norm(norm) => Some(norm),
+            Clip::None | Clip::Auto => None,
+        };
+        self
     }
 
-    /// The prefix of its state's names, by default `optimizer`. Each optimiser in a graph needs its own.
+    /// The prefix of the names of the optimiser's state, by default `optimizer`. Each optimiser in a graph needs its own.
     #[must_use]
-    pub fn named(self, name: &str) -> Self {
-        self.with(|s| s.name = name.into())
+    pub fn named(mut self, name: &str) -> Self {
+        self.config.name = name.into();
+        self
     }
 
-    /// `sgd` or `adamw`.
+    /// The name of the update rule: `sgd` or `adamw`.
     pub fn rule(&self) -> &'static str {
-        if self.settings.rule == Rule::Sgd { "sgd" } else { "adamw" }
+        match self.config.rule {
+            UpdateRule::Sgd => "sgd",
+            UpdateRule::AdamW => "adamw",
+        }
     }
 
     /// An error if a setting is out of range.
     pub fn check(&self) -> Result<()> {
-        self.settings.check()
+        self.config.check()
     }
 
     /// Adds the gradients of `loss` and the update. A step whose loss is not finite changes nothing.
@@ -143,40 +152,48 @@ impl Optimizer {
         condition: Option<Value>,
     ) -> Result<Update> {
         self.check()?;
-        g.transaction(|g| {
-            update::build(g, &self.settings, parameters, gradients, factor, condition)
-        })
-        .map_err(|error| error.about(&self.settings.name))
+        g.transaction(|g| update::build(g, &self.config, parameters, gradients, factor, condition))
+            .map_err(|error| error.about(&self.config.name))
     }
 
-    /// Writes its settings in the layout that receipts hash.
+    /// Writes the hyperparameters in the layout that receipts hash.
     #[doc(hidden)]
-    pub fn write_to(&self, hasher: &mut isobit_core::Hasher) {
-        let s = &self.settings;
-        let (end, left) = s.cosine.unzip();
+    pub fn write_to(&self, hasher: &mut Hasher) {
+        let config = &self.config;
+        let (cosine_end, final_fraction) = config.cosine.unzip();
         hasher
             .text(self.rule())
-            .text(&s.name)
-            .number(s.warmup.into())
-            .number(end.unwrap_or(0).into())
-            .number(s.clip_auto.into());
-        let [beta1, beta2] = [0, 1].map(|i| s.betas.map(|betas| betas[i]));
-        for number in
-            [Some(s.rate), Some(s.weight_decay), s.momentum, beta1, beta2, s.eps, left, s.clip_norm]
-        {
-            hasher.list(number.iter().map(|number| number.to_bits().into()));
+            .text(&config.name)
+            .number(config.warmup.into())
+            .number(cosine_end.unwrap_or(0).into())
+            .number(config.clip_auto.into());
+        let floats = [
+            Some(config.rate),
+            Some(config.weight_decay),
+            config.momentum,
+            config.betas.map(|[beta1, _]| beta1),
+            config.betas.map(|[_, beta2]| beta2),
+            config.eps,
+            final_fraction,
+            config.clip_norm,
+        ];
+        // Each is a list of one number, or of none if it is absent.
+        for float in floats {
+            hasher.list(float.iter().map(|float| float.to_bits().into()));
         }
     }
 
+    /// The hyperparameters, as a checkpoint stores them.
     #[doc(hidden)]
     pub fn to_json(&self) -> Result<String> {
-        serde_json::to_string(&self.settings).map_err(|error| Error::invalid(error.to_string()))
+        serde_json::to_string(&self.config).map_err(|error| Error::invalid(error.to_string()))
     }
 
+    /// Reads what [`Self::to_json`] wrote.
     #[doc(hidden)]
     pub fn from_json(text: &str) -> Result<Self> {
-        let settings =
+        let config =
             serde_json::from_str(text).map_err(|error| Error::invalid(error.to_string()))?;
-        Ok(Self { settings })
+        Ok(Self { config })
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct Opened {
 
 type Memory = Arc<dyn Buffer>;
 
-struct Step {
+struct ExportedExecutable {
     executable: Box<dyn Executable>,
     times: Vec<Duration>,
 }
@@ -64,7 +64,7 @@ pub(super) unsafe extern "C" fn open(
                 write: Some(write),
                 read: Some(read),
                 link: Some(link),
-                unlink: Some(give_back::<Step>),
+                unlink: Some(give_back::<ExportedExecutable>),
                 submit: Some(submit),
             });
             Ok(())
@@ -179,7 +179,10 @@ unsafe extern "C" fn link(
                 abi::list(launches, count)?.into_iter().map(|launch| read_launch(launch));
             let executable =
                 (*device.cast::<Opened>()).driver.link(launches.collect::<Result<_>>()?)?;
-            step.write(handle(Step { executable, times: vec![Duration::ZERO; count] }));
+            step.write(handle(ExportedExecutable {
+                executable,
+                times: vec![Duration::ZERO; count],
+            }));
             Ok(())
         })
     }
@@ -195,7 +198,8 @@ unsafe extern "C" fn submit(
     // SAFETY: the host's duties, which are those of `Executable::run`.
     unsafe {
         answer(error, || {
-            let (Step { executable, times }, run) = (&mut *step.cast(), abi::table(run)?);
+            let (ExportedExecutable { executable, times }, run) =
+                (&mut *step.cast(), abi::table(run)?);
             if run.nanoseconds.is_null() {
                 executable.run(&mut RunContext::default())?;
             } else {

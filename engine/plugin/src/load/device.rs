@@ -6,8 +6,8 @@ use isobit_core::{
     Buffer, DeviceInfo, Driver, EnergyCounter, Executable, Hardware, Launch, Result, Usage,
 };
 
+use super::executable::PluginExecutable;
 use super::required;
-use super::step::Step;
 use crate::abi::{self, Opaque};
 use crate::status::check;
 
@@ -83,7 +83,7 @@ impl Driver for LoadedDriver {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Step::link(&self.device, launches)?))
+        Ok(Box::new(PluginExecutable::link(&self.device, launches)?))
     }
 }
 

@@ -4,19 +4,19 @@
 //! |---|---|
 //! | `kernel` | A kernel's table, and what it lowers to |
 //! | `cpu`, `gpu` | That as work for a built-in backend |
-//! | `backend`, `device`, `step` | A plug-in's own backend |
+//! | `backend`, `device`, `executable` | A plug-in's own backend |
 //!
-//! Whoever calls [`Library::open`] vouches that the library keeps the header's rules. Every `unsafe` block here that
+//! Whoever calls [`Library::open`] guarantees that the library keeps the header's rules. Every `unsafe` block here that
 //! reads its tables or calls its functions rests on that, and says what the host itself must have done.
 
 mod backend;
 #[cfg(feature = "cpu")]
 mod cpu;
 mod device;
+mod executable;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod kernel;
-mod step;
 
 use std::path::{Path, PathBuf};
 

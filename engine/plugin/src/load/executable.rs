@@ -12,7 +12,7 @@ use super::required;
 use crate::abi::{self, Arena, Opaque, Status, Table};
 use crate::status::{check, from_status};
 
-pub(super) struct Step {
+pub(super) struct PluginExecutable {
     handle: Opaque,
     nanoseconds: Vec<u64>,
     completion: Arc<Completion>,
@@ -22,7 +22,7 @@ pub(super) struct Step {
 }
 
 // SAFETY: the handle is only ever passed back, and the header lets any thread do that.
-unsafe impl Send for Step {}
+unsafe impl Send for PluginExecutable {}
 
 #[derive(Default)]
 struct Completion {
@@ -54,7 +54,7 @@ fn binding(binding: &Binding) -> Result<abi::Binding> {
     })
 }
 
-impl Step {
+impl PluginExecutable {
     pub(super) fn link(device: &Arc<Device>, launches: Vec<Launch>) -> Result<Self> {
         let (mut arena, mut tables, mut handle) =
             (Arena::default(), Vec::new(), std::ptr::null_mut());
@@ -84,7 +84,7 @@ impl Step {
     }
 }
 
-impl Executable for Step {
+impl Executable for PluginExecutable {
     unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
         let (submit, times) = (required(self.device.table.submit, "submit")?, context.times());
         let run = abi::Run {
@@ -110,7 +110,7 @@ impl Executable for Step {
     }
 }
 
-impl Drop for Step {
+impl Drop for PluginExecutable {
     fn drop(&mut self) {
         // SAFETY: it is not running, and its launches are dropped after this.
         self.device

@@ -1,7 +1,9 @@
 //! The model of a bounded kernel: every operation gives one of the two values of the declared format
 //! that surround the true result, or anything between them, and sums add in any order.
 
-use crate::{FloatFormat, Interval};
+use isobit_core::FloatFormat;
+
+use super::Interval;
 
 /// The rounding of a bounded kernel, in one format.
 #[derive(Clone, Copy, Debug)]
@@ -9,6 +11,7 @@ pub struct Rounding {
     /// One ULP of 1.
     epsilon: f64,
     min_normal: f64,
+    /// The largest finite value.
     max: f64,
     flushes: bool,
 }
@@ -20,13 +23,8 @@ fn power_of_two(exponent: i64) -> f64 {
 impl Rounding {
     /// Rounding to `format`, which may also flush subnormals to zero.
     pub fn new(format: FloatFormat, flushes: bool) -> Self {
-        let (fraction_bits, max_exponent) = match format {
-            FloatFormat::F32 => (23, 127),
-            FloatFormat::TF32 => (10, 127),
-            FloatFormat::F16 => (10, 15),
-            FloatFormat::BF16 => (7, 127),
-        };
-        let epsilon = power_of_two(-fraction_bits);
+        let max_exponent = format.max_exponent();
+        let epsilon = power_of_two(-format.fraction_bits());
         let max = (2.0 - epsilon) * power_of_two(max_exponent);
         Self { epsilon, min_normal: power_of_two(1 - max_exponent), max, flushes }
     }
@@ -37,6 +35,7 @@ impl Rounding {
         f64::from_bits(magnitude.to_bits() & (0x7ff << 52)) * self.epsilon
     }
 
+    /// The least value that `x` may round to, which is zero if a positive subnormal may be flushed.
     fn down(&self, x: f64) -> f64 {
         if x.is_infinite() {
             x
@@ -49,7 +48,7 @@ impl Rounding {
         }
     }
 
-    /// One rounding: outward to the nearest values of the format. Values that it holds stay exact.
+    /// One rounding: outward to the nearest values of the format. Values that the format holds stay exact.
     pub fn round(&self, x: Interval) -> Interval {
         if x.is_nan() {
             x
@@ -58,7 +57,7 @@ impl Rounding {
         }
     }
 
-    /// A result that may be `ulps` from the true one before it is rounded.
+    /// A result that may be `ulps` from the true result before rounding.
     pub fn within(&self, ulps: f64, x: Interval) -> Interval {
         if x.is_nan() {
             return x;
@@ -80,7 +79,7 @@ impl Rounding {
         self.within(2.0, a * reciprocal).hull(self.round(a * self.round(reciprocal)))
     }
 
-    /// A function of rule 6: within twice its 2 ULP, at an argument within 1 ULP.
+    /// One of rule 6's functions, such as `exp`: within twice the contract's 2 ULP, at an argument within 1 ULP.
     pub fn function(&self, x: Interval, image: impl Fn(Interval) -> Interval) -> Interval {
         self.within(4.0, image(self.within(1.0, x)))
     }
@@ -91,42 +90,68 @@ impl Rounding {
     /// (1 - ε)^n and (1 + ε)^n. Integers whose magnitudes add up to a value of the format are never
     /// rounded, in any order.
     pub fn sum(&self, terms: impl IntoIterator<Item = Interval>) -> Interval {
-        // The positive and the negative parts of the finite terms' lower and upper ends.
-        let (mut low, mut high) = ([0.0; 2], [0.0; 2]);
-        let (mut count, mut integers, mut unbounded) = (0.0, true, Interval::point(0.0));
+        let mut lows = SignedTotals::default();
+        let mut highs = SignedTotals::default();
+        let mut nonzero_terms = 0.0;
+        let mut all_integers = true;
+        // The sum of the terms' infinite ends and NaNs.
+        let mut unbounded = Interval::point(0.0);
         for term in terms {
             if term.nan || term.magnitude().is_infinite() {
                 unbounded = unbounded + term.map(|end| if end.is_finite() { 0.0 } else { end });
-                integers = false;
+                all_integers = false;
             }
-            for (parts, ends) in
-                [(&mut low, [term.low, term.high]), (&mut high, [term.high, term.low])]
-            {
-                // An infinite end is in `unbounded`, and the other stands in for it here.
-                let end = ends.into_iter().find(|end| end.is_finite()).unwrap_or(0.0);
-                parts[usize::from(end < 0.0)] += end.abs();
-            }
-            count += f64::from(term.magnitude() > 0.0);
-            integers &= term.low == term.high && term.low == term.low as i64 as f64;
+            // An infinite end is already in `unbounded`, so the other end stands in for it.
+            lows.add(first_finite([term.low, term.high]));
+            highs.add(first_finite([term.high, term.low]));
+            nonzero_terms += f64::from(term.magnitude() > 0.0);
+            all_integers &= term.low == term.high && term.low == term.low as i64 as f64;
         }
-        if integers && (low[0] + low[1]) * self.epsilon <= 2.0 {
-            return Interval::point(low[0] - low[1]);
+        if all_integers && (lows.positive + lows.negative) * self.epsilon <= 2.0 {
+            return Interval::point(lows.positive - lows.negative);
         }
-        // Capped, so that a part that is zero stays zero.
-        let grow = libm::pow(1.0 + self.epsilon, count).min(f64::MAX);
-        let shrink = libm::pow(1.0 - self.epsilon, count);
-        let underflow =
-            count * grow * if self.flushes { 2.0 * self.min_normal } else { self.ulp(0.0) };
-        let overflow = |part: f64| if part * grow > self.max { f64::INFINITY } else { 0.0 };
-        let least = (low[0] * shrink).min(self.max) - low[1] * grow - underflow;
-        let most = high[0] * grow - (high[1] * shrink).min(self.max) + underflow;
-        // Terms of one sign keep it, however they underflow.
-        let least = if low[1] == 0.0 { least.max(0.0) } else { least };
-        let most = if high[0] == 0.0 { most.min(0.0) } else { most };
-        let overflows =
-            Interval::new(0.0, overflow(high[0])) + Interval::new(-overflow(low[1]), 0.0);
+
+        // The growth is capped, so that a total of zero stays zero.
+        let grow = libm::pow(1.0 + self.epsilon, nonzero_terms).min(f64::MAX);
+        let shrink = libm::pow(1.0 - self.epsilon, nonzero_terms);
+        let one_underflow = if self.flushes { 2.0 * self.min_normal } else { self.ulp(0.0) };
+        let underflow = nonzero_terms * grow * one_underflow;
+        let mut least = (lows.positive * shrink).min(self.max) - lows.negative * grow - underflow;
+        let mut most = highs.positive * grow - (highs.negative * shrink).min(self.max) + underflow;
+        // Terms of one sign give a sum of that sign, however they underflow.
+        if lows.negative == 0.0 {
+            least = least.max(0.0);
+        }
+        if highs.positive == 0.0 {
+            most = most.min(0.0);
+        }
+
+        let overflow = |total: f64| if total * grow > self.max { f64::INFINITY } else { 0.0 };
+        let overflows = Interval::new(0.0, overflow(highs.positive))
+            + Interval::new(-overflow(lows.negative), 0.0);
         self.round(Interval::new(least, most) + overflows + unbounded)
     }
+}
+
+/// The total magnitude of the positive terms of a sum, and that of the negative terms.
+#[derive(Default)]
+struct SignedTotals {
+    positive: f64,
+    negative: f64,
+}
+
+impl SignedTotals {
+    fn add(&mut self, term: f64) {
+        if term < 0.0 {
+            self.negative += term.abs();
+        } else {
+            self.positive += term.abs();
+        }
+    }
+}
+
+fn first_finite(ends: [f64; 2]) -> f64 {
+    ends.into_iter().find(|end| end.is_finite()).unwrap_or(0.0)
 }
 
 #[cfg(test)]
@@ -153,11 +178,8 @@ mod tests {
         assert!(sum(&[2048.0, 1.0, -2048.0]).contains(0.0));
         assert!(sum(&[6e4, 6e4, -6e4, -6e4]).may_be_nan());
         assert_eq!(sum(&[1.0, f64::INFINITY]), Interval::point(f64::INFINITY));
-        assert!(
-            half()
-                .sum([half().round(Interval::point(1e5)), Interval::point(1.0)])
-                .contains(f64::INFINITY)
-        );
+        let overflowed = half().round(Interval::point(1e5));
+        assert!(half().sum([overflowed, Interval::point(1.0)]).contains(f64::INFINITY));
         assert!(sum(&[f64::NEG_INFINITY, f64::INFINITY]).is_nan());
     }
 }

@@ -1,25 +1,13 @@
-//! The interval arithmetic in which ops state what a bounded kernel may give.
-
-/// How the results that a bounded kernel may give for a call are found.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Bound {
-    /// The only output's elements lie in these intervals.
-    Within(Vec<Interval>),
-    /// Intervals are carried through the op's decomposition.
-    Decomposition,
-    /// Each output element is an element of an input, moved.
-    Movement,
-    /// The result is discrete, and must be the reference's.
-    Exact,
-}
+//! Interval arithmetic in f64, with infinities and NaN.
 
 /// The values that one element may take: a closed range, and perhaps NaN.
+///
+/// An interval that allows only NaN has an empty range, with `low` above `high`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Interval {
-    pub(crate) low: f64,
-    pub(crate) high: f64,
-    pub(crate) nan: bool,
+    pub(super) low: f64,
+    pub(super) high: f64,
+    pub(super) nan: bool,
 }
 
 impl Interval {
@@ -72,7 +60,7 @@ impl Interval {
         Self { nan: self.nan || nan, ..self }
     }
 
-    /// The smallest interval that holds both.
+    /// The smallest interval that contains both intervals.
     #[must_use]
     pub fn hull(self, other: Self) -> Self {
         Self::new(self.low.min(other.low), self.high.max(other.high)).or_nan(self.nan || other.nan)
@@ -98,7 +86,7 @@ impl Interval {
         }
     }
 
-    /// The larger of two, with NaN spreading.
+    /// The interval of the larger of two values. NaN propagates.
     #[must_use]
     pub fn max(self, other: Self) -> Self {
         if self.is_nan() || other.is_nan() {
@@ -113,13 +101,8 @@ impl std::fmt::Display for Interval {
         if self.is_nan() {
             return f.write_str("only NaN");
         }
-        write!(
-            f,
-            "{:?} to {:?}{}",
-            self.low as f32,
-            self.high as f32,
-            if self.nan { ", or NaN" } else { "" }
-        )
+        let nan = if self.nan { ", or NaN" } else { "" };
+        write!(f, "{:?} to {:?}{nan}", self.low as f32, self.high as f32)
     }
 }
 
@@ -135,22 +118,24 @@ impl std::ops::Add for Interval {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        /// A lower bound on `a + b`, which f64 may not hold exactly.
-        fn below(a: f64, b: f64) -> f64 {
-            let sum = a + b;
-            let from_b = sum - a;
-            let error = (a - (sum - from_b)) + (b - from_b);
-            if error < 0.0 { sum.next_down() } else { sum }
-        }
         if self.is_nan() || other.is_nan() {
             return Self::NAN;
         }
-        let opposed = |a: Self, b: Self| a.high == f64::INFINITY && b.low == f64::NEG_INFINITY;
-        let (low, high) = (below(self.low, other.low), -below(-self.high, -other.high));
+        let low = add_rounding_down(self.low, other.low);
+        let high = -add_rounding_down(-self.high, -other.high);
         // An end that is NaN met opposite infinities, and the other end is all that remains.
         let sum = Self::point(low).hull(Self::point(high));
+        let opposed = |a: Self, b: Self| a.high == f64::INFINITY && b.low == f64::NEG_INFINITY;
         sum.or_nan(self.nan || other.nan || opposed(self, other) || opposed(other, self))
     }
+}
+
+/// A lower bound on `a + b`. Knuth's TwoSum gives the rounding error, whose sign shows whether the sum rounded up.
+fn add_rounding_down(a: f64, b: f64) -> f64 {
+    let sum = a + b;
+    let from_b = sum - a;
+    let error = (a - (sum - from_b)) + (b - from_b);
+    if error < 0.0 { sum.next_down() } else { sum }
 }
 
 impl std::ops::Mul for Interval {
@@ -166,23 +151,28 @@ impl std::ops::Mul for Interval {
             self.high * other.low,
             self.high * other.high,
         ];
-        let product =
-            corners.map(Self::point).into_iter().fold(Self::point(corners[0]), Self::hull);
-        let zero_by_infinity = |zero: Self, big: Self| {
-            let meets = zero.contains(0.0) && big.magnitude().is_infinite();
-            let also_finite = meets && big.low != big.high;
-            move |result: Self| {
-                if also_finite { result.hull(Self::point(0.0)) } else { result }.or_nan(meets)
+        let mut product = Self::point(corners[0]);
+        for corner in corners {
+            product = product.hull(Self::point(corner));
+        }
+        // The corners miss a zero inside one factor, which gives NaN with an infinity in the other.
+        for (zero, unbounded) in [(other, self), (self, other)] {
+            if zero.contains(0.0) && unbounded.magnitude().is_infinite() {
+                let has_finite_values = unbounded.low != unbounded.high;
+                if has_finite_values {
+                    product = product.hull(Self::point(0.0));
+                }
+                product = product.or_nan(true);
             }
-        };
-        zero_by_infinity(self, other)(zero_by_infinity(other, self)(product))
-            .or_nan(self.nan || other.nan)
+        }
+        product.or_nan(self.nan || other.nan)
     }
 }
 
 #[test]
 fn zero_times_infinity_is_nan_only_where_it_must_be() {
-    let (zero, infinity) = (Interval::point(0.0), Interval::point(f64::INFINITY));
+    let zero = Interval::point(0.0);
+    let infinity = Interval::point(f64::INFINITY);
     assert!((zero * infinity).is_nan());
     assert_eq!(zero * infinity.hull(-infinity), zero.or_nan(true));
     assert_eq!(Interval::new(0.0, 1.0) * infinity, infinity.or_nan(true));
