@@ -1,13 +1,13 @@
 //! The oracle: plain loops on one thread, written to be read beside `docs/contract.md`.
 //!
-//! It has the primitives and nothing else, so every other op runs here as its decomposition.
+//! This backend has the primitives and nothing else, so every other op runs here as its decomposition.
 //!
 //! | Module | Contract |
 //! |---|---|
 //! | `elementwise` | Rules 1 and 2: arithmetic, bits, comparisons and casts |
 //! | `dot` | Rule 3: dot products and matmul |
 //! | `sum` | Rule 4: sums |
-//! | `attention` | Rule 5 |
+//! | `attention` | Rule 5: attention |
 //! | `order` | Rule 7: extremes, ties, `scatter_add` and random bits |
 //! | `movement` | Gather and the other ops that only move elements |
 //! | `driver` | The device: memory, and running one kernel after another |

@@ -45,7 +45,7 @@ fn add_gradients(g: &mut Graph, loss: Value, of: &[Value]) -> Result<Vec<Value>>
 
 /// One walk from a loss back to the values that it is differentiated by.
 struct BackwardPass {
-    /// Those values, and the floats that depend on them.
+    /// The values that the loss is differentiated by, and the floats that depend on them.
     requires_gradient: HashSet<Value>,
     /// Each value's gradient, accumulated from the consumers visited so far.
     gradients: HashMap<Value, Value>,
@@ -136,7 +136,7 @@ impl BackwardPass {
         }
         ensure!(depth < MAX_DEPTH, "its decomposition never ends");
 
-        // A reshape gives each input a value of its own, so that inputs which are the same value get separate gradients.
+        // A reshape gives each input a value of its own, so that a value given twice gets two separate gradients.
         let mut inputs = Vec::new();
         let mut leaves = Vec::new();
         for (input, ty) in node.inputs().iter().zip(node.call().inputs()) {

@@ -1,7 +1,8 @@
 //! The exponential, by Cody–Waite range reduction and a polynomial.
 //!
-//! With `n = round(x / ln 2)` and `r = x - n · ln 2`, the result is `2^n · e^r`, where `|r| ≤ ln 2 / 2`. The subtraction
-//! takes ln 2 in two parts, so that `r` keeps its precision. A polynomial gives `e^r`, and `2^n` is built from bits.
+//! With `n = round(x / ln 2)` and `r = x - n · ln 2`, the result is `2^n · e^r`, where `|r| ≤ ln 2 / 2`. The
+//! subtraction takes ln 2 in two parts, so that `r` keeps its precision. A polynomial gives `e^r`, and `2^n` is built
+//! from bits.
 
 use super::{Function, LN_2_HIGH, LN_2_LOW, Machine, constant, polynomial};
 

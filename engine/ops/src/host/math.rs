@@ -5,7 +5,8 @@
 
 use std::f64::consts::{FRAC_2_PI, LN_2, LOG2_E, SQRT_2};
 
-/// π/2 in two parts, for Cody–Waite reduction. The first part has 29 bits, so its product with a count below 2^24 is exact.
+/// π/2 in two parts, for Cody–Waite reduction. The first part has 29 bits, so its product with a count below
+/// 2^24 is exact.
 const HALF_PI: [f64; 2] =
     [f64::from_bits(0x3ff9_21fb_5400_0000), f64::from_bits(0x3e11_0b46_11a6_2633)];
 

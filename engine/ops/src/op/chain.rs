@@ -14,11 +14,6 @@ pub const MAX_INPUTS: usize = 6;
 /// The most ops in a chain, which keeps a generated kernel quick to compile.
 pub const MAX_LINKS: usize = 16;
 
-/// Whether a call can be a link.
-pub fn can_link(call: &Call) -> bool {
-    call.op().is_elementwise()
-}
-
 /// The text that stands for a call in a chain's program, given the numbers of its operands.
 pub fn link(call: &Call, operands: impl IntoIterator<Item = usize>) -> String {
     let operands = operands.into_iter().map(|number| number.to_string());

@@ -101,7 +101,7 @@ impl Optimizer {
         self
     }
 
-    /// The prefix of the names of the optimiser's state, by default `optimizer`. Each optimiser in a graph needs its own.
+    /// The prefix of the optimiser's state names, by default `optimizer`. Each optimiser in a graph needs its own.
     #[must_use]
     pub fn named(mut self, name: &str) -> Self {
         self.config.name = name.into();

@@ -241,7 +241,8 @@ impl AdamW {
 
 /// Adam's bias correction, `1 - beta^t`.
 ///
-/// That form suffers from cancellation in the first steps. With `h = tanh(-t · ln(beta) / 2)`, it equals `2h / (h + 1)`.
+/// The direct form suffers from cancellation in the first steps. With `h = tanh(-t · ln(beta) / 2)`, the correction
+/// equals `2h / (h + 1)`.
 fn bias_correction(g: &mut Graph, beta: f32, t: Value) -> Result<Value> {
     let half_log = if beta == 0.0 { f32::INFINITY } else { (host::ln(beta.into()) * -0.5) as f32 };
     let h = expression!(g, tanh(mul(t, [half_log])));

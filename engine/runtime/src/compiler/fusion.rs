@@ -29,7 +29,7 @@ pub(super) fn fuse(selector: &KernelSelector<'_>, mut schedule: Schedule) -> Res
     };
     // A kernel that the user pinned, or that outranks the fused kernel, was wanted for its op and keeps its launch.
     let is_fusible = |launch: &PlannedLaunch| {
-        chain::can_link(&launch.call)
+        launch.call.op().is_elementwise()
             && !selector.is_pinned(launch.kernel)
             && launch.kernel.priority() <= fused_priority
     };
