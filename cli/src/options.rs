@@ -64,8 +64,14 @@ impl ModelSource {
     }
 
     pub(crate) fn options(&self, compile: CompileOptions) -> ModelOptions {
-        let options = self.context.into_iter().fold(loading(compile), ModelOptions::context);
-        self.shard_mb.into_iter().fold(options, ModelOptions::shard_bytes)
+        let mut options = loading(compile);
+        if let Some(tokens) = self.context {
+            options = options.context(tokens);
+        }
+        if let Some(bytes) = self.shard_mb {
+            options = options.shard_bytes(bytes);
+        }
+        options
     }
 }
 
@@ -124,13 +130,13 @@ pub(crate) fn read_npy(path: &Path) -> Result<Tensor> {
 
 /// An op's attributes.
 #[derive(Args)]
-pub(crate) struct Settings {
+pub(crate) struct AttrArgs {
     /// An attribute of the op, such as axis=0; repeat for more
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 }
 
-impl Settings {
+impl AttrArgs {
     pub(crate) fn attrs(&self) -> Result<Attrs> {
         self.set.iter().try_fold(Attrs::new(), |attrs, setting| {
             let wrong = || Error::invalid(format!("--set takes KEY=VALUE, not `{setting}`"));
@@ -192,6 +198,6 @@ impl TokenArgs {
 }
 
 /// An empty text may still encode to a start token, so it is refused before that.
-pub(crate) fn non_empty(prompt: &str) -> Result<&str> {
+fn non_empty(prompt: &str) -> Result<&str> {
     if prompt.is_empty() { Err(Error::invalid("the prompt is empty")) } else { Ok(prompt) }
 }

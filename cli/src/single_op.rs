@@ -1,8 +1,9 @@
 //! One op at given shapes, in place of a model.
 
-use isobit::{Error, Graph, Result, Tensor, TensorType};
+use isobit::internal::{OpGraph, OpInput};
+use isobit::{Error, Result, Tensor, TensorType};
 
-use crate::options::Settings;
+use crate::options::AttrArgs;
 
 #[derive(clap::Args)]
 pub(crate) struct SingleOp {
@@ -13,57 +14,42 @@ pub(crate) struct SingleOp {
     #[arg(long, requires = "op")]
     shape: Vec<String>,
     #[command(flatten)]
-    settings: Settings,
-}
-
-pub(crate) struct Workload {
-    pub(crate) graph: Graph,
-    pub(crate) inputs: Vec<(String, TensorType)>,
+    settings: AttrArgs,
 }
 
 /// `SIZES[:TYPE][:constant]`.
-fn parse(text: &str) -> Result<(TensorType, bool)> {
-    let (typed, constant) =
-        text.strip_suffix(":constant").map_or((text, false), |rest| (rest, true));
+fn parse_operand(text: &str) -> Result<OpInput> {
+    let typed = text.strip_suffix(":constant");
+    let is_constant = typed.is_some();
+    let typed = typed.unwrap_or(text);
     let (sizes, dtype) = typed.split_once(':').unwrap_or((typed, "f32"));
-    let shape =
-        sizes.split(['x', ',']).filter(|_| sizes != "scalar").map(|size| size.trim().parse());
-    let wrong =
-        |_| Error::invalid(format!("--shape takes sizes such as 4x8 or 4x8:bf16, not `{text}`"));
-    let shape: Vec<usize> = shape.collect::<Result<_, _>>().map_err(wrong)?;
-    Ok((TensorType::new(dtype.parse()?, shape)?, constant))
+    let mut shape = Vec::new();
+    if sizes != "scalar" {
+        for size in sizes.split(['x', ',']) {
+            shape.push(size.trim().parse().map_err(|_| {
+                Error::invalid(format!("--shape takes sizes such as 4x8 or 4x8:bf16, not `{text}`"))
+            })?);
+        }
+    }
+    Ok(OpInput { ty: TensorType::new(dtype.parse()?, shape)?, is_constant })
 }
 
 impl SingleOp {
-    /// A graph with this many copies of the op, each on its own operands, if an op was given.
-    pub(crate) fn workload(
+    /// A graph with this many copies of the op, if an op was given.
+    pub(crate) fn graph(
         &self,
         copies: u32,
         constant: fn(TensorType) -> Result<Tensor>,
-    ) -> Result<Option<Workload>> {
+    ) -> Result<Option<OpGraph>> {
         let attrs = self.settings.attrs()?;
         let Some(op) = &self.op else {
-            return attrs
-                .iter()
-                .next()
-                .map_or(Ok(None), |_| Err(Error::invalid("--set goes with --op")));
+            if attrs.iter().next().is_some() {
+                return Err(Error::invalid("--set goes with --op"));
+            }
+            return Ok(None);
         };
-        let (mut graph, mut inputs) = (Graph::new(), Vec::new());
-        for copy in 0..copies {
-            let mut operands = Vec::new();
-            for text in &self.shape {
-                let ((ty, is_constant), name) = (parse(text)?, inputs.len().to_string());
-                operands.push(if is_constant {
-                    graph.constant(isobit::Constant::lazy(ty.clone(), move || constant(ty.clone())))
-                } else {
-                    inputs.push((name.clone(), ty.clone()));
-                    graph.input(&name, ty.dtype(), ty.shape())?
-                });
-            }
-            for (i, output) in graph.apply_named(op, &operands, &attrs)?.into_iter().enumerate() {
-                graph.output(&format!("{copy}.{i}"), output)?;
-            }
-        }
-        Ok(Some(Workload { graph, inputs }))
+        let operands =
+            self.shape.iter().map(|text| parse_operand(text)).collect::<Result<Vec<_>>>()?;
+        OpGraph::new(op, &operands, &attrs, copies, constant).map(Some)
     }
 }

@@ -6,9 +6,8 @@ use std::ptr;
 
 use cudarc::cublas::sys as blas;
 use cudarc::driver::sys;
+use isobit::internal::{Runner, random_tensor};
 use isobit::{DType, Error, ErrorKind, Result, TensorType};
-
-use crate::commands::bench_op::{Runner, ordinary};
 
 fn driver(code: sys::CUresult) -> Result<()> {
     let failed = || Error::new(ErrorKind::Device, format!("the peer failed: {code:?}"));
@@ -41,7 +40,7 @@ impl Gpu {
 
     /// Random values, since a GPU draws less power on zeros, and so runs faster.
     fn floats(&self, len: usize) -> Result<sys::CUdeviceptr> {
-        let values = ordinary(TensorType::new(DType::F32, [len.max(1)])?)?;
+        let values = random_tensor(TensorType::new(DType::F32, [len.max(1)])?)?;
         let (values, mut address) = (values.bytes(), 0);
         // SAFETY: the allocation has the values' size, and the copy is waited for.
         unsafe {

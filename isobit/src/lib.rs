@@ -43,7 +43,7 @@ pub use isobit_core::{
 pub use isobit_ops::host::{Random, RopeTable, random_key};
 pub use isobit_ops::{Ops, Sampling};
 pub use isobit_runtime::{
-    CompileOptions, Device, Instance, NodeTrace, OpTime, Plan, Program, State, Trace,
+    CompileOptions, Device, DeviceStatus, Instance, NodeTrace, OpTime, Plan, Program, State, Trace,
 };
 
 #[cfg(not(feature = "ane"))]
@@ -161,18 +161,9 @@ pub mod extend {
     }
 }
 
-/// What the `isobit` command and the benchmarks use. It may change in any release.
-#[cfg(feature = "conformance")]
+#[cfg(all(feature = "conformance", feature = "models"))]
 #[doc(hidden)]
-pub mod internal {
-    pub use isobit_conformance::{
-        FUNCTIONS, Workload, case_graphs, support_table, sweep, workloads,
-    };
-    pub use isobit_core::Hasher;
-    pub use isobit_energy::{Activity, Window};
-    #[cfg(feature = "formats")]
-    pub use isobit_formats as files;
-}
+pub mod internal;
 
 #[cfg(doctest)]
 mod manual;

@@ -1,13 +1,13 @@
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use isobit::energy::{Detail, Joules};
-use isobit::models::{Batch, Conversation, GenerateOptions, Model};
-use isobit::{Device, OpTime, Random, Result};
-use serde_json::{Value, json};
+use isobit::Result;
+use isobit::internal::ModelBench;
+use isobit::internal::files::output::expect_distinct;
+use serde_json::json;
 
 use super::bench_op::BenchOp;
-use crate::metering::{MeterArgs, Spent, median};
+use crate::metering::MeterArgs;
 use crate::options::ModelArgs;
 use crate::output;
 
@@ -53,71 +53,32 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     time.ok_or("give a number of seconds, 0 or more")
 }
 
-/// Prefill or decode.
-struct Phase {
-    name: &'static str,
-    prompts: Vec<Vec<u32>>,
-    generated: usize,
-    /// The tokens that go through the model in a run.
-    counted: usize,
-}
-
-/// The caches, which keep their first `depth` tokens from run to run.
-struct Caches {
-    depth: usize,
-    alone: Conversation,
-    together: Batch,
-}
-
-struct Found {
-    tokens_per_second: f64,
-    spent: Option<Spent>,
-    /// Each op kind with its share of the total.
-    ops: Vec<(String, Joules)>,
-}
-
-impl Phase {
-    /// The rate of one run, sampling and decoding text included.
-    fn run(&self, caches: &mut Caches, generated: usize) -> Result<f64> {
-        caches.alone.truncate(caches.depth);
-        let (start, options) =
-            (Instant::now(), GenerateOptions::new().max_tokens(generated).ignore_stops(true));
-        if let [prompt] = &self.prompts[..] {
-            caches.alone.complete(prompt, &options)?.text()?;
-        } else {
-            let batch = &mut caches.together;
-            let numbers = self.prompts.iter().map(|prompt| batch.add(prompt, &options));
-            let numbers = numbers.collect::<Result<Vec<_>>>()?;
-            batch.try_for_each(|(_, token)| token.map(drop))?;
-            numbers.into_iter().for_each(|number| drop(batch.remove(number)));
-        }
-        Ok(self.counted as f64 / start.elapsed().as_secs_f64())
-    }
-}
-
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        isobit::internal::files::output::expect_distinct(&[
+        expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("--trace", self.meter.trace_path()),
         ])?;
-        if self.op.run(&self.model.device, &self.meter, self.repeat, self.seconds, self.json)? {
-            return Ok(ExitCode::SUCCESS);
+        match self.op.graph()? {
+            Some(op) => self.op.run(
+                &op,
+                &self.model.device,
+                &self.meter,
+                self.repeat,
+                self.seconds,
+                self.json,
+            )?,
+            None => self.run_model()?,
         }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn run_model(&self) -> Result<()> {
         let model = self.model.load_metered(&self.meter, false)?;
-        let (depth, together) = (self.depth, model.batch(self.batch)?);
-        let (device, phases) = (model.device(), self.phases(&model)?);
-        let mut caches = Caches { depth, alone: model.conversation(), together };
-        let idle =
-            self.meter.is_on().then(|| device.meter().map(|meter| meter.idle())).transpose()?;
-        let found = phases.iter().map(|phase| self.measure(device, &mut caches, phase));
-        let found = found.collect::<Result<Vec<_>>>()?;
-        if let Some(trace) = self.meter.trace(device)? {
-            phases
-                .iter()
-                .try_for_each(|phase| phase.run(&mut caches, phase.generated).map(drop))?;
-            self.meter.write_trace(Some(trace.finish()))?;
-        }
+        let device = model.device();
+        let mut bench = ModelBench::new(&model, self.depth, self.batch)?;
+        let phases = bench.phases(self.prefill, self.decode)?;
+        let idle = if self.meter.is_on() { Some(device.meter()?.idle()) } else { None };
 
         let name = self.model.source.model.display().to_string();
         let mut text = format!("{name} on {device}");
@@ -127,94 +88,39 @@ impl Bench {
             "prefill_tok_s": null, "decode_tok_s": null,
             "energy": idle.as_ref().map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
         });
-        for (phase, found) in phases.iter().zip(&found) {
-            object[format!("{}_tok_s", phase.name)] = found.tokens_per_second.into();
-            found.json().into_iter().for_each(|energy| object["energy"][phase.name] = energy);
-            text += &format!("\n{:<7} {:>5} tokens {found}", phase.name, phase.counted);
-        }
-        text.extend(idle.map(|idle| format!("\nidle {idle}, which is part of those")));
-        output::print_line(if self.json { object.to_string() } else { text })?;
-        Ok(ExitCode::SUCCESS)
-    }
-
-    fn phases(&self, model: &Model) -> Result<Vec<Phase>> {
-        let (longest, context) =
-            (self.depth.saturating_add(self.prefill.max(self.decode)), model.context());
-        if longest > context {
-            return Err(isobit::Error::invalid(format!(
-                "{longest} tokens do not fit the context of {context}"
-            )));
-        }
-        let prompt = |stream: usize, new: usize| -> Vec<u32> {
-            let mut random = Random::new(0, stream as _);
-            (0..self.depth + new).map(|_| random.below(model.vocabulary()) as u32).collect()
-        };
-        let phases = [
-            Phase {
-                name: "prefill",
-                prompts: vec![prompt(0, self.prefill)],
-                generated: 1,
-                counted: self.prefill,
-            },
-            Phase {
-                name: "decode",
-                prompts: (0..self.batch).map(|stream| prompt(stream, 1)).collect(),
-                generated: self.decode,
-                counted: self.batch * self.decode,
-            },
-        ];
-        Ok(phases.into_iter().filter(|phase| phase.counted > 0).collect())
-    }
-
-    fn measure(&self, device: &Device, caches: &mut Caches, phase: &Phase) -> Result<Found> {
-        let needed =
-            self.meter.is_on().then(|| device.meter().map(|meter| meter.shortest_window()));
-        let at_least = self.seconds.max(needed.transpose()?.unwrap_or_default());
-        // The first token fills the caches, and the second is an ordinary step.
-        phase.run(caches, phase.generated.min(2))?;
-        let (recording, start, mut rates) =
-            (self.meter.record(device)?, Instant::now(), Vec::new());
-        while rates.len() < self.repeat as usize || start.elapsed() < at_least {
-            rates.push(phase.run(caches, phase.generated)?);
-        }
-        let spent = Spent::of(recording, rates.len() * phase.counted, "token");
-
-        // Timing each launch slows a GPU, so that run gives only the proportions.
-        let mut ops = Vec::new();
-        if let Some(spent) = spent.as_ref().filter(|_| self.json || self.by_op) {
-            let recording = device.record(Detail::Ops)?;
-            phase.run(caches, phase.generated)?;
-            let profile = recording.finish();
-            let fraction = |op: &OpTime| match profile.energy.total.value() {
-                0.0 => op.time.div_duration_f64(profile.energy.time),
-                total => op.joules.value() / total,
-            };
-            ops.extend(
-                profile
-                    .ops
-                    .iter()
-                    .map(|op| (op.op.clone(), spent.energy.total.share(fraction(op)))),
+        for phase in &phases {
+            let result = bench.measure(phase, self.repeat, self.seconds, self.meter.is_on())?;
+            object[format!("{}_tok_s", phase.name)] = result.tokens_per_second.into();
+            text += &format!(
+                "\n{:<7} {:>5} tokens {:>9.1} tokens/s",
+                phase.name, phase.tokens, result.tokens_per_second
             );
+
+            let Some(energy) = result.energy else { continue };
+            text += &format!("  {energy}");
+            let mut rows = Vec::new();
+            if self.json || self.by_op {
+                for (op, joules) in bench.split_by_op(phase, energy.energy.total)? {
+                    text.extend(
+                        joules.per(energy.count).map(|each| format!("\n    {op:<18} {each:8}")),
+                    );
+                    rows.push(
+                        json!({ "op": op, "joules": joules.value(), "source": joules.source() }),
+                    );
+                }
+            }
+            object["energy"][phase.name] = json!(energy);
+            object["energy"][phase.name]["ops"] = rows.into();
         }
-        Ok(Found { tokens_per_second: median(&mut rates), spent, ops })
-    }
-}
-
-impl Found {
-    fn json(&self) -> Option<Value> {
-        let row = |(op, joules): &(String, Joules)| json!({ "op": op, "joules": joules.value(), "source": joules.source() });
-        let mut object = self.spent.as_ref()?.json();
-        object["ops"] = self.ops.iter().map(row).collect();
-        Some(object)
-    }
-}
-
-impl std::fmt::Display for Found {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:>9.1} tokens/s", self.tokens_per_second)?;
-        let Some(spent) = &self.spent else { return Ok(()) };
-        write!(f, "  {spent}")?;
-        let each = self.ops.iter().filter_map(|(op, joules)| Some((op, joules.per(spent.count)?)));
-        each.into_iter().try_for_each(|(op, joules)| write!(f, "\n    {op:<18} {joules:8}"))
+        if let Some(idle) = idle {
+            text += &format!("\nidle {idle}, which is part of those");
+        }
+        if let Some(trace) = self.meter.trace(device)? {
+            for phase in &phases {
+                bench.run(phase)?;
+            }
+            self.meter.write_trace(Some(trace.finish()))?;
+        }
+        output::print_line(if self.json { object.to_string() } else { text })
     }
 }

@@ -3,10 +3,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use isobit::ane::{Chain as Shards, ChainInput, ChainStep};
-use isobit::internal::files::output::OutputFile;
+use isobit::internal::files::output::{OutputFile, expect_distinct};
 use isobit::{DeviceOptions, Error, Result, Tensor};
 use serde_json::{Value, json};
 
+use crate::options::read_npy;
 use crate::output;
 
 /// Run a folder of Core ML shards from `export coreml`, and time each step
@@ -53,13 +54,13 @@ fn is_finite(step: &ChainStep) -> bool {
 
 impl Chain {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        isobit::internal::files::output::expect_distinct(&[
+        expect_distinct(&[
             ("--hidden", self.hidden.as_deref()),
             ("--output", self.output.as_deref()),
         ])?;
-        let (draft, hidden) = (
+        let (file, hidden) = (
             self.output.as_deref().map(OutputFile::new).transpose()?,
-            self.hidden.as_deref().map(crate::options::read_npy).transpose()?,
+            self.hidden.as_deref().map(read_npy).transpose()?,
         );
         let options = self
             .evaluator
@@ -80,13 +81,13 @@ impl Chain {
             None => chain.step(input),
         };
         let steps = inputs.into_iter().map(step).collect::<Result<Vec<_>>>()?;
-        if let Some(draft) = draft {
+        if let Some(file) = file {
             let values: Vec<f32> = steps
                 .iter()
                 .flat_map(|step| if self.layers.is_some() { &step.hidden } else { &step.logits })
                 .copied()
                 .collect();
-            draft.write_npy(&Tensor::new([steps.len(), values.len() / steps.len()], &values)?)?;
+            file.write_npy(&Tensor::new([steps.len(), values.len() / steps.len()], &values)?)?;
         }
 
         let mut placed = BTreeMap::<_, BTreeMap<_, usize>>::new();

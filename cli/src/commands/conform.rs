@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use isobit::conformance::{Progress, Report, Suite};
 use isobit::extend::Registry;
-use isobit::internal::files::output::OutputFile;
-use isobit::internal::{FUNCTIONS, sweep};
+use isobit::internal::files::output::{OutputFile, expect_distinct};
+use isobit::internal::{FUNCTIONS, save_failures, sweep};
 use isobit::{Error, Result};
 use serde_json::json;
 
@@ -118,13 +118,9 @@ impl Conform {
         } else if self.sweep {
             return self.run_sweep();
         }
-        isobit::internal::files::output::expect_distinct(&[
-            ("--junit", self.junit.as_deref()),
-            ("--html", self.html.as_deref()),
-        ])?;
-        let [junit, html] =
-            [&self.junit, &self.html].map(|path| path.as_deref().map(OutputFile::new).transpose());
-        let (junit, html) = (junit?, html?);
+        expect_distinct(&[("--junit", self.junit.as_deref()), ("--html", self.html.as_deref())])?;
+        let junit = self.junit.as_deref().map(OutputFile::new).transpose()?;
+        let html = self.html.as_deref().map(OutputFile::new).transpose()?;
         let bar = progress_bar("{wide_bar} {pos}/{len} {msg:20}");
         let report = self.report(|progress| {
             bar.set_length(progress.total as u64);
@@ -134,14 +130,17 @@ impl Conform {
         drop(bar);
 
         output::print_line(if self.json { report.to_json() } else { report.to_string() })?;
-        for (draft, render) in
-            [(junit, Report::to_junit as fn(&Report) -> Result<String>), (html, Report::to_html)]
-        {
-            if let Some(draft) = draft {
-                draft.write_text(&render(&report)?)?;
+        if let Some(file) = junit {
+            file.write_text(&report.to_junit()?)?;
+        }
+        if let Some(file) = html {
+            file.write_text(&report.to_html()?)?;
+        }
+        if let Some(root) = &self.save {
+            for folder in save_failures(&report, root)? {
+                output::note(format_args!("saved {}", folder.display()));
             }
         }
-        self.save.as_deref().map(|folder| save(&report, folder)).transpose()?;
         Ok(exit_code(report.is_pass()))
     }
 
@@ -182,38 +181,4 @@ impl Conform {
         }
         Ok(exit_code(failed == 0))
     }
-}
-
-fn save(report: &Report, folder: &Path) -> Result<()> {
-    for (number, outcome) in
-        report.outcomes().iter().filter(|outcome| outcome.failure().is_some()).enumerate()
-    {
-        let Some(failure) = outcome.failure().filter(|failure| !failure.inputs.is_empty()) else {
-            continue;
-        };
-        // Names come from plug-ins, so they cannot be trusted as paths.
-        let name = format!("{number}-{}-{}", outcome.device, outcome.name)
-            .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        let folder = folder.join(name);
-        let mut transaction = isobit::internal::files::Transaction::default();
-        transaction.folder(&folder)?;
-        for (role, tensors) in [("input", &failure.inputs), ("expected", &failure.expected)] {
-            for (index, tensor) in tensors.iter().enumerate() {
-                isobit::internal::files::npy::stage(
-                    &mut transaction,
-                    &folder.join(format!("{role}{index}.npy")),
-                    tensor,
-                )?;
-            }
-            // An earlier failure of this op may have had more tensors.
-            let later = (tensors.len()..).map(|index| folder.join(format!("{role}{index}.npy")));
-            for path in later.take_while(|path| path.is_file()) {
-                transaction.remove(&path);
-            }
-        }
-        transaction.file(&folder.join("failure.txt"), |file| writeln!(file, "{failure}"))?;
-        transaction.commit()?;
-        output::note(format_args!("saved {}", folder.display()));
-    }
-    Ok(())
 }

@@ -1,8 +1,9 @@
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use isobit::extend::{Grade, Registry};
-use isobit::{Device, DeviceOptions, Result};
-use serde_json::json;
+use isobit::extend::Registry;
+use isobit::{Device, DeviceStatus, Result};
+use serde_json::{Value, json};
 
 use crate::device_options::Plugins;
 use crate::output;
@@ -23,76 +24,63 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let (registry, mut rows) = (self.plugins.registry()?, Vec::new());
+        let registry = self.plugins.registry()?;
         if self.ops {
-            return output::print(isobit::internal::support_table(registry))
-                .map(|_| ExitCode::SUCCESS);
-        }
-        for backend in registry.backends() {
-            let name = backend.name();
-            // Where a backend has both grades, its bounded kernels run only when allowed.
-            let exact = registry
-                .kernels()
-                .iter()
-                .any(|kernel| kernel.backend() == name && kernel.grade() == Grade::Exact);
-            let grade = if exact { "exact" } else { "bounded" };
-            // Opening a GPU runs its probe and self-test, so an only device is not opened twice.
-            let default = Device::open_in(registry, name, &DeviceOptions::new());
-            let devices = backend.devices();
-            for options in &devices {
-                let device = if devices.len() == 1 {
-                    default.clone()
-                } else {
-                    Device::open_in(registry, name, options)
-                };
-                let is_default = device
-                    .as_ref()
-                    .ok()
-                    .zip(default.as_ref().ok())
-                    .is_some_and(|(a, b)| a.to_string() == b.to_string());
-                let details = device
-                    .as_ref()
-                    .map(|device| device.info().details().to_vec())
-                    .unwrap_or_default();
-                let detail = device.as_ref().map(|device| device.info().description().to_string());
-                if self.json {
-                    rows.push(json!({
-                        "backend": name,
-                        "options": options.iter().collect::<std::collections::BTreeMap<_, _>>(),
-                        "available": device.is_ok(),
-                        "default": is_default,
-                        "grade": grade,
-                        "description": detail.as_ref().ok(),
-                        "details": details,
-                        "reason": detail.as_ref().err().map(ToString::to_string),
-                    }));
-                    continue;
-                }
-                let is_built_in = Registry::linked()?.backend(name).is_ok();
-                let flag = |(name, value)| {
-                    if is_built_in {
-                        format!(" --{name} {value}")
-                    } else {
-                        format!(" --option {name}={value}")
-                    }
-                };
-                let flags: String = options.iter().map(flag).collect();
-                let status = match detail {
-                    Ok(description) => format!(
-                        "{grade:<12} {description}{}",
-                        if is_default { " (default)" } else { "" }
-                    ),
-                    Err(error) => format!("unavailable  {error}"),
-                };
-                output::print_line(format_args!("{:<20} {status}", format!("{name}{flags}")))?;
-                details
-                    .iter()
-                    .try_for_each(|line| output::print_line(format_args!("{:<33} {line}", "")))?;
+            output::print(isobit::internal::support_table(registry))?;
+        } else if self.json {
+            output::print_line(
+                Device::list_in(registry).map(|device| to_json(&device)).collect::<Value>(),
+            )?;
+        } else {
+            for device in Device::list_in(registry) {
+                print(&device)?;
             }
-        }
-        if self.json {
-            output::print_line(json!(rows))?;
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn grade(device: &DeviceStatus) -> &'static str {
+    if device.is_exact { "exact" } else { "bounded" }
+}
+
+fn details(device: &DeviceStatus) -> &[String] {
+    device.info.as_ref().map_or(&[], |info| info.details())
+}
+
+fn to_json(device: &DeviceStatus) -> Value {
+    json!({
+        "backend": device.backend,
+        "options": device.options.iter().collect::<BTreeMap<_, _>>(),
+        "available": device.info.is_ok(),
+        "default": device.is_default,
+        "grade": grade(device),
+        "description": device.info.as_ref().ok().map(|info| info.description()),
+        "details": details(device),
+        "reason": device.info.as_ref().err().map(ToString::to_string),
+    })
+}
+
+fn print(device: &DeviceStatus) -> Result<()> {
+    let is_built_in = Registry::linked()?.backend(&device.backend).is_ok();
+    let mut flags = device.backend.clone();
+    for (name, value) in device.options.iter() {
+        flags += &if is_built_in {
+            format!(" --{name} {value}")
+        } else {
+            format!(" --option {name}={value}")
+        };
+    }
+    let status = match &device.info {
+        Ok(info) => {
+            let mark = if device.is_default { " (default)" } else { "" };
+            format!("{:<12} {}{mark}", grade(device), info.description())
+        }
+        Err(error) => format!("unavailable  {error}"),
+    };
+    output::print_line(format_args!("{flags:<20} {status}"))?;
+    for line in details(device) {
+        output::print_line(format_args!("{:<33} {line}", ""))?;
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use isobit::internal::files::output::OutputFile;
+use isobit::internal::files::output::{OutputFile, expect_distinct};
 use isobit::{Error, Result};
 use serde_json::json;
 
@@ -32,14 +32,14 @@ impl Logits {
         if !self.prompt.is_given() {
             return Err(Error::invalid("give a text or --tokens"));
         }
-        isobit::internal::files::output::expect_distinct(&[
+        expect_distinct(&[
             ("--model", Some(&self.model.source.model)),
             ("-o", Some(&self.output)),
         ])?;
-        let (draft, model) = (OutputFile::new(&self.output)?, self.model.load()?);
+        let (file, model) = (OutputFile::new(&self.output)?, self.model.load()?);
         let tokens = self.prompt.ids(&model)?;
         let logits = model.logits(&tokens, self.chunk.unwrap_or(usize::MAX))?;
-        draft.write_npy(&logits)?;
+        file.write_npy(&logits)?;
         if self.json {
             output::print_line(
                 json!({ "tokens": tokens, "shape": logits.shape(), "hash": logits.hash().to_string() }),

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use isobit::internal::files::output::OutputFile;
+use isobit::internal::files::output::{OutputFile, expect_distinct};
 use isobit::{Error, Graph, Result};
 use serde_json::json;
 
 use crate::device_options::DeviceArgs;
-use crate::options::Settings;
+use crate::options::{AttrArgs, read_npy};
 use crate::output;
 
 /// Run one op on NumPy files: ground truth for kernel authors
@@ -19,7 +19,7 @@ pub(crate) struct Op {
     #[arg(value_name = "A.npy")]
     inputs: Vec<PathBuf>,
     #[command(flatten)]
-    settings: Settings,
+    settings: AttrArgs,
     /// The file to write; repeat for an op with several outputs
     #[arg(short, long, value_name = "F.npy", required = true)]
     output: Vec<PathBuf>,
@@ -40,7 +40,7 @@ impl Op {
         let inputs = self
             .inputs
             .iter()
-            .map(|path| Ok(graph.constant(crate::options::read_npy(path)?)))
+            .map(|path| Ok(graph.constant(read_npy(path)?)))
             .collect::<Result<Vec<_>>>()?;
         let outputs = graph.apply_named(&self.name, &inputs, &attrs)?;
         if outputs.len() != self.output.len() {
@@ -50,7 +50,7 @@ impl Op {
             )));
         }
         let named: Vec<_> = self.output.iter().map(|path| ("-o", Some(path.as_path()))).collect();
-        isobit::internal::files::output::expect_distinct(&named)?;
+        expect_distinct(&named)?;
         outputs
             .into_iter()
             .enumerate()

@@ -15,7 +15,7 @@
 //! Program
 //!   │ Program::bind           allocates the buffers, binds a State, and has the driver link the launches
 //!   ▼
-//! Instance                    runs the launches once for each step, without allocating
+//! Instance                    runs the launches once for each step, in those buffers
 //! ```
 //!
 //! Shapes are static, so every decision is made before the first step. This crate is also where safe code ends: it
@@ -25,6 +25,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `device`, `constant_cache` | An open backend, and the packed constants that its programs share |
+//! | `listing` | The devices of this machine |
 //! | `options`, `compiler`, `plan` | The passes above, their options, and their result |
 //! | `program`, `linking`, `instance` | A plan with its constants, binding it to memory, and running it |
 //! | `state` | Tensors that stay on the device between steps |
@@ -40,6 +41,7 @@ mod cost_model;
 mod device;
 mod instance;
 mod linking;
+mod listing;
 mod options;
 mod plan;
 mod profile;
@@ -55,6 +57,7 @@ mod trace;
 
 pub use device::Device;
 pub use instance::Instance;
+pub use listing::DeviceStatus;
 pub use options::CompileOptions;
 pub use plan::Plan;
 pub use profile::{OpTime, Profile};

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use isobit::internal::Hasher;
-use isobit::{DType, Device, DeviceOptions, Graph, Result};
+use isobit_core::Hasher;
+
+use crate::{DType, Device, DeviceOptions, Graph, Result};
 
 /// The folders that a model's steps go into.
 pub(super) const DECODE: &str = "decode";
@@ -26,7 +27,7 @@ fn is_exported(path: &Path) -> bool {
     if stem.is_none() && name != LAUNCHES {
         return false;
     }
-    let Ok(bytes) = isobit::internal::files::read(path, MAX_BYTES, "a kernel") else {
+    let Ok(bytes) = isobit_formats::read(path, MAX_BYTES, "a kernel") else {
         return false;
     };
     let Ok(text) = String::from_utf8(bytes) else { return false };

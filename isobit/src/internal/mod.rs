@@ -1,0 +1,30 @@
+//! What the `isobit` command and the benchmarks share, and users are not promised. It may change in any release.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `model_bench`, `op_bench` | Timing a model's prefill and decode, and one op in turn with its peers |
+//! | `calibration` | Fitting the energy estimate to a meter |
+//! | `export`, `stale_exports` | Writing a backend's code into a folder |
+//! | `failures` | Saving the cases that a conformance run failed |
+
+mod calibration;
+mod export;
+mod failures;
+mod model_bench;
+mod op_bench;
+mod stale_exports;
+
+pub use calibration::{Calibration, calibrate};
+pub use export::Export;
+pub use failures::save_failures;
+pub use isobit_conformance::{FUNCTIONS, Workload, support_table, sweep, workloads};
+pub use isobit_energy::{Activity, Window};
+pub use isobit_formats as files;
+pub use model_bench::{ModelBench, Phase, PhaseResult};
+pub use op_bench::{OpGraph, OpInput, Runner, TimeRange, random_tensor, time_interleaved};
+
+/// Sorts some values, and gives their median.
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
