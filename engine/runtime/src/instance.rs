@@ -16,7 +16,8 @@ use crate::{Program, State};
 /// A program with memory for its inputs, its intermediate values and its state.
 ///
 /// Set the inputs, step, and read the outputs, as often as needed. Inputs keep their values between
-/// steps. With [`set_values`](Self::set_values) and [`get_values`](Self::get_values), nothing allocates.
+/// steps. With [`set_values`](Self::set_values) and [`get_values`](Self::get_values), a step allocates no
+/// tensor memory, and on `cpu` nothing at all.
 pub struct Instance {
     pub(crate) program: Program,
     state: State,
