@@ -42,10 +42,11 @@ impl Context {
     }
 
     /// Keeps other threads from capturing, allocating and freeing. No [`Owned`] may be dropped meanwhile.
-    pub(crate) fn quiet(&self) -> MutexGuard<'_, ()> {
-        // Those may synchronise the primary context, which every `Context` on a GPU shares.
-        static QUIET: Mutex<()> = Mutex::new(());
-        QUIET.lock()
+    pub(crate) fn lock_captures(&self) -> MutexGuard<'_, ()> {
+        // Allocating or freeing may synchronise the primary context, which would invalidate a capture. Every `Context`
+        // on a GPU shares that context, so the lock is global.
+        static CAPTURE_LOCK: Mutex<()> = Mutex::new(());
+        CAPTURE_LOCK.lock()
     }
 
     /// # Safety
@@ -56,7 +57,7 @@ impl Context {
         create: impl FnOnce(*mut T) -> CUresult,
         destroy: unsafe fn(T) -> CUresult,
     ) -> Result<Owned<T>> {
-        let _quiet = self.quiet();
+        let _capture_lock = self.lock_captures();
         // SAFETY: the caller's duty.
         let handle = self.enter(|| unsafe { get(doing, create) })?;
         Ok(Owned { context: self.clone(), handle, destroy })
@@ -65,12 +66,12 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: `new` retained it. If this fails, there is nothing left to do.
+        // SAFETY: `new` retained the context. If this fails, there is nothing left to do.
         let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
     }
 }
 
-/// Memory, a stream, a module or a graph.
+/// A driver handle that is destroyed on drop: memory, a stream, a module or a graph.
 pub(crate) struct Owned<T: Copy> {
     pub(crate) context: Arc<Context>,
     pub(crate) handle: T,
@@ -84,7 +85,7 @@ unsafe impl<T: Copy> Sync for Owned<T> {}
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        let _quiet = self.context.quiet();
+        let _capture_lock = self.context.lock_captures();
         // SAFETY: the handle is live, and all work is waited for before its owner returns. It fails only
         // after a fault, when the whole context is beyond use.
         let _ = self.context.enter(|| check("freeing", unsafe { (self.destroy)(self.handle) }));

@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::library::{check, device_count, get, unavailable};
 use crate::memory::Heap;
 use crate::module::Modules;
-use crate::step::Step;
+use crate::step::CudaStep;
 
 const OLDEST_CAPABILITY: i32 = 75;
 
@@ -92,6 +92,6 @@ impl Driver for Gpu {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Step::link(&self.context, &self.heap, &self.modules, &launches)?))
+        Ok(Box::new(CudaStep::link(&self.context, &self.heap, &self.modules, &launches)?))
     }
 }

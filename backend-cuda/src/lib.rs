@@ -26,7 +26,7 @@ const NAME: &str = "cuda";
 /// Every GPU from sm_75 on. PTX defines its rounded instructions as IEEE 754 does.
 const TARGET: Target = Target {
     arithmetic: Arithmetic::Ieee,
-    shuffles: true,
+    warp_shuffles: true,
     large_tiles: true,
     shared_bytes: 48 << 10,
     loop_cap: None,
@@ -52,8 +52,8 @@ impl Backend for Cuda {
 
     fn open_for_export(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
         options.expect_only(&[])?;
-        let fixed = &[("transfer.ptx", module::TRANSFER)];
-        Ok(Arc::new(Exporter { target: TARGET, extension: "ptx", print: ptx::print, fixed }))
+        let extra_files = &[("transfer.ptx", module::TRANSFER)];
+        Ok(Arc::new(Exporter { target: TARGET, extension: "ptx", print: ptx::print, extra_files }))
     }
 
     fn kernels(&self) -> Vec<&'static dyn Kernel> {

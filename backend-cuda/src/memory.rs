@@ -1,8 +1,8 @@
 //! Buffers.
 //!
-//! A small input or output has a twin in mapped pinned memory, which holds its contents between steps. A
-//! step's first kernel copies twins to the device and its last copies them back. So the host sets a position
-//! or reads a token with no driver call, and no other kernel reads across the bus.
+//! A small input or output has a staging buffer in mapped pinned memory, which holds its contents between steps. A
+//! step's first kernel copies the staging buffers to the device, and its last copies them back. So the host sets a
+//! position or reads a token with no driver call, and no other kernel reads across the bus.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -14,12 +14,12 @@ use parking_lot::Mutex;
 use crate::context::{Context, Owned, Stream};
 use crate::library::{check, get};
 
-/// The most that a twin holds.
-const SLOT: usize = 4096;
+/// The largest buffer that is staged. Each takes one slot of this size, on the host and on the device.
+const SLOT_BYTES: usize = 4096;
 /// Pinning memory is slow, so slots are allocated together and reused.
 const SLOTS_IN_SLAB: usize = 64;
 
-/// What allocates a device's buffers.
+/// The allocator of a device's buffers.
 pub(crate) struct Heap {
     copies: Stream,
     free: Mutex<Vec<Slot>>,
@@ -70,7 +70,7 @@ impl Heap {
             return Ok(slot);
         }
         let (context, bytes, doing) =
-            (&self.copies.context, SLOT * SLOTS_IN_SLAB, "cannot pin host memory");
+            (&self.copies.context, SLOT_BYTES * SLOTS_IN_SLAB, "cannot pin host memory");
         // SAFETY: each call writes an address, and the second is given memory that was allocated as mapped.
         let slab = unsafe {
             let pin = |address| sys::cuMemHostAlloc(address, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP);
@@ -81,57 +81,57 @@ impl Heap {
             Arc::new(Slab { device: self.zeroed(bytes)?, host, mapped })
         };
         free.extend(
-            (1..SLOTS_IN_SLAB).map(|index| Slot { slab: slab.clone(), offset: index * SLOT }),
+            (1..SLOTS_IN_SLAB).map(|index| Slot { slab: slab.clone(), offset: index * SLOT_BYTES }),
         );
         Ok(Slot { slab, offset: 0 })
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize, usage: Usage) -> Result<Memory> {
-        // Kernels reach to the end of a 16-byte load.
+        // A kernel may read a buffer's last bytes with a 16-byte load.
         let len = bytes.max(1).checked_next_multiple_of(16).unwrap_or(usize::MAX);
-        let home = if len <= SLOT && matches!(usage, Usage::Input | Usage::Output) {
+        let placement = if len <= SLOT_BYTES && matches!(usage, Usage::Input | Usage::Output) {
             let slot = self.slot()?;
             // SAFETY: the slot is ours, and holds that many bytes.
             unsafe { slot.host(0).write_bytes(0, len) };
-            Home::Twinned(slot)
+            Placement::Staged(slot)
         } else {
-            Home::Device(self.zeroed(len)?)
+            Placement::Device(self.zeroed(len)?)
         };
-        Ok(Memory { heap: self.clone(), home, len })
+        Ok(Memory { heap: self.clone(), placement, len })
     }
 }
 
-enum Home {
+enum Placement {
     Device(Owned<sys::CUdeviceptr>),
-    Twinned(Slot),
+    Staged(Slot),
 }
 
 pub(crate) struct Memory {
     heap: Arc<Heap>,
-    home: Home,
-    /// A multiple of 16.
+    placement: Placement,
+    /// The size in bytes, padded to a multiple of 16.
     pub(crate) len: usize,
 }
 
 impl Memory {
-    /// Where kernels find it.
+    /// The device address that kernels use.
     pub(crate) fn address(&self) -> u64 {
-        match &self.home {
-            Home::Device(memory) => memory.handle,
-            Home::Twinned(slot) => slot.slab.device.handle + slot.offset as u64,
+        match &self.placement {
+            Placement::Device(memory) => memory.handle,
+            Placement::Staged(slot) => slot.slab.device.handle + slot.offset as u64,
         }
     }
 
-    /// Where the device finds its twin, if it has one.
-    pub(crate) fn twin(&self) -> Option<u64> {
-        let Home::Twinned(slot) = &self.home else { return None };
+    /// The device's address for the staging buffer in host memory, if there is one.
+    pub(crate) fn staging_address(&self) -> Option<u64> {
+        let Placement::Staged(slot) = &self.placement else { return None };
         Some(slot.slab.mapped + slot.offset as u64)
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Home::Twinned(Slot { slab, offset }) = &self.home {
+        if let Placement::Staged(Slot { slab, offset }) = &self.placement {
             let mut free = self.heap.free.lock();
             free.push(Slot { slab: slab.clone(), offset: *offset });
         }
@@ -144,10 +144,10 @@ impl Buffer for Memory {
             (self.address() + offset as u64, bytes.as_ptr(), "copying to the GPU");
         // SAFETY: the range is inside the buffer and unused, by the caller's duty. The copy is waited for.
         unsafe {
-            match &self.home {
-                Home::Twinned(slot) => slot.host(offset).copy_from(from, bytes.len()),
-                Home::Device(_) if bytes.is_empty() => {}
-                Home::Device(_) => self.heap.copies.run(doing, |stream| {
+            match &self.placement {
+                Placement::Staged(slot) => slot.host(offset).copy_from(from, bytes.len()),
+                Placement::Device(_) if bytes.is_empty() => {}
+                Placement::Device(_) => self.heap.copies.run(doing, |stream| {
                     check(doing, sys::cuMemcpyHtoDAsync_v2(to, from.cast(), bytes.len(), stream))
                 })?,
             }
@@ -160,10 +160,10 @@ impl Buffer for Memory {
             (bytes.as_mut_ptr(), self.address() + offset as u64, "copying from the GPU");
         // SAFETY: as for `write`.
         unsafe {
-            match &self.home {
-                Home::Twinned(slot) => slot.host(offset).copy_to(to, bytes.len()),
-                Home::Device(_) if bytes.is_empty() => {}
-                Home::Device(_) => self.heap.copies.run(doing, |stream| {
+            match &self.placement {
+                Placement::Staged(slot) => slot.host(offset).copy_to(to, bytes.len()),
+                Placement::Device(_) if bytes.is_empty() => {}
+                Placement::Device(_) => self.heap.copies.run(doing, |stream| {
                     check(doing, sys::cuMemcpyDtoHAsync_v2(to.cast(), from, bytes.len(), stream))
                 })?,
             }

@@ -14,7 +14,7 @@ use crate::context::{Context, Owned};
 use crate::library::get;
 use crate::ptx;
 
-/// The kernel that moves twins, and the threads in its blocks.
+/// The kernel that copies between staging buffers and the device, and the threads in its blocks.
 pub(crate) const TRANSFER: &str = include_str!("transfer.ptx");
 pub(crate) const TRANSFER_THREADS: u32 = 64;
 
@@ -68,8 +68,8 @@ pub(crate) struct Modules {
     context: Arc<Context>,
     pub(crate) transfer: Arc<Function>,
     compiled: Mutex<HashMap<Shader, Arc<Function>>>,
-    /// PTX from outside, by its text and its entry.
-    outside: Mutex<HashMap<[String; 2], Arc<Function>>>,
+    /// PTX that users' kernels supply, by its text and its entry.
+    user_code: Mutex<HashMap<[String; 2], Arc<Function>>>,
 }
 
 impl Modules {
@@ -79,12 +79,12 @@ impl Modules {
             context: context.clone(),
             transfer,
             compiled: Mutex::default(),
-            outside: Mutex::default(),
+            user_code: Mutex::default(),
         })
     }
 
     pub(crate) fn of_code(&self, code: &Code) -> Result<Arc<Function>> {
-        let (mut known, key) = (self.outside.lock(), [code.text.clone(), code.entry.clone()]);
+        let (mut known, key) = (self.user_code.lock(), [code.text.clone(), code.entry.clone()]);
         let function = known
             .get(&key)
             .cloned()

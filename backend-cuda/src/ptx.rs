@@ -3,7 +3,7 @@
 //! Every float instruction names its rounding, which also forbids the assembler to contract it. Addresses
 //! in device memory are 64 bits wide.
 
-use isobit_gpu_kernels::ir::{FloatOp, Kind, Op, Place, Shader, Statement, Value};
+use isobit_gpu_kernels::ir::{ArrayId, FloatOp, Opcode, RegisterType, Scalar, Shader, Statement};
 
 /// A shader's entry takes a pointer for each buffer, and then its parameters as one array.
 pub(crate) fn print(shader: &Shader) -> String {
@@ -13,9 +13,9 @@ pub(crate) fn print(shader: &Shader) -> String {
     (0..shader.buffers.len()).for_each(|i| p.text += &format!("  .param .u64 buffer{i},\n"));
     p.text += &format!("  .param .align 4 .b8 params[{}]\n)\n", 4 * shader.param_words().max(1));
     // Without a number of blocks to aim for, the assembler spills registers to fit as many as it can.
-    p.text += &format!(".reqntid {}\n.minnctapersm 1\n{{\n", shader.threads);
+    p.text += &format!(".reqntid {}\n.minnctapersm 1\n{{\n", shader.workgroup_size);
 
-    let registers = shader.code.registers.len().max(1);
+    let registers = shader.body.registers.len().max(1);
     p.line(format!(
         ".reg .b32 %r<{registers}>, %param<{}>, %shared<{}>",
         shader.params + 1,
@@ -36,7 +36,7 @@ pub(crate) fn print(shader: &Shader) -> String {
     }
     (0..shader.params).for_each(|i| p.line(format!("ld.param.u32 %param{i}, [params+{}]", 4 * i)));
     (0..shader.shared.len()).for_each(|i| p.line(format!("mov.u32 %shared{i}, shared{i}")));
-    p.statements(&shader.code.body);
+    p.statements(&shader.body.statements);
     p.text + "  ret;\n}\n"
 }
 
@@ -46,35 +46,39 @@ pub(crate) fn entry(shader: &Shader) -> String {
 }
 
 /// The instruction for an operation whose operands are the IR's.
-fn mnemonic(op: Op) -> &'static str {
+fn mnemonic(op: Opcode) -> &'static str {
     match op {
-        Op::Copy => "mov.b32",
-        Op::Add => "add.u32",
-        Op::Sub => "sub.u32",
-        Op::Mul => "mul.lo.u32",
-        Op::MulHigh => "mul.hi.u32",
-        Op::Div => "div.u32",
-        Op::Min => "min.u32",
-        Op::Max => "max.u32",
-        Op::And => "and.b32",
-        Op::Or => "or.b32",
-        Op::Xor => "xor.b32",
-        Op::ShiftLeft => "shl.b32",
-        Op::ShiftRight => "shr.u32",
-        Op::ShiftRightSigned => "shr.s32",
-        Op::LeadingZeros => "clz.b32",
-        Op::Equal => "setp.eq.u32",
-        Op::Less => "setp.lt.u32",
-        Op::LessSigned => "setp.lt.s32",
-        Op::Both => "and.pred",
-        Op::Either => "or.pred",
-        Op::Not => "not.pred",
-        Op::Float { op: FloatOp::Add, .. } => "add.rn.f32",
-        Op::Float { op: FloatOp::Mul, .. } => "mul.rn.f32",
-        Op::Float { op: FloatOp::Fma, .. } => "fma.rn.f32",
-        Op::Float { op: FloatOp::Div, .. } => "div.rn.f32",
-        Op::Float { op: FloatOp::Sqrt, .. } => "sqrt.rn.f32",
-        Op::Select | Op::Table | Op::WidenHalf | Op::Shuffle | Op::Call(_) => {
+        Opcode::Copy => "mov.b32",
+        Opcode::Add => "add.u32",
+        Opcode::Sub => "sub.u32",
+        Opcode::Mul => "mul.lo.u32",
+        Opcode::MulHigh => "mul.hi.u32",
+        Opcode::Div => "div.u32",
+        Opcode::Min => "min.u32",
+        Opcode::Max => "max.u32",
+        Opcode::And => "and.b32",
+        Opcode::Or => "or.b32",
+        Opcode::Xor => "xor.b32",
+        Opcode::ShiftLeft => "shl.b32",
+        Opcode::ShiftRight => "shr.u32",
+        Opcode::ShiftRightSigned => "shr.s32",
+        Opcode::LeadingZeros => "clz.b32",
+        Opcode::Equal => "setp.eq.u32",
+        Opcode::Less => "setp.lt.u32",
+        Opcode::LessSigned => "setp.lt.s32",
+        Opcode::LogicalAnd => "and.pred",
+        Opcode::LogicalOr => "or.pred",
+        Opcode::Not => "not.pred",
+        Opcode::Float { op: FloatOp::Add, .. } => "add.rn.f32",
+        Opcode::Float { op: FloatOp::Mul, .. } => "mul.rn.f32",
+        Opcode::Float { op: FloatOp::Fma, .. } => "fma.rn.f32",
+        Opcode::Float { op: FloatOp::Div, .. } => "div.rn.f32",
+        Opcode::Float { op: FloatOp::Sqrt, .. } => "sqrt.rn.f32",
+        Opcode::Select
+        | Opcode::LoadParam
+        | Opcode::F16ToF32
+        | Opcode::ShuffleXor
+        | Opcode::Call(_) => {
             unreachable!("{op:?} is not one instruction")
         }
     }
@@ -101,39 +105,39 @@ impl Printer<'_> {
     }
 
     fn register(&self, register: u32) -> String {
-        let is_word = self.shader.code.registers[register as usize] == Kind::Word;
+        let is_word = self.shader.body.registers[register as usize] == RegisterType::Word;
         format!("%{}{register}", if is_word { 'r' } else { 'p' })
     }
 
-    fn value(&self, value: Value) -> String {
+    fn value(&self, value: Scalar) -> String {
         match value {
-            Value::Word(word) if word < 4096 => word.to_string(),
-            Value::Word(word) => format!("{word:#x}"),
-            Value::Bool(_) => unreachable!("constant conditions are folded"),
-            Value::Register(register) => self.register(register),
-            Value::Param(param) => format!("%param{param}"),
-            Value::Thread => "%thread".into(),
-            Value::Group => "%group".into(),
+            Scalar::Word(word) if word < 4096 => word.to_string(),
+            Scalar::Word(word) => format!("{word:#x}"),
+            Scalar::Bool(_) => unreachable!("constant conditions are folded"),
+            Scalar::Register(register) => self.register(register),
+            Scalar::Param(param) => format!("%param{param}"),
+            Scalar::ThreadId => "%thread".into(),
+            Scalar::WorkgroupId => "%group".into(),
         }
     }
 
-    fn compute(&mut self, to: &str, op: Op, args: &[Value]) {
-        let operand = |&arg: &Value| match (op, arg) {
-            (Op::Float { .. }, Value::Word(bits)) => format!("0f{bits:08X}"),
+    fn compute(&mut self, to: &str, op: Opcode, args: &[Scalar]) {
+        let operand = |&arg: &Scalar| match (op, arg) {
+            (Opcode::Float { .. }, Scalar::Word(bits)) => format!("0f{bits:08X}"),
             _ => self.value(arg),
         };
         let x: Vec<_> = args.iter().map(operand).collect();
         match op {
-            Op::Select => self.line(format!("selp.b32 {to}, {}, {}, {}", x[1], x[2], x[0])),
-            Op::Shuffle => {
+            Opcode::Select => self.line(format!("selp.b32 {to}, {}, {}, {}", x[1], x[2], x[0])),
+            Opcode::ShuffleXor => {
                 self.line(format!("shfl.sync.bfly.b32 {to}, {}, {}, 31, 0xffffffff", x[0], x[1]))
             }
-            Op::Table => {
+            Opcode::LoadParam => {
                 self.line("mov.u64 %address, params".into());
                 self.line(format!("mad.wide.u32 %address, {}, 4, %address", x[0]));
                 self.line(format!("ld.param.u32 {to}, [%address]"));
             }
-            Op::WidenHalf => {
+            Opcode::F16ToF32 => {
                 self.line(format!("mov.b32 {{%low, %high}}, {}", x[0]));
                 self.line(format!("cvt.f32.f16 {to}, %low"));
             }
@@ -141,15 +145,21 @@ impl Printer<'_> {
         }
     }
 
-    /// Computes an address. Gives its state space and its operand.
-    fn locate(&mut self, place: Place, index: Value, words: usize) -> (&'static str, &'static str) {
-        let (index, size) = (self.value(index), 4 * words);
-        match place {
-            Place::Buffer(i) => {
+    /// Emits the computation of an address, and gives its state space and the operand that names it.
+    fn locate(
+        &mut self,
+        array: ArrayId,
+        index: Scalar,
+        words: usize,
+    ) -> (&'static str, &'static str) {
+        let index = self.value(index);
+        let size = 4 * words;
+        match array {
+            ArrayId::Buffer(i) => {
                 self.line(format!("mad.wide.u32 %address, {index}, {size}, %buffer{i}"));
                 ("global", "[%address]")
             }
-            Place::Shared(i) => {
+            ArrayId::Shared(i) => {
                 self.line(format!("mad.lo.u32 %offset, {index}, {size}, %shared{i}"));
                 ("shared", "[%offset]")
             }
@@ -161,13 +171,13 @@ impl Printer<'_> {
             match *statement {
                 Statement::Let { to, op, ref args } => self.compute(&self.register(to), op, args),
                 Statement::Declare { to, value } | Statement::Assign { to, value } => {
-                    self.compute(&self.register(to), Op::Copy, &[value])
+                    self.compute(&self.register(to), Opcode::Copy, &[value])
                 }
                 Statement::Load { ref to, from, index } => {
                     let (space, address) = self.locate(from, index, to.len());
-                    let is_constant =
-                        matches!(from, Place::Buffer(i) if !self.shader.buffers[i].written);
-                    let cache = if is_constant { ".nc" } else { "" };
+                    let is_read_only =
+                        matches!(from, ArrayId::Buffer(i) if !self.shader.buffers[i].written);
+                    let cache = if is_read_only { ".nc" } else { "" };
                     let list =
                         to.iter().map(|&to| self.register(to)).collect::<Vec<_>>().join(", ");
                     let (width, list) =
@@ -185,10 +195,11 @@ impl Printer<'_> {
                     self.mark(&after);
                 }
                 Statement::For { counter, start, end, step, ref body } => {
-                    let (counter, again, after) =
-                        (self.register(counter), self.new_label(), self.new_label());
+                    let counter = self.register(counter);
+                    let again = self.new_label();
+                    let after = self.new_label();
                     let test = format!("setp.lt.u32 %more, {counter}, {}", self.value(end));
-                    self.compute(&counter, Op::Copy, &[start]);
+                    self.compute(&counter, Opcode::Copy, &[start]);
                     self.line(test.clone());
                     self.line(format!("@!%more bra {after}"));
                     self.mark(&again);

@@ -16,20 +16,20 @@ use crate::module::{Function, Modules, TRANSFER_THREADS};
 
 const RUNNING: &str = "running a step";
 
-/// One kernel launch.
-struct Call {
+/// The arguments of one `cuLaunchKernel`.
+struct KernelLaunch {
     function: Arc<Function>,
     blocks: [u32; 3],
     threads: [u32; 3],
     addresses: Vec<u64>,
-    /// The last argument, if there are any.
+    /// The array that is the kernel's last argument, unless it is empty.
     params: Vec<u32>,
 }
 
 /// # Safety
 /// The context is current, and the calls' memory is live and as their kernels expect it.
 unsafe fn queue<'a>(
-    calls: impl IntoIterator<Item = &'a Call>,
+    calls: impl IntoIterator<Item = &'a KernelLaunch>,
     stream: sys::CUstream,
 ) -> Result<()> {
     calls.into_iter().try_for_each(|call| {
@@ -57,25 +57,26 @@ unsafe fn queue<'a>(
     })
 }
 
-pub(crate) struct Step {
+pub(crate) struct CudaStep {
     graph: Owned<sys::CUgraphExec>,
     stream: Stream,
-    /// The copy of twins to the device, and back.
-    transfers: [Option<Call>; 2],
-    /// The calls of each launch.
-    launches: Vec<Vec<Call>>,
+    /// The kernels that copy the staging buffers to the device before the step, and back after it.
+    transfers: [Option<KernelLaunch>; 2],
+    /// The kernels of each of the runtime's launches.
+    launches: Vec<Vec<KernelLaunch>>,
     /// A graph does not keep its memory alive.
     _memory: Vec<Arc<Memory>>,
 }
 
-impl Step {
+impl CudaStep {
     pub(crate) fn link(
         context: &Arc<Context>,
         heap: &Arc<Heap>,
         modules: &Modules,
         launches: &[Launch],
     ) -> Result<Self> {
-        let (mut used, mut linked) = (BTreeMap::new(), Vec::new());
+        let mut used = BTreeMap::new();
+        let mut linked = Vec::new();
         for launch in launches {
             let mut address = |binding: &Binding| {
                 let memory = binding.buffer::<Memory>()?;
@@ -83,7 +84,7 @@ impl Step {
                     + binding.offset() as u64)
             };
             if let Ok(code) = launch.lowering.payload::<Code>() {
-                linked.push(vec![Call {
+                linked.push(vec![KernelLaunch {
                     function: modules.of_code(&code)?,
                     blocks: code.groups,
                     threads: code.threads,
@@ -95,15 +96,16 @@ impl Step {
                 continue;
             }
             let mut calls = Vec::new();
-            for pass in &launch.lowering.payload::<Job>()?.passes {
+            for dispatch in &launch.lowering.payload::<Job>()?.dispatches {
                 let addresses =
-                    pass.operands.iter().map(|operand| address(operand.binding(launch)?));
-                let (function, mut params) = (modules.get(&pass.shader)?, pass.params.clone());
-                params.resize(pass.shader.param_words().max(1), 0);
-                calls.push(Call {
+                    dispatch.buffers.iter().map(|operand| address(operand.binding(launch)?));
+                let function = modules.get(&dispatch.shader)?;
+                let mut params = dispatch.params.clone();
+                params.resize(dispatch.shader.param_words().max(1), 0);
+                calls.push(KernelLaunch {
                     function,
-                    blocks: [pass.groups, 1, 1],
-                    threads: [pass.shader.threads, 1, 1],
+                    blocks: [dispatch.workgroups, 1, 1],
+                    threads: [dispatch.shader.workgroup_size, 1, 1],
                     addresses: addresses.collect::<Result<_>>()?,
                     params,
                 });
@@ -121,19 +123,21 @@ impl Step {
     }
 }
 
-/// The calls that copy the twins among `memory` in and out. Their lists join it.
+/// The two kernel launches that copy the staged buffers among `memory` to the device and back. The buffer that holds
+/// their lists of copies is added to `memory`.
 fn transfers(
     heap: &Arc<Heap>,
     modules: &Modules,
     memory: &mut Vec<Arc<Memory>>,
-) -> Result<[Option<Call>; 2]> {
-    let entry =
-        |memory: &Arc<Memory>| Some([memory.twin()?, memory.address(), memory.len as u64 / 16]);
+) -> Result<[Option<KernelLaunch>; 2]> {
+    let entry = |memory: &Arc<Memory>| {
+        Some([memory.staging_address()?, memory.address(), memory.len as u64 / 16])
+    };
     let inward: Vec<_> = memory.iter().filter_map(entry).collect();
     if inward.is_empty() {
         return Ok([None, None]);
     }
-    let outward = inward.iter().map(|&[twin, device, units]| [device, twin, units]);
+    let outward = inward.iter().map(|&[staging, device, units]| [device, staging, units]);
     let entries: Vec<_> = inward.iter().copied().chain(outward).collect();
     let bytes: &[u8] = bytemuck::cast_slice(&entries);
     let lists = Arc::new(heap.allocate(bytes.len(), Usage::Constant)?);
@@ -142,7 +146,7 @@ fn transfers(
     memory.push(lists.clone());
     Ok([0, bytes.len() as u64 / 2].map(|start| {
         let (function, addresses) = (modules.transfer.clone(), vec![lists.address() + start]);
-        Some(Call {
+        Some(KernelLaunch {
             function,
             blocks: [inward.len() as u32, 1, 1],
             threads: [TRANSFER_THREADS, 1, 1],
@@ -154,18 +158,18 @@ fn transfers(
 
 fn capture<'a>(
     stream: &Stream,
-    calls: impl Iterator<Item = &'a Call>,
+    calls: impl Iterator<Item = &'a KernelLaunch>,
 ) -> Result<Owned<sys::CUgraphExec>> {
     let (context, doing) = (&stream.context, "building a CUDA graph");
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
     // SAFETY: captured calls do not run. Each handle is written by the call that makes it, and the graph is
     // not needed once it has been instantiated.
     context.enter(|| unsafe {
-        let quiet = context.quiet();
+        let capture_lock = context.lock_captures();
         check(doing, sys::cuStreamBeginCapture_v2(stream.handle, mode))?;
         let queued = queue(calls, stream.handle);
         let graph = get(doing, |graph| sys::cuStreamEndCapture(stream.handle, graph));
-        drop(quiet);
+        drop(capture_lock);
         let graph = graph.map_err(|error| queued.clone().err().unwrap_or(error))?;
         let instantiate = |executable| sys::cuGraphInstantiateWithFlags(executable, graph, 0);
         let executable =
@@ -174,17 +178,18 @@ fn capture<'a>(
     })
 }
 
-impl Executable for Step {
+impl Executable for CudaStep {
     unsafe fn run(&mut self, run: &mut RunContext<'_>) -> Result<()> {
         if run.times().is_none() {
             return self.stream.run(RUNNING, |stream| {
-                // SAFETY: the caller's duties are the kernels' needs, and the graph's memory is live.
+                // SAFETY: the caller guarantees what the kernels need of their buffers, and the graph's memory is live.
                 check(RUNNING, unsafe { sys::cuGraphLaunch(self.graph.handle, stream) })
             });
         }
-        // SAFETY: as above.
-        let alone =
-            |calls: &[Call]| self.stream.run(RUNNING, |stream| unsafe { queue(calls, stream) });
+        let alone = |calls: &[KernelLaunch]| {
+            // SAFETY: as above.
+            self.stream.run(RUNNING, |stream| unsafe { queue(calls, stream) })
+        };
         alone(self.transfers[0].as_slice())?;
         for (index, calls) in self.launches.iter().enumerate() {
             run.time(index, || alone(calls))?;

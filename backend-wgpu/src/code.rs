@@ -1,4 +1,4 @@
-//! Dispatching WGSL from outside. It keeps wgpu's checks on bounds and loops.
+//! Dispatching WGSL that a user's kernel supplies. Unlike the recorded shaders, it keeps wgpu's bounds and loop checks.
 
 use std::collections::HashMap;
 use std::num::NonZeroU64;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::context::Context;
 use crate::memory::{ALIGNMENT, Memory};
 use crate::pipeline::Pipeline;
-use crate::step::Dispatch;
+use crate::step::BoundDispatch;
 
 /// The text, the entry, and whether each operand is written.
 type Key = (String, String, Vec<bool>);
@@ -24,7 +24,7 @@ impl CodePipelines {
         context: &Context,
         launch: &Launch,
         code: &Code,
-    ) -> Result<Dispatch> {
+    ) -> Result<BoundDispatch> {
         let most = context.limits.max_compute_workgroups_per_dimension;
         ensure!(
             code.groups.iter().all(|&groups| groups <= most),
@@ -58,7 +58,7 @@ impl CodePipelines {
                 len as u64,
             ));
         }
-        Dispatch::new(context, pipeline, &ranges, code.groups)
+        BoundDispatch::new(context, pipeline, &ranges, code.groups)
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use isobit_core::{Error, ErrorKind, Reason, Result};
 
-/// Uploads wait in host memory until the next submission. Past this many bytes, one is made for them.
-const MOST_STAGED: usize = 64 << 20;
+/// Uploads wait in host memory until the next submission. Past this many bytes, they get a submission of their own.
+const MAX_STAGED_BYTES: usize = 64 << 20;
 
 pub(crate) struct Context {
     pub(crate) device: wgpu::Device,
@@ -15,8 +15,8 @@ pub(crate) struct Context {
     /// Why the device can no longer be used.
     lost: Arc<OnceLock<String>>,
     staged: AtomicUsize,
-    /// Each step that has recorded commands ahead holds a clone.
-    pub(crate) ahead: Arc<()>,
+    /// A counter of the steps that have recorded their next commands in advance. Each holds a clone.
+    pub(crate) prerecorded: Arc<()>,
     pub(crate) submissions: AtomicUsize,
 }
 
@@ -59,12 +59,12 @@ impl Context {
             limits,
             lost,
             staged: 0.into(),
-            ahead: Arc::default(),
+            prerecorded: Arc::default(),
             submissions: 0.into(),
         })
     }
 
-    /// Runs calls to wgpu, which reports their errors on the side.
+    /// Runs calls to wgpu inside error scopes, since wgpu does not return their errors.
     pub(crate) fn checked<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let scopes =
@@ -101,11 +101,13 @@ impl Context {
 
     /// Queues a write of whole words, which happens before the next submission's commands.
     pub(crate) fn write(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        for (i, piece) in bytes.chunks(MOST_STAGED).enumerate() {
+        for (i, piece) in bytes.chunks(MAX_STAGED_BYTES).enumerate() {
             self.checked(|| {
-                self.queue.write_buffer(buffer, (offset + i * MOST_STAGED) as u64, piece)
+                self.queue.write_buffer(buffer, (offset + i * MAX_STAGED_BYTES) as u64, piece)
             })?;
-            if self.staged.fetch_add(piece.len(), Ordering::Relaxed) + piece.len() >= MOST_STAGED {
+            if self.staged.fetch_add(piece.len(), Ordering::Relaxed) + piece.len()
+                >= MAX_STAGED_BYTES
+            {
                 self.wait(self.submit(Vec::new())?, &[])?;
             }
         }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use isobit_core::{
     Buffer, DeviceInfo, DeviceOptions, Driver, Error, ErrorKind, Executable, Launch, Result, Usage,
 };
-use isobit_gpu_kernels::{Arithmetic, Findings, Target, probe, self_test};
+use isobit_gpu_kernels::{Arithmetic, ProbeResults, Target, probe, self_test};
 
 use crate::adapter;
 use crate::context::Context;
 use crate::memory::Memory;
 use crate::pipeline::Pipelines;
-use crate::step::Step;
+use crate::step::WgpuStep;
 
 pub(crate) struct Gpu {
     pub(crate) context: Arc<Context>,
@@ -32,7 +32,9 @@ pub(crate) fn arithmetic(options: &DeviceOptions) -> Result<Option<Arithmetic>> 
     }
 }
 
-/// The arithmetic to use and the reason for it. `test` is the self-test.
+/// The arithmetic to use, and the reason for the choice.
+///
+/// `objection` is the probe's reason against guarded arithmetic, if it has one, and `test` runs the self-test.
 pub(crate) fn choose(
     wanted: Option<Arithmetic>,
     objection: Option<&str>,
@@ -77,7 +79,7 @@ impl Gpu {
         let (context, info) = (Arc::new(context), DeviceInfo::new(name));
         let gpu =
             Self { context, pipelines: Pipelines::default(), target: Target::default(), info };
-        let findings: Findings = probe(&gpu)?;
+        let findings: ProbeResults = probe(&gpu)?;
         let target = |arithmetic| Target {
             arithmetic,
             shared_bytes,
@@ -85,7 +87,9 @@ impl Gpu {
             ..Target::default()
         };
         let (arithmetic, reason) =
-            choose(wanted, findings.objection(), |arithmetic| self_test(&gpu, target(arithmetic)))?;
+            choose(wanted, findings.why_guarded_is_inexact(), |arithmetic| {
+                self_test(&gpu, target(arithmetic))
+            })?;
         let info = DeviceInfo::new(name)
             .with_detail(format!("arithmetic: {reason}"))
             .with_detail(format!("probe: {findings}"));
@@ -107,6 +111,6 @@ impl Driver for Gpu {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Step::link(&self.context, &self.pipelines, &launches)?))
+        Ok(Box::new(WgpuStep::link(&self.context, &self.pipelines, &launches)?))
     }
 }

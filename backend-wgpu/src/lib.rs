@@ -7,7 +7,7 @@
 //! | `driver` | Opening one: the probe, the choice of arithmetic and the self-test |
 //! | `context`, `memory` | Submissions and errors, and buffers |
 //! | `pipeline`, `step` | Compiled shaders, and a linked step |
-//! | `code` | WGSL from outside |
+//! | `code` | WGSL that a user's kernel supplies |
 
 mod adapter;
 mod code;
@@ -52,7 +52,7 @@ impl Backend for Wgpu {
         Ok(Arc::new(Exporter {
             target: Target { arithmetic, shared_bytes: 32 << 10, ..Target::default() },
             extension: "wgsl",
-            fixed: &[],
+            extra_files: &[],
             print: |shader| wgsl::print(shader, &wgsl::Paging::none(shader)),
         }))
     }

@@ -9,12 +9,12 @@ use wgpu::BufferUsages;
 
 use crate::context::Context;
 
-/// Bindings reach to the end of a 16-byte load, so buffers do.
+/// Buffers and bindings are padded to this size, since a shader may read their last bytes with a 16-byte load.
 pub(crate) const ALIGNMENT: usize = 16;
 /// The most that one copy to the host takes.
-const PIECE: usize = 64 << 20;
-/// A result this small comes back with its step without being asked for, since asking costs more.
-const SMALL: usize = 256;
+const MAX_READBACK_BYTES: usize = 64 << 20;
+/// A result up to this size is always read back with its step, since a second submission would cost more.
+const EAGER_READBACK_BYTES: usize = 256;
 
 pub(crate) struct Memory {
     context: Arc<Context>,
@@ -127,12 +127,17 @@ impl Memory {
         Ok(Fetch { from: &self.buffer, range, staging, mirror })
     }
 
-    /// Called before a step leaves a result in `range`. Gives the copy to make, if it is wanted.
+    /// Prepares for a step that will write a result to `range`. Gives the readback to submit with the step, if the
+    /// result is small or the host read the previous one.
     pub(crate) fn before_step(&self, range: &Range<usize>) -> Result<Option<Fetch<'_>>> {
         let mut mirror = self.mirror();
         mirror.forget();
-        let wanted =
-            range.len() <= if std::mem::take(&mut mirror.was_read) { PIECE } else { SMALL };
+        let wanted = range.len()
+            <= if std::mem::take(&mut mirror.was_read) {
+                MAX_READBACK_BYTES
+            } else {
+                EAGER_READBACK_BYTES
+            };
         wanted.then(|| self.fetch(mirror, range)).transpose()
     }
 
@@ -180,9 +185,9 @@ impl Buffer for Memory {
     }
 
     unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let starts = (offset..).step_by(PIECE);
+        let starts = (offset..).step_by(MAX_READBACK_BYTES);
         bytes
-            .chunks_mut(PIECE)
+            .chunks_mut(MAX_READBACK_BYTES)
             .zip(starts)
             .try_for_each(|(piece, start)| self.read_piece(start..start + piece.len(), piece))
     }

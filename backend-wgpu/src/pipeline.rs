@@ -21,8 +21,8 @@ type Slot = Arc<OnceLock<Pipeline>>;
 
 #[derive(Default)]
 pub(crate) struct Pipelines {
-    own: Mutex<HashMap<Shader, HashMap<Paging, Slot>>>,
-    pub(crate) outside: CodePipelines,
+    recorded: Mutex<HashMap<Shader, HashMap<Paging, Slot>>>,
+    pub(crate) user_code: CodePipelines,
 }
 
 impl Pipelines {
@@ -33,7 +33,7 @@ impl Pipelines {
         paging: Paging,
     ) -> Result<Pipeline> {
         let slot = {
-            let mut all = self.own.lock();
+            let mut all = self.recorded.lock();
             let known = all.get(shader).and_then(|by_paging| by_paging.get(&paging)).cloned();
             known.unwrap_or_else(|| {
                 all.entry(shader.clone()).or_default().entry(paging.clone()).or_default().clone()

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use isobit_core::{Error, Executable, Launch, Result, RunContext, Usage};
-use isobit_gpu_kernels::{Code, Job, Pass};
+use isobit_gpu_kernels::{Code, Dispatch, Job};
 
 use crate::context::Context;
 use crate::memory::{ALIGNMENT, Memory, submit_and_fetch};
@@ -16,15 +16,16 @@ use crate::wgsl::{self, Paging};
 /// The words between uniform bindings, which start at multiples of 256 bytes.
 const UNIFORM_STRIDE: usize = 64;
 /// The most steps with commands recorded ahead. Metal allows only so many that are not yet submitted.
-const MOST_AHEAD: usize = 64;
+const MAX_PRERECORDED: usize = 64;
 
-pub(crate) struct Dispatch {
+/// A dispatch with its pipeline compiled and its bind group made.
+pub(crate) struct BoundDispatch {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     grid: [u32; 3],
 }
 
-impl Dispatch {
+impl BoundDispatch {
     /// `ranges` are the bindings in order: a buffer, an offset and a size.
     pub(crate) fn new(
         context: &Context,
@@ -51,44 +52,48 @@ impl Dispatch {
     }
 }
 
-pub(crate) struct Step {
+pub(crate) struct WgpuStep {
     context: Arc<Context>,
     /// The dispatches of each launch.
-    launches: Vec<Vec<Dispatch>>,
+    launches: Vec<Vec<BoundDispatch>>,
     /// The buffers that the host may read, and where the last value in each lies.
     results: Vec<(Arc<Memory>, Range<usize>)>,
-    /// Commands cannot be replayed. So from the second run on, the next run's are recorded while the
-    /// device works.
+    /// A command buffer cannot be submitted twice. So from the second run on, the next run's commands are recorded
+    /// while the device works. The `Arc` counts this step in [`Context::prerecorded`].
     recorded: Option<(wgpu::CommandBuffer, Arc<()>)>,
     has_run: bool,
 }
 
-/// Groups along one axis are limited, so they fill rows.
+/// A device limits the workgroups along one axis, so a long grid is folded into rows.
 fn grid(context: &Context, groups: u32) -> [u32; 3] {
     let rows = groups.div_ceil(context.limits.max_compute_workgroups_per_dimension);
     [groups.div_ceil(rows), rows, 1]
 }
 
-impl Step {
+impl WgpuStep {
     pub(crate) fn link(
         context: &Arc<Context>,
         pipelines: &Pipelines,
         launches: &[Launch],
     ) -> Result<Self> {
-        let job = |launch: &Launch| {
-            let outside =
-                || launch.lowering.payload::<Code>().map(|_| Arc::new(Job { passes: Vec::new() }));
-            launch.lowering.payload::<Job>().or_else(|_| outside())
+        let job = |launch: &Launch| match launch.lowering.payload::<Job>() {
+            Ok(job) => Ok(job),
+            // A user's WGSL is bound below, and needs no place in the step's uniform buffer.
+            Err(_) => {
+                launch.lowering.payload::<Code>().map(|_| Arc::new(Job { dispatches: Vec::new() }))
+            }
         };
         let jobs = launches.iter().map(job).collect::<Result<Vec<_>>>()?;
-        let (mut words, mut starts) = (Vec::new(), Vec::new());
-        for pass in jobs.iter().flat_map(|job| &job.passes) {
+        // One uniform buffer holds the parameters of every dispatch.
+        let mut words = Vec::new();
+        let mut starts = Vec::new();
+        for dispatch in jobs.iter().flat_map(|job| &job.dispatches) {
             let start = words.len();
             let header: [u32; wgsl::HEADER_WORDS] =
-                [0, pass.groups, grid(context, pass.groups)[0], 0];
-            words.extend(header.iter().chain(&pass.params));
+                [0, dispatch.workgroups, grid(context, dispatch.workgroups)[0], 0];
+            words.extend(header.iter().chain(&dispatch.params));
             words.resize(
-                start + wgsl::uniform_words(&pass.shader).next_multiple_of(UNIFORM_STRIDE),
+                start + wgsl::uniform_words(&dispatch.shader).next_multiple_of(UNIFORM_STRIDE),
                 0u32,
             );
             starts.push(4 * start as u64);
@@ -99,15 +104,22 @@ impl Step {
         )?;
         context.write(&uniforms, 0, bytemuck::cast_slice(&words))?;
 
-        let (mut starts, mut linked, mut results) =
-            (starts.into_iter(), Vec::new(), HashMap::new());
+        let mut starts = starts.into_iter();
+        let mut linked = Vec::new();
+        let mut results = HashMap::new();
         for (launch, job) in launches.iter().zip(jobs) {
             let link =
-                |(pass, start)| dispatch(context, pipelines, launch, pass, (&uniforms, start));
+                |(dispatch, start)| bind(context, pipelines, launch, dispatch, (&uniforms, start));
             let code = launch.lowering.payload::<Code>().ok();
-            let outside = code.iter().map(|code| pipelines.outside.dispatch(context, launch, code));
-            let dispatches =
-                job.passes.iter().zip(&mut starts).map(link).chain(outside).collect::<Result<_>>();
+            let user_code =
+                code.iter().map(|code| pipelines.user_code.dispatch(context, launch, code));
+            let dispatches = job
+                .dispatches
+                .iter()
+                .zip(&mut starts)
+                .map(link)
+                .chain(user_code)
+                .collect::<Result<_>>();
             linked.push(dispatches.map_err(|error| error.about(&launch.call))?);
             for output in launch.outputs.iter().filter(|output| output.byte_len() > 0) {
                 let memory = output.buffer::<Memory>()?;
@@ -129,23 +141,22 @@ impl Step {
     }
 }
 
-/// An operand that passes the binding limit is bound as several pages.
-fn dispatch(
+/// Compiles and binds a dispatch. A buffer that exceeds the device's binding limit is bound as several pages.
+fn bind(
     context: &Context,
     pipelines: &Pipelines,
     launch: &Launch,
-    pass: &Pass,
+    dispatch: &Dispatch,
     (uniforms, start): (&wgpu::Buffer, u64),
-) -> Result<Dispatch> {
+) -> Result<BoundDispatch> {
     let limit = context.limits.max_storage_buffer_binding_size;
     let mut paging = Paging { page_bytes: 1 << limit.ilog2(), pages: Vec::new() };
-    let mut ranges = vec![(uniforms.clone(), start, 4 * wgsl::uniform_words(&pass.shader) as u64)];
-    for operand in &pass.operands {
+    let mut ranges =
+        vec![(uniforms.clone(), start, 4 * wgsl::uniform_words(&dispatch.shader) as u64)];
+    for operand in &dispatch.buffers {
         let binding = operand.binding(launch)?;
-        let (memory, len) = (
-            binding.buffer::<Memory>()?,
-            binding.byte_len().max(1).next_multiple_of(ALIGNMENT) as u64,
-        );
+        let memory = binding.buffer::<Memory>()?;
+        let len = binding.byte_len().max(1).next_multiple_of(ALIGNMENT) as u64;
         let page = if len <= limit { len } else { paging.page_bytes };
         paging.pages.push(len.div_ceil(page) as u32);
         let starts = (0..len).step_by(page as usize);
@@ -153,29 +164,30 @@ fn dispatch(
             (memory.buffer.clone(), binding.offset() as u64 + start, page.min(len - start))
         }));
     }
-    let (needed, most) = (ranges.len() - 1, context.limits.max_storage_buffers_per_shader_stage);
+    let needed = ranges.len() - 1;
+    let most = context.limits.max_storage_buffers_per_shader_stage;
     if needed > most as usize {
         return Err(Error::unsupported(format!(
             "its operands need {needed} bindings of up to {limit} bytes, and this device has {most}"
         )));
     }
 
-    let pipeline = pipelines.get(context, &pass.shader, paging)?;
-    Dispatch::new(context, pipeline, &ranges, grid(context, pass.groups))
+    let pipeline = pipelines.get(context, &dispatch.shader, paging)?;
+    BoundDispatch::new(context, pipeline, &ranges, grid(context, dispatch.workgroups))
 }
 
-fn record(context: &Context, launches: &[Vec<Dispatch>]) -> Result<wgpu::CommandBuffer> {
+fn record(context: &Context, launches: &[Vec<BoundDispatch>]) -> Result<wgpu::CommandBuffer> {
     context.record(|encoder| {
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        for Dispatch { pipeline, bindings, grid } in launches.iter().flatten() {
-            pass.set_pipeline(pipeline);
-            pass.set_bind_group(0, bindings, &[]);
-            pass.dispatch_workgroups(grid[0], grid[1], grid[2]);
+        let mut compute = encoder.begin_compute_pass(&Default::default());
+        for BoundDispatch { pipeline, bindings, grid } in launches.iter().flatten() {
+            compute.set_pipeline(pipeline);
+            compute.set_bind_group(0, bindings, &[]);
+            compute.dispatch_workgroups(grid[0], grid[1], grid[2]);
         }
     })
 }
 
-impl Executable for Step {
+impl Executable for WgpuStep {
     unsafe fn run(&mut self, run: &mut RunContext<'_>) -> Result<()> {
         let Self { context, launches, results, recorded, has_run } = self;
         let fetches =
@@ -193,10 +205,12 @@ impl Executable for Step {
             .take()
             .map_or_else(|| record(context, launches), |(commands, _)| Ok(commands))?;
         submit_and_fetch(context, vec![commands], &mut fetches, || {
-            if std::mem::replace(has_run, true) && Arc::strong_count(&context.ahead) <= MOST_AHEAD {
+            if std::mem::replace(has_run, true)
+                && Arc::strong_count(&context.prerecorded) <= MAX_PRERECORDED
+            {
                 *recorded = record(context, launches)
                     .ok()
-                    .map(|commands| (commands, context.ahead.clone()));
+                    .map(|commands| (commands, context.prerecorded.clone()));
             }
         })
     }

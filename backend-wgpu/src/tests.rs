@@ -85,13 +85,17 @@ fn the_self_test_alone_rejects_what_the_probe_objects_to() -> Result<()> {
     let (_, gpu) = open(|_| ())?;
     let (findings, test) =
         (probe(&*gpu)?, |arithmetic| self_test(&*gpu, Target { arithmetic, ..gpu.target() }));
-    assert_eq!(test(Arithmetic::Guarded).is_ok(), findings.objection().is_none(), "{findings}");
-    assert!(!findings.flushes || test(Arithmetic::Relaxed).is_err(), "{findings}");
+    assert_eq!(
+        test(Arithmetic::Guarded).is_ok(),
+        findings.why_guarded_is_inexact().is_none(),
+        "{findings}"
+    );
+    assert!(!findings.flushes_subnormals || test(Arithmetic::Relaxed).is_err(), "{findings}");
     Ok(())
 }
 
 /// The rounding error of `(1 + 2^-23)²` is the least that there can be. It becomes subnormal at the very
-/// exponent at which the watch must doubt.
+/// exponent at which the range check must fail.
 #[test]
 #[ignore = "needs an adapter"]
 fn results_stay_exact_on_both_sides_of_the_guards_thresholds() -> Result<()> {

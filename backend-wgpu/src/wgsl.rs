@@ -8,12 +8,18 @@
 
 use std::collections::BTreeSet;
 
-use isobit_gpu_kernels::ir::{Code, FloatOp, Memory, Op, Place, Shader, Statement, Value};
+use isobit_gpu_kernels::ir::{
+    ArrayId, ArrayUsage, Body, FloatOp, Opcode, Scalar, Shader, Statement,
+};
 
-/// The words before the parameters in the uniform buffer: zero, the groups, those in a row of the grid,
-/// and zero again.
+/// The words before the parameters in the uniform buffer: the fence's zero, the number of workgroups, the workgroups in
+/// a row of the grid, and the zero of `fma`'s fence.
 pub(crate) const HEADER_WORDS: usize = 4;
 
+const MAIN: &str =
+    "fn main(@builtin(workgroup_id) cell: vec3<u32>, @builtin(local_invocation_index) thread: u32)";
+
+/// WGSL has no wide multiplication, so this builds one from 16-bit halves.
 const MUL_HIGH: &str = "\
 fn mul_high(a: u32, b: u32) -> u32 {
   let low = (a & 0xffffu) * (b & 0xffffu);
@@ -26,9 +32,9 @@ fn mul_high(a: u32, b: u32) -> u32 {
 /// How buffers that pass the device's binding limit are cut into several bindings.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Paging {
-    /// A power of two.
+    /// The size of every page but the last, a power of two.
     pub(crate) page_bytes: u64,
-    /// For each buffer.
+    /// The number of pages of each buffer.
     pub(crate) pages: Vec<u32>,
 }
 
@@ -52,84 +58,87 @@ pub(crate) fn print(shader: &Shader, paging: &Paging) -> String {
         uniform_words(shader) / 4
     ));
     p.declare_buffers();
-    for (i, memory) in shader.shared.iter().enumerate() {
-        let len = if holds_quads(memory) { memory.words / 4 } else { memory.words };
-        p.line(format!("var<workgroup> s{i}: array<{}, {len}>;", element(memory)));
+    for (i, usage) in shader.shared.iter().enumerate() {
+        let len = if is_vec4_array(usage) { usage.words / 4 } else { usage.words };
+        p.line(format!("var<workgroup> s{i}: array<{}, {len}>;", element(usage)));
     }
     p.define_functions();
 
-    p.line(format!("@compute @workgroup_size({})", shader.threads));
-    p.block("fn main(@builtin(workgroup_id) cell: vec3<u32>, @builtin(local_invocation_index) thread: u32)", |p| {
+    p.line(format!("@compute @workgroup_size({})", shader.workgroup_size));
+    p.block(MAIN, |p| {
         p.line("let zero = launch[0].x;");
-p.line("let fma_zero = launch[0].w;");
+        p.line("let fma_zero = launch[0].w;");
         p.line("let group = cell.y * launch[0].z + cell.x;");
         p.line("if group >= launch[0].y { return; }");
         for i in 0..shader.params as usize {
             p.line(format!("let p{i} = launch[{}][{}];", (HEADER_WORDS + i) / 4, i % 4));
         }
-        p.statements(&shader.code.body);
+        p.statements(&shader.body.statements);
     });
     p.text
 }
 
-/// A store to one part of a vector may write all of it, so such memory is declared as words.
-fn holds_quads(memory: &Memory) -> bool {
-    memory.has_quads && !memory.written
+/// Whether an array is declared with `vec4<u32>` elements. A store to one component may write the whole vector and race
+/// with another thread, so an array that is written is always declared as words.
+fn is_vec4_array(usage: &ArrayUsage) -> bool {
+    usage.has_vec4_loads && !usage.written
 }
 
-fn element(memory: &Memory) -> &'static str {
-    if holds_quads(memory) { "vec4<u32>" } else { "u32" }
+fn element(usage: &ArrayUsage) -> &'static str {
+    if is_vec4_array(usage) { "vec4<u32>" } else { "u32" }
 }
 
-fn value(value: &Value) -> String {
+fn value(value: &Scalar) -> String {
     match *value {
-        Value::Word(word) if word < 4096 => format!("{word}u"),
-        Value::Word(word) => format!("{word:#x}u"),
-        Value::Bool(truth) => truth.to_string(),
-        Value::Register(register) => format!("r{register}"),
-        Value::Param(param) => format!("p{param}"),
-        Value::Thread => "thread".into(),
-        Value::Group => "group".into(),
+        Scalar::Word(word) if word < 4096 => format!("{word}u"),
+        Scalar::Word(word) => format!("{word:#x}u"),
+        Scalar::Bool(truth) => truth.to_string(),
+        Scalar::Register(register) => format!("r{register}"),
+        Scalar::Param(param) => format!("p{param}"),
+        Scalar::ThreadId => "thread".into(),
+        Scalar::WorkgroupId => "group".into(),
     }
 }
 
-fn expression(op: Op, args: &[Value]) -> String {
+fn expression(op: Opcode, args: &[Scalar]) -> String {
     let x: Vec<_> = args.iter().map(value).collect();
     let infix = |operator: &str| format!("{} {operator} {}", x[0], x[1]);
     let call = |function: &str| format!("{function}({})", x.join(", "));
     match op {
-        Op::Copy => x[0].clone(),
-        Op::Add => infix("+"),
-        Op::Sub => infix("-"),
-        Op::Mul => infix("*"),
-        Op::MulHigh => call("mul_high"),
-        Op::Div => infix("/"),
-        Op::Min => call("min"),
-        Op::Max => call("max"),
-        Op::And | Op::Both => infix("&"),
-        Op::Or | Op::Either => infix("|"),
-        Op::Xor => infix("^"),
-        Op::ShiftLeft => infix("<<"),
-        Op::ShiftRight => infix(">>"),
-        Op::ShiftRightSigned => format!("u32(i32({}) >> {})", x[0], x[1]),
-        Op::LeadingZeros => call("countLeadingZeros"),
-        Op::Equal => infix("=="),
-        Op::Less => infix("<"),
-        Op::LessSigned => format!("i32({}) < i32({})", x[0], x[1]),
-        Op::Not => format!("!{}", x[0]),
-        Op::Select => format!("select({}, {}, {})", x[2], x[1], x[0]),
-        Op::Table => format!("launch[({0} >> 2u) + {1}u][{0} & 3u]", x[0], HEADER_WORDS / 4),
-        Op::Float { op, fenced } => float(op, fenced, args),
-        Op::Call(routine) => call(routine.name()),
-        Op::WidenHalf | Op::Shuffle => unreachable!("no wgpu target has {op:?}"),
+        Opcode::Copy => x[0].clone(),
+        Opcode::Add => infix("+"),
+        Opcode::Sub => infix("-"),
+        Opcode::Mul => infix("*"),
+        Opcode::MulHigh => call("mul_high"),
+        Opcode::Div => infix("/"),
+        Opcode::Min => call("min"),
+        Opcode::Max => call("max"),
+        Opcode::And | Opcode::LogicalAnd => infix("&"),
+        Opcode::Or | Opcode::LogicalOr => infix("|"),
+        Opcode::Xor => infix("^"),
+        Opcode::ShiftLeft => infix("<<"),
+        Opcode::ShiftRight => infix(">>"),
+        Opcode::ShiftRightSigned => format!("u32(i32({}) >> {})", x[0], x[1]),
+        Opcode::LeadingZeros => call("countLeadingZeros"),
+        Opcode::Equal => infix("=="),
+        Opcode::Less => infix("<"),
+        Opcode::LessSigned => format!("i32({}) < i32({})", x[0], x[1]),
+        Opcode::Not => format!("!{}", x[0]),
+        Opcode::Select => format!("select({}, {}, {})", x[2], x[1], x[0]),
+        Opcode::LoadParam => {
+            format!("launch[({0} >> 2u) + {1}u][{0} & 3u]", x[0], HEADER_WORDS / 4)
+        }
+        Opcode::Float { op, fenced } => float(op, fenced, args),
+        Opcode::Call(routine) => call(routine.name()),
+        Opcode::F16ToF32 | Opcode::ShuffleXor => unreachable!("no wgpu target has {op:?}"),
     }
 }
 
-fn float(op: FloatOp, fenced: bool, args: &[Value]) -> String {
+fn float(op: FloatOp, fenced: bool, args: &[Scalar]) -> String {
     let fence = if op == FloatOp::Fma { " ^ fma_zero" } else { " ^ zero" };
     // A constant is always fenced, since WGSL refuses one that is not finite.
-    let operand = |x: &Value| {
-        let fence = if fenced || matches!(x, Value::Word(_)) { fence } else { "" };
+    let operand = |x: &Scalar| {
+        let fence = if fenced || matches!(x, Scalar::Word(_)) { fence } else { "" };
         format!("bitcast<f32>({}{fence})", value(x))
     };
     let x: Vec<_> = args.iter().map(operand).collect();
@@ -165,10 +174,9 @@ impl Printer<'_> {
 
     fn declare_buffers(&mut self) {
         let mut binding = 0;
-        for (i, (memory, &pages)) in self.shader.buffers.iter().zip(&self.paging.pages).enumerate()
-        {
-            let (access, element) =
-                (if memory.written { "read_write" } else { "read" }, element(memory));
+        for (i, (usage, &pages)) in self.shader.buffers.iter().zip(&self.paging.pages).enumerate() {
+            let access = if usage.written { "read_write" } else { "read" };
+            let element = element(usage);
             for page in 0..pages {
                 let name = if pages == 1 { format!("b{i}") } else { format!("b{i}_{page}") };
                 binding += 1;
@@ -179,7 +187,7 @@ impl Printer<'_> {
             if pages == 1 {
                 continue;
             }
-            let per_page = self.paging.page_bytes / if holds_quads(memory) { 16 } else { 4 };
+            let per_page = self.paging.page_bytes / if is_vec4_array(usage) { 16 } else { 4 };
             let by_page = |p: &mut Self, action: &dyn Fn(String) -> String| {
                 for page in 0..pages {
                     let action = action(format!("b{i}_{page}[i % {per_page}u]"));
@@ -188,57 +196,58 @@ impl Printer<'_> {
             };
             self.block(format!("fn load_b{i}(i: u32) -> {element}"), |p| {
                 p.line(format!("var x: {element};"));
-                by_page(p, &|place| format!("x = {place}"));
+                by_page(p, &|slot| format!("x = {slot}"));
                 p.line("return x;");
             });
-            if memory.written {
+            if usage.written {
                 self.block(format!("fn store_b{i}(i: u32, x: {element})"), |p| {
-                    by_page(p, &|place| format!("{place} = x"))
+                    by_page(p, &|slot| format!("{slot} = x"))
                 });
             }
         }
     }
 
     fn define_functions(&mut self) {
-        let (mut routines, mut multiplies) = (BTreeSet::new(), false);
-        let mut scan = |code: &Code, routines: &mut BTreeSet<_>| {
+        let mut routines = BTreeSet::new();
+        let mut uses_mul_high = false;
+        let mut scan = |code: &Body, routines: &mut BTreeSet<_>| {
             code.walk(&mut |statement| match statement {
-                Statement::Let { op: Op::Call(routine), .. } => drop(routines.insert(*routine)),
-                Statement::Let { op: Op::MulHigh, .. } => multiplies = true,
+                Statement::Let { op: Opcode::Call(routine), .. } => drop(routines.insert(*routine)),
+                Statement::Let { op: Opcode::MulHigh, .. } => uses_mul_high = true,
                 _ => {}
             });
         };
-        scan(&self.shader.code, &mut routines);
+        scan(&self.shader.body, &mut routines);
         for routine in routines {
-            let function = routine.function();
-            scan(&function.code, &mut BTreeSet::new());
+            let function = routine.definition();
+            scan(&function.body, &mut BTreeSet::new());
             let arguments: Vec<_> = (0..function.arguments).map(|i| format!("p{i}: u32")).collect();
             self.block(format!("fn {}({}) -> u32", routine.name(), arguments.join(", ")), |p| {
-                p.statements(&function.code.body);
+                p.statements(&function.body.statements);
                 p.line(format!("return {};", value(&function.result)));
             });
         }
-        if multiplies {
+        if uses_mul_high {
             self.text += MUL_HIGH;
         }
     }
 
-    /// A place's memory, its name, and whether it is in pages.
-    fn describe(&self, place: Place) -> (&Memory, String, bool) {
-        match place {
-            Place::Buffer(i) => {
+    /// An array's usage, its name, and whether it is bound as several pages.
+    fn describe(&self, array: ArrayId) -> (&ArrayUsage, String, bool) {
+        match array {
+            ArrayId::Buffer(i) => {
                 (&self.shader.buffers[i], format!("b{i}"), self.paging.pages[i] > 1)
             }
-            Place::Shared(i) => (&self.shader.shared[i], format!("s{i}"), false),
+            ArrayId::Shared(i) => (&self.shader.shared[i], format!("s{i}"), false),
         }
     }
 
-    fn load(&mut self, to: &[u32], from: Place, index: &str) {
-        let (memory, name, paged) = self.describe(from);
+    fn load(&mut self, to: &[u32], from: ArrayId, index: &str) {
+        let (usage, name, paged) = self.describe(from);
         let at = |index: &str| {
             if paged { format!("load_{name}({index})") } else { format!("{name}[{index}]") }
         };
-        let words: Vec<_> = match (holds_quads(memory), to.len()) {
+        let words: Vec<_> = match (is_vec4_array(usage), to.len()) {
             (false, 1) => vec![at(index)],
             (false, _) => (0..4).map(|word| at(&format!("{index} * 4u + {word}u"))).collect(),
             (true, 1) => vec![format!("{}[{index} & 3u]", at(&format!("{index} >> 2u")))],
@@ -247,7 +256,9 @@ impl Printer<'_> {
                 (0..4).map(|word| format!("q{}[{word}]", to[0])).collect()
             }
         };
-        to.iter().zip(words).for_each(|(to, word)| self.line(format!("let r{to} = {word};")));
+        for (to, word) in to.iter().zip(words) {
+            self.line(format!("let r{to} = {word};"));
+        }
     }
 
     fn statements(&mut self, body: &[Statement]) {
@@ -262,7 +273,9 @@ impl Printer<'_> {
                 Statement::Assign { to, value: x } => self.line(format!("r{to} = {};", value(x))),
                 Statement::Load { to, from, index } => self.load(to, *from, &value(index)),
                 Statement::Store { to, index, value: x } => {
-                    let ((_, name, paged), index, x) = (self.describe(*to), value(index), value(x));
+                    let (_, name, paged) = self.describe(*to);
+                    let index = value(index);
+                    let x = value(x);
                     self.line(if paged {
                         format!("store_{name}({index}, {x});")
                     } else {

@@ -82,7 +82,7 @@ pub(crate) struct Context {
     /// Never held while work runs.
     objects: Mutex<Objects>,
     fault: OnceLock<Error>,
-    /// On hardware the host may learn of a fault no sooner than it next waits, so here it does not.
+    /// On hardware the host may not learn of a fault until it next synchronises, so the emulator reports it no sooner.
     fault_is_reported: AtomicBool,
 }
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::context::{Context, new_handle};
 use crate::error::{Result, error, require};
-use crate::settings::Settings;
+use crate::settings::EmulatorSettings;
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 
@@ -17,7 +17,7 @@ thread_local! {
 }
 
 pub(crate) struct Driver {
-    pub(crate) settings: Settings,
+    pub(crate) settings: EmulatorSettings,
     devices: Vec<Device>,
 }
 
@@ -32,7 +32,7 @@ impl Driver {
     /// Reads the settings, if this is the first call.
     pub(crate) fn start() -> Result<&'static Self> {
         let driver = DRIVER.get_or_init(|| {
-            let settings = Settings::from_environment()?;
+            let settings = EmulatorSettings::from_environment()?;
             let device = |_| Device { context_handle: new_handle(), primary: Mutex::new(None) };
             Ok(Self { devices: (0..settings.devices).map(device).collect(), settings })
         });

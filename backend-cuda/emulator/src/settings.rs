@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use crate::error::{Result, error};
 
-pub(crate) struct Settings {
+pub(crate) struct EmulatorSettings {
     pub(crate) memory: usize,
     pub(crate) driver_version: u32,
     pub(crate) capability: u32,
@@ -17,7 +17,7 @@ pub(crate) struct Settings {
     log: Option<File>,
 }
 
-impl Settings {
+impl EmulatorSettings {
     pub(crate) fn from_environment() -> Result<Self> {
         let log = env::var_os("ISOBIT_EMULATOR_LOG")
             .map(|path| File::options().create(true).append(true).open(path))

@@ -6,7 +6,7 @@ use crate::context::Handles;
 use crate::error::{Error, Result, error, require};
 use crate::work::Graph;
 
-/// Whose synchronising, allocating and freeing a capture forbids.
+/// The threads that may not synchronise, allocate or free during a capture.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum CaptureMode {
     Global,
@@ -81,7 +81,7 @@ impl Streams {
         self.capture(handle)?.map_or(Ok(()), |capture| Err(capture.invalidate(action)))
     }
 
-    /// Fails if a capture forbids this thread to synchronise, allocate or free, and ruins it.
+    /// Fails if a capture forbids this thread to synchronise, allocate or free, and then invalidates that capture.
     pub(crate) fn refuse_during_capture(&mut self, action: &str) -> Result {
         let mut result = Ok(());
         for capture in self.0.0.values_mut().filter_map(|stream| stream.capture.as_mut()) {

@@ -1,38 +1,41 @@
-//! PTX or WGSL from outside, in place of a shader of our own.
+//! PTX or WGSL that a user's kernel supplies, in place of a recorded shader.
 
 use isobit_core::{Binding, Launch, Lowering, Result, ensure};
 
 /// What a kernel of the `cuda` or `wgpu` backend can lower to: one launch of its own PTX or WGSL.
 ///
-/// Its operands are the inputs that are not changed in place, then the outputs, and then the scratch memory if there is
-/// any. PTX takes a `.u64` pointer for each, and last, if there are parameters, one `.align 4 .b8` array of them. WGSL
-/// has, in group 0, the parameters as a uniform at binding 0, and the operands as storage from binding 1: inputs are
-/// `read`, and the rest `read_write`.
+/// The code's operands are, in order, the inputs that are not changed in place, the outputs, and the scratch memory if
+/// there is any.
+///
+/// - A PTX entry takes a `.u64` pointer for each operand. If there are parameters, its last argument is one
+///   `.align 4 .b8` array of them.
+/// - A WGSL shader uses bind group 0. The parameters are a uniform buffer at binding 0, and the operands are storage
+///   buffers from binding 1. Inputs are `read`, and the other operands are `read_write`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Code {
     /// The source. A device compiles each text once, so sizes are better given as parameters.
     pub text: String,
-    /// The function to launch.
+    /// The name of the entry point.
     pub entry: String,
-    /// The groups, or blocks, along each axis.
+    /// The number of workgroups (CUDA's thread blocks) along each axis of the grid.
     pub groups: [u32; 3],
-    /// The threads in a block, for PTX. WGSL states its own.
+    /// The threads along each axis of a block, for PTX. WGSL states its own `@workgroup_size`.
     pub threads: [u32; 3],
-    /// Words for the code to read.
+    /// The parameters: 32-bit words that the code can read.
     pub params: Vec<u32>,
 }
 
 impl Code {
-    /// The most parameters: 4000 bytes, which every CUDA driver takes.
+    /// 4000 bytes of parameters, which every CUDA driver accepts.
     const MAX_PARAMS: usize = 1000;
 
-    /// A launch of `entry`, in blocks of one thread.
+    /// A launch of `entry` on a grid of `groups`, with one thread in each block and no parameters.
     pub fn new(text: impl Into<String>, entry: impl Into<String>, groups: [u32; 3]) -> Self {
         Self { text: text.into(), entry: entry.into(), groups, threads: [1; 3], params: Vec::new() }
     }
 
-    /// Sets the threads in a block.
+    /// Sets the threads along each axis of a block.
     #[must_use]
     pub fn with_threads(self, threads: [u32; 3]) -> Self {
         Self { threads, ..self }
@@ -44,7 +47,7 @@ impl Code {
         Self { params: params.into(), ..self }
     }
 
-    /// The lowering that the kernel returns.
+    /// The lowering for the kernel to return. An empty grid, or more than 1000 parameters, is an error.
     pub fn lower(self) -> Result<Lowering> {
         ensure!(
             !self.groups.contains(&0),
@@ -59,11 +62,11 @@ impl Code {
         Ok(Lowering::new(self))
     }
 
-    /// A launch's operands in order, each with whether it is written.
+    /// A launch's operands in binding order, each with whether the code may write it.
     #[doc(hidden)]
     pub fn operands(launch: &Launch) -> impl Iterator<Item = (&Binding, bool)> {
-        let read =
-            launch.inputs.iter().skip(launch.call.op().in_place()).map(|input| (input, false));
-        read.chain(launch.outputs.iter().chain(&launch.scratch).map(|output| (output, true)))
+        let read_only = launch.inputs.iter().skip(launch.call.op().in_place());
+        let writable = launch.outputs.iter().chain(&launch.scratch);
+        read_only.map(|input| (input, false)).chain(writable.map(|output| (output, true)))
     }
 }

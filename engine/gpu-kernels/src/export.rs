@@ -1,4 +1,4 @@
-//! A driver with no device, whose steps are files.
+//! A driver with no device. Linking a step prints its shaders, and the step can only be exported as files.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,45 +11,25 @@ use isobit_core::{
 use crate::ir::Shader;
 use crate::{Code, Job, Target};
 
-/// What [`Backend::open_for_export`](isobit_core::Backend::open_for_export) gives.
+/// The driver that a GPU backend's [`Backend::open_for_export`](isobit_core::Backend::open_for_export) gives.
 ///
-/// A step exports each shader once, named by its kernel and its hash, and `launches.txt`.
+/// A step exports each distinct shader once, and `launches.txt`, which lists the dispatches of every launch.
 pub struct Exporter {
     /// The device that kernels are lowered for.
     pub target: Target,
-    /// The files' extension.
+    /// The extension of the shader files.
     pub extension: &'static str,
     /// The backend's printer.
     pub print: fn(&Shader) -> String,
-    /// The name and the text of any code that the backend runs besides.
-    pub fixed: &'static [(&'static str, &'static str)],
+    /// The name and text of each hand-written shader that the backend runs as well.
+    pub extra_files: &'static [(&'static str, &'static str)],
 }
 
-fn no_device<T>() -> Result<T> {
-    Err(Error::unsupported("a device that was opened for export cannot compute"))
-}
-
-struct Nothing;
-
-impl Buffer for Nothing {
-    unsafe fn write(&self, _: usize, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    unsafe fn read(&self, _: usize, _: &mut [u8]) -> Result<()> {
-        no_device()
-    }
-}
-
-struct Files(BTreeMap<String, String>);
-
-impl Executable for Files {
-    unsafe fn run(&mut self, _: &mut RunContext<'_>) -> Result<()> {
-        no_device()
-    }
-
-    fn export(&self) -> Result<Vec<Artifact>> {
-        Ok(self.0.iter().map(|(name, text)| Artifact::new(name, text.as_str())).collect())
+impl Exporter {
+    /// A shader's file name. The hash of its text tells the variants of a kernel apart.
+    fn file_name(&self, stem: &str, text: &str) -> String {
+        let hash = Hasher::default().text(text).finish().to_string();
+        format!("{stem}-{}.{}", &hash[..8], self.extension)
     }
 }
 
@@ -59,7 +39,7 @@ impl Driver for Exporter {
     }
 
     fn allocate(&self, _: usize, _: Usage) -> Result<Arc<dyn Buffer>> {
-        Ok(Arc::new(Nothing))
+        Ok(Arc::new(NullBuffer))
     }
 
     fn upload(
@@ -67,39 +47,68 @@ impl Driver for Exporter {
         _: usize,
         _: &mut dyn FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<Arc<dyn Buffer>> {
-        Ok(Arc::new(Nothing))
+        Ok(Arc::new(NullBuffer))
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        let mut files: BTreeMap<_, _> =
-            self.fixed.iter().map(|&(name, text)| (name.into(), text.into())).collect();
-        let mut list = String::new();
-        for launch in launches {
-            list +=
-                &format!("{}, with {} bytes of scratch\n", launch.call, launch.lowering.scratch());
-            if let Ok(code) = launch.lowering.payload::<Code>() {
-                let name = format!(
-                    "outside-{}.{}",
-                    &Hasher::default().text(&code.text).finish().to_string()[..8],
-                    self.extension
-                );
-                list += &format!("  {name}: {:?} groups, params {:?}\n", code.groups, code.params);
+        let mut files = BTreeMap::new();
+        for &(name, text) in self.extra_files {
+            files.insert(name.to_string(), text.to_string());
+        }
+        let mut listing = String::new();
+        for Launch { call, lowering, .. } in launches {
+            listing += &format!("{call}, with {} bytes of scratch\n", lowering.scratch());
+            if let Ok(code) = lowering.payload::<Code>() {
+                let name = self.file_name("outside", &code.text);
+                listing +=
+                    &format!("  {name}: {:?} groups, params {:?}\n", code.groups, code.params);
                 files.insert(name, code.text.clone());
                 continue;
             }
-            for pass in &launch.lowering.payload::<Job>()?.passes {
-                let text = (self.print)(&pass.shader);
-                let hash = Hasher::default().text(&text).finish().to_string();
-                let name = format!("{}-{}.{}", pass.shader.name, &hash[..8], self.extension);
-                let (groups, threads) = (pass.groups, pass.shader.threads);
-                list += &format!(
-                    "  {name}: {groups} groups of {threads}, buffers {:?}, params {:?}\n",
-                    pass.operands, pass.params
+            for dispatch in &lowering.payload::<Job>()?.dispatches {
+                let shader = &dispatch.shader;
+                let text = (self.print)(shader);
+                let name = self.file_name(&shader.name, &text);
+                listing += &format!(
+                    "  {name}: {} groups of {}, buffers {:?}, params {:?}\n",
+                    dispatch.workgroups, shader.workgroup_size, dispatch.buffers, dispatch.params
                 );
                 files.insert(name, text);
             }
         }
-        files.insert("launches.txt".into(), list);
-        Ok(Box::new(Files(files)))
+        files.insert("launches.txt".into(), listing);
+        Ok(Box::new(ExportedStep { files }))
+    }
+}
+
+fn no_device() -> Error {
+    Error::unsupported("a device that was opened for export cannot compute")
+}
+
+/// A buffer that discards what is written to it.
+struct NullBuffer;
+
+impl Buffer for NullBuffer {
+    unsafe fn write(&self, _: usize, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn read(&self, _: usize, _: &mut [u8]) -> Result<()> {
+        Err(no_device())
+    }
+}
+
+struct ExportedStep {
+    /// The text of each file, by name.
+    files: BTreeMap<String, String>,
+}
+
+impl Executable for ExportedStep {
+    unsafe fn run(&mut self, _: &mut RunContext<'_>) -> Result<()> {
+        Err(no_device())
+    }
+
+    fn export(&self) -> Result<Vec<Artifact>> {
+        Ok(self.files.iter().map(|(name, text)| Artifact::new(name, text.as_str())).collect())
     }
 }

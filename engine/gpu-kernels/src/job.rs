@@ -1,140 +1,161 @@
-//! What a kernel lowers a node to: a few passes of shaders.
+//! What a kernel lowers a node to: a sequence of dispatches.
 
-use isobit_core::{Call, DType, Error, Lowering, Result, Site, TensorType};
+use isobit_core::{Binding, Call, DType, Error, Launch, Lowering, Result, Site, TensorType};
 
 use crate::Target;
 use crate::ir::{MAX_PARAMS, Shader};
-use crate::kernels::Panels;
-use crate::lang::{self, Array};
+use crate::kernels::PanelLayout;
+use crate::lang::{self, GlobalArray};
 
 /// The payload of a GPU kernel's [`Lowering`].
 #[derive(Debug)]
 pub struct Job {
-    /// Each sees the stores of those before it.
-    pub passes: Vec<Pass>,
+    /// The dispatches, in order. Each must see the stores of the dispatches before it.
+    pub dispatches: Vec<Dispatch>,
 }
 
-/// One launch of a shader.
+/// One run of a shader on a grid of workgroups.
 #[derive(Debug)]
-pub struct Pass {
-    /// The code.
+pub struct Dispatch {
+    /// The code that each thread runs.
     pub shader: Shader,
-    /// Its parameters, and then its tables.
+    /// The values of the shader's parameters, followed by its lookup tables.
     pub params: Vec<u32>,
-    /// The number of groups, which is not 0.
-    pub groups: u32,
+    /// The number of workgroups, which is never 0.
+    pub workgroups: u32,
     /// What each of the shader's buffers is bound to.
     ///
-    /// A shader reads and writes whole words, so a binding must reach to the end of its last word.
-    pub operands: Vec<Operand>,
-    /// The most loop iterations that one thread makes.
-    pub(crate) iterations: u64,
+    /// A shader reads and writes whole 32-bit words, so a binding must reach to the end of its last word.
+    pub buffers: Vec<LaunchBuffer>,
+    /// An upper bound on the loop iterations of one thread, to compare with [`Target::loop_cap`].
+    pub(crate) max_iterations: u64,
 }
 
-/// A piece of a launch's memory.
+/// One of the buffers that the runtime gives to a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Operand {
+pub enum LaunchBuffer {
+    /// The node's input with this index.
     Input(usize),
+    /// The node's output with this index.
     Output(usize),
+    /// The memory in which a job's dispatches pass results to each other.
     Scratch,
 }
 
-impl Operand {
-    /// Where it is in a launch.
-    pub fn binding(self, launch: &isobit_core::Launch) -> Result<&isobit_core::Binding> {
-        match self {
+impl LaunchBuffer {
+    /// The memory that `launch` binds to this buffer.
+    pub fn binding(self, launch: &Launch) -> Result<&Binding> {
+        let binding = match self {
             Self::Input(i) => launch.inputs.get(i),
             Self::Output(i) => launch.outputs.get(i),
             Self::Scratch => launch.scratch.as_ref(),
-        }
-        .ok_or_else(|| Error::invalid(format!("{} has no operand {self:?}", launch.call)))
+        };
+        binding.ok_or_else(|| Error::invalid(format!("{} has no operand {self:?}", launch.call)))
     }
 }
 
-/// A job as a kernel builds it.
-pub(crate) struct Draft<'a> {
+/// What a kernel is given: the node to lower, and a place to add dispatches and to ask for scratch memory.
+pub(crate) struct JobBuilder<'a> {
     site: &'a Site<'a>,
     pub(crate) call: &'a Call,
     pub(crate) target: Target,
-    passes: Vec<Pass>,
+    dispatches: Vec<Dispatch>,
     scratch_words: usize,
-    packed: Option<(usize, Panels)>,
+    /// The index and layout of a constant input that the runtime is to pack.
+    packed_constant: Option<(usize, PanelLayout)>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> JobBuilder<'a> {
     pub(crate) fn new(site: &'a Site<'a>, target: Target) -> Self {
-        Self { site, call: site.call(), target, passes: Vec::new(), scratch_words: 0, packed: None }
+        Self {
+            site,
+            call: site.call(),
+            target,
+            dispatches: Vec::new(),
+            scratch_words: 0,
+            packed_constant: None,
+        }
     }
 
-    pub(crate) fn input(&self, input: usize) -> Array {
-        array(Operand::Input(input), &self.call.inputs()[input])
+    pub(crate) fn input(&self, index: usize) -> GlobalArray {
+        whole_buffer(LaunchBuffer::Input(index), &self.call.inputs()[index])
     }
 
-    pub(crate) fn output(&self, output: usize) -> Array {
-        array(Operand::Output(output), &self.call.outputs()[output])
+    pub(crate) fn output(&self, index: usize) -> GlobalArray {
+        whole_buffer(LaunchBuffer::Output(index), &self.call.outputs()[index])
     }
 
-    /// Memory for `len` words that passes hand on to each other.
-    pub(crate) fn scratch(&mut self, dtype: DType, len: usize) -> Result<Array> {
-        let start = self.scratch_words;
+    /// Reserves scratch memory for `len` 32-bit elements, aligned to 16 bytes.
+    pub(crate) fn scratch(&mut self, dtype: DType, len: usize) -> Result<GlobalArray> {
+        let first_word = self.scratch_words;
         self.scratch_words += len.next_multiple_of(4);
         if u32::try_from(self.scratch_words).is_err() {
             return Err(Error::unsupported("it needs more than 16 GiB of scratch memory"));
         }
-        Ok(Array { operand: Operand::Scratch, start, dtype, len })
+        Ok(GlobalArray { buffer: LaunchBuffer::Scratch, first_word, dtype, len })
     }
 
     pub(crate) fn is_constant(&self, input: usize) -> bool {
         self.site.is_constant(input)
     }
 
-    /// Adds a pass, unless it has no groups. An error says what limit of the device it would pass.
-    pub(crate) fn pass(
+    /// Asks the runtime to pack a constant input into panels, once, when it uploads the constant.
+    pub(crate) fn pack_constant(&mut self, input: usize, layout: PanelLayout) {
+        self.packed_constant = Some((input, layout));
+    }
+
+    /// Adds a dispatch whose threads each run the code that `body` records. An empty grid adds nothing.
+    ///
+    /// A dispatch that exceeds a limit of the device is an error and is not added, so a kernel may try another way.
+    pub(crate) fn dispatch(
         &mut self,
         name: &str,
-        (groups, threads): (usize, u32),
+        workgroups: usize,
+        workgroup_size: u32,
         body: impl FnOnce(),
     ) -> Result<()> {
-        let Ok(groups) = i32::try_from(groups) else {
-            return Err(Error::unsupported(format!("it needs {groups} groups of threads")));
-        };
-        if groups == 0 {
+        if i32::try_from(workgroups).is_err() {
+            return Err(Error::unsupported(format!("it needs {workgroups} groups of threads")));
+        }
+        if workgroups == 0 {
             return Ok(());
         }
-        let pass = lang::record(self.target, name, (groups as u32, threads), body);
-        let shared: u32 = pass.shader.shared.iter().map(|memory| 4 * memory.words).sum();
-        let refusal = match self.target.loop_cap {
-            Some(cap) if pass.iterations > cap.into() => format!(
-                "a thread may loop {} times, and this driver stops loops at {cap}; update it",
-                pass.iterations
-            ),
-            _ if shared > self.target.shared_bytes => {
-                format!("it shares {shared} bytes in a group")
-            }
-            _ if pass.params.len() > MAX_PARAMS => "its operands have too many axes".into(),
-            _ => {
-                self.passes.push(pass);
-                return Ok(());
-            }
-        };
-        Err(Error::unsupported(refusal))
+        let dispatch =
+            lang::record_dispatch(self.target, name, workgroups as u32, workgroup_size, body);
+        self.check_limits(&dispatch)?;
+        self.dispatches.push(dispatch);
+        Ok(())
+    }
+
+    fn check_limits(&self, dispatch: &Dispatch) -> Result<()> {
+        let iterations = dispatch.max_iterations;
+        if let Some(cap) = self.target.loop_cap
+            && iterations > cap.into()
+        {
+            return Err(Error::unsupported(format!(
+                "a thread may loop {iterations} times, and this driver stops loops at {cap}; update it"
+            )));
+        }
+        let shared_bytes: u32 = dispatch.shader.shared.iter().map(|array| 4 * array.words).sum();
+        if shared_bytes > self.target.shared_bytes {
+            return Err(Error::unsupported(format!("it shares {shared_bytes} bytes in a group")));
+        }
+        if dispatch.params.len() > MAX_PARAMS {
+            return Err(Error::unsupported("its operands have too many axes"));
+        }
+        Ok(())
     }
 
     pub(crate) fn finish(self) -> Lowering {
-        let lowering = Lowering::new(Job { passes: self.passes });
-        let lowering = lowering.with_scratch(4 * self.scratch_words);
-        self.packed
-            .into_iter()
-            .fold(lowering, |all, (input, panels)| all.with_layout(input, panels))
-    }
-
-    /// Asks for a constant input in panels.
-    pub(crate) fn pack(&mut self, input: usize, panels: Panels) {
-        self.packed = Some((input, panels));
+        let job = Job { dispatches: self.dispatches };
+        let mut lowering = Lowering::new(job).with_scratch(4 * self.scratch_words);
+        if let Some((input, layout)) = self.packed_constant {
+            lowering = lowering.with_layout(input, layout);
+        }
+        lowering
     }
 }
 
-fn array(operand: Operand, ty: &TensorType) -> Array {
-    Array { operand, start: 0, dtype: ty.dtype(), len: ty.len() }
+fn whole_buffer(buffer: LaunchBuffer, ty: &TensorType) -> GlobalArray {
+    GlobalArray { buffer, first_word: 0, dtype: ty.dtype(), len: ty.len() }
 }

@@ -1,14 +1,20 @@
-//! Each GPU kernel, written once in a small IR. A backend adds a printer and a driver.
+//! The GPU kernels, each written once for every GPU backend.
+//!
+//! A kernel is Rust code that records a compute shader, in a small IR, as it runs. A backend adds a printer from that
+//! IR to its own language, and a driver. The vocabulary is WebGPU's and CUDA's: a *dispatch* runs a shader on a
+//! one-dimensional grid of *workgroups* (thread blocks), whose *threads* (invocations) have *shared memory* in common.
 //!
 //! | Module | Holds |
 //! |---|---|
 //! | [`ir`] | The IR that printers read |
-//! | `lang`, `float` | The typed values that kernels are written with, and exact float arithmetic on any device |
-//! | `kernels` | The kernels |
-//! | `target`, `job` | What a device can do, and the passes that a kernel lowers a node to |
-//! | `code` | PTX or WGSL from outside |
-//! | `check` | The probe of a device's arithmetic, and the self-test |
-//! | `export` | A driver that only writes shaders out |
+//! | `lang` | The embedded language that kernels are written in: integers, memory and control flow |
+//! | `float` | Floats for that language, with IEEE 754 results on any device |
+//! | `kernels` | The kernels, and their registration |
+//! | `target` | What a device can do |
+//! | `job` | The dispatches that a kernel lowers a node to |
+//! | `code` | PTX or WGSL that a user supplies |
+//! | `check` | The probe of a device's float arithmetic, and the self-test |
+//! | `export` | A driver that writes shaders to files instead of running them |
 
 mod check;
 mod code;
@@ -20,9 +26,9 @@ mod kernels;
 mod lang;
 mod target;
 
-pub use check::{Findings, probe, self_test};
+pub use check::{ProbeResults, probe, self_test};
 pub use code::Code;
 pub use export::Exporter;
-pub use job::{Job, Operand, Pass};
+pub use job::{Dispatch, Job, LaunchBuffer};
 pub use kernels::GpuKernel;
 pub use target::{Arithmetic, Target};

@@ -1,32 +1,32 @@
-//! What a device can do, as far as kernels care.
+//! The properties of a device that change what a kernel records.
 
-/// How a kernel computes with floats.
+/// How a shader computes with floats. The `float` module explains each choice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Arithmetic {
-    /// The device's instructions, which its language defines to be those of rule 1.
+    /// Native instructions, in a language that defines them as IEEE 754 and rule 1 (arithmetic) do, as PTX does.
     Ieee,
-    /// The device's `add`, `mul` and `fma` where their operands show them to be exact, and integer
-    /// operations elsewhere. It needs a fused `fma` and rounding to nearest even.
+    /// Native `add`, `mul` and `fma` where a check of their operands' exponents shows the result to be exact, and soft
+    /// float elsewhere. The device must fuse `fma` and round to nearest even.
     Guarded,
-    /// Integer operations alone.
+    /// Soft float: every float operation is emulated with integer instructions.
     #[default]
     Integer,
-    /// The device's instructions, whatever they do. It is not exact.
+    /// Native instructions, whatever they do. The results are bounded, not exact.
     Relaxed,
 }
 
-/// A device. The default is the least that WebGPU allows.
+/// A device, as kernels see it. The default is the least that WebGPU guarantees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
-    /// How its exact kernels compute.
+    /// The arithmetic of the exact kernels.
     pub arithmetic: Arithmetic,
-    /// Whether groups of 32 threads can exchange words without memory.
-    pub shuffles: bool,
-    /// Whether a thread has the registers for 128 accumulators.
+    /// Whether the device has warps of 32 threads, with shuffles between their lanes.
+    pub warp_shuffles: bool,
+    /// Whether a thread has the registers for the 128 accumulators of the largest matmul tile.
     pub large_tiles: bool,
-    /// The memory that a group can share.
+    /// The shared memory that one workgroup may use.
     pub shared_bytes: u32,
-    /// The loop iterations after which the driver silently stops a thread's loops, if it does.
+    /// The total loop iterations after which the driver silently ends a thread's loops, as lavapipe 22.3 does.
     pub loop_cap: Option<u32>,
 }
 
@@ -34,7 +34,7 @@ impl Default for Target {
     fn default() -> Self {
         Self {
             arithmetic: Arithmetic::Integer,
-            shuffles: false,
+            warp_shuffles: false,
             large_tiles: false,
             shared_bytes: 16 << 10,
             loop_cap: None,

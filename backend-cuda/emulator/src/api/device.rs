@@ -7,7 +7,7 @@ use crate::driver::Driver;
 use crate::error::{Result, error, require};
 use crate::kernel::Space;
 use crate::machine::{MAX_BLOCK, MAX_GRID, MAX_THREADS};
-use crate::settings::Settings;
+use crate::settings::EmulatorSettings;
 
 pub(super) const NAME: &str = "isobit PTX emulator";
 
@@ -27,7 +27,7 @@ export! {
     fn cuDriverGetVersion(version: Out<i32>) {
         give(version, || match Driver::started() {
             Some(driver) => Ok(driver.settings.driver_version as i32),
-            None => Ok(Settings::from_environment()?.driver_version as i32),
+            None => Ok(EmulatorSettings::from_environment()?.driver_version as i32),
         })
     }
 
@@ -95,13 +95,13 @@ export! {
     }
 }
 
-fn settings_of(device: i32) -> Result<&'static Settings> {
+fn settings_of(device: i32) -> Result<&'static EmulatorSettings> {
     let driver = Driver::get()?;
     driver.device(device).map(|_| &driver.settings)
 }
 
 /// The numbers are those of `CUdevice_attribute`.
-fn attribute_value(attribute: u32, settings: &Settings) -> Result<u32> {
+fn attribute_value(attribute: u32, settings: &EmulatorSettings) -> Result<u32> {
     Ok(match attribute {
         1 | 39 => MAX_THREADS, // per block and per multiprocessor
         2..=4 => MAX_BLOCK[attribute as usize - 2],

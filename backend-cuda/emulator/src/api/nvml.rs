@@ -6,18 +6,18 @@ use std::time::Instant;
 
 use super::device::{NAME, pci_address, write_text};
 use super::{Handle, Out};
-use crate::settings::Settings;
+use crate::settings::EmulatorSettings;
 
 const UNINITIALIZED: u32 = 1;
 const INVALID_ARGUMENT: u32 = 2;
 const NOT_SUPPORTED: u32 = 3;
 const NOT_FOUND: u32 = 6;
 
-static STARTED: LazyLock<Option<(Settings, Instant)>> =
-    LazyLock::new(|| Some((Settings::from_environment().ok()?, Instant::now())));
+static STARTED: LazyLock<Option<(EmulatorSettings, Instant)>> =
+    LazyLock::new(|| Some((EmulatorSettings::from_environment().ok()?, Instant::now())));
 
 /// A handle is a device's ordinal in CUDA, plus one.
-fn answer<T>(out: Out<T>, value: impl FnOnce(&Settings, Instant) -> Result<T, u32>) -> u32 {
+fn answer<T>(out: Out<T>, value: impl FnOnce(&EmulatorSettings, Instant) -> Result<T, u32>) -> u32 {
     let (Some(out), Some((settings, start))) = (out, &*STARTED) else { return INVALID_ARGUMENT };
     value(settings, *start).map(|value| _ = out.write(value)).err().unwrap_or(0)
 }

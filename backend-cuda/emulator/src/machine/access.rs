@@ -1,6 +1,6 @@
 //! The addresses and data of loads and stores.
 
-use super::Step;
+use super::FaultResult;
 use super::arithmetic::add64;
 use super::grid::Block;
 use super::lanes::{LANES, Mask, Row, first_lane, lanes_of, mask_where};
@@ -42,7 +42,7 @@ pub(super) fn load<const WORDS: usize>(
     mask: Mask,
     block: &mut Block,
     first_thread: usize,
-) -> Step {
+) -> FaultResult {
     let row = |index: usize| &rows[instruction.rows[index] as usize];
     let addresses = Addresses::new(row(WORDS), row(WORDS + 1), instruction.immediate);
     let mut data = [Row::ZERO; WORDS];
@@ -75,7 +75,7 @@ pub(super) fn store<const WORDS: usize>(
     mask: Mask,
     block: &mut Block,
     first_thread: usize,
-) -> Step {
+) -> FaultResult {
     let row = |index: usize| &rows[instruction.rows[index] as usize];
     let addresses = Addresses::new(row(0), row(1), instruction.immediate);
     let data: [&Row; WORDS] = std::array::from_fn(|word| row(2 + word));

@@ -3,7 +3,7 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::Step;
+use super::FaultResult;
 use super::lanes::{LANES, Mask, Row, first_lane, mask_where, truth};
 use crate::error::error;
 use crate::kernel::{Arithmetic as A, outcome};
@@ -119,7 +119,7 @@ pub(super) fn divide(
     operands: &[u32; 6],
     rows: &mut [Row],
     mask: Mask,
-) -> Step {
+) -> FaultResult {
     /// Adding this leaves a whole number's two's complement in the low bits.
     const TO_LOW_BITS: f64 = (3_u64 << 51) as f64;
 

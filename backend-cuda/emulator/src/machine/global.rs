@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::access::Addresses;
 use super::footprint::{Footprint, Use};
 use super::lanes::{LANES, Mask, Row, first_lane, lane_indices, lanes_of, mask_where};
-use super::{Fault, Step};
+use super::{Fault, FaultResult};
 use crate::error::{Code, Error};
 use crate::memory::{Allocation, Memory, WHOLE_WORD};
 
@@ -43,7 +43,7 @@ impl<'a> Global<'a> {
         mut mask: Mask,
         non_coherent: bool,
         data: &mut [Row; WORDS],
-    ) -> Step {
+    ) -> FaultResult {
         let is_broadcast = addresses.are_equal(mask);
         let first = first_lane(mask);
         if is_broadcast {
@@ -95,7 +95,7 @@ impl<'a> Global<'a> {
         addresses: &Addresses,
         mut mask: Mask,
         data: [&Row; WORDS],
-    ) -> Step {
+    ) -> FaultResult {
         let is_tracked = self.tracks_stores;
         while mask != 0 {
             let (window, group) = self.window(addresses, mask, 4 * WORDS)?;
@@ -134,7 +134,7 @@ impl<'a> Global<'a> {
         addresses: &Addresses,
         mask: Mask,
         bytes: usize,
-    ) -> Step<(&mut Window, Mask)> {
+    ) -> FaultResult<(&mut Window, Mask)> {
         let lane = first_lane(mask);
         let high = addresses.high[lane];
         let index = match self.windows.iter().position(|window| window.high == high) {

@@ -54,7 +54,8 @@ impl Error {
     }
 }
 
-type Step<T = ()> = Result<T, Box<Fault>>;
+/// The result of running an instruction, which may fault.
+type FaultResult<T = ()> = Result<T, Box<Fault>>;
 
 impl Launch {
     pub(crate) fn check_limits(&self, dynamic_shared: u32) -> Result {

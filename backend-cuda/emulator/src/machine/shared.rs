@@ -6,7 +6,7 @@
 
 use super::access::Addresses;
 use super::lanes::{Mask, Row, first_lane, lanes_of, mask_where};
-use super::{Fault, Step};
+use super::{Fault, FaultResult};
 use crate::error::error;
 use crate::kernel::Space;
 
@@ -50,7 +50,7 @@ impl<'a> Shared<'a> {
         mask: Mask,
         first_thread: usize,
         data: &mut [Row; WORDS],
-    ) -> Step {
+    ) -> FaultResult {
         let is_broadcast = addresses.are_equal(mask);
         let first = first_lane(mask);
         // Two readers show every race that more would.
@@ -87,7 +87,7 @@ impl<'a> Shared<'a> {
         mask: Mask,
         first_thread: usize,
         data: [&Row; WORDS],
-    ) -> Step {
+    ) -> FaultResult {
         let phase = self.phase;
         let starts = self.locate(addresses, mask, 4 * WORDS as u32)?;
         for lane in lanes_of(mask) {
@@ -107,7 +107,7 @@ impl<'a> Shared<'a> {
 
     /// The first word of each lane's access.
     #[inline(always)]
-    fn locate(&self, addresses: &Addresses, mask: Mask, bytes: u32) -> Step<Row> {
+    fn locate(&self, addresses: &Addresses, mask: Mask, bytes: u32) -> FaultResult<Row> {
         let check = |lane| {
             self.space.locate(addresses.of(lane), bytes).map_err(|error| error.in_lane(lane))
         };

@@ -1,6 +1,6 @@
 //! Exchanges between lanes.
 
-use super::Step;
+use super::FaultResult;
 use super::lanes::{LANES, Mask, Row, first_lane, lane_indices, mask_where, truth};
 use crate::error::error;
 use crate::kernel::Shuffle;
@@ -12,7 +12,7 @@ pub(super) fn try_shuffle(
     operands: &[u32; 6],
     rows: &mut [Row],
     arrived: Mask,
-) -> Step<bool> {
+) -> FaultResult<bool> {
     let row = |index: usize| &rows[operands[index] as usize];
     let (values, b, c, members) = (row(2), row(3), row(4), row(5));
     let refuse = |lanes: Mask, problem: &str| {

@@ -7,7 +7,7 @@ use super::arithmetic::{compute, divide};
 use super::grid::Block;
 use super::lanes::{LANES, Mask, Row, first_lane, lane_indices, mask_where};
 use super::shuffle::try_shuffle;
-use super::{Step, access};
+use super::{FaultResult, access};
 use crate::error::error;
 use crate::kernel::Op;
 
@@ -85,7 +85,7 @@ impl Warp {
         start: usize,
         rows: &mut [Row],
         block: &mut Block,
-    ) -> Step<Option<usize>> {
+    ) -> FaultResult<Option<usize>> {
         self.ready.add(start, self.lanes);
         self.run_groups_natively(rows, block)?;
         if let Some(Group { place, lanes }) = self.at_shuffle.0.pop() {
@@ -103,7 +103,7 @@ impl Warp {
         Ok(Some(place))
     }
 
-    fn run_groups_natively(&mut self, rows: &mut [Row], block: &mut Block) -> Step {
+    fn run_groups_natively(&mut self, rows: &mut [Row], block: &mut Block) -> FaultResult {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
             // SAFETY: the processor has both features.
@@ -114,17 +114,17 @@ impl Warp {
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,fma")]
-    fn run_groups_with_avx2(&mut self, rows: &mut [Row], block: &mut Block) -> Step {
+    fn run_groups_with_avx2(&mut self, rows: &mut [Row], block: &mut Block) -> FaultResult {
         self.run_groups(rows, block)
     }
 
     #[inline(never)]
-    fn run_groups_portably(&mut self, rows: &mut [Row], block: &mut Block) -> Step {
+    fn run_groups_portably(&mut self, rows: &mut [Row], block: &mut Block) -> FaultResult {
         self.run_groups(rows, block)
     }
 
     #[inline(always)]
-    fn run_groups(&mut self, rows: &mut [Row], block: &mut Block) -> Step {
+    fn run_groups(&mut self, rows: &mut [Row], block: &mut Block) -> FaultResult {
         while let Some(group) = self.ready.0.pop() {
             self.run_group(group, rows, block)?;
         }
@@ -133,7 +133,7 @@ impl Warp {
 
     /// Runs a group until it exits, waits, or is no longer the earliest.
     #[inline(always)]
-    fn run_group(&mut self, group: Group, rows: &mut [Row], block: &mut Block) -> Step {
+    fn run_group(&mut self, group: Group, rows: &mut [Row], block: &mut Block) -> FaultResult {
         let Group { mut place, mut lanes } = group;
         let launch = block.launch;
         let code = &launch.kernel.code[..];

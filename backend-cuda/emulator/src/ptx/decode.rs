@@ -1,6 +1,6 @@
 //! Moves, memory and control instructions.
 
-use super::operand::{Operand, Type};
+use super::operand::{PtxOperand, Type};
 use super::scope::{Halves, Scope};
 use crate::error::{Error, Result, error, require};
 use crate::kernel::{Arithmetic, Guard, Instruction, Op, Shuffle, Source};
@@ -24,7 +24,7 @@ impl<'a> Decoder<'a> {
         line: u32,
         guard: Option<Guard>,
         opcode: &str,
-        operands: &[Operand<'a>],
+        operands: &[PtxOperand<'a>],
     ) -> Result {
         (self.line, self.guard) = (line, guard);
         let parts: Vec<&str> = opcode.split('.').collect();
@@ -32,7 +32,7 @@ impl<'a> Decoder<'a> {
             .map_err(|error| Error { detail: format!("`{opcode}`: {}", error.detail), ..error })
     }
 
-    fn dispatch(&mut self, parts: &[&str], operands: &[Operand<'a>]) -> Result {
+    fn dispatch(&mut self, parts: &[&str], operands: &[PtxOperand<'a>]) -> Result {
         match *parts {
             ["mov", ty] => self.mov(Type::named(ty).ok_or_else(unknown)?, operands),
             ["cvta", "to", "global", "u64"] => self.mov(Type::U64, operands),
@@ -46,13 +46,13 @@ impl<'a> Decoder<'a> {
             ["st", "shared", ref shape @ ..] => self.store(Source::Shared, shape, operands),
             ["shfl", "sync", mode, "b32"] => self.shuffle(mode, operands),
             ["bar", "sync"] | ["barrier", "sync"] | ["barrier", "sync", "aligned"] => {
-                let is_plain = matches!(operands, [Operand::Integer(0..16)]);
+                let is_plain = matches!(operands, [PtxOperand::Integer(0..16)]);
                 require!(is_plain, InvalidPtx, "expected only a barrier's number, from 0 to 15");
                 self.emit(Op::Barrier, &[], &[], 0);
                 Ok(())
             }
             ["bra"] | ["bra", "uni"] => {
-                let [Operand::Name(label)] = operands else {
+                let [PtxOperand::Name(label)] = operands else {
                     return Err(error!(InvalidPtx, "expected a label"));
                 };
                 self.branches.push((self.code.len(), label));
@@ -88,29 +88,29 @@ impl<'a> Decoder<'a> {
         self.emit(Op::Arithmetic(op), &[result], reads, 0);
     }
 
-    fn mov(&mut self, ty: Type, operands: &[Operand<'a>]) -> Result {
+    fn mov(&mut self, ty: Type, operands: &[PtxOperand<'a>]) -> Result {
         let [to, from] = exactly(operands)?;
-        if let (Operand::Vector(halves), Type::B32) = (to, ty) {
+        if let (PtxOperand::Vector(halves), Type::B32) = (to, ty) {
             return self.unpack(exactly(halves)?, from);
         }
         require!(ty != Type::F16, InvalidPtx, "halves move as .b16");
         let to = self.scope.destination(to, ty)?;
         let from = match from {
-            Operand::Vector(halves) if ty == Type::B32 => {
+            PtxOperand::Vector(halves) if ty == Type::B32 => {
                 let [low, high] = exactly(halves)?;
                 let halves =
                     [self.scope.source(low, Type::B16)?[0], self.scope.source(high, Type::B16)?[0]];
                 self.compute(Arithmetic::PackHalves, to[0], &halves);
                 return Ok(());
             }
-            Operand::Name(name) => {
+            PtxOperand::Name(name) => {
                 if let Some(op) = special_register(name) {
                     require!(ty.fits(Type::U32), InvalidPtx, "`{name}` is a 32-bit integer");
                     self.emit(op, &to[..1], &[], 0);
                     return Ok(());
                 }
                 match self.scope.symbol(name) {
-                    Some(address) => self.scope.source(&Operand::Integer(address.into()), ty)?,
+                    Some(address) => self.scope.source(&PtxOperand::Integer(address.into()), ty)?,
                     None => self.scope.register(name, ty)?,
                 }
             }
@@ -122,11 +122,11 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn unpack(&mut self, [low, high]: &[Operand<'a>; 2], from: &Operand<'a>) -> Result {
+    fn unpack(&mut self, [low, high]: &[PtxOperand<'a>; 2], from: &PtxOperand<'a>) -> Result {
         let [from, _] = self.scope.source(from, Type::B32)?;
         let shift = Arithmetic::ShiftRight { signed: false };
         for (half, op, constant) in [(low, Arithmetic::And, 0xffff), (high, shift, 16)] {
-            if !matches!(half, Operand::Name("_")) {
+            if !matches!(half, PtxOperand::Name("_")) {
                 let [to, _] = self.scope.destination(half, Type::B16)?;
                 let constant = self.scope.constant(constant);
                 self.compute(op, to, &[from, constant]);
@@ -135,10 +135,10 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn load(&mut self, source: Source, shape: &[&str], operands: &[Operand<'a>]) -> Result {
+    fn load(&mut self, source: Source, shape: &[&str], operands: &[PtxOperand<'a>]) -> Result {
         let [data, address] = exactly(operands)?;
         let words = self.data_rows(shape, data, Scope::destination)?;
-        if let (Source::Parameters, &Operand::Address { base, offset }) = (source, address)
+        if let (Source::Parameters, &PtxOperand::Address { base, offset }) = (source, address)
             && let Some(start) = self.scope.parameters.address_of(base)
         {
             let address = start.wrapping_add_signed(offset).into();
@@ -154,7 +154,7 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn store(&mut self, space: Source, shape: &[&str], operands: &[Operand<'a>]) -> Result {
+    fn store(&mut self, space: Source, shape: &[&str], operands: &[PtxOperand<'a>]) -> Result {
         let [address, data] = exactly(operands)?;
         let words = self.data_rows(shape, data, Scope::source)?;
         let (address, offset) = self.address(space, address)?;
@@ -167,8 +167,8 @@ impl<'a> Decoder<'a> {
     fn data_rows(
         &mut self,
         shape: &[&str],
-        data: &Operand<'a>,
-        resolve: fn(&mut Scope<'a>, &Operand<'a>, Type) -> Result<Halves>,
+        data: &PtxOperand<'a>,
+        resolve: fn(&mut Scope<'a>, &PtxOperand<'a>, Type) -> Result<Halves>,
     ) -> Result<Vec<u32>> {
         let (count, ty) = match *shape {
             [ty] => (1, ty),
@@ -180,7 +180,7 @@ impl<'a> Decoder<'a> {
             .filter(|ty| ty.bits() >= 32 && ty.rows() * count <= 4)
             .ok_or_else(unknown)?;
         let elements = match data {
-            Operand::Vector(elements) => elements,
+            PtxOperand::Vector(elements) => elements,
             scalar => std::slice::from_ref(scalar),
         };
         require!(elements.len() == count as usize, InvalidPtx, "expected {count} elements");
@@ -191,8 +191,8 @@ impl<'a> Decoder<'a> {
         Ok(rows)
     }
 
-    fn address(&mut self, space: Source, operand: &Operand<'a>) -> Result<(Halves, i32)> {
-        let &Operand::Address { base, offset } = operand else {
+    fn address(&mut self, space: Source, operand: &PtxOperand<'a>) -> Result<(Halves, i32)> {
+        let &PtxOperand::Address { base, offset } = operand else {
             return Err(error!(InvalidPtx, "expected an address, found {operand:?}"));
         };
         if let Some(address) = self.scope.symbol(base) {
@@ -210,7 +210,7 @@ impl<'a> Decoder<'a> {
         Ok((self.scope.register(base, Type::U64)?, offset))
     }
 
-    fn shuffle(&mut self, mode: &str, operands: &[Operand<'a>]) -> Result {
+    fn shuffle(&mut self, mode: &str, operands: &[PtxOperand<'a>]) -> Result {
         let mode = match mode {
             "up" => Shuffle::Up,
             "down" => Shuffle::Down,
@@ -220,7 +220,7 @@ impl<'a> Decoder<'a> {
         };
         let [to, sources @ ..] = exactly::<5>(operands)?;
         let writes = match to {
-            Operand::Pair(value, in_range) => [
+            PtxOperand::Pair(value, in_range) => [
                 self.scope.register(value, Type::B32)?[0],
                 self.scope.register(in_range, Type::Pred)?[0],
             ],
@@ -251,8 +251,8 @@ fn special_register(name: &str) -> Option<Op> {
 }
 
 pub(super) fn exactly<'o, 'a, const N: usize>(
-    operands: &'o [Operand<'a>],
-) -> Result<&'o [Operand<'a>; N]> {
+    operands: &'o [PtxOperand<'a>],
+) -> Result<&'o [PtxOperand<'a>; N]> {
     operands
         .try_into()
         .map_err(|_| error!(InvalidPtx, "expected {N} operands, found {}", operands.len()))

@@ -2,13 +2,13 @@
 
 use super::decode::{Decoder, exactly, unknown};
 use super::operand::Type::{B32, F16, F32, Pred, S32, S64, U16, U32, U64};
-use super::operand::{Operand, Type};
+use super::operand::{PtxOperand, Type};
 use crate::error::{Result, error, require};
 use crate::kernel::outcome::{EQUAL, GREATER, LESS, UNORDERED};
 use crate::kernel::{Arithmetic as A, Op};
 
 impl<'a> Decoder<'a> {
-    pub(super) fn arithmetic(&mut self, parts: &[&str], operands: &[Operand<'a>]) -> Result {
+    pub(super) fn arithmetic(&mut self, parts: &[&str], operands: &[PtxOperand<'a>]) -> Result {
         let (ty, name) = parts.split_last().ok_or_else(unknown)?;
         let ty = Type::named(ty).ok_or_else(unknown)?;
         let signed = ty == S32;
@@ -81,7 +81,7 @@ impl<'a> Decoder<'a> {
         op: Op,
         types: &[Type],
         constants: &[u32],
-        operands: &[Operand<'a>],
+        operands: &[PtxOperand<'a>],
     ) -> Result {
         let (expected, found) = (types.len(), operands.len());
         require!(found == expected, InvalidPtx, "expected {expected} operands, found {found}");
@@ -95,7 +95,7 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn select(&mut self, ty: Type, operands: &[Operand<'a>]) -> Result {
+    fn select(&mut self, ty: Type, operands: &[PtxOperand<'a>]) -> Result {
         let [to, if_true, if_false, condition] = exactly(operands)?;
         let to = self.scope.destination(to, ty)?;
         let (if_true, if_false) =

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::decode::Decoder;
-use super::operand::{Operand, Type};
+use super::operand::{PtxOperand, Type};
 use super::rows;
 use super::scope::Scope;
 use super::tokens::{Tokens, is_identifier};
@@ -140,13 +140,14 @@ fn statement<'a>(
         (None, first)
     };
     require!(opcode != "{", InvalidPtx, "nested blocks are not supported");
-    let operands = if tokens.peek() == ";" { Vec::new() } else { tokens.list(Operand::parse)? };
+    let operands =
+        if tokens.peek() == ";" { Vec::new() } else { tokens.list(PtxOperand::parse)? };
     tokens.expect(";")?;
 
     // A module's shared variable takes room only in the kernels that name it.
     for variable in module_shared {
         let is_named = operands.iter().any(|operand| {
-            matches!(operand, Operand::Name(name) | Operand::Address { base: name, .. } if *name == variable.name)
+            matches!(operand, PtxOperand::Name(name) | PtxOperand::Address { base: name, .. } if *name == variable.name)
         });
         if is_named && decoder.scope.require_unused(variable.name).is_ok() {
             declare_shared(variable, &mut decoder.scope)?;

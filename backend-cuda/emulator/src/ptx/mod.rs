@@ -20,7 +20,7 @@ mod tokens;
 
 use crate::error::{Error, Result, error, require};
 use crate::kernel::Kernel;
-use crate::settings::Settings;
+use crate::settings::EmulatorSettings;
 use tokens::Tokens;
 
 /// Each target, with the first version of PTX that has it.
@@ -35,7 +35,7 @@ const TARGETS: [(u32, (u32, u32)); 8] = [
     (120, (8, 7)),
 ];
 
-pub(crate) fn compile(text: &[u8], settings: &Settings) -> Result<Vec<Kernel>> {
+pub(crate) fn compile(text: &[u8], settings: &EmulatorSettings) -> Result<Vec<Kernel>> {
     if let Some(text) = &settings.jit_error {
         return Err(error!(InvalidPtx, "{text}"));
     }
@@ -47,7 +47,7 @@ fn at_line(line: u32, error: Error) -> Error {
     Error { detail: format!("line {line}; error: {}", error.detail), ..error }
 }
 
-fn module(tokens: &mut Tokens, settings: &Settings) -> Result<Vec<Kernel>> {
+fn module(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result<Vec<Kernel>> {
     header(tokens, settings)?;
     let mut shared = Vec::new();
     let mut kernels = Vec::<Kernel>::new();
@@ -71,7 +71,7 @@ fn module(tokens: &mut Tokens, settings: &Settings) -> Result<Vec<Kernel>> {
     Ok(kernels)
 }
 
-fn header(tokens: &mut Tokens, settings: &Settings) -> Result {
+fn header(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result {
     tokens.expect(".version")?;
     let text = tokens.next()?;
     let version = text

@@ -4,11 +4,11 @@ use super::tokens::Tokens;
 use crate::error::{Result, error};
 
 #[derive(Debug)]
-pub(super) enum Operand<'a> {
+pub(super) enum PtxOperand<'a> {
     Name(&'a str),
     Integer(i128),
     Float(u32),
-    Vector(Vec<Operand<'a>>),
+    Vector(Vec<PtxOperand<'a>>),
     Address {
         base: &'a str,
         offset: i32,
@@ -17,7 +17,7 @@ pub(super) enum Operand<'a> {
     Pair(&'a str, &'a str),
 }
 
-impl<'a> Operand<'a> {
+impl<'a> PtxOperand<'a> {
     pub(super) fn parse(tokens: &mut Tokens<'a>) -> Result<Self> {
         if tokens.take("{") {
             let elements = tokens.list(Self::scalar)?;

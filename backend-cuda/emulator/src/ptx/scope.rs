@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::operand::{Operand, Type};
+use super::operand::{PtxOperand, Type};
 use crate::error::{Result, error, require};
 use crate::kernel::Space;
 
@@ -88,26 +88,26 @@ impl<'a> Scope<'a> {
         Ok(rows)
     }
 
-    pub(super) fn destination(&mut self, operand: &Operand<'a>, ty: Type) -> Result<Halves> {
+    pub(super) fn destination(&mut self, operand: &PtxOperand<'a>, ty: Type) -> Result<Halves> {
         match operand {
-            Operand::Name(name) => self.register(name, ty),
+            PtxOperand::Name(name) => self.register(name, ty),
             _ => Err(error!(InvalidPtx, "expected a register, found {operand:?}")),
         }
     }
 
-    pub(super) fn source(&mut self, operand: &Operand<'a>, ty: Type) -> Result<Halves> {
+    pub(super) fn source(&mut self, operand: &PtxOperand<'a>, ty: Type) -> Result<Halves> {
         let fits = |value| (-(1 << (ty.bits() - 1))..1 << ty.bits()).contains(&value);
         let bits = match *operand {
-            Operand::Name(name) => return self.register(name, ty),
-            Operand::Float(bits) if ty.fits(Type::F32) => u64::from(bits),
-            Operand::Integer(value) if ty == Type::Pred => {
+            PtxOperand::Name(name) => return self.register(name, ty),
+            PtxOperand::Float(bits) if ty.fits(Type::F32) => u64::from(bits),
+            PtxOperand::Integer(value) if ty == Type::Pred => {
                 if value == 0 {
                     0
                 } else {
                     u64::MAX
                 }
             }
-            Operand::Integer(value) if !ty.is_float() && fits(value) => {
+            PtxOperand::Integer(value) if !ty.is_float() && fits(value) => {
                 value as u64 & (u64::MAX >> (64 - ty.bits()))
             }
             _ => return Err(error!(InvalidPtx, "{operand:?} does not fit {ty:?}")),

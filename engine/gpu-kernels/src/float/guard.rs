@@ -1,106 +1,139 @@
-//! Exact results from float instructions that flush subnormals or mishandle infinities and NaN.
+//! Guarded arithmetic: exact results from instructions that flush subnormals or mishandle infinities and NaN.
 //!
-//! A stretch of code runs on the native instructions while a [`Watch`] notes the extremes of their
-//! operands. If those leave any doubt, the stretch runs again in integer arithmetic.
+//! A region of code runs on the native instructions while a [`RangeTracker`] keeps the smallest and largest exponents
+//! of their operands. If those are outside the safe range, the region runs again in soft float.
 //!
-//! There is no doubt when no operand is subnormal or reaches 2^45, every nonzero addend is at least 2^-103, and the
-//! exponents of any nonzero left and right factor add to -80 or more. Then every addend and product is a
-//! multiple of 2^-126, and so is every result, which therefore is not subnormal. Nor can 2^31 such
-//! products overflow.
+//! The operands are in the safe range when:
+//!
+//! - none is subnormal, and all are below 2^45;
+//! - every nonzero addend is at least 2^-103;
+//! - the exponents of any nonzero left factor and any nonzero right factor add to -80 or more.
+//!
+//! A significand has 23 bits after the point, so every addend and product is then a multiple of 2^-126. So is every
+//! result, which therefore is not subnormal, and flushing changes nothing. Nor can a sum of 2^31 products overflow.
 
-use super::{F32, Mode, in_mode};
+use super::{F32, FloatMode, in_mode, in_soft_float};
 use crate::Arithmetic;
-use crate::lang::{self, Bool, U32, Var, Word, when, with};
+use crate::lang::{self, Bool, U32, Var, Word, if_then, with_recorder};
 
-const BIAS: u32 = 127;
+/// The limits of the safe range, as biased exponents.
+const EXPONENT_BIAS: u32 = 127;
+const MIN_FACTOR_EXPONENT_SUM: u32 = 2 * EXPONENT_BIAS - 80;
+const MIN_ADDEND_EXPONENT: u32 = EXPONENT_BIAS - 103;
+const EXPONENT_LIMIT: u32 = EXPONENT_BIAS + 45;
 
-/// The extremes of the operands so far, as their bits without the sign, shifted left by one.
-#[derive(Clone, Copy)]
-pub(crate) struct Watch {
-    /// One less than the least nonzero left factor, right factor and addend.
-    least: [Var<U32>; 3],
-    most: Var<U32>,
-}
-
-/// The part that an operand plays.
+/// The part that an operand plays in `left * right + addend`.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
-    Left,
-    Right,
+    LeftFactor,
+    RightFactor,
     Addend,
 }
 
-/// The exponents that a [`Watch`] saw, one to a byte, arranged so that less is worse.
+/// Registers that hold the extreme magnitudes of a thread's operands so far.
+///
+/// A magnitude is a float's bits shifted left by one, which drops the sign and puts the exponent in the top byte.
 #[derive(Clone, Copy)]
-pub(crate) struct Extremes(pub(crate) U32);
+pub(crate) struct RangeTracker {
+    /// For each [`Role`], the smallest nonzero magnitude, minus one.
+    smallest: [Var<U32>; 3],
+    largest: Var<U32>,
+}
 
-impl Watch {
+impl RangeTracker {
     pub(crate) fn new() -> Self {
-        Self { least: [(); 3].map(|()| Var::new(u32::MAX.into())), most: Var::new(U32::ZERO) }
+        let smallest = std::array::from_fn(|_| Var::new(u32::MAX.into()));
+        Self { smallest, largest: Var::new(U32::ZERO) }
     }
 
-    pub(crate) fn note(self, role: Role, x: F32) {
-        with(|r| r.watched_operations += 1);
-        // Zero wraps round to the largest word, so it is never the least.
-        let (doubled, least) = (x.bits() << 1, self.least[role as usize]);
-        least.set(least.get().min(doubled - 1));
-        self.most.set(self.most.get().max(doubled));
+    pub(crate) fn track(self, role: Role, operand: F32) {
+        with_recorder(|r| r.float.tracked_operands += 1);
+        let magnitude = operand.bits() << 1;
+        let smallest = self.smallest[role as usize];
+        // Subtracting one wraps zero round to the largest word, so that zeros are ignored.
+        smallest.set(smallest.get().min(magnitude - 1));
+        self.largest.set(self.largest.get().max(magnitude));
     }
 
-    pub(crate) fn extremes(self) -> Extremes {
-        let most = (self.most.get() >> 24) ^ 0xff;
-        Extremes(self.least.iter().fold(most, |word, least| (word << 8) | (least.get() >> 24)))
-    }
-}
-
-impl Extremes {
-    /// The extremes of two threads together.
-    pub(crate) fn merge(self, other: Self) -> Self {
-        let bytes = [0, 8, 16, 24].map(|shift| 0xff << shift);
-        let worse = bytes.map(|byte: u32| (self.0 & byte).min(other.0 & byte));
-        Self(worse[0] | worse[1] | worse[2] | worse[3])
-    }
-
-    pub(crate) fn leave_doubt(self) -> Bool {
-        let [addend, right, left, most] = [0, 8, 16, 24].map(|shift| (self.0 >> shift) & 0xff);
-        left.min(right).eq(0)
-            | (left + right).lt(2 * BIAS - 80)
-            | addend.lt(BIAS - 103)
-            | (most ^ 0xff).ge(BIAS + 45)
+    pub(crate) fn range(self) -> ExponentRange {
+        let mut packed = (self.largest.get() >> 24) ^ 0xff;
+        for smallest in self.smallest {
+            packed = (packed << 8) | (smallest.get() >> 24);
+        }
+        ExponentRange(packed)
     }
 }
 
-/// Whether native arithmetic on this target needs a [`Watch`].
-pub(crate) fn needs_watch() -> bool {
+/// The exponents that a [`RangeTracker`] saw, packed into one word so that threads can exchange them.
+///
+/// From the top byte down: the largest exponent, inverted, and then the smallest exponent of a left factor, a right
+/// factor and an addend. So in every byte, a smaller number is nearer to being unsafe.
+#[derive(Clone, Copy)]
+pub(crate) struct ExponentRange(U32);
+
+impl Word for ExponentRange {
+    fn bits(self) -> U32 {
+        self.0
+    }
+
+    fn from_bits(bits: U32) -> Self {
+        Self(bits)
+    }
+}
+
+impl ExponentRange {
+    /// The range that covers both: the minimum of each byte.
+    pub(crate) fn union(self, other: Self) -> Self {
+        let masks: [u32; 4] = [0xff, 0xff << 8, 0xff << 16, 0xff << 24];
+        let bytes = masks.map(|mask| (self.0 & mask).min(other.0 & mask));
+        Self(bytes[0] | bytes[1] | bytes[2] | bytes[3])
+    }
+
+    /// Whether an operand may have been outside the safe range, so that the native results cannot be trusted.
+    pub(crate) fn needs_fallback(self) -> Bool {
+        let [addend, right, left, inverted_largest] =
+            [0, 8, 16, 24].map(|shift| (self.0 >> shift) & 0xff);
+        let has_subnormal_factor = left.min(right).eq(0);
+        has_subnormal_factor
+            | (left + right).lt(MIN_FACTOR_EXPONENT_SUM)
+            | addend.lt(MIN_ADDEND_EXPONENT)
+            | (inverted_largest ^ 0xff).ge(EXPONENT_LIMIT)
+    }
+}
+
+/// Whether the target uses guarded arithmetic.
+pub(crate) fn is_guarded() -> bool {
     lang::target().arithmetic == Arithmetic::Guarded
 }
 
-/// Computes `body` exactly, with one check for all of its float operations.
+/// Computes `body` with one range check for all of its float operations, in place of one for each.
 ///
-/// `body` may be recorded twice. It must not store, wait, or change a variable from outside.
+/// Under guarded arithmetic `body` is recorded twice, natively and then as the soft-float fallback. So it must not
+/// store, have a barrier, or set a [`Var`] that was declared outside it. Under any other arithmetic, or inside a region
+/// that is already checked, this is just `body()`.
 pub(crate) fn exactly<T: Word>(body: impl Fn() -> T) -> T {
-    if !matches!(with(|r| r.mode), Mode::Unchecked) {
+    if !matches!(FloatMode::current(), FloatMode::GuardEach) {
         return body();
     }
-    let (watch, before) = (Watch::new(), with(|r| r.watched_operations));
-    let result = Var::new(in_mode(Mode::Watched(watch), &body));
-    if with(|r| r.watched_operations) > before {
-        when(watch.extremes().leave_doubt(), || result.set(in_integers(&body)));
+    let tracker = RangeTracker::new();
+    let tracked_before = with_recorder(|r| r.float.tracked_operands);
+    let result = Var::new(in_mode(FloatMode::Tracked(tracker), &body));
+    if with_recorder(|r| r.float.tracked_operands) > tracked_before {
+        if_then(tracker.range().needs_fallback(), || result.set(in_soft_float(&body)));
     }
     result.get()
 }
 
-pub(crate) fn in_integers<T>(body: impl FnOnce() -> T) -> T {
-    in_mode(Mode::Integer, body)
-}
-
-/// Records the steps of dot products, whose factors the caller watches.
+/// Records the accumulation of dot products with no range checks. The caller must track the factors and provide the
+/// fallback.
 ///
-/// Their bound allows any order, so in relaxed arithmetic they also go without fences.
-pub(crate) fn vouched<T>(body: impl FnOnce() -> T) -> T {
-    match with(|r| r.mode) {
-        _ if lang::target().arithmetic == Arithmetic::Relaxed => in_mode(Mode::Bare, body),
-        Mode::Unchecked | Mode::Watched(_) => in_mode(Mode::Fenced, body),
-        _ => body(),
+/// The error bound of a dot product allows any order of operations, so relaxed arithmetic also drops its fences here.
+pub(crate) fn with_caller_range_check<T>(body: impl FnOnce() -> T) -> T {
+    if lang::target().arithmetic == Arithmetic::Relaxed {
+        return in_mode(FloatMode::Unfenced, body);
+    }
+    match FloatMode::current() {
+        FloatMode::GuardEach | FloatMode::Tracked(_) => in_mode(FloatMode::Fenced, body),
+        FloatMode::Unfenced | FloatMode::Fenced | FloatMode::Soft => body(),
     }
 }

@@ -1,25 +1,30 @@
-//! The functions of rule 6, recorded into a shader from the programs that every backend shares.
+//! Rule 6 (functions) in a shader.
+//!
+//! The ops crate writes `exp`, `log` and the rest once, against its [`Machine`] trait. Evaluating such a function on a
+//! machine whose values are registers records the function's instructions.
 
 use isobit_ops::functions::{Function, Machine};
 
 use super::{F32, exactly};
 use crate::lang::{Bool, U32, Word};
 
-struct Recording;
+struct ShaderMachine;
 
 impl F32 {
+    /// `F(self)`, with one range check for the whole function.
     pub(crate) fn apply<F: Function>(self) -> Self {
-        exactly(|| F::eval(&Recording, self))
+        exactly(|| F::eval(&ShaderMachine, self))
     }
 }
 
+/// Adds the `&self` that no method uses, so that the methods below read as a table.
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty $body:block)*) => {$(
         fn $name(&self, $($argument: $ty),*) -> $result $body
     )*};
 }
 
-impl Machine for Recording {
+impl Machine for ShaderMachine {
     type Float = F32;
     type Int = U32;
     type Bool = Bool;
@@ -58,6 +63,6 @@ impl Machine for Recording {
 
         fn bits(x: F32) -> U32 { x.bits() }
         fn with_bits(bits: U32) -> F32 { F32::from_bits(bits) }
-        fn to_float(x: U32) -> F32 { F32::from_int(x.signed()) }
+        fn to_float(x: U32) -> F32 { F32::from_i32(x.signed()) }
     }
 }

@@ -1,117 +1,139 @@
-//! The IR that printers read.
+//! The IR that printers read: scalar instructions on virtual registers, with structured control flow.
 //!
-//! As in PTX, a register is a 32-bit word or a truth value, and each operation says how it reads its
-//! words. So a float that is only moved or selected never meets a float instruction, which might flush
-//! it. Kernels are written with the typed values of `lang`.
+//! As in PTX, a register holds an untyped 32-bit word or a predicate, and each opcode says how it reads its words. So a
+//! float that is only moved or selected never passes through a float instruction, which might flush a subnormal.
+//! Kernels do not build the IR directly: they record it with the typed values of `lang`.
 
 mod routine;
 
-pub use routine::{Function, Routine};
+pub use routine::{Routine, RoutineDefinition};
 
-/// The most words that a shader's parameters and tables may take.
+/// The most words that a shader's parameters and lookup tables may take together.
 pub const MAX_PARAMS: usize = 128;
 
-/// A kernel. It holds no sizes, which are parameters, so one compiled shader serves every shape.
+/// A compute shader. Sizes are parameters of the dispatch, so one compiled shader serves every shape.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shader {
-    /// A name for labels and files. Variants of a kernel share it.
+    /// A name for labels and files. The variants of a kernel have the same name.
     pub name: String,
-    /// The threads in a group. Groups and their threads are numbered along one axis.
-    pub threads: u32,
-    /// The parameters that [`Value::Param`] names.
+    /// The threads in a workgroup. Workgroups and the grid are both one-dimensional.
+    pub workgroup_size: u32,
+    /// The number of parameters that [`Scalar::Param`] can name.
     pub params: u32,
-    /// Whether [`Op::Table`] reads further words, up to [`MAX_PARAMS`].
+    /// Whether lookup tables follow the parameters, for [`Opcode::LoadParam`] to read.
     pub has_tables: bool,
-    /// The buffers, in the order of [`Place::Buffer`].
-    pub buffers: Vec<Memory>,
-    /// The arrays that a group shares, in the order of [`Place::Shared`].
-    pub shared: Vec<Memory>,
-    /// What each thread runs.
-    pub code: Code,
+    /// The buffers in global memory, indexed by [`ArrayId::Buffer`].
+    pub buffers: Vec<ArrayUsage>,
+    /// The arrays in shared memory, indexed by [`ArrayId::Shared`].
+    pub shared: Vec<ArrayUsage>,
+    /// The code that each thread runs.
+    pub body: Body,
 }
 
-/// Statements and their registers.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Code {
-    /// What each register holds.
-    pub registers: Vec<Kind>,
-    /// The statements, in order.
-    pub body: Vec<Statement>,
+impl Shader {
+    /// The words of parameters and tables that the shader may read.
+    pub fn param_words(&self) -> usize {
+        if self.has_tables { MAX_PARAMS } else { self.params as usize }
+    }
 }
 
-/// How a shader uses an array of words.
+/// The code of a shader or of a [`Routine`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Memory {
-    /// The length of a shared array. A buffer's is not known.
+pub struct Body {
+    /// The type of each register, indexed by [`Scalar::Register`].
+    pub registers: Vec<RegisterType>,
+    /// The outermost statements, in order.
+    pub statements: Vec<Statement>,
+}
+
+impl Body {
+    /// Calls `visit` on every statement, however deeply nested.
+    pub fn walk(&self, visit: &mut impl FnMut(&Statement)) {
+        fn walk(statements: &[Statement], visit: &mut impl FnMut(&Statement)) {
+            for statement in statements {
+                visit(statement);
+                if let Statement::If { body, .. } | Statement::For { body, .. } = statement {
+                    walk(body, visit);
+                }
+            }
+        }
+        walk(&self.statements, visit);
+    }
+}
+
+/// How a shader uses an array of words, which decides how a printer declares the array.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ArrayUsage {
+    /// The length of a shared array. A buffer's length is not known, and is given as 0.
     pub words: u32,
-    /// Whether it is stored to.
+    /// Whether the shader stores to the array.
     pub written: bool,
-    /// Whether any load takes four words at once.
-    pub has_quads: bool,
+    /// Whether the shader has a 128-bit vector load from the array.
+    pub has_vec4_loads: bool,
 }
 
-/// An array of words.
+/// The array of words that a load or a store accesses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
-    /// In device memory. It starts at a multiple of 16 bytes.
+pub enum ArrayId {
+    /// A buffer in global memory, aligned to 16 bytes.
     Buffer(usize),
-    /// In a group's memory. It starts with unknown contents.
+    /// An array in the workgroup's shared memory, which starts uninitialised.
     Shared(usize),
 }
 
 /// What a register holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum RegisterType {
     /// 32 bits: an f32, an i32 or a u32.
     Word,
-    /// A truth value.
+    /// A predicate.
     Bool,
 }
 
-/// An operand.
+/// A value that an instruction can read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Value {
-    /// A constant word.
+pub enum Scalar {
+    /// An immediate word.
     Word(u32),
-    /// A constant truth value.
+    /// An immediate predicate.
     Bool(bool),
     /// A register.
     Register(u32),
-    /// A parameter of the launch.
+    /// A parameter of the dispatch, or an argument of a [`Routine`].
     Param(u32),
-    /// The thread's number in its group.
-    Thread,
-    /// The group's number.
-    Group,
+    /// The thread's index in its workgroup.
+    ThreadId,
+    /// The workgroup's index in the grid.
+    WorkgroupId,
 }
 
-/// One step. A register is visible to the end of the block that defines it.
+/// An instruction or a block of them. A register is in scope until the end of the block that defines it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Statement {
-    /// Defines a register that never changes.
-    Let { to: u32, op: Op, args: Vec<Value> },
-    /// Defines a register that may be assigned to.
-    Declare { to: u32, value: Value },
-    /// Changes such a register.
-    Assign { to: u32, value: Value },
-    /// Loads one word or four. The index counts in units of that many.
-    Load { to: Vec<u32>, from: Place, index: Value },
-    /// Stores a word.
-    Store { to: Place, index: Value, value: Value },
-    /// Runs a block where the condition holds.
-    If { condition: Value, body: Vec<Statement> },
-    /// Runs a block with `counter` at `start`, `start + step` and so on, while it is below `end`.
-    For { counter: u32, start: Value, end: Value, step: Value, body: Vec<Statement> },
-    /// Waits for the whole group, and makes its shared stores visible.
+    /// Defines an immutable register.
+    Let { to: u32, op: Opcode, args: Vec<Scalar> },
+    /// Defines a mutable register.
+    Declare { to: u32, value: Scalar },
+    /// Assigns to a mutable register.
+    Assign { to: u32, value: Scalar },
+    /// Loads one word, or a vector of four. The index counts words or vectors accordingly.
+    Load { to: Vec<u32>, from: ArrayId, index: Scalar },
+    /// Stores one word.
+    Store { to: ArrayId, index: Scalar, value: Scalar },
+    /// Runs `body` in the threads where `condition` holds.
+    If { condition: Scalar, body: Vec<Statement> },
+    /// `for (counter = start; counter < end; counter += step)`, the only kind of loop.
+    For { counter: u32, start: Scalar, end: Scalar, step: Scalar, body: Vec<Statement> },
+    /// Waits for every thread of the workgroup, and makes their stores to shared memory visible.
     Barrier,
 }
 
-/// An operation. Integers are unsigned unless the name says otherwise, and wrap.
+/// An operation on registers. Integers wrap, and are unsigned unless the name says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
-pub enum Op {
-    /// A register's present value.
+pub enum Opcode {
+    /// The current value of a mutable register.
     Copy,
     Add,
     Sub,
@@ -125,7 +147,7 @@ pub enum Op {
     And,
     Or,
     Xor,
-    /// Shift counts are below 32.
+    /// The count of every shift is below 32.
     ShiftLeft,
     ShiftRight,
     ShiftRightSigned,
@@ -133,30 +155,32 @@ pub enum Op {
     Equal,
     Less,
     LessSigned,
-    Both,
-    Either,
+    LogicalAnd,
+    LogicalOr,
     Not,
-    /// Of a condition and two words, the first word if it holds.
+    /// `args[0] ? args[1] : args[2]`.
     Select,
-    /// The parameter with this computed number.
-    Table,
-    /// The device's own float instruction. If it is `fenced`, the printer must hide the operands'
-    /// origin from the driver's compiler, so that nothing is folded, contracted or reassociated.
+    /// The word of the dispatch's parameters at a computed index. Lookup tables are read this way.
+    LoadParam,
+    /// A native float instruction. If it is `fenced`, the printer must hide where the operands came from, so that the
+    /// driver's compiler cannot fold, contract or reassociate the instruction.
     Float {
         op: FloatOp,
         fenced: bool,
     },
-    /// The f32 for the f16 in the low half of a word. Only under [`Arithmetic::Ieee`].
+    /// Converts the f16 in the low half of a word to f32. Used only with [`Arithmetic::Ieee`].
     ///
     /// [`Arithmetic::Ieee`]: crate::Arithmetic::Ieee
-    WidenHalf,
-    /// A word from the thread whose number differs by this XOR, below 32. Only on a target with shuffles.
-    Shuffle,
-    /// A call. Never under [`Arithmetic::Ieee`](crate::Arithmetic::Ieee), which inlines them.
+    F16ToF32,
+    /// A butterfly warp shuffle: `args[0]` as lane `lane ^ args[1]` has it. Used only with [`Target::warp_shuffles`].
+    ///
+    /// [`Target::warp_shuffles`]: crate::Target::warp_shuffles
+    ShuffleXor,
+    /// A call of a soft-float routine. [`Arithmetic::Ieee`](crate::Arithmetic::Ieee) inlines routines instead.
     Call(Routine),
 }
 
-/// An operation of rule 1.
+/// A float operation of rule 1 (arithmetic).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum FloatOp {
@@ -167,53 +191,36 @@ pub enum FloatOp {
     Sqrt,
 }
 
-impl Op {
-    /// The result for constant operands, if it is known. Truth values are 0 and 1.
-    pub(crate) fn fold(self, args: &[u32]) -> Option<u32> {
-        let (a, b) = (args[0], args.get(1).copied().unwrap_or(0));
+impl Opcode {
+    /// The result for constant operands, if the host can compute it. Predicates are 0 and 1, and a unary operation
+    /// ignores `b`.
+    pub(crate) fn constant_fold(self, a: u32, b: u32) -> Option<u32> {
         Some(match self {
-            Op::Copy => a,
-            Op::Add => a.wrapping_add(b),
-            Op::Sub => a.wrapping_sub(b),
-            Op::Mul => a.wrapping_mul(b),
-            Op::MulHigh => ((u64::from(a) * u64::from(b)) >> 32) as u32,
-            Op::Div => a.checked_div(b)?,
-            Op::Min => a.min(b),
-            Op::Max => a.max(b),
-            Op::And | Op::Both => a & b,
-            Op::Or | Op::Either => a | b,
-            Op::Xor => a ^ b,
-            Op::ShiftLeft => a << b,
-            Op::ShiftRight => a >> b,
-            Op::ShiftRightSigned => (a as i32 >> b) as u32,
-            Op::LeadingZeros => a.leading_zeros(),
-            Op::Equal => (a == b).into(),
-            Op::Less => (a < b).into(),
-            Op::LessSigned => ((a as i32) < b as i32).into(),
-            Op::Not => a ^ 1,
-            _ => return None,
+            Self::Copy => a,
+            Self::Add => a.wrapping_add(b),
+            Self::Sub => a.wrapping_sub(b),
+            Self::Mul => a.wrapping_mul(b),
+            Self::MulHigh => ((u64::from(a) * u64::from(b)) >> 32) as u32,
+            Self::Div => a.checked_div(b)?,
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+            Self::And | Self::LogicalAnd => a & b,
+            Self::Or | Self::LogicalOr => a | b,
+            Self::Xor => a ^ b,
+            Self::ShiftLeft => a << b,
+            Self::ShiftRight => a >> b,
+            Self::ShiftRightSigned => (a as i32 >> b) as u32,
+            Self::LeadingZeros => a.leading_zeros(),
+            Self::Equal => (a == b).into(),
+            Self::Less => (a < b).into(),
+            Self::LessSigned => ((a as i32) < b as i32).into(),
+            Self::Not => a ^ 1,
+            Self::Select
+            | Self::LoadParam
+            | Self::Float { .. }
+            | Self::F16ToF32
+            | Self::ShuffleXor
+            | Self::Call(_) => return None,
         })
-    }
-}
-
-impl Shader {
-    /// The words of parameters that it may read.
-    pub fn param_words(&self) -> usize {
-        if self.has_tables { MAX_PARAMS } else { self.params as usize }
-    }
-}
-
-impl Code {
-    /// Calls `visit` on every statement, however deeply nested.
-    pub fn walk(&self, visit: &mut impl FnMut(&Statement)) {
-        fn walk(body: &[Statement], visit: &mut impl FnMut(&Statement)) {
-            for statement in body {
-                visit(statement);
-                if let Statement::If { body, .. } | Statement::For { body, .. } = statement {
-                    walk(body, visit);
-                }
-            }
-        }
-        walk(&self.body, visit);
     }
 }

@@ -1,10 +1,10 @@
-//! Long integer programs that shaders call, so that their text stays short.
+//! The soft-float library. A shader calls these routines, since inlining them would make its text very long.
 
-use super::{Code, Value};
+use super::{Body, Scalar};
 use crate::float::{convert, soft};
 use crate::lang::{self, U32};
 
-/// A program from the bits of one to three values to the bits of another. It calls no other.
+/// A function from one to three words to a word, in integer instructions. No routine calls another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[allow(missing_docs)]
 pub enum Routine {
@@ -13,55 +13,55 @@ pub enum Routine {
     Fma,
     Div,
     Sqrt,
-    IntToFloat,
-    WidenHalf,
+    I32ToF32,
+    F16ToF32,
 }
 
-/// The code of a [`Routine`]. Its arguments are [`Value::Param`].
+/// What a printer needs to define a [`Routine`].
 #[derive(Debug)]
-pub struct Function {
-    /// The number of arguments.
+pub struct RoutineDefinition {
+    /// The number of arguments, which the body reads as [`Scalar::Param`].
     pub arguments: u32,
-    /// Statements with no branch and no memory access.
-    pub code: Code,
-    /// What it returns.
-    pub result: Value,
+    /// Straight-line code, with no memory access.
+    pub body: Body,
+    /// The return value.
+    pub result: Scalar,
 }
 
 impl Routine {
-    /// An identifier.
+    /// The routine's identifier in a shader.
     pub fn name(self) -> &'static str {
-        self.signature().0
-    }
-
-    /// Its code.
-    pub fn function(self) -> Function {
-        let arguments = self.signature().1;
-        let (code, result) = lang::function(arguments, |x| self.inline(x));
-        Function { arguments, code, result }
-    }
-
-    fn signature(self) -> (&'static str, u32) {
         match self {
-            Self::Add => ("exact_add", 2),
-            Self::Mul => ("exact_mul", 2),
-            Self::Fma => ("exact_fma", 3),
-            Self::Div => ("exact_div", 2),
-            Self::Sqrt => ("exact_sqrt", 1),
-            Self::IntToFloat => ("int_to_float", 1),
-            Self::WidenHalf => ("widen_half", 1),
+            Self::Add => "exact_add",
+            Self::Mul => "exact_mul",
+            Self::Fma => "exact_fma",
+            Self::Div => "exact_div",
+            Self::Sqrt => "exact_sqrt",
+            Self::I32ToF32 => "int_to_float",
+            Self::F16ToF32 => "widen_half",
         }
     }
 
-    pub(crate) fn inline(self, x: &[U32]) -> U32 {
+    /// Records the routine as a function of its own.
+    pub fn definition(self) -> RoutineDefinition {
+        let arguments = match self {
+            Self::Sqrt | Self::I32ToF32 | Self::F16ToF32 => 1,
+            Self::Add | Self::Mul | Self::Div => 2,
+            Self::Fma => 3,
+        };
+        lang::record_routine(arguments, |args| self.inline(args))
+    }
+
+    /// Records the routine's instructions into the current shader.
+    pub(crate) fn inline(self, args: &[U32]) -> U32 {
         match self {
-            Self::Add => soft::add(x[0], x[1]),
-            Self::Mul => soft::mul(x[0], x[1]),
-            Self::Fma => soft::fma(x[0], x[1], x[2]),
-            Self::Div => soft::div(x[0], x[1]),
-            Self::Sqrt => soft::sqrt(x[0]),
-            Self::IntToFloat => convert::int_to_float(x[0]),
-            Self::WidenHalf => convert::widen_half(x[0]),
+            Self::Add => soft::add(args[0], args[1]),
+            Self::Mul => soft::mul(args[0], args[1]),
+            Self::Fma => soft::fma(args[0], args[1], args[2]),
+            Self::Div => soft::div(args[0], args[1]),
+            Self::Sqrt => soft::sqrt(args[0]),
+            Self::I32ToF32 => convert::i32_to_f32(args[0]),
+            Self::F16ToF32 => convert::f16_to_f32(args[0]),
         }
     }
 }

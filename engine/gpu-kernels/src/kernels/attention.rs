@@ -1,97 +1,224 @@
-//! Rule 5, fused. A group has one query, and its scores never leave shared memory.
+//! Rule 5 (attention), fused into one dispatch: `softmax(q · Kᵀ * scale) · V`, with no scores in global memory.
 //!
-//! Keys come in blocks of 1024, which are those of rule 4 and hold whole chunks of rule 3. One sweep finds
-//! the true maximum. A second turns scores into weights, sums them, and mixes the values. With one block
-//! the scores are still there, and with more they are computed again.
+//! A workgroup has one query of one head, and up to 256 columns of its output. It walks the visible keys twice, in
+//! tiles of 1024 whose scores are kept in shared memory:
+//!
+//! 1. Threads take one key each, compute its score, and keep a running maximum. The workgroup then reduces the maxima.
+//! 2. For each tile, threads turn scores into weights, `exp(score - max)`. The first warp adds the weights to the
+//!    softmax's denominator, and the whole workgroup adds `weights · V` to the output, with split-K over the keys.
+//!
+//! The output is divided by the denominator at the end. With one tile, the second pass finds the scores still in shared
+//! memory. With more, it computes them again.
+//!
+//! FlashAttention's online softmax would save the first pass, but its rescaling makes the bits depend on the tile size,
+//! and the contract subtracts the true maximum. A tile of 1024 is one block of rule 4 (sum) and eight whole chunks of
+//! rule 3 (dot product), so tiling changes neither order. Queries do not share loads of K or V.
 
 use isobit_core::{Error, Result};
 use isobit_ops::functions::CutExp;
 use isobit_ops::shape::AttentionShape;
 
-use super::dot::{Split, Terms};
-use super::group::{BLOCK, LANES, TWO_LEVELS, Team, team_size};
+use super::dot::{DotProduct, SplitK};
+use super::segment::{MAX_TWO_LEVEL_SUM, SUM_BLOCK_LEN, Segment, WARP_SIZE, segment_size};
 use crate::float::{F32, exactly};
-use crate::job::Draft;
-use crate::lang::{Array, Shared, U32, Var, Word, barrier, group, param, repeat, thread, when};
+use crate::job::JobBuilder;
+use crate::lang::{
+    GlobalArray, SharedArray, U32, Var, Word, barrier, for_range, if_then, param, thread_id,
+    workgroup_id, workgroup_size,
+};
 
-pub(super) fn attention(draft: &mut Draft<'_>) -> Result<()> {
-    let s = AttentionShape::of(draft.call)?;
-    if s.keys > TWO_LEVELS {
-        return Err(Error::unsupported(format!("it takes at most {TWO_LEVELS} keys")));
+/// The keys whose scores are in shared memory at one time.
+const KEY_TILE: u32 = SUM_BLOCK_LEN;
+const MAX_WORKGROUP_SIZE: u32 = 256;
+
+pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
+    let shape = AttentionShape::of(job.call)?;
+    if shape.keys > MAX_TWO_LEVEL_SUM {
+        return Err(Error::unsupported(format!("it takes at most {MAX_TWO_LEVEL_SUM} keys")));
     }
-    let ([q, k, v, visible], out) = ([0, 1, 2, 3].map(|input| draft.input(input)), draft.output(0));
-    let threads = if s.keys.max(s.value_size) <= 32 { LANES } else { 256 };
-    let columns = s.value_size.next_power_of_two().min(threads as usize);
-    let parts = s.value_size.div_ceil(columns);
-    draft.pass("attention", (out.len / s.value_size * parts, threads), || {
-        let (row, part) = group().div_rem(param(parts));
-        let (head, query) = row.div_rem(param(s.queries));
-        let entry = head.div_rem(param(s.heads)).0 * param(s.queries) + query;
-        let first_key = head.div_rem(param(s.group())).0 * param(s.keys);
-        let keys = visible.word(entry).min(param(s.keys));
-        let in_block = |start: U32| (keys - start).min(keys.min(BLOCK));
-        let score = |key: U32| score(&s, [(q, row), (k, first_key + key)]);
+    let [q, k, v, visible_keys] = [0, 1, 2, 3].map(|index| job.input(index));
+    let out = job.output(0);
 
-        let (scores, highest) = (Shared::new(BLOCK), Var::new(U32::ZERO));
-        repeat(0, keys, BLOCK, |start| {
-            repeat(thread(), in_block(start), threads, |key| {
-                let score = score(start + key);
-                scores.set(key, score);
-                highest.set(highest.get().max(score.rank()));
-            });
-        });
-        let max = Team::new(team_size(s.keys, threads)).combine(highest.get(), U32::max);
-        let max = F32::from_rank(max);
+    let value_dim = shape.value_size;
+    let fits_one_warp = shape.keys.max(value_dim) <= WARP_SIZE as usize;
+    let threads = if fits_one_warp { WARP_SIZE } else { MAX_WORKGROUP_SIZE };
+    // A value that is wider than the workgroup is cut into slices of columns, each with a workgroup of its own.
+    let slice_width = value_dim.next_power_of_two().min(threads as usize);
+    let slices = value_dim.div_ceil(slice_width);
+    let query_rows = out.len / value_dim;
 
-        let (lanes, split, width) =
-            (Team::new(team_size(s.keys, LANES)), Split::new(columns), param(s.value_size));
-        let column = part * param(columns) + split.column;
-        let first_value = first_key * width + column;
-        let (mixed, block_sums) = (Var::new(F32::ZERO), Var::new(F32::ZERO));
-        repeat(0, keys, BLOCK, |start| {
-            let count = in_block(start);
-            repeat(thread(), count, threads, |key| {
-                when(keys.gt(BLOCK), || scores.set(key, score(start + key)));
-                scores.set(key, exactly(|| (scores.get(key) - max).apply::<CutExp>()));
-            });
-            barrier();
-            let sum = lanes.block_sum(lanes.number.eq(0).pick(count, 0), |key| scores.get(key));
-            let block = start.div_rem(BLOCK).0;
-            when(lanes.member.eq(block.div_rem(LANES).1), || {
-                block_sums.set(block_sums.get() + sum)
-            });
-            let fetch = |key| vec![(scores.get(key), v.float(first_value + (start + key) * width))];
-            split.add_chunks(
-                mixed,
-                &Terms { steps: count, per_step: 1, fetch: &fetch },
-                column.lt(width),
-            );
+    job.dispatch("attention", query_rows * slices, threads, || {
+        let (query_row, slice) = workgroup_id().div_rem(param(slices));
+        let query = Query::new(&shape, q, k, visible_keys, query_row);
+        let scores = SharedArray::new(KEY_TILE);
+
+        // First pass: the maximum score.
+        let max_score = query.max_score(scores);
+
+        // Second pass: the softmax's denominator, and the weighted sum of the values.
+        let warp = Segment::new(segment_size(shape.keys, WARP_SIZE));
+        let split_k = SplitK::new(slice_width);
+        let value_dim = param(value_dim);
+        let column = slice * param(slice_width) + split_k.output;
+        let column_start = query.first_kv_row * value_dim + column;
+        let weighted_sum = Var::new(F32::ZERO);
+        let denominator = Denominator::new(warp);
+        for_range(0, query.visible_keys, KEY_TILE, |tile_start| {
+            let tile_len = query.tile_len(tile_start);
+            let weights = query.exponentiate_tile(scores, tile_start, tile_len, max_score);
+            denominator.add_tile(weights, tile_start, tile_len);
+
+            let load_weight_and_value = |key| {
+                let weight = weights.load(key);
+                let value = v.load_f32(column_start + (tile_start + key) * value_dim);
+                vec![(weight, value)]
+            };
+            let dot = DotProduct { iterations: tile_len, unroll: 1, load: &load_weight_and_value };
+            // This ends with a barrier, after which the next tile may overwrite the weights.
+            split_k.accumulate(weighted_sum, &dot, column.lt(value_dim));
         });
 
-        let (own, denominator) = (lanes.combine(block_sums.get(), |a, b| a + b), Shared::new(1));
-        when(thread().eq(0), || denominator.set(0, own));
-        barrier();
-        when(split.row.eq(0) & column.lt(width), || {
-            let result = keys.eq(0).select(F32::ZERO, mixed.get() / denominator.get(0));
-            out.set_word(row * width + column, result);
+        // Normalise. A query that sees no key gives +0.
+        let denominator = denominator.broadcast();
+        if_then(split_k.is_leader() & column.lt(value_dim), || {
+            let sees_no_key = query.visible_keys.eq(0);
+            let normalised = weighted_sum.get() / denominator.load(0);
+            let result = sees_no_key.select(F32::ZERO, normalised);
+            out.store(query_row * value_dim + column, result);
         });
     })
 }
 
-/// The score for a row of the queries and a row of the keys.
-fn score(s: &AttentionShape, rows: [(Array, U32); 2]) -> F32 {
-    let per_step = if s.size.is_multiple_of(4) { 4 } else { 1 };
-    let (steps, scale) = (param(s.size / per_step as usize), F32::param(s.scale));
-    let fetch = |step: U32| {
-        let [q, k] = rows.map(|(array, row)| {
-            let index = row * steps + step;
-            if per_step == 4 {
-                array.quad(index).map(F32::from_bits).into()
+/// A workgroup's query, and the keys that it attends to.
+struct Query<'a> {
+    shape: &'a AttentionShape,
+    /// `[batch × heads × queries, head_dim]`.
+    q: GlobalArray,
+    /// `[batch × kv_heads × keys, head_dim]`.
+    k: GlobalArray,
+    /// The query's row in `q` and in the output.
+    row: U32,
+    /// The first row of the query's KV head, in K and in V.
+    first_kv_row: U32,
+    /// The query attends to this many keys from the first. Causal masks and padding both come down to this length.
+    visible_keys: U32,
+}
+
+impl<'a> Query<'a> {
+    /// `visible_keys` is `[batch, queries]`, since all heads have the same mask.
+    fn new(
+        shape: &'a AttentionShape,
+        q: GlobalArray,
+        k: GlobalArray,
+        visible_keys: GlobalArray,
+        row: U32,
+    ) -> Self {
+        // `head` and `kv_head` count across the whole batch.
+        let (head, position) = row.div_rem(param(shape.queries));
+        let (batch, _) = head.div_rem(param(shape.heads));
+        let mask_index = batch * param(shape.queries) + position;
+        // Grouped-query attention: consecutive query heads share a KV head.
+        let (kv_head, _) = head.div_rem(param(shape.group()));
+        let first_kv_row = kv_head * param(shape.keys);
+        let visible_keys = visible_keys.load(mask_index).min(param(shape.keys));
+        Self { shape, q, k, row, first_kv_row, visible_keys }
+    }
+
+    /// The visible keys in the tile that starts at key `tile_start`.
+    fn tile_len(&self, tile_start: U32) -> U32 {
+        (self.visible_keys - tile_start).min(self.visible_keys.min(KEY_TILE))
+    }
+
+    /// `dot(q, k[key]) * scale`, in the current thread. Loads are 128 bits wide if `head_dim` allows.
+    fn score(&self, key: U32) -> F32 {
+        let key_row = self.first_kv_row + key;
+        let head_dim = self.shape.size;
+        let vector_width = if head_dim.is_multiple_of(4) { 4 } else { 1 };
+        let vectors_per_row = param(head_dim / vector_width as usize);
+        let scale = F32::param(self.shape.scale);
+
+        let load_vector = |matrix: GlobalArray, row: U32, i: U32| -> Vec<F32> {
+            let index = row * vectors_per_row + i;
+            if vector_width == 4 {
+                matrix.load_vec4(index).map(F32::from_bits).into()
             } else {
-                vec![array.float(index)]
+                vec![matrix.load_f32(index)]
             }
+        };
+        let load = |i| {
+            let q = load_vector(self.q, self.row, i);
+            let k = load_vector(self.k, key_row, i);
+            q.into_iter().zip(k).collect()
+        };
+        let dot = DotProduct { iterations: vectors_per_row, unroll: vector_width, load: &load };
+        exactly(|| dot.compute() * scale)
+    }
+
+    /// The first pass. Gives every thread the largest score, and leaves the last tile's scores in `scores`.
+    fn max_score(&self, scores: SharedArray<F32>) -> F32 {
+        // Scores are compared as integer sort keys, so that a NaN wins on every device.
+        let thread_max = Var::new(U32::ZERO);
+        for_range(0, self.visible_keys, KEY_TILE, |tile_start| {
+            for_range(thread_id(), self.tile_len(tile_start), workgroup_size(), |key| {
+                let score = self.score(tile_start + key);
+                scores.store(key, score);
+                thread_max.set(thread_max.get().max(score.sort_key()));
+            });
         });
-        q.into_iter().zip(k).collect()
-    };
-    exactly(|| Terms { steps, per_step, fetch: &fetch }.total() * scale)
+        // With fewer keys than threads, only the first segment has any scores, and only its threads use the result.
+        let segment = Segment::new(segment_size(self.shape.keys, workgroup_size()));
+        F32::from_sort_key(segment.all_reduce(thread_max.get(), U32::max))
+    }
+
+    /// Overwrites `scores` with a tile's unnormalised softmax weights, and gives the array back for any thread to read.
+    fn exponentiate_tile(
+        &self,
+        scores: SharedArray<F32>,
+        tile_start: U32,
+        tile_len: U32,
+        max_score: F32,
+    ) -> SharedArray<F32> {
+        // A thread has the same keys as in the first pass, so it reads only scores that it stored itself.
+        for_range(thread_id(), tile_len, workgroup_size(), |key| {
+            let has_several_tiles = self.visible_keys.gt(KEY_TILE);
+            if_then(has_several_tiles, || scores.store(key, self.score(tile_start + key)));
+            let weight = exactly(|| (scores.load(key) - max_score).apply::<CutExp>());
+            scores.store(key, weight);
+        });
+        barrier();
+        scores
+    }
+}
+
+/// The softmax's denominator: the sum of all the weights by rule 4 (sum), which the first warp computes.
+///
+/// A tile is one block of that rule. The rule's second level sums the blocks' sums, so lane `t % 32` accumulates the
+/// sum of tile `t`, and a last butterfly adds the lanes.
+struct Denominator {
+    warp: Segment,
+    lane_sum: Var<F32>,
+}
+
+impl Denominator {
+    fn new(warp: Segment) -> Self {
+        Self { warp, lane_sum: Var::new(F32::ZERO) }
+    }
+
+    fn add_tile(&self, weights: SharedArray<F32>, tile_start: U32, tile_len: U32) {
+        // The other warps sum nothing, but must reach the reduction's barriers.
+        let count = self.warp.index.eq(0).select_u32(tile_len, 0);
+        let tile_sum = self.warp.block_sum(count, |key| weights.load(key));
+        let (tile, _) = tile_start.div_rem(KEY_TILE);
+        let (_, lane) = tile.div_rem(WARP_SIZE);
+        if_then(self.warp.lane.eq(lane), || self.lane_sum.set(self.lane_sum.get() + tile_sum));
+    }
+
+    /// Finishes the sum, and gives it to the whole workgroup as element 0 of a shared array.
+    fn broadcast(self) -> SharedArray<F32> {
+        let total = self.warp.all_reduce(self.lane_sum.get(), |a, b| a + b);
+        let shared = SharedArray::new(1);
+        if_then(thread_id().eq(0), || shared.store(0, total));
+        barrier();
+        shared
+    }
 }

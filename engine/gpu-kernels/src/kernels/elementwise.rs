@@ -1,155 +1,146 @@
-//! Ops with one thread for each element, and chains of them, whose values stay in registers.
+//! Elementwise ops with broadcasting, and fused chains of them, whose intermediate values stay in registers.
 
 use std::collections::HashMap;
 
-use isobit_core::DType::{BF16, F16, I32};
-use isobit_core::{Call, DType, Error, Graph, Result, Source};
+use isobit_core::{Call, DType, Error, Graph, Result, Source, Storage};
 use isobit_ops::chain;
-use isobit_ops::functions as f;
-use isobit_ops::host::{PHILOX_FACTORS, PHILOX_KEY_STEPS};
+use isobit_ops::functions::{self, Function};
 use isobit_ops::shape::IndexMap;
 
-use super::fill::{fill, offset};
-use super::reduce::{from_rank, mirrored, rank};
+use super::per_element::{fill, strided_offset};
+use super::sort_key::{from_sort_key, reverse_order, to_sort_key};
 use crate::float::{F32, convert, exactly};
-use crate::job::Draft;
-use crate::lang::{U32, Word, param};
+use crate::job::JobBuilder;
+use crate::lang::{U32, Word};
 
-/// From the bits of the input elements to those of the output's. A bool is 0 or 1.
+/// Records one output element, from the bits of the input elements to its own bits. A bool is 0 or 1.
 type Formula = Box<dyn Fn(&[U32]) -> U32>;
 
-pub(super) fn map(draft: &mut Draft<'_>) -> Result<()> {
-    let call = draft.call;
-    let formula =
-        if call.op().name() == "chain" { chained(chain::graph(call)?)? } else { formula(call)? };
-    let inputs: Vec<_> = (0..call.inputs().len()).map(|input| draft.input(input)).collect();
-    fill(draft, call.op().name(), draft.output(0), |i| {
-        let maps = call
-            .inputs()
-            .iter()
-            .map(|ty| IndexMap::broadcast(ty.shape(), call.outputs()[0].shape()));
-        let index = |map| if inputs.len() == 1 { i } else { offset(&map, i) };
-        let x: Vec<_> =
-            inputs.iter().zip(maps).map(|(input, map)| input.element(index(map))).collect();
-        exactly(|| formula(&x))
+pub(super) fn elementwise(job: &mut JobBuilder<'_>) -> Result<()> {
+    let call = job.call;
+    let formula = match call.op().name() {
+        "chain" => chain_formula(chain::graph(call)?)?,
+        _ => op_formula(call)?,
+    };
+    let inputs: Vec<_> = (0..call.inputs().len()).map(|index| job.input(index)).collect();
+    let output_shape = call.outputs()[0].shape();
+    fill(job, call.op().name(), job.output(0), |i| {
+        let mut elements = Vec::new();
+        for (input, ty) in inputs.iter().zip(call.inputs()) {
+            // A lone input has the output's shape.
+            let index = if inputs.len() == 1 {
+                i
+            } else {
+                strided_offset(&IndexMap::broadcast(ty.shape(), output_shape), i)
+            };
+            elements.push(input.load_element(index));
+        }
+        exactly(|| formula(&elements))
     })
 }
 
-fn chained(graph: Graph) -> Result<Formula> {
+/// Composes the formulas of a chain's ops. The graph's first values are the chain's inputs.
+fn chain_formula(graph: Graph) -> Result<Formula> {
     if graph.values().any(|value| matches!(graph.source(value), Ok(Source::Constant(_)))) {
         return Err(Error::unsupported("a link needs constants"));
     }
-    let links =
-        graph.nodes().iter().map(|node| formula(node.call())).collect::<Result<Vec<_>>>()?;
-    Ok(Box::new(move |x| {
-        let mut known: HashMap<_, _> = graph.values().zip(x.iter().copied()).collect();
-        for (node, link) in graph.nodes().iter().zip(&links) {
-            let operands: Vec<_> = node.inputs().iter().map(|input| known[input]).collect();
-            known.insert(node.outputs()[0], link(&operands));
+    let formulas: Vec<_> =
+        graph.nodes().iter().map(|node| op_formula(node.call())).collect::<Result<_>>()?;
+    Ok(Box::new(move |inputs| {
+        let mut registers: HashMap<_, _> = graph.values().zip(inputs.iter().copied()).collect();
+        for (node, formula) in graph.nodes().iter().zip(&formulas) {
+            let operands: Vec<_> = node.inputs().iter().map(|input| registers[input]).collect();
+            registers.insert(node.outputs()[0], formula(&operands));
         }
-        known[&graph.outputs()[0].1]
+        let (_, output) = &graph.outputs()[0];
+        registers[output]
     }))
 }
 
-fn formula(call: &Call) -> Result<Formula> {
-    fn words(formula: impl Fn(&[U32]) -> U32 + 'static) -> Formula {
-        Box::new(formula)
-    }
-    fn floats<T: Word>(formula: impl Fn(&[F32]) -> T + 'static) -> Formula {
-        words(move |x| formula(&x.iter().copied().map(F32::from_bits).collect::<Vec<_>>()).bits())
-    }
-    fn function<F: f::Function>() -> Formula {
-        floats(|x| x[0].apply::<F>())
-    }
-    let (from, to) = (call.inputs()[0].dtype(), call.outputs()[0].dtype());
-    let larger = move |a, b| from_rank(from, rank(from, a).max(rank(from, b)));
-    Ok(match (call.op().name(), from) {
-        ("add", I32) => words(|x| x[0] + x[1]),
-        ("sub", I32) => words(|x| x[0] - x[1]),
-        ("mul", I32) => words(|x| x[0] * x[1]),
-        ("neg", I32) => words(|x| -x[0]),
-        ("abs", I32) => words(|x| x[0].signed().abs()),
-        ("equal", I32) => words(|x| x[0].eq(x[1]).count()),
-        ("less", I32) => words(|x| x[0].signed().lt(x[1].signed()).count()),
-        ("less_equal", I32) => words(|x| (!x[1].signed().lt(x[0].signed())).count()),
-        ("add", _) => floats(|x| x[0] + x[1]),
-        ("sub", _) => floats(|x| x[0] - x[1]),
-        ("mul", _) => floats(|x| x[0] * x[1]),
-        ("div", _) => floats(|x| x[0] / x[1]),
-        ("fma", _) => floats(|x| x[0].fma(x[1], x[2])),
-        ("sqrt", _) => floats(|x| x[0].sqrt()),
-        ("neg", _) => floats(|x| -x[0]),
-        ("abs", _) => floats(|x| x[0].abs()),
-        ("equal", _) => floats(|x| x[0].eq(x[1]).count()),
-        ("less", _) => floats(|x| x[0].lt(x[1]).count()),
-        ("less_equal", _) => floats(|x| x[0].le(x[1]).count()),
-        ("maximum", _) => words(move |x| larger(x[0], x[1])),
-        ("minimum", _) => {
-            words(move |x| mirrored(from, larger(mirrored(from, x[0]), mirrored(from, x[1]))))
-        }
-        ("select", _) => words(|x| x[0].eq(1).select(x[1], x[2])),
-        ("bitwise_and", _) => words(|x| x[0] & x[1]),
-        ("bitwise_or", _) => words(|x| x[0] | x[1]),
-        ("bitwise_xor", _) => words(|x| x[0] ^ x[1]),
-        ("shift_left", _) => words(|x| x[0] << x[1]),
-        ("shift_right", _) => words(|x| (x[0].signed() >> x[1]).bits()),
-        ("shift_right_logical", _) => words(|x| x[0] >> x[1]),
-        ("mul_high", _) => words(|x| x[0].mul_high(x[1])),
-        ("bitcast", DType::F32) => floats(|x| x[0].canonical_bits()),
-        ("bitcast" | "copy", _) => words(|x| x[0]),
-        ("cast", I32) => words(|x| F32::from_int(x[0].signed()).bits()),
-        ("cast", _) => words(move |x| match to {
-            I32 => convert::float_to_int(x[0]),
-            F16 => convert::narrow_half(x[0]),
-            BF16 => convert::narrow_brain(x[0]),
-            _ => F32::widen(from, x[0]).bits(),
-        }),
-        ("exp", _) => function::<f::Exp>(),
-        ("log", _) => function::<f::Log>(),
-        ("tanh", _) => function::<f::Tanh>(),
-        ("erf", _) => function::<f::Erf>(),
-        ("sin", _) => function::<f::Sin>(),
-        ("cos", _) => function::<f::Cos>(),
-        ("sigmoid", _) => function::<f::Sigmoid>(),
-        ("silu", _) => function::<f::Silu>(),
-        ("relu", _) => function::<f::Relu>(),
-        ("gelu", _) if call.attr::<&str>("approximate")? == "tanh" => function::<f::GeluTanh>(),
-        ("gelu", _) => function::<f::GeluErf>(),
-        (op, _) => return Err(Error::unsupported(format!("it has no formula for `{op}`"))),
+fn on_bits(formula: impl Fn(&[U32]) -> U32 + 'static) -> Formula {
+    Box::new(formula)
+}
+
+fn on_floats<T: Word>(formula: impl Fn(&[F32]) -> T + 'static) -> Formula {
+    on_bits(move |bits| {
+        let floats: Vec<_> = bits.iter().copied().map(F32::from_bits).collect();
+        formula(&floats).bits()
     })
 }
 
-pub(super) fn rope(draft: &mut Draft<'_>) -> Result<()> {
-    let ([x, cos, sin], types) = ([0, 1, 2].map(|input| draft.input(input)), draft.call.inputs());
-    let leading = |input: usize| &types[input].shape()[..types[input].rank() - 1];
-    let (rows, half) = (IndexMap::broadcast(leading(1), leading(0)), types[1].row_len());
-    fill(draft, "rope", draft.output(0), |i| {
-        let half = param(half);
-        let (halves, place) = i.div_rem(half);
-        let (first, angle) = ((halves & 1).eq(0), offset(&rows, halves >> 1) * half + place);
-        let (own, other) = (x.float(i), x.float(first.select(i + half, i - half)));
-        let (cos, sin) = (cos.float(angle), sin.float(angle));
-        exactly(|| own * cos + first.select(-other, other) * sin)
+fn function<F: Function>() -> Formula {
+    on_floats(|x| x[0].apply::<F>())
+}
+
+fn op_formula(call: &Call) -> Result<Formula> {
+    let dtype = call.inputs()[0].dtype();
+    let is_integer = dtype == DType::I32;
+    let maximum =
+        move |a, b| from_sort_key(dtype, to_sort_key(dtype, a).max(to_sort_key(dtype, b)));
+    let reverse = move |x| reverse_order(dtype, x);
+    Ok(match call.op().name() {
+        "add" if is_integer => on_bits(|x| x[0] + x[1]),
+        "sub" if is_integer => on_bits(|x| x[0] - x[1]),
+        "mul" if is_integer => on_bits(|x| x[0] * x[1]),
+        "neg" if is_integer => on_bits(|x| -x[0]),
+        "abs" if is_integer => on_bits(|x| x[0].signed().abs()),
+        "equal" if is_integer => on_bits(|x| x[0].eq(x[1]).to_u32()),
+        "less" if is_integer => on_bits(|x| x[0].signed().lt(x[1].signed()).to_u32()),
+        "less_equal" if is_integer => on_bits(|x| (!x[1].signed().lt(x[0].signed())).to_u32()),
+
+        "add" => on_floats(|x| x[0] + x[1]),
+        "sub" => on_floats(|x| x[0] - x[1]),
+        "mul" => on_floats(|x| x[0] * x[1]),
+        "div" => on_floats(|x| x[0] / x[1]),
+        "fma" => on_floats(|x| x[0].fma(x[1], x[2])),
+        "sqrt" => on_floats(|x| x[0].sqrt()),
+        "neg" => on_floats(|x| -x[0]),
+        "abs" => on_floats(|x| x[0].abs()),
+        "equal" => on_floats(|x| x[0].eq(x[1]).to_u32()),
+        "less" => on_floats(|x| x[0].lt(x[1]).to_u32()),
+        "less_equal" => on_floats(|x| x[0].le(x[1]).to_u32()),
+
+        "maximum" => on_bits(move |x| maximum(x[0], x[1])),
+        "minimum" => on_bits(move |x| reverse(maximum(reverse(x[0]), reverse(x[1])))),
+        "select" => on_bits(|x| x[0].eq(1).select(x[1], x[2])),
+
+        "bitwise_and" => on_bits(|x| x[0] & x[1]),
+        "bitwise_or" => on_bits(|x| x[0] | x[1]),
+        "bitwise_xor" => on_bits(|x| x[0] ^ x[1]),
+        "shift_left" => on_bits(|x| x[0] << x[1]),
+        "shift_right" => on_bits(|x| (x[0].signed() >> x[1]).bits()),
+        "shift_right_logical" => on_bits(|x| x[0] >> x[1]),
+        "mul_high" => on_bits(|x| x[0].mul_high(x[1])),
+
+        "bitcast" if dtype == DType::F32 => on_floats(|x| x[0].canonical_bits()),
+        "bitcast" | "copy" => on_bits(|x| x[0]),
+        "cast" => cast_formula(dtype, call.outputs()[0].dtype())?,
+
+        "exp" => function::<functions::Exp>(),
+        "log" => function::<functions::Log>(),
+        "tanh" => function::<functions::Tanh>(),
+        "erf" => function::<functions::Erf>(),
+        "sin" => function::<functions::Sin>(),
+        "cos" => function::<functions::Cos>(),
+        "sigmoid" => function::<functions::Sigmoid>(),
+        "silu" => function::<functions::Silu>(),
+        "relu" => function::<functions::Relu>(),
+        "gelu" if call.attr::<&str>("approximate")? == "tanh" => function::<functions::GeluTanh>(),
+        "gelu" => function::<functions::GeluErf>(),
+        op => return Err(Error::unsupported(format!("it has no formula for `{op}`"))),
     })
 }
 
-/// Philox4x32-10. Each thread computes a block of four words, and keeps one.
-pub(super) fn random_bits(draft: &mut Draft<'_>) -> Result<()> {
-    let (keys, count) = (draft.input(0), draft.call.outputs()[0].row_len());
-    fill(draft, "random_bits", draft.output(0), |i| {
-        let (row, place) = i.div_rem(param(count));
-        let ([low, high, stream, position], (block, word)) = (keys.quad(row), place.div_rem(4));
-        let (mut c, mut key) = ([block, U32::ZERO, position, stream], [low, high]);
-        for _ in 0..10 {
-            let [first, second] = PHILOX_FACTORS;
-            c = [
-                c[2].mul_high(second) ^ c[1] ^ key[0],
-                c[2] * second,
-                c[0].mul_high(first) ^ c[3] ^ key[1],
-                c[0] * first,
-            ];
-            key = [0, 1].map(|i| key[i] + PHILOX_KEY_STEPS[i]);
+/// The graph builder leaves only casts to and from f32, and rewrites those of bools as other ops.
+fn cast_formula(from: DType, to: DType) -> Result<Formula> {
+    Ok(match to.storage() {
+        Storage::F32 if from == DType::I32 => on_bits(|x| F32::from_i32(x[0].signed()).bits()),
+        Storage::F32 => on_bits(move |x| F32::widen(from, x[0]).bits()),
+        Storage::I32 => on_bits(|x| convert::f32_to_i32(x[0])),
+        Storage::F16 => on_bits(|x| convert::f32_to_f16(x[0])),
+        Storage::BF16 => on_bits(|x| convert::f32_to_bf16(x[0])),
+        Storage::Bool | Storage::Block(_) => {
+            return Err(Error::unsupported(format!("it has no formula for a cast to {to}")));
         }
-        (1..4).fold(c[0], |chosen, i| word.eq(i as u32).select(c[i], chosen))
     })
 }

@@ -1,96 +1,126 @@
-//! The ops that only move elements.
+//! The ops that move elements without computing with them.
 
-use isobit_core::{DType, Result};
+use isobit_core::{Call, DType, Result};
 use isobit_ops::shape::{self, IndexMap, SliceRange};
 
-use super::fill::{fill, for_each, offset};
-use super::panels::{Lines, Matrices};
-use crate::job::Draft;
-use crate::lang::{U32, Var, param, when};
+use super::matrix::DeviceMatrix;
+use super::panels::StridedMatrix;
+use super::per_element::{fill, for_each_index, load_row_index, strided_offset};
+use crate::job::JobBuilder;
+use crate::lang::{U32, Var, Word, if_then, param};
 
-/// `transpose`, `broadcast_to` and `slice`, which share a shader.
-pub(super) fn rearrange(draft: &mut Draft<'_>) -> Result<()> {
-    let (call, x) = (draft.call, draft.input(0));
-    let (from, to) = (call.inputs()[0].shape(), call.outputs()[0].shape());
-    let (mut strides, mut start) = (shape::strides(from), 0);
-    let map = match call.op().name() {
-        "broadcast_to" => IndexMap::broadcast(from, to),
-        "transpose" => IndexMap::new(
-            shape::permutation(call)?.into_iter().map(|axis| (from[axis], strides[axis])),
-        ),
+/// A constant table of floats with rows at least this long is taken to be an embedding.
+const MIN_EMBEDDING_WIDTH: usize = 64;
+
+/// `transpose`, `broadcast_to` and `slice`. Each copies a strided view of its input, so they share a shader.
+pub(super) fn strided_copy(job: &mut JobBuilder<'_>) -> Result<()> {
+    let x = job.input(0);
+    let (start, map) = strided_view(job.call)?;
+    fill(job, "rearrange", job.output(0), |i| {
+        x.load_element(param(start) + strided_offset(&map, i))
+    })
+}
+
+/// Where the output's first element is in the input, and the map from an output index to an offset from there.
+fn strided_view(call: &Call) -> Result<(usize, IndexMap)> {
+    let input_shape = call.inputs()[0].shape();
+    let output_shape = call.outputs()[0].shape();
+    let mut strides = shape::strides(input_shape);
+    match call.op().name() {
+        "broadcast_to" => Ok((0, IndexMap::broadcast(input_shape, output_shape))),
+        "transpose" => {
+            let axes = shape::permutation(call)?.into_iter();
+            Ok((0, IndexMap::new(axes.map(|axis| (input_shape[axis], strides[axis])))))
+        }
         _ => {
             let range = SliceRange::of(call)?;
-            start = range.start * strides[range.axis];
+            let start = range.start * strides[range.axis];
             strides[range.axis] *= range.step;
-            IndexMap::new(to.iter().copied().zip(strides))
+            Ok((start, IndexMap::new(output_shape.iter().copied().zip(strides))))
         }
-    };
-    fill(draft, "rearrange", draft.output(0), |i| x.element(param(start) + offset(&map, i)))
+    }
 }
 
-pub(super) fn gather(draft: &mut Draft<'_>) -> Result<()> {
-    let (table, ids, out) = (draft.input(0), draft.input(1), draft.output(0));
-    let (_, rows, width) = shape::around(draft.call.inputs()[0].shape(), 0);
-    let source = |i: U32| {
-        let (place, column) = i.div_rem(param(width));
-        let id = ids.word(place);
-        (id + id.signed().is_negative().pick(param(rows), 0), column)
+/// Rows of a table, by index. Floats are widened or dequantised to f32.
+pub(super) fn gather(job: &mut JobBuilder<'_>) -> Result<()> {
+    let table = job.input(0);
+    let ids = job.input(1);
+    let out = job.output(0);
+    let table_type = &job.call.inputs()[0];
+    let (_, rows, width) = shape::around(table_type.shape(), 0);
+    let table_row_and_column = |i: U32| {
+        let (position, column) = i.div_rem(param(width));
+        (load_row_index(ids, position, rows), column)
     };
-    if out.dtype != DType::F32 {
-        return fill(draft, "gather", out, |i| {
-            let (row, column) = source(i);
-            table.element(row * param(width) + column)
+
+    // A tied embedding is also the LM head. Reading it in the layout that matmul asks for keeps one copy on the device.
+    let is_embedding = out.dtype == DType::F32
+        && job.is_constant(0)
+        && table_type.rank() == 2
+        && (width >= MIN_EMBEDDING_WIDTH || table.dtype.is_block());
+    if is_embedding {
+        let source = StridedMatrix { batches: 1, rows, k: width, row_stride: width, k_stride: 1 };
+        let matrix = DeviceMatrix::prepacked(job, 0, source)?;
+        return fill(job, "gather_packed", out, |i| {
+            let (row, column) = table_row_and_column(i);
+            matrix.row(U32::ZERO, row).load_element(column)
         });
     }
-    // An embedding is often also the head. In the layout that matmul asks for, it is stored once.
-    if draft.is_constant(0)
-        && draft.call.inputs()[0].rank() == 2
-        && (width >= 64 || table.dtype.is_block())
-    {
-        let matrix =
-            Matrices { batches: 1, lines: rows, terms: width, term_stride: 1, line_stride: width };
-        let lines = Lines::of(draft, 0, matrix, true)?;
-        return fill(draft, "gather_packed", out, |i| {
-            let (row, column) = source(i);
-            lines.line(U32::ZERO, row).term(column)
-        });
-    }
-    fill(draft, "gather", out, |i| {
-        let (row, column) = source(i);
-        table.float(row * param(width) + column)
+    fill(job, "gather", out, |i| {
+        let (row, column) = table_row_and_column(i);
+        let index = row * param(width) + column;
+        if out.dtype == DType::F32 {
+            table.load_f32(index).bits()
+        } else {
+            table.load_element(index)
+        }
     })
 }
 
-/// Copies an input into the output, from `position` along the call's axis.
-fn insert(draft: &mut Draft<'_>, input: usize, position: impl FnOnce() -> U32) -> Result<()> {
-    let (axis, part, out) = (shape::axis_of(draft.call)?, draft.input(input), draft.output(0));
-    let (_, size, inner) = shape::around(draft.call.inputs()[input].shape(), axis);
-    let (run, pitch) = (size * inner, draft.call.outputs()[0].shape()[axis] * inner);
-    if out.per_word() == 1 || part.len == 0 {
-        return for_each(draft, "insert", part.len, |i| {
-            let (outer, place) = i.div_rem(param(run));
-            out.set_word(outer * param(pitch) + position() * param(inner) + place, part.word(i));
-        });
-    }
-    // Narrow elements share words with others that must stay, so threads go by the output's words.
-    fill(draft, "insert", out, |i| {
-        let ((outer, place), value) = (i.div_rem(param(pitch)), Var::new(out.element(i)));
-        let (place, run) = (place - position() * param(inner), param(run));
-        when(place.lt(run), || value.set(part.element(outer * run + place)));
-        value.get()
-    })
-}
-
-pub(super) fn concat(draft: &mut Draft<'_>) -> Result<()> {
-    let (axis, mut position) = (shape::axis_of(draft.call)?, 0);
-    for (input, ty) in draft.call.inputs().iter().enumerate() {
-        insert(draft, input, || param(position))?;
+/// One dispatch for each input.
+pub(super) fn concat(job: &mut JobBuilder<'_>) -> Result<()> {
+    let axis = shape::axis_of(job.call)?;
+    let mut position = 0;
+    for (input, ty) in job.call.inputs().iter().enumerate() {
+        insert(job, input, || param(position))?;
         position += ty.shape()[axis];
     }
     Ok(())
 }
 
-pub(super) fn write(draft: &mut Draft<'_>) -> Result<()> {
-    let position = draft.input(2);
-    insert(draft, 1, || position.word(U32::ZERO))
+/// An update in place, as of a KV cache. The position is a tensor, so the shader loads it.
+pub(super) fn write(job: &mut JobBuilder<'_>) -> Result<()> {
+    let position = job.input(2);
+    insert(job, 1, || position.load(U32::ZERO))
+}
+
+/// Adds a dispatch that copies an input into the output, from `position()` along the call's axis.
+fn insert(job: &mut JobBuilder<'_>, input: usize, position: impl FnOnce() -> U32) -> Result<()> {
+    let axis = shape::axis_of(job.call)?;
+    let part = job.input(input);
+    let out = job.output(0);
+    // Both tensors are taken as matrices, whose rows hold the axis and everything inside it.
+    let (_, part_size, inner) = shape::around(job.call.inputs()[input].shape(), axis);
+    let part_row_len = part_size * inner;
+    let out_row_len = job.call.outputs()[0].shape()[axis] * inner;
+
+    if out.elements_per_word() == 1 || part.len == 0 {
+        return for_each_index(job, "insert", part.len, |i| {
+            let (row, column) = i.div_rem(param(part_row_len));
+            let index = row * param(out_row_len) + position() * param(inner) + column;
+            out.store(index, part.load(i));
+        });
+    }
+    // A narrow element may share its word with one that must stay, so here threads rewrite every word of the output.
+    fill(job, "insert", out, |i| {
+        let (row, out_column) = i.div_rem(param(out_row_len));
+        let value = Var::new(out.load_element(i));
+        // A column before the inserted part wraps round, so that one comparison checks both ends.
+        let column = out_column - position() * param(inner);
+        let part_row_len = param(part_row_len);
+        if_then(column.lt(part_row_len), || {
+            value.set(part.load_element(row * part_row_len + column));
+        });
+        value.get()
+    })
 }

@@ -1,102 +1,129 @@
-//! Reductions along rows. In each pass a team reduces one block of 1024, as rule 4 does.
+//! Reductions along the last axis.
+//!
+//! A dispatch reduces each block of 1024 values with one warp, or with part of one if rows are short. A longer row
+//! leaves one partial result for each block in scratch memory, and further dispatches reduce those in the same way.
+//! That is the order of rule 4 (sum), and the other reductions, whose order does not matter, share it.
 
 use isobit_core::{DType, Result};
 
-use super::group::{BLOCK, LANES, Team, team_size};
+use super::segment::{SUM_BLOCK_LEN, Segment, WARP_SIZE, segment_size};
+use super::sort_key::{from_sort_key, reverse_order, to_sort_key};
 use crate::float::F32;
-use crate::float::soft::SIGN;
-use crate::job::Draft;
-use crate::lang::{Array, U32, Var, Word, fold, group, param, repeat, when};
+use crate::job::JobBuilder;
+use crate::lang::{
+    GlobalArray, U32, Var, Word, fold_range, for_range, if_then, param, workgroup_id,
+};
 
-const THREADS: u32 = 128;
+const WORKGROUP_SIZE: u32 = 128;
 
-/// A team's share of a pass.
-struct Block {
-    team: Team,
+/// The block of a row that one warp reduces.
+struct RowBlock {
+    warp: Segment,
+    /// The op's input in the first dispatch, and the partial results of the previous dispatch after that.
+    source: GlobalArray,
+    is_first_dispatch: bool,
     row: U32,
-    /// Where it starts in its row, and in the pass's source.
-    column: U32,
+    /// The index of the block's first value within its row.
+    first_column: U32,
+    /// The index of the block's first value within `source`.
     start: U32,
-    count: U32,
-    /// The results of the pass before, if there was one.
-    earlier: Option<Array>,
+    /// The values in the block: 0 in a spare warp of the last workgroup.
+    len: U32,
 }
 
-/// Reduces blocks, then blocks of their results, until each row has one.
-fn in_passes(draft: &mut Draft<'_>, reduce: impl Fn(&Block) -> U32) -> Result<()> {
-    let (out, name) = (draft.output(0), draft.call.op().name());
-    let (mut len, mut earlier) = (draft.call.inputs()[0].row_len(), None);
-    loop {
-        let blocks = len.div_ceil(BLOCK as usize).max(1);
-        let results = if blocks == 1 { out } else { draft.scratch(out.dtype, out.len * blocks)? };
-        let lanes = team_size(len, LANES);
-        let teams = THREADS as usize / lanes;
-        draft.pass(name, (results.len.div_ceil(teams), THREADS), || {
-            let (team, len) = (Team::new(lanes), param(len));
-            let index = group() * param(teams) + team.number;
-            let (exists, (row, block)) =
-                (index.lt(param(results.len)), index.div_rem(param(blocks)));
-            let column = block * BLOCK;
-            let count = exists.pick(len - column, 0).min(BLOCK);
-            let result =
-                reduce(&Block { team, row, column, start: row * len + column, count, earlier });
-            when(exists & team.member.eq(0), || results.set_word(index, result));
-        })?;
-        if blocks == 1 {
-            return Ok(());
-        }
-        (len, earlier) = (blocks, Some(results));
+impl RowBlock {
+    fn load(&self, i: U32) -> U32 {
+        self.source.load(self.start + i)
+    }
+
+    /// Reduces `map(value)` over the block, for an associative and commutative `combine` whose identity is 0.
+    fn reduce_integers(&self, map: impl Fn(U32) -> U32, combine: fn(U32, U32) -> U32) -> U32 {
+        let lane_result =
+            fold_range(self.warp.lane, self.len, WARP_SIZE, U32::ZERO, |result, i| {
+                combine(result, map(self.load(i)))
+            });
+        self.warp.all_reduce(lane_result, combine)
     }
 }
 
-/// A word that sorts as rule 7 ranks the values of `dtype`.
-pub(super) fn rank(dtype: DType, bits: U32) -> U32 {
-    if dtype == DType::F32 { F32::from_bits(bits).rank() } else { bits ^ SIGN }
+/// Adds dispatches that apply `reduce_block` to the input's blocks, and then to its results, until each row has one.
+fn reduce_rows(job: &mut JobBuilder<'_>, reduce_block: impl Fn(&RowBlock) -> U32) -> Result<()> {
+    let out = job.output(0);
+    let mut source = job.input(0);
+    let mut row_len = job.call.inputs()[0].row_len();
+    let mut is_first_dispatch = true;
+    loop {
+        let blocks_per_row = row_len.div_ceil(SUM_BLOCK_LEN as usize).max(1);
+        let is_last_dispatch = blocks_per_row == 1;
+        let results =
+            if is_last_dispatch { out } else { job.scratch(out.dtype, out.len * blocks_per_row)? };
+        let lanes = segment_size(row_len, WARP_SIZE);
+        let blocks_per_workgroup = WORKGROUP_SIZE as usize / lanes;
+        let workgroups = results.len.div_ceil(blocks_per_workgroup);
+
+        job.dispatch(job.call.op().name(), workgroups, WORKGROUP_SIZE, || {
+            let warp = Segment::new(lanes);
+            let row_len = param(row_len);
+            let index = workgroup_id() * param(blocks_per_workgroup) + warp.index;
+            let in_bounds = index.lt(param(results.len));
+            let (row, block_in_row) = index.div_rem(param(blocks_per_row));
+            let first_column = block_in_row * SUM_BLOCK_LEN;
+            let len = in_bounds.select_u32(row_len - first_column, 0).min(SUM_BLOCK_LEN);
+            let start = row * row_len + first_column;
+            let block = RowBlock { warp, source, is_first_dispatch, row, first_column, start, len };
+            let result = reduce_block(&block);
+            if_then(in_bounds & warp.lane.eq(0), || results.store(index, result));
+        })?;
+
+        if is_last_dispatch {
+            return Ok(());
+        }
+        source = results;
+        row_len = blocks_per_row;
+        is_first_dispatch = false;
+    }
 }
 
-pub(super) fn from_rank(dtype: DType, rank: U32) -> U32 {
-    if dtype == DType::F32 { F32::from_rank(rank).bits() } else { rank ^ SIGN }
-}
-
-/// Reverses the order of values, and leaves NaN above all.
-pub(super) fn mirrored(dtype: DType, bits: U32) -> U32 {
-    bits ^ if dtype == DType::F32 { SIGN } else { u32::MAX }
-}
-
-pub(super) fn reduce(draft: &mut Draft<'_>) -> Result<()> {
-    let (x, op) = (draft.input(0), draft.call.op().name());
-    in_passes(draft, |block| {
-        let value = |i| block.earlier.unwrap_or(x).word(block.start + i);
-        let combined = |key: &dyn Fn(U32) -> U32, combine: fn(U32, U32) -> U32| {
-            let lanes = (block.team.member, block.count, LANES);
-            block
-                .team
-                .combine(fold(lanes, U32::ZERO, |all, i| combine(all, key(value(i)))), combine)
-        };
-        let turn = |bits| if op == "min" { mirrored(x.dtype, bits) } else { bits };
-        match (op, x.dtype) {
-            ("sum", DType::F32) => {
-                block.team.block_sum(block.count, |i| F32::from_bits(value(i))).bits()
-            }
-            ("sum", _) => combined(&|x| x, |a, b| a + b),
-            _ => turn(from_rank(x.dtype, combined(&|bits| rank(x.dtype, turn(bits)), U32::max))),
+pub(super) fn sum(job: &mut JobBuilder<'_>) -> Result<()> {
+    let is_float = job.input(0).dtype == DType::F32;
+    reduce_rows(job, |block| {
+        if is_float {
+            block.warp.block_sum(block.len, |i| F32::from_bits(block.load(i))).bits()
+        } else {
+            block.reduce_integers(|x| x, |a, b| a + b)
         }
     })
 }
 
-/// Passes hand on indices, and look their values up again.
-pub(super) fn argmax(draft: &mut Draft<'_>) -> Result<()> {
-    let (x, len) = (draft.input(0), draft.call.inputs()[0].row_len());
-    in_passes(draft, |block| {
-        let (best, found) = (Var::new(U32::ZERO), Var::new(U32::from(u32::MAX)));
-        repeat(block.team.member, block.count, LANES, |i| {
-            let index = block.earlier.map_or(block.column + i, |all| all.word(block.start + i));
-            let rank = rank(x.dtype, x.word(block.row * param(len) + index));
-            let better = rank.gt(best.get()) | found.get().eq(u32::MAX);
-            found.set(better.select(index, found.get()));
-            best.set(best.get().max(rank));
+/// `max` is the maximum of sort keys, and `min` is the same with the order reversed before and after.
+pub(super) fn max_or_min(job: &mut JobBuilder<'_>) -> Result<()> {
+    let dtype = job.input(0).dtype;
+    let is_min = job.call.op().name() == "min";
+    let reverse_if_min = |bits| if is_min { reverse_order(dtype, bits) } else { bits };
+    reduce_rows(job, |block| {
+        let key = block.reduce_integers(|bits| to_sort_key(dtype, reverse_if_min(bits)), U32::max);
+        reverse_if_min(from_sort_key(dtype, key))
+    })
+}
+
+/// A partial result is only an index, and the next dispatch loads its value from the input again.
+pub(super) fn argmax(job: &mut JobBuilder<'_>) -> Result<()> {
+    const NO_INDEX: u32 = u32::MAX;
+    let x = job.input(0);
+    let row_len = job.call.inputs()[0].row_len();
+    reduce_rows(job, |block| {
+        let best_key = Var::new(U32::ZERO);
+        let best_index = Var::new(U32::from(NO_INDEX));
+        for_range(block.warp.lane, block.len, WARP_SIZE, |i| {
+            let column = block.first_column + i;
+            let index = if block.is_first_dispatch { column } else { block.load(i) };
+            let key = to_sort_key(x.dtype, x.load(block.row * param(row_len) + index));
+            let is_better = key.gt(best_key.get()) | best_index.get().eq(NO_INDEX);
+            best_index.set(is_better.select(index, best_index.get()));
+            best_key.set(best_key.get().max(key));
         });
-        let has_best = block.team.combine(best.get(), U32::max).eq(best.get());
-        block.team.combine(has_best.pick(found.get(), u32::MAX), U32::min)
+        // Rule 7 (order) breaks ties toward the lower index.
+        let lane_has_max = block.warp.all_reduce(best_key.get(), U32::max).eq(best_key.get());
+        block.warp.all_reduce(lane_has_max.select_u32(best_index.get(), NO_INDEX), U32::min)
     })
 }

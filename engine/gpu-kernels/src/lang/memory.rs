@@ -1,114 +1,131 @@
-//! Tensors in device memory, and a group's shared memory.
+//! Loads and stores: tensors in global memory, and arrays in a workgroup's shared memory.
 
 use std::marker::PhantomData;
 
 use isobit_core::DType;
 
-use super::recorder::{Recorder, Span};
-use super::{U32, Word, param, with};
-use crate::Operand;
+use super::recorder::{Bounds, Recorder};
+use super::{U32, Word, param, with_recorder};
+use crate::LaunchBuffer;
 use crate::float::F32;
-use crate::ir::{Kind, Memory, Place, Statement, Value};
+use crate::ir::{ArrayId, ArrayUsage, RegisterType, Scalar, Statement};
 
-fn memory(recorder: &mut Recorder, place: Place) -> &mut Memory {
-    match place {
-        Place::Buffer(i) => &mut recorder.shader.buffers[i],
-        Place::Shared(i) => &mut recorder.shader.shared[i],
-    }
-}
-
-fn load<const N: usize>(from: Place, index: U32) -> [U32; N] {
-    with(|r| {
-        memory(r, from).has_quads |= N == 4;
-        let to = [(); N].map(|()| r.register(Kind::Word, Span::ANY));
-        r.push(Statement::Load { to: to.into(), from, index: index.0 });
-        to.map(|register| U32(Value::Register(register)))
-    })
-}
-
-fn store(to: Place, index: U32, value: U32) {
-    with(|r| {
-        memory(r, to).written = true;
-        r.push(Statement::Store { to, index: index.0, value: value.0 });
-    });
-}
-
-/// The elements of an operand, or of a part of the scratch memory.
+/// A tensor in global memory: an input, an output, or a part of the scratch memory.
 ///
-/// Buffers hold words, since not every device can address less. Narrow elements share them.
+/// Every access is to whole 32-bit words, since not every device can address anything smaller. A word holds two f16 or
+/// bf16 elements, or four bools.
 #[derive(Clone, Copy)]
-pub(crate) struct Array {
-    pub(crate) operand: Operand,
-    /// The first word, a multiple of 4. Only scratch has one that is not 0.
-    pub(crate) start: usize,
+pub(crate) struct GlobalArray {
+    pub(crate) buffer: LaunchBuffer,
+    /// Where the array starts in its buffer: a multiple of 4 in the scratch memory, and otherwise 0.
+    pub(crate) first_word: usize,
     pub(crate) dtype: DType,
+    /// The number of elements.
     pub(crate) len: usize,
 }
 
-impl Array {
-    pub(crate) fn per_word(self) -> u32 {
+impl GlobalArray {
+    pub(crate) fn elements_per_word(self) -> u32 {
         4 / self.dtype.size() as u32
     }
 
-    fn locate(self, index: U32, words: usize) -> (Place, U32) {
-        let place = Place::Buffer(with(|r| r.buffer(self.operand)));
-        let in_scratch = self.operand == Operand::Scratch;
-        (place, if in_scratch { index + param(self.start / words) } else { index })
-    }
-
-    pub(crate) fn word(self, index: U32) -> U32 {
-        let (place, index) = self.locate(index, 1);
-        load::<1>(place, index)[0]
-    }
-
-    /// Words `4 * index` and the next three, in one access.
-    pub(crate) fn quad(self, index: U32) -> [U32; 4] {
-        let (place, index) = self.locate(index, 4);
-        load(place, index)
-    }
-
-    pub(crate) fn set_word(self, index: U32, value: impl Word) {
-        let (place, index) = self.locate(index, 1);
-        store(place, index, value.bits());
-    }
-
-    /// An element's bits, with zeros above them.
-    pub(crate) fn element(self, index: U32) -> U32 {
-        if self.per_word() == 1 {
-            return self.word(index);
+    /// Binds the buffer, and turns an index in this array into one in the buffer. Both count units of `unit_words`.
+    fn address(self, index: U32, unit_words: usize) -> (ArrayId, U32) {
+        let array = with_recorder(|r| r.bind(self.buffer));
+        if self.buffer == LaunchBuffer::Scratch {
+            (array, index + param(self.first_word / unit_words))
+        } else {
+            (array, index)
         }
-        let ((word, place), bits) = (index.div_rem(self.per_word()), 32 / self.per_word());
-        (self.word(word) >> (place * bits)) & ((1 << bits) - 1)
     }
 
-    /// A float element, widened.
-    pub(crate) fn float(self, index: U32) -> F32 {
-        F32::widen(self.dtype, self.element(index))
+    /// Loads the word at `index`.
+    pub(crate) fn load(self, index: U32) -> U32 {
+        let (array, index) = self.address(index, 1);
+        let [word] = load(array, index);
+        word
+    }
+
+    /// Loads the four words from `4 * index` as one 128-bit vector.
+    pub(crate) fn load_vec4(self, index: U32) -> [U32; 4] {
+        let (array, index) = self.address(index, 4);
+        load(array, index)
+    }
+
+    /// Loads the bits of the element at `index`, zero-extended to a word.
+    pub(crate) fn load_element(self, index: U32) -> U32 {
+        let per_word = self.elements_per_word();
+        if per_word == 1 {
+            return self.load(index);
+        }
+        let element_bits = 32 / per_word;
+        let (word, position) = index.div_rem(per_word);
+        (self.load(word) >> (position * element_bits)) & ((1 << element_bits) - 1)
+    }
+
+    /// Loads the float element at `index`, widened to f32.
+    pub(crate) fn load_f32(self, index: U32) -> F32 {
+        F32::widen(self.dtype, self.load_element(index))
+    }
+
+    /// Stores the word at `index`.
+    pub(crate) fn store(self, index: U32, value: impl Word) {
+        let (array, index) = self.address(index, 1);
+        store(array, index, value.bits());
     }
 }
 
-/// An array that a group's threads share.
+/// An array of 32-bit values in shared memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Shared<T>(Place, PhantomData<T>);
+pub(crate) struct SharedArray<T> {
+    array: ArrayId,
+    element: PhantomData<T>,
+}
 
-impl<T: Word> Shared<T> {
-    pub(crate) fn new(words: u32) -> Self {
-        with(|r| {
-            r.shader.shared.push(Memory { words, ..Memory::default() });
-            Self(Place::Shared(r.shader.shared.len() - 1), PhantomData)
+impl<T: Word> SharedArray<T> {
+    /// Declares an uninitialised array. Every call takes more shared memory, since arrays never overlap.
+    pub(crate) fn new(len: u32) -> Self {
+        with_recorder(|r| {
+            let array = ArrayId::Shared(r.shader.shared.len());
+            r.shader.shared.push(ArrayUsage { words: len, ..ArrayUsage::default() });
+            Self { array, element: PhantomData }
         })
     }
 
-    pub(crate) fn get(self, index: impl Into<U32>) -> T {
-        T::from_bits(load::<1>(self.0, index.into())[0])
+    pub(crate) fn load(self, index: impl Into<U32>) -> T {
+        let [word] = load(self.array, index.into());
+        T::from_bits(word)
     }
 
-    /// Element `4 * index` and the next three, in one access.
-    pub(crate) fn quad(self, index: U32) -> [T; 4] {
-        load(self.0, index).map(T::from_bits)
+    /// Loads the four elements from `4 * index` as one 128-bit vector.
+    pub(crate) fn load_vec4(self, index: U32) -> [T; 4] {
+        load(self.array, index).map(T::from_bits)
     }
 
-    pub(crate) fn set(self, index: impl Into<U32>, value: T) {
-        store(self.0, index.into(), value.bits());
+    pub(crate) fn store(self, index: impl Into<U32>, value: T) {
+        store(self.array, index.into(), value.bits());
     }
+}
+
+fn usage(recorder: &mut Recorder, array: ArrayId) -> &mut ArrayUsage {
+    match array {
+        ArrayId::Buffer(i) => &mut recorder.shader.buffers[i],
+        ArrayId::Shared(i) => &mut recorder.shader.shared[i],
+    }
+}
+
+fn load<const N: usize>(from: ArrayId, index: U32) -> [U32; N] {
+    with_recorder(|r| {
+        usage(r, from).has_vec4_loads |= N == 4;
+        let to: [u32; N] = std::array::from_fn(|_| r.new_register(RegisterType::Word, Bounds::ANY));
+        r.push(Statement::Load { to: to.into(), from, index: index.0 });
+        to.map(|register| U32(Scalar::Register(register)))
+    })
+}
+
+fn store(to: ArrayId, index: U32, value: U32) {
+    with_recorder(|r| {
+        usage(r, to).written = true;
+        r.push(Statement::Store { to, index: index.0, value: value.0 });
+    });
 }

@@ -1,100 +1,148 @@
-//! The language that kernels are written in: Rust code that, as it runs, records a shader.
+//! The embedded language that kernels are written in: Rust code that records a shader as it runs.
 //!
-//! `a + b` on two [`U32`] records an addition, and [`when`] and [`repeat`] record control flow. Plain
-//! Rust loops unroll. The recorder belongs to the thread, so that values can be `Copy` and have operators.
+//! Rust's own types and control flow act while the shader is recorded, and this module's act on the device:
+//!
+//! | While recording | On the device |
+//! |---|---|
+//! | `u32`, `usize`, `bool`: constants that specialise the shader | [`U32`], [`Bool`], `F32`: registers |
+//! | `if`: only the branch that is taken is recorded | [`if_then`] |
+//! | `for`: the loop is unrolled | [`for_range`], [`fold_range`] |
+//! | `let mut` | [`Var`] |
+//!
+//! A `u32` that is mixed with a [`U32`] becomes an immediate in the shader's text. Sizes go through [`param`] instead,
+//! so that one compiled shader serves every shape.
+//!
+//! Each operation is appended to the shader when Rust evaluates it. There is constant folding, but no elimination of
+//! common subexpressions or dead code, which is left to the driver's compiler. So reordering or hoisting expressions
+//! in a kernel changes the shader's text. The recorder is thread-local, so values can be `Copy` and have operators.
 
 mod memory;
 mod recorder;
 mod value;
 
-pub(crate) use memory::{Array, Shared};
-pub(crate) use recorder::{function, record, with};
+pub(crate) use memory::{GlobalArray, SharedArray};
+use recorder::Bounds;
+pub(crate) use recorder::{record_dispatch, record_routine, with_recorder};
 pub(crate) use value::{Bool, I32, U32, Var, Word};
 
 use crate::Target;
-use crate::ir::{Kind, Op, Statement, Value};
+use crate::ir::{Opcode, RegisterType, Scalar, Statement};
 
-/// The thread's number in its group.
-pub(crate) fn thread() -> U32 {
-    U32(Value::Thread)
+/// The thread's index in its workgroup.
+pub(crate) fn thread_id() -> U32 {
+    U32(Scalar::ThreadId)
 }
 
-/// The group's number.
-pub(crate) fn group() -> U32 {
-    U32(Value::Group)
+/// The workgroup's index in the grid.
+pub(crate) fn workgroup_id() -> U32 {
+    U32(Scalar::WorkgroupId)
 }
 
-/// The threads in a group.
-pub(crate) fn threads() -> u32 {
-    with(|r| r.shader.threads)
+/// The threads in a workgroup of the shader that is being recorded.
+pub(crate) fn workgroup_size() -> u32 {
+    with_recorder(|r| r.shader.workgroup_size)
 }
 
+/// The device that the shader is being recorded for.
 pub(crate) fn target() -> Target {
-    with(|r| r.target)
+    with_recorder(|r| r.target)
 }
 
-/// A number that the launch supplies, so that it is no part of the shader.
+/// Adds a parameter (a uniform) to the dispatch, so that `value` is no part of the shader's text.
 pub(crate) fn param(value: usize) -> U32 {
-    U32(with(|r| r.param(value)))
+    U32(with_recorder(|r| r.add_param(value)))
 }
 
-/// A list of numbers that the launch supplies. Gives a function that looks one up.
-pub(crate) fn table(values: &[usize]) -> impl Fn(U32) -> U32 + use<> {
-    let start = U32(with(|r| r.table(values)));
-    move |index| U32::op(Op::Table, &[(start + index).0])
+/// A lookup table among the parameters of the dispatch.
+#[derive(Clone, Copy)]
+pub(crate) struct ParamTable {
+    start: U32,
 }
 
-pub(crate) fn barrier() {
-    with(|r| r.push(Statement::Barrier));
-}
-
-/// Records `body` to run where `condition` holds.
-pub(crate) fn when(condition: Bool, body: impl FnOnce()) {
-    if let Value::Bool(holds) = condition.0 {
-        return if holds {
-            body()
-        };
+impl ParamTable {
+    pub(crate) fn new(values: &[usize]) -> Self {
+        Self { start: U32(with_recorder(|r| r.add_table(values))) }
     }
-    with(|r| r.open());
-    body();
-    with(|r| {
-        let body = r.close(1);
-        r.push(Statement::If { condition: condition.0, body });
-    });
+
+    pub(crate) fn load(self, index: U32) -> U32 {
+        U32::emit(Opcode::LoadParam, &[(self.start + index).0])
+    }
 }
 
-/// Records a loop from `start`, by `step`, to before `end`.
+/// A workgroup barrier, CUDA's `__syncthreads`. Every thread of the workgroup must reach it.
+pub(crate) fn barrier() {
+    with_recorder(|r| r.push(Statement::Barrier));
+}
+
+/// `value` as lane `lane ^ mask` of this warp has it. Every lane must take part.
+pub(crate) fn shuffle_xor<T: Word>(value: T, mask: U32) -> T {
+    T::from_bits(U32::emit(Opcode::ShuffleXor, &[value.bits().0, mask.0]))
+}
+
+/// Records `if (condition) { body }`.
+pub(crate) fn if_then(condition: Bool, body: impl FnOnce()) {
+    match condition.0 {
+        Scalar::Bool(true) => body(),
+        Scalar::Bool(false) => {}
+        condition => {
+            with_recorder(|r| r.begin_block());
+            body();
+            with_recorder(|r| {
+                let body = r.end_block(1);
+                r.push(Statement::If { condition, body });
+            });
+        }
+    }
+}
+
+/// Records `for (i = start; i < end; i += step) { body(i) }`.
 ///
-/// The recorder bounds its length from the parameters, so `end` must derive from those alone, or be a
-/// minimum with something that does.
-pub(crate) fn repeat(
+/// The recorder bounds the trip count by interval analysis, to refuse a shader that could reach
+/// [`Target::loop_cap`]. So `end` must derive from parameters and constants alone, or be a minimum with a value that
+/// does. That is the reason for some of the kernels' calls of `min` that look redundant.
+pub(crate) fn for_range(
     start: impl Into<U32>,
     end: impl Into<U32>,
     step: impl Into<U32>,
     body: impl FnOnce(U32),
 ) {
-    let (start, end, step) = (start.into().0, end.into().0, step.into().0);
-    let (counter, trips) = with(|r| {
-        r.open();
-        let (last, stride) = (r.span(end).most, r.span(step).least.max(1));
-        (r.register(Kind::Word, recorder::Span::up_to(last)), last.div_ceil(stride))
-    });
-    body(U32(Value::Register(counter)));
-    with(|r| {
-        // A driver that runs threads as vector lanes passes through the body once more, masked off.
-        let body = r.close(u64::from(trips) + 1);
-        r.count_iterations(u64::from(trips) + 1);
+    let start = start.into().0;
+    let end = end.into().0;
+    let step = step.into().0;
+    let max_end = with_recorder(|r| r.bounds(end).max);
+    let min_step = with_recorder(|r| r.bounds(step).min.max(1));
+    // A software driver that runs threads as SIMD lanes passes through the body once more, with every lane masked off.
+    let max_trips = u64::from(max_end.div_ceil(min_step)) + 1;
+
+    let counter = with_recorder(|r| r.new_register(RegisterType::Word, Bounds::up_to(max_end)));
+    with_recorder(|r| r.begin_block());
+    body(U32(Scalar::Register(counter)));
+    with_recorder(|r| {
+        let body = r.end_block(max_trips);
+        r.add_iterations(max_trips);
         r.push(Statement::For { counter, start, end, step, body });
     });
 }
 
-/// A loop that carries one value, from `first`.
-pub(crate) fn fold<T: Word>(
-    (start, end, step): (impl Into<U32>, impl Into<U32>, impl Into<U32>),
-    first: T,
+/// Records a [`for_range`] loop with an accumulator, which starts at `init` and becomes `next(accumulator, i)`.
+pub(crate) fn fold_range<T: Word>(
+    start: impl Into<U32>,
+    end: impl Into<U32>,
+    step: impl Into<U32>,
+    init: T,
     next: impl FnOnce(T, U32) -> T,
 ) -> T {
-    let carried = Var::new(first);
-    repeat(start, end, step, |i| carried.set(next(carried.get(), i)));
-    carried.get()
+    let accumulator = Var::new(init);
+    for_range(start, end, step, |i| accumulator.set(next(accumulator.get(), i)));
+    accumulator.get()
+}
+
+/// `values[index]` for an index that is known only on the device. Registers cannot be indexed, so this is a chain of
+/// selects.
+pub(crate) fn select_element(values: [U32; 4], index: U32) -> U32 {
+    let mut selected = values[0];
+    for i in 1..4 {
+        selected = index.eq(i).select(values[i as usize], selected);
+    }
+    selected
 }

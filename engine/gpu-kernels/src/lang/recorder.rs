@@ -1,190 +1,240 @@
-//! The shader that this thread is recording.
+//! The state of the shader that this host thread is recording.
+//!
+//! Besides appending statements, the recorder folds constants and runs an interval analysis on unsigned values. The
+//! intervals only bound loops' trip counts. They depend on the parameters' values, so they never change the shader.
 
 use std::cell::RefCell;
 
 use super::U32;
-use crate::float::Mode;
-use crate::ir::{Code, Kind, Memory, Op, Shader, Statement, Value};
-use crate::{Operand, Pass, Target};
+use crate::float::{FloatMode, FloatState};
+use crate::ir::{
+    ArrayId, ArrayUsage, Opcode, RegisterType, RoutineDefinition, Scalar, Shader, Statement,
+};
+use crate::{Dispatch, LaunchBuffer, Target};
 
-/// What is known of an unsigned value in this launch.
+/// An inclusive interval that an unsigned value stays within, in this dispatch.
 #[derive(Clone, Copy)]
-pub(crate) struct Span {
-    pub(crate) least: u32,
-    pub(crate) most: u32,
+pub(super) struct Bounds {
+    pub(super) min: u32,
+    pub(super) max: u32,
 }
 
-impl Span {
-    pub(crate) const ANY: Self = Self::up_to(u32::MAX);
+impl Bounds {
+    pub(super) const ANY: Self = Self::up_to(u32::MAX);
 
-    pub(crate) const fn up_to(most: u32) -> Self {
-        Self { least: 0, most }
+    pub(super) const fn up_to(max: u32) -> Self {
+        Self { min: 0, max }
+    }
+
+    const fn exactly(value: u32) -> Self {
+        Self { min: value, max: value }
     }
 }
 
+/// The statements so far of a shader, a branch or a loop body.
 #[derive(Default)]
-struct Block {
-    body: Vec<Statement>,
-    /// The most loop iterations in one pass through it.
-    iterations: u64,
+struct OpenBlock {
+    statements: Vec<Statement>,
+    /// An upper bound on the loop iterations in one execution of the block.
+    max_iterations: u64,
+}
+
+/// A lookup table, which is placed after the last parameter when the recording ends.
+struct PendingTable {
+    /// The parameter that will hold the index of the table's first word.
+    start_param: usize,
+    words: Vec<u32>,
 }
 
 #[derive(Default)]
 pub(crate) struct Recorder {
-    pub(crate) target: Target,
-    pub(crate) mode: Mode,
-    pub(crate) watched_operations: usize,
-    /// A parameter that holds the sign bit, once one is needed.
-    pub(crate) hidden_sign: Option<U32>,
-    pub(crate) shader: Shader,
-    operands: Vec<Operand>,
+    pub(super) target: Target,
+    pub(super) shader: Shader,
+    pub(crate) float: FloatState,
+    /// What each of the shader's buffers is bound to, in order of first use.
+    buffers: Vec<LaunchBuffer>,
     params: Vec<u32>,
-    /// Each table's words, and the parameter that will say where they start.
-    tables: Vec<(usize, Vec<u32>)>,
-    spans: Vec<Span>,
-    block: Block,
-    enclosing: Vec<Block>,
+    tables: Vec<PendingTable>,
+    register_bounds: Vec<Bounds>,
+    /// The innermost block, which new statements join.
+    block: OpenBlock,
+    enclosing_blocks: Vec<OpenBlock>,
 }
 
 thread_local!(static RECORDER: RefCell<Recorder> = RefCell::default());
 
-pub(crate) fn with<T>(action: impl FnOnce(&mut Recorder) -> T) -> T {
+/// Borrows the current recorder. `action` must not record through the language, which would borrow it again.
+pub(crate) fn with_recorder<T>(action: impl FnOnce(&mut Recorder) -> T) -> T {
     RECORDER.with_borrow_mut(action)
 }
 
-fn run<T>(recorder: Recorder, body: impl FnOnce() -> T) -> (Recorder, T) {
+/// Runs `body` with `recorder` as the current one, and gives the recorder back with its shader's statements in place.
+fn record<T>(recorder: Recorder, body: impl FnOnce() -> T) -> (Recorder, T) {
     let outer = RECORDER.replace(recorder);
     let result = body();
     let mut recorder = RECORDER.replace(outer);
-    recorder.shader.code.body = std::mem::take(&mut recorder.block.body);
+    recorder.shader.body.statements = std::mem::take(&mut recorder.block.statements);
     (recorder, result)
 }
 
-/// Records what each thread of a launch does.
-pub(crate) fn record(
+/// Records `body` as the code that each thread of a dispatch runs.
+pub(crate) fn record_dispatch(
     target: Target,
     name: &str,
-    (groups, threads): (u32, u32),
+    workgroups: u32,
+    workgroup_size: u32,
     body: impl FnOnce(),
-) -> Pass {
-    let shader = Shader { name: name.into(), threads, ..Shader::default() };
-    let mode = Mode::outermost(target.arithmetic);
-    let (recorder, ()) = run(Recorder { target, mode, shader, ..Recorder::default() }, body);
-    let Recorder { mut shader, operands, mut params, tables, block, .. } = recorder;
-    (shader.params, shader.has_tables) = (params.len() as u32, !tables.is_empty());
-    for (start, words) in tables {
-        params[start] = params.len() as u32;
-        params.extend(words);
+) -> Dispatch {
+    let shader = Shader { name: name.into(), workgroup_size, ..Shader::default() };
+    let float = FloatState::new(FloatMode::initial(target.arithmetic));
+    let (recorder, ()) = record(Recorder { target, shader, float, ..Recorder::default() }, body);
+
+    let Recorder { mut shader, buffers, mut params, tables, block, .. } = recorder;
+    shader.params = params.len() as u32;
+    shader.has_tables = !tables.is_empty();
+    for table in tables {
+        params[table.start_param] = params.len() as u32;
+        params.extend(table.words);
     }
-    Pass { shader, params, groups, operands, iterations: block.iterations }
+    Dispatch { shader, params, workgroups, buffers, max_iterations: block.max_iterations }
 }
 
-/// Records a function of words.
-pub(crate) fn function(arguments: u32, body: impl FnOnce(&[U32]) -> U32) -> (Code, Value) {
-    let arguments: Vec<_> = (0..arguments).map(|i| U32(Value::Param(i))).collect();
-    let (recorder, result) = run(Recorder::default(), || body(&arguments));
-    (recorder.shader.code, result.0)
+/// Records `body` as a function of `arguments` words.
+pub(crate) fn record_routine(
+    arguments: u32,
+    body: impl FnOnce(&[U32]) -> U32,
+) -> RoutineDefinition {
+    let args: Vec<_> = (0..arguments).map(|i| U32(Scalar::Param(i))).collect();
+    let (recorder, result) = record(Recorder::default(), || body(&args));
+    RoutineDefinition { arguments, body: recorder.shader.body, result: result.0 }
 }
 
 impl Recorder {
-    pub(crate) fn push(&mut self, statement: Statement) {
-        self.block.body.push(statement);
+    pub(super) fn push(&mut self, statement: Statement) {
+        self.block.statements.push(statement);
     }
 
-    pub(crate) fn open(&mut self) {
-        self.enclosing.push(std::mem::take(&mut self.block));
+    pub(super) fn begin_block(&mut self) {
+        self.enclosing_blocks.push(std::mem::take(&mut self.block));
     }
 
-    /// Ends a block that runs at most `passes` times.
-    pub(crate) fn close(&mut self, passes: u64) -> Vec<Statement> {
-        let outer = self.enclosing.pop().expect("a block is open");
+    /// Ends the innermost block, which runs at most `max_executions` times, and gives its statements.
+    pub(super) fn end_block(&mut self, max_executions: u64) -> Vec<Statement> {
+        let outer = self.enclosing_blocks.pop().expect("a block is open");
         let block = std::mem::replace(&mut self.block, outer);
-        self.count_iterations(block.iterations.saturating_mul(passes));
-        block.body
+        self.add_iterations(block.max_iterations.saturating_mul(max_executions));
+        block.statements
     }
 
-    pub(crate) fn count_iterations(&mut self, more: u64) {
-        self.block.iterations = self.block.iterations.saturating_add(more);
+    pub(super) fn add_iterations(&mut self, iterations: u64) {
+        self.block.max_iterations = self.block.max_iterations.saturating_add(iterations);
     }
 
-    pub(crate) fn register(&mut self, kind: Kind, span: Span) -> u32 {
-        self.shader.code.registers.push(kind);
-        self.spans.push(span);
-        self.spans.len() as u32 - 1
+    pub(super) fn new_register(&mut self, ty: RegisterType, bounds: Bounds) -> u32 {
+        let register = self.register_bounds.len() as u32;
+        self.shader.body.registers.push(ty);
+        self.register_bounds.push(bounds);
+        register
     }
 
-    /// Every size of a tensor that has elements fits. An empty one's may not, and is never used.
-    pub(crate) fn param(&mut self, value: usize) -> Value {
+    pub(super) fn add_param(&mut self, value: usize) -> Scalar {
+        let param = Scalar::Param(self.params.len() as u32);
+        // Every size of a non-empty tensor fits in 32 bits. A size of an empty tensor may not, but is never used.
         self.params.push(value as u32);
-        Value::Param(self.params.len() as u32 - 1)
+        param
     }
 
-    pub(crate) fn table(&mut self, values: &[usize]) -> Value {
-        self.tables.push((self.params.len(), values.iter().map(|&value| value as u32).collect()));
-        self.param(0)
+    /// Adds a lookup table, and gives the parameter that holds the index of its first word.
+    pub(super) fn add_table(&mut self, values: &[usize]) -> Scalar {
+        let words = values.iter().map(|&value| value as u32).collect();
+        self.tables.push(PendingTable { start_param: self.params.len(), words });
+        self.add_param(0)
     }
 
-    /// The number of the buffer that holds an operand.
-    pub(crate) fn buffer(&mut self, operand: Operand) -> usize {
-        self.operands.iter().position(|&known| known == operand).unwrap_or_else(|| {
-            self.operands.push(operand);
-            self.shader.buffers.push(Memory::default());
-            self.operands.len() - 1
-        })
+    /// The shader's array for a buffer of the launch. The first use of a buffer adds its binding.
+    pub(super) fn bind(&mut self, buffer: LaunchBuffer) -> ArrayId {
+        if let Some(index) = self.buffers.iter().position(|&bound| bound == buffer) {
+            return ArrayId::Buffer(index);
+        }
+        self.buffers.push(buffer);
+        self.shader.buffers.push(ArrayUsage::default());
+        ArrayId::Buffer(self.buffers.len() - 1)
     }
 
-    pub(crate) fn span(&self, value: Value) -> Span {
-        let exactly = |value| Span { least: value, most: value };
+    pub(super) fn bounds(&self, value: Scalar) -> Bounds {
         match value {
-            Value::Word(word) => exactly(word),
-            Value::Param(i) => self.params.get(i as usize).copied().map_or(Span::ANY, exactly),
-            Value::Register(register) => self.spans[register as usize],
-            Value::Thread => Span::up_to(self.shader.threads - 1),
-            Value::Bool(_) | Value::Group => Span::ANY,
+            Scalar::Word(word) => Bounds::exactly(word),
+            Scalar::Param(i) => match self.params.get(i as usize) {
+                Some(&value) => Bounds::exactly(value),
+                // A routine's argument has no known value.
+                None => Bounds::ANY,
+            },
+            Scalar::Register(register) => self.register_bounds[register as usize],
+            Scalar::ThreadId => Bounds::up_to(self.shader.workgroup_size - 1),
+            Scalar::Bool(_) | Scalar::WorkgroupId => Bounds::ANY,
         }
     }
 
-    /// Records an operation, unless its result is known.
-    pub(crate) fn apply(&mut self, kind: Kind, op: Op, args: &[Value]) -> Value {
-        if let Some(known) = simplify(kind, op, args) {
-            return known;
+    /// Appends an instruction and gives its result, or gives the result alone if the instruction folds away.
+    pub(super) fn emit(&mut self, ty: RegisterType, op: Opcode, args: &[Scalar]) -> Scalar {
+        if let Some(result) = apply_identity(op, args).or_else(|| fold_constants(ty, op, args)) {
+            return result;
         }
-        let (a, b) = (self.span(args[0]), self.span(args[args.len() - 1]));
-        let most = match op {
-            Op::Add => a.most.saturating_add(b.most),
-            Op::Sub if a.least >= b.most => a.most - b.least,
-            Op::Mul => a.most.saturating_mul(b.most),
-            Op::Div => a.most / b.least.max(1),
-            Op::Min | Op::And => a.most.min(b.most),
-            Op::Max => a.most.max(b.most),
-            Op::ShiftRight => a.most >> b.least.min(31),
-            _ => u32::MAX,
-        };
-        let to = self.register(kind, Span::up_to(most));
+        let to = self.new_register(ty, self.result_bounds(op, args));
         self.push(Statement::Let { to, op, args: args.into() });
-        Value::Register(to)
+        Scalar::Register(to)
+    }
+
+    fn result_bounds(&self, op: Opcode, args: &[Scalar]) -> Bounds {
+        let &[a, b] = args else { return Bounds::ANY };
+        let a = self.bounds(a);
+        let b = self.bounds(b);
+        Bounds::up_to(match op {
+            Opcode::Add => a.max.saturating_add(b.max),
+            Opcode::Sub if a.min >= b.max => a.max - b.min,
+            Opcode::Mul => a.max.saturating_mul(b.max),
+            Opcode::Div => a.max / b.min.max(1),
+            Opcode::Min | Opcode::And => a.max.min(b.max),
+            Opcode::Max => a.max.max(b.max),
+            Opcode::ShiftRight => a.max >> b.min.min(31),
+            _ => u32::MAX,
+        })
     }
 }
 
-fn simplify(kind: Kind, op: Op, args: &[Value]) -> Option<Value> {
-    use Op::{Add, Both, Either, Mul, Or, Select, ShiftLeft, ShiftRight, Sub};
-    use Value::{Bool, Word};
+/// The result of an instruction that an algebraic identity makes trivial, such as `x + 0`.
+fn apply_identity(op: Opcode, args: &[Scalar]) -> Option<Scalar> {
+    use Opcode::{Add, LogicalAnd, LogicalOr, Mul, Or, Select, ShiftLeft, ShiftRight, Sub};
+    use Scalar::{Bool, Word};
     match (op, args) {
-        (Select, &[Bool(condition), a, b]) => return Some(if condition { a } else { b }),
-        (Add | Or, &[Word(0), x]) | (Mul, &[x, Word(1)]) => return Some(x),
-        (Add | Sub | Or | ShiftLeft | ShiftRight, &[x, Word(0)]) => return Some(x),
-        (Both | Either, &[Bool(known), x] | &[x, Bool(known)]) => {
-            return Some(if known == (op == Both) { x } else { Bool(known) });
+        (Select, &[Bool(true), x, _] | &[Bool(false), _, x]) => Some(x),
+        (Add | Or, &[Word(0), x]) => Some(x),
+        (Mul, &[x, Word(1)]) => Some(x),
+        (Add | Sub | Or | ShiftLeft | ShiftRight, &[x, Word(0)]) => Some(x),
+        (LogicalAnd, &[Bool(known), x] | &[x, Bool(known)]) => {
+            Some(if known { x } else { Bool(false) })
         }
-        _ => {}
+        (LogicalOr, &[Bool(known), x] | &[x, Bool(known)]) => {
+            Some(if known { Bool(true) } else { x })
+        }
+        _ => None,
     }
-    let mut words = [0; 3];
-    for (word, arg) in words.iter_mut().zip(args) {
-        *word = match *arg {
-            Word(word) => word,
-            Bool(truth) => truth.into(),
-            _ => return None,
-        };
-    }
-    op.fold(&words).map(|word| if kind == Kind::Bool { Bool(word == 1) } else { Word(word) })
+}
+
+/// The result of an integer instruction whose operands are all immediates.
+fn fold_constants(ty: RegisterType, op: Opcode, args: &[Scalar]) -> Option<Scalar> {
+    let immediate = |arg: Scalar| match arg {
+        Scalar::Word(word) => Some(word),
+        Scalar::Bool(truth) => Some(u32::from(truth)),
+        _ => None,
+    };
+    let result = match *args {
+        [a] => op.constant_fold(immediate(a)?, 0)?,
+        [a, b] => op.constant_fold(immediate(a)?, immediate(b)?)?,
+        _ => return None,
+    };
+    Some(match ty {
+        RegisterType::Word => Scalar::Word(result),
+        RegisterType::Bool => Scalar::Bool(result == 1),
+    })
 }

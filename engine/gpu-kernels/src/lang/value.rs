@@ -1,23 +1,25 @@
-//! Integers, truth values and variables. Floats are in `float`.
+//! The integers, predicates and mutable variables of the device. Floats are in the `float` module.
 
 use std::marker::PhantomData;
 use std::ops;
 
-use super::recorder::Span;
-use super::with;
-use crate::ir::{Kind, Op, Statement, Value};
+use super::recorder::Bounds;
+use super::with_recorder;
+use crate::ir::{Opcode, RegisterType, Scalar, Statement};
 
+/// An unsigned 32-bit integer on the device. Its operators record instructions, and wrap.
 #[derive(Clone, Copy)]
-pub(crate) struct U32(pub(crate) Value);
+pub(crate) struct U32(pub(crate) Scalar);
 
-/// A word that compares and shifts as signed. Other arithmetic is that of its [`Word::bits`].
+/// A signed view of a word, for comparisons and arithmetic shifts. For other operations, use its [`Word::bits`].
 #[derive(Clone, Copy)]
 pub(crate) struct I32(U32);
 
+/// A predicate on the device. `&` and `|` evaluate both sides.
 #[derive(Clone, Copy)]
-pub(crate) struct Bool(pub(crate) Value);
+pub(crate) struct Bool(pub(crate) Scalar);
 
-/// A type that a word holds.
+/// A device type that fits a 32-bit register. Converting to and from its bits records nothing.
 pub(crate) trait Word: Copy {
     fn bits(self) -> U32;
     fn from_bits(bits: U32) -> Self;
@@ -45,15 +47,16 @@ impl Word for I32 {
 
 impl From<u32> for U32 {
     fn from(word: u32) -> Self {
-        Self(Value::Word(word))
+        Self(Scalar::Word(word))
     }
 }
 
 impl U32 {
-    pub(crate) const ZERO: Self = Self(Value::Word(0));
+    pub(crate) const ZERO: Self = Self(Scalar::Word(0));
 
-    pub(crate) fn op(op: Op, args: &[Value]) -> Self {
-        Self(with(|r| r.apply(Kind::Word, op, args)))
+    /// Records an instruction whose result is a word.
+    pub(crate) fn emit(op: Opcode, args: &[Scalar]) -> Self {
+        Self(with_recorder(|r| r.emit(RegisterType::Word, op, args)))
     }
 
     pub(crate) fn signed(self) -> I32 {
@@ -61,46 +64,47 @@ impl U32 {
     }
 
     pub(crate) fn min(self, other: impl Into<U32>) -> Self {
-        Self::op(Op::Min, &[self.0, other.into().0])
+        Self::emit(Opcode::Min, &[self.0, other.into().0])
     }
 
     pub(crate) fn max(self, other: impl Into<U32>) -> Self {
-        Self::op(Op::Max, &[self.0, other.into().0])
+        Self::emit(Opcode::Max, &[self.0, other.into().0])
     }
 
+    /// The upper half of the 64-bit product.
     pub(crate) fn mul_high(self, other: impl Into<U32>) -> Self {
-        Self::op(Op::MulHigh, &[self.0, other.into().0])
+        Self::emit(Opcode::MulHigh, &[self.0, other.into().0])
     }
 
     pub(crate) fn leading_zeros(self) -> Self {
-        Self::op(Op::LeadingZeros, &[self.0])
+        Self::emit(Opcode::LeadingZeros, &[self.0])
     }
 
-    /// The quotient and the remainder. The divisor must not be 0.
+    /// The quotient and the remainder. The divisor must not be 0. A constant power of two becomes a shift and a mask.
     pub(crate) fn div_rem(self, divisor: impl Into<U32>) -> (Self, Self) {
         let divisor = divisor.into();
-        if let Value::Word(word) = divisor.0
+        if let Scalar::Word(word) = divisor.0
             && word.is_power_of_two()
         {
             return (self >> word.ilog2(), self & (word - 1));
         }
-        let quotient = Self::op(Op::Div, &[self.0, divisor.0]);
+        let quotient = Self::emit(Opcode::Div, &[self.0, divisor.0]);
         (quotient, self - quotient * divisor)
     }
 
-    /// The quotient and the remainder for a divisor of `2^shift`.
-    pub(crate) fn split(self, shift: U32) -> (Self, Self) {
-        let high = self >> shift;
-        (high, self - (high << shift))
+    /// The quotient and the remainder for a power of two that is known only on the device.
+    pub(crate) fn div_rem_pow2(self, log2_divisor: U32) -> (Self, Self) {
+        let quotient = self >> log2_divisor;
+        (quotient, self - (quotient << log2_divisor))
     }
 
-    /// The number of pieces of `size`, a power of two, that cover this many.
-    pub(crate) fn pieces(self, size: u32) -> Self {
-        (self + (size - 1)) >> size.ilog2()
+    /// The quotient rounded up. The divisor must be a power of two.
+    pub(crate) fn div_ceil(self, divisor: u32) -> Self {
+        (self + (divisor - 1)) >> divisor.ilog2()
     }
 
     pub(crate) fn eq(self, other: impl Into<U32>) -> Bool {
-        Bool::op(Op::Equal, &[self.0, other.into().0])
+        Bool::emit(Opcode::Equal, &[self.0, other.into().0])
     }
 
     pub(crate) fn ne(self, other: impl Into<U32>) -> Bool {
@@ -108,7 +112,7 @@ impl U32 {
     }
 
     pub(crate) fn lt(self, other: impl Into<U32>) -> Bool {
-        Bool::op(Op::Less, &[self.0, other.into().0])
+        Bool::emit(Opcode::Less, &[self.0, other.into().0])
     }
 
     pub(crate) fn gt(self, other: impl Into<U32>) -> Bool {
@@ -122,7 +126,7 @@ impl U32 {
 
 impl I32 {
     pub(crate) fn lt(self, other: I32) -> Bool {
-        Bool::op(Op::LessSigned, &[self.0.0, other.0.0])
+        Bool::emit(Opcode::LessSigned, &[self.0.0, other.0.0])
     }
 
     pub(crate) fn is_negative(self) -> Bool {
@@ -135,25 +139,25 @@ impl I32 {
 }
 
 impl Bool {
-    pub(crate) const TRUE: Self = Self(Value::Bool(true));
+    pub(crate) const TRUE: Self = Self(Scalar::Bool(true));
 
-    fn op(op: Op, args: &[Value]) -> Self {
-        Self(with(|r| r.apply(Kind::Bool, op, args)))
+    fn emit(op: Opcode, args: &[Scalar]) -> Self {
+        Self(with_recorder(|r| r.emit(RegisterType::Bool, op, args)))
     }
 
-    /// `yes` where this holds, otherwise `no`.
+    /// `self ? yes : no`, without a branch.
     pub(crate) fn select<T: Word>(self, yes: T, no: T) -> T {
-        T::from_bits(self.pick(yes.bits(), no.bits()))
+        T::from_bits(self.select_u32(yes.bits(), no.bits()))
     }
 
-    /// [`Self::select`] for words that may be constants.
-    pub(crate) fn pick(self, yes: impl Into<U32>, no: impl Into<U32>) -> U32 {
-        U32::op(Op::Select, &[self.0, yes.into().0, no.into().0])
+    /// [`Self::select`] for integers, either of which may be a Rust `u32`.
+    pub(crate) fn select_u32(self, yes: impl Into<U32>, no: impl Into<U32>) -> U32 {
+        U32::emit(Opcode::Select, &[self.0, yes.into().0, no.into().0])
     }
 
-    /// 1 or 0.
-    pub(crate) fn count(self) -> U32 {
-        self.pick(1, 0)
+    /// 1 for true and 0 for false.
+    pub(crate) fn to_u32(self) -> U32 {
+        self.select_u32(1, 0)
     }
 }
 
@@ -163,16 +167,16 @@ macro_rules! operators {
             type Output = Self;
 
             fn $method(self, other: T) -> Self {
-                Self::op(Op::$op, &[self.0, other.into().0])
+                Self::emit(Opcode::$op, &[self.0, other.into().0])
             }
         }
     )*};
 }
 
 operators!(U32: Add add Add, Sub sub Sub, Mul mul Mul, BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor);
-operators!(Bool: BitAnd bitand Both, BitOr bitor Either);
+operators!(Bool: BitAnd bitand LogicalAnd, BitOr bitor LogicalOr);
 
-/// Shifts take their count modulo 32, since languages disagree about larger ones.
+/// Shifts take their count modulo 32, since PTX and WGSL disagree about larger counts.
 macro_rules! shift {
     ($ty:ident $name:ident $method:ident $op:ident) => {
         impl<T: Into<U32>> ops::$name<T> for $ty {
@@ -180,7 +184,7 @@ macro_rules! shift {
 
             fn $method(self, count: T) -> Self {
                 let count = ops::BitAnd::bitand(count.into(), 31);
-                Self::from_bits(U32::op(Op::$op, &[self.bits().0, count.0]))
+                Self::from_bits(U32::emit(Opcode::$op, &[self.bits().0, count.0]))
             }
         }
     };
@@ -202,28 +206,32 @@ impl ops::Not for Bool {
     type Output = Self;
 
     fn not(self) -> Self {
-        Self::op(Op::Not, &[self.0])
+        Self::emit(Opcode::Not, &[self.0])
     }
 }
 
-/// A value that loops and branches may change.
+/// A mutable register, for a value that a loop or a branch on the device changes.
 #[derive(Clone, Copy)]
-pub(crate) struct Var<T>(u32, PhantomData<T>);
+pub(crate) struct Var<T> {
+    register: u32,
+    value: PhantomData<T>,
+}
 
 impl<T: Word> Var<T> {
     pub(crate) fn new(value: T) -> Self {
-        with(|r| {
-            let to = r.register(Kind::Word, Span::ANY);
-            r.push(Statement::Declare { to, value: value.bits().0 });
-            Self(to, PhantomData)
+        with_recorder(|r| {
+            let register = r.new_register(RegisterType::Word, Bounds::ANY);
+            r.push(Statement::Declare { to: register, value: value.bits().0 });
+            Self { register, value: PhantomData }
         })
     }
 
+    /// A copy of the current value, which a later [`Self::set`] does not change.
     pub(crate) fn get(self) -> T {
-        T::from_bits(U32::op(Op::Copy, &[Value::Register(self.0)]))
+        T::from_bits(U32::emit(Opcode::Copy, &[Scalar::Register(self.register)]))
     }
 
     pub(crate) fn set(self, value: T) {
-        with(|r| r.push(Statement::Assign { to: self.0, value: value.bits().0 }));
+        with_recorder(|r| r.push(Statement::Assign { to: self.register, value: value.bits().0 }));
     }
 }

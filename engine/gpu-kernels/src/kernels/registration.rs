@@ -1,0 +1,158 @@
+//! The list of kernels that a GPU backend registers.
+
+use isobit_core::{
+    Call, DType, Error, FloatFormat, Grade, Kernel, Lowering, Precision, Result, Site,
+};
+use isobit_ops::{chain, elementwise_ops};
+
+use super::{
+    adamw, attention, cumsum, elementwise, histogram, matmul, movement, random, reduce, rope,
+    rowwise, scatter_add, top_k,
+};
+use crate::job::JobBuilder;
+use crate::{Arithmetic, Target};
+
+/// Adds the dispatches for a node to its job.
+type BuildJob = fn(&mut JobBuilder<'_>) -> Result<()>;
+
+/// The kernel for each op besides the [`elementwise_ops`], which all have [`elementwise::elementwise`].
+const KERNELS: &[(&str, BuildJob)] = &[
+    ("adamw", adamw::adamw),
+    ("argmax", reduce::argmax),
+    ("attention", attention::attention),
+    ("broadcast_to", movement::strided_copy),
+    ("chain", elementwise::elementwise),
+    ("concat", movement::concat),
+    ("copy", elementwise::elementwise),
+    ("cumsum", cumsum::cumsum),
+    ("gather", movement::gather),
+    ("histogram", histogram::histogram),
+    ("layer_norm", rowwise::norm),
+    ("log_softmax", rowwise::log_softmax),
+    ("matmul", matmul::matmul),
+    ("max", reduce::max_or_min),
+    ("min", reduce::max_or_min),
+    ("random_bits", random::random_bits),
+    ("rms_norm", rowwise::norm),
+    ("rope", rope::rope),
+    ("scatter_add", scatter_add::scatter_add),
+    ("slice", movement::strided_copy),
+    ("softmax", rowwise::softmax),
+    ("sum", reduce::sum),
+    ("top_k", top_k::top_k),
+    ("transpose", movement::strided_copy),
+    ("write", movement::write),
+];
+
+/// The ops that also have a relaxed kernel: those of inference that round, and so gain from native arithmetic.
+///
+/// `erf` is left out. Near zero, an unfused `fma` that flushes subnormals loses a ninth of its result.
+const RELAXED_OPS: &[&str] = &[
+    "add",
+    "attention",
+    "chain",
+    "cos",
+    "div",
+    "exp",
+    "fma",
+    "gelu",
+    "layer_norm",
+    "log",
+    "log_softmax",
+    "matmul",
+    "mul",
+    "rms_norm",
+    "rope",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softmax",
+    "sqrt",
+    "sub",
+    "sum",
+    "tanh",
+];
+
+/// A [`Kernel`] that lowers a node to a [`Job`](crate::Job).
+pub struct GpuKernel {
+    backend: &'static str,
+    name: String,
+    op: &'static str,
+    relaxed: bool,
+    build: BuildJob,
+    target: fn(&Site<'_>) -> Result<Target>,
+}
+
+impl GpuKernel {
+    /// The exact kernels of `backend`. `target` describes the device that a node is being lowered for.
+    pub fn exact(backend: &'static str, target: fn(&Site<'_>) -> Result<Target>) -> Vec<Self> {
+        let elementwise =
+            elementwise_ops().iter().map(|op| (op.name(), elementwise::elementwise as BuildJob));
+        elementwise
+            .chain(KERNELS.iter().copied())
+            .map(|(op, build)| Self { backend, name: op.into(), op, relaxed: false, build, target })
+            .collect()
+    }
+
+    /// The bounded kernels of `backend`: the same code, recorded with [`Arithmetic::Relaxed`].
+    pub fn relaxed(backend: &'static str, target: fn(&Site<'_>) -> Result<Target>) -> Vec<Self> {
+        Self::exact(backend, target)
+            .into_iter()
+            .filter(|exact| RELAXED_OPS.contains(&exact.op))
+            .map(|exact| Self { name: format!("{}-relaxed", exact.op), relaxed: true, ..exact })
+            .collect()
+    }
+
+    pub(crate) fn lower_for(&self, site: &Site<'_>, mut target: Target) -> Result<Lowering> {
+        if self.relaxed {
+            check_can_relax(site.call())?;
+            target.arithmetic = Arithmetic::Relaxed;
+        }
+        let mut job = JobBuilder::new(site, target);
+        (self.build)(&mut job)?;
+        Ok(job.finish())
+    }
+}
+
+fn check_can_relax(call: &Call) -> Result<()> {
+    if call.outputs()[0].dtype() != DType::F32 {
+        return Err(Error::unsupported("its result is not f32"));
+    }
+    if call.op().name() == "chain"
+        && chain::graph(call)?.nodes().iter().any(|node| node.call().op().name() == "erf")
+    {
+        return Err(Error::unsupported("erf has no relaxed form"));
+    }
+    Ok(())
+}
+
+impl Kernel for GpuKernel {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn backend(&self) -> &str {
+        self.backend
+    }
+
+    fn op(&self) -> &str {
+        self.op
+    }
+
+    /// Where bounded kernels are allowed, a relaxed kernel is preferred to the exact one.
+    fn priority(&self) -> i32 {
+        if self.relaxed { 1 } else { 0 }
+    }
+
+    fn grade(&self) -> Grade {
+        if self.relaxed {
+            Grade::Bounded(Precision::uniform(FloatFormat::F32).flushing())
+        } else {
+            Grade::Exact
+        }
+    }
+
+    fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
+        self.lower_for(site, (self.target)(site)?)
+    }
+}
