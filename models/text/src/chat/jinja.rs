@@ -1,4 +1,7 @@
-//! The environment in which `transformers` runs a chat template.
+//! The environment in which `transformers` runs a chat template, built on `minijinja`.
+//!
+//! A template comes with a downloaded model, so it is not trusted: its work, and the size and depth of its values, are
+//! bounded. The filters and functions whose names start with `__` are called only by what `preprocess` inserts.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -8,153 +11,193 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Object, Rest, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 
-use super::python::{self, Numeral};
-use super::tags::{self, Rewritten};
-use crate::tokenizer::StandIns;
+use super::preprocess::{Preprocessed, preprocess};
+use super::python::{self, PythonNumber};
+use super::tojson::tojson;
+use crate::tokenizer::Placeholders;
 
-/// The one template in an environment.
-pub(super) const NAME: &str = "template";
-/// The variable that holds the [`Setting`].
-pub(super) const SETTING: &str = "__isobit_setting";
-/// An instruction takes one unit, and so do 64 bytes that a template builds. This bounds its time and its memory.
+/// The name of the one template in an environment.
+pub(super) const TEMPLATE_NAME: &str = "template";
+/// The variable that holds the [`RenderContext`].
+pub(super) const CONTEXT_VARIABLE: &str = "__isobit_setting";
+/// The work that one run may do. An instruction costs one unit, and so does building 64 bytes, so this bounds both time and
+/// memory.
 pub(super) const FUEL: u64 = 10_000_000;
-/// How deep a value may be nested. The engine frees and prints values by recursion.
+/// How deep a value may be nested. `minijinja` frees and prints values by recursion.
 pub(super) const MAX_DEPTH: usize = 128;
+/// How many items a stored value may hold, at all depths together.
+const MAX_ITEMS: u64 = 1 << 20;
 
-/// What our own functions need to know of a run.
+/// What our filters and functions need to know of a run. The environment is shared between runs, so this travels among the
+/// template's variables.
 #[derive(Debug)]
-pub(super) struct Setting {
+pub(super) struct RenderContext {
     pub(super) now: NaiveDateTime,
-    pub(super) stand_ins: StandIns,
-    /// Whether a `generation` block puts the stand-ins' brackets around what it prints.
+    pub(super) placeholders: Placeholders,
+    /// Whether a `generation` block puts the generation marks around what it prints.
     pub(super) marks_generation: bool,
 }
 
-impl Object for Setting {}
+impl Object for RenderContext {}
 
-pub(super) fn setting(state: &State) -> Result<Arc<Setting>, Error> {
-    let found = state.lookup(SETTING).and_then(|value| value.downcast_object());
-    found.ok_or_else(|| failed(format!("`{SETTING}` is not the template's to set")))
+impl RenderContext {
+    pub(super) fn of(state: &State) -> Result<Arc<Self>, Error> {
+        let context = state.lookup(CONTEXT_VARIABLE).and_then(|value| value.downcast_object());
+        context.ok_or_else(|| invalid(format!("`{CONTEXT_VARIABLE}` is not the template's to set")))
+    }
 }
 
-fn failed(problem: impl Into<String>) -> Error {
+pub(super) fn invalid(problem: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem.into())
 }
 
-pub(super) struct Compiled {
+pub(super) struct CompiledTemplate {
     pub(super) environment: Environment<'static>,
     pub(super) has_generation_blocks: bool,
 }
 
-pub(super) fn compile(source: &str) -> Result<Compiled, Error> {
+pub(super) fn compile(source: &str) -> Result<CompiledTemplate, Error> {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
     // Jinja reads every kind of line ending as "\n".
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let Rewritten { source, has_generation_blocks } = tags::rewrite(&source, &syntax)?;
+    let Preprocessed { source, has_generation_blocks } = preprocess(&source, &syntax)?;
 
-    let mut jinja = Environment::new();
-    jinja.set_syntax(syntax);
-    jinja.set_fuel(Some(FUEL));
-    jinja.set_debug(false);
-    jinja.set_unknown_method_callback(python::method);
-    jinja.add_filter("tojson", python::tojson);
-    jinja.add_filter("trim", python::trim);
-    jinja.add_filter("__shallow", shallow);
-    jinja.add_filter("__generation", generation);
-    jinja.add_function("__add_markup", add_markup);
-    jinja.add_function("strftime_now", strftime_now);
-    jinja.add_function("raise_exception", |message: &Value| {
-        Err::<(), _>(failed(message.to_string()))
-    });
+    let mut environment = Environment::new();
+    environment.set_syntax(syntax);
+    environment.set_fuel(Some(FUEL));
+    environment.set_debug(false);
+    environment.set_unknown_method_callback(python::call_method);
 
-    let is_float =
-        |value: &Value| value.downcast_object_ref::<Numeral>().map(|numeral| numeral.is_float);
-    jinja.add_test("number", move |value: &Value| {
-        tests::is_number(value) || is_float(value).is_some()
-    });
-    jinja.add_test("float", move |value: &Value| {
-        tests::is_float(value) || is_float(value) == Some(true)
-    });
-    jinja.add_test("integer", move |value: &Value| {
-        value.is_integer() || is_float(value) == Some(false)
-    });
-    // In Python none cannot be iterated, and strings and dictionaries have a length and items as lists do.
-    let is_collection = |value: &Value| !value.is_none() && value.try_iter().is_ok();
-    jinja.add_test("iterable", is_collection);
-    jinja.add_test("sequence", is_collection);
+    environment.add_filter("tojson", tojson);
+    environment.add_filter("trim", python::trim);
+    environment.add_function("strftime_now", strftime_now);
+    environment.add_function("raise_exception", raise_exception);
 
-    jinja.add_template_owned(NAME, source)?;
-    Ok(Compiled { environment: jinja, has_generation_blocks })
+    environment.add_filter("__shallow", check_stored_value);
+    environment.add_filter("__generation", generation_block);
+    environment.add_function("__add_markup", add_markup);
+
+    environment.add_test("number", is_number);
+    environment.add_test("float", is_float);
+    environment.add_test("integer", is_integer);
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_iterable);
+
+    environment.add_template_owned(TEMPLATE_NAME, source)?;
+    Ok(CompiledTemplate { environment, has_generation_blocks })
 }
 
-/// Refuses a value that is too deep or too large to store, or that holds the namespace it is to be stored in.
-fn shallow(state: &State, value: Value, namespace: Option<Value>) -> Result<Value, Error> {
-    const MAX_ITEMS: u64 = 1 << 20;
+fn is_number(value: &Value) -> bool {
+    tests::is_number(value) || PythonNumber::of(value).is_some()
+}
+
+fn is_float(value: &Value) -> bool {
+    tests::is_float(value) || PythonNumber::of(value).is_some_and(|number| number.is_float)
+}
+
+fn is_integer(value: &Value) -> bool {
+    value.is_integer() || PythonNumber::of(value).is_some_and(|number| !number.is_float)
+}
+
+/// In Python, `None` cannot be iterated, and strings and dictionaries are sequences as lists are.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+fn raise_exception(message: &Value) -> Result<(), Error> {
+    Err(invalid(message.to_string()))
+}
+
+/// Formats the chat's time as Python's `datetime.strftime` does.
+fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
+    // A naive `datetime` has no zone, so `%Z` and `%z` print nothing. Python's `%f` is microseconds.
+    let pieces: Vec<String> =
+        format.split("%%").map(|piece| piece.replace("%Z", "").replace("%z", "")).collect();
+    let chrono_format = pieces.join("%%").replace("%f", "%6f");
+    let now = RenderContext::of(state)?.now;
+    let mut text = String::new();
+    write!(text, "{}", now.format(&chrono_format))
+        .map_err(|_| invalid(format!("`{format}` is not a format for a date")))?;
+    Ok(text)
+}
+
+/// Passes on a value that `set` is about to store, unless it is too deep or too large, or holds the namespace that it is
+/// to be stored in, which would make a cycle.
+fn check_stored_value(
+    state: &State,
+    value: Value,
+    namespace: Option<Value>,
+) -> Result<Value, Error> {
     let is_collection = |value: &Value| {
         matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map)
     };
-    let mut pending = vec![(value.clone(), 0)];
+    let mut pending = Vec::new();
+    if is_collection(&value) {
+        pending.push((value.clone(), 0));
+    }
     let mut items = 0;
-    while let Some((outer, depth)) = pending.pop().filter(|(outer, _)| is_collection(outer)) {
-        if depth == MAX_DEPTH || namespace.as_ref().is_some_and(|own| tests::is_sameas(own, &outer))
-        {
-            return Err(failed(format!("it nests a value more than {MAX_DEPTH} deep")));
+    while let Some((collection, depth)) = pending.pop() {
+        let is_cycle =
+            namespace.as_ref().is_some_and(|target| tests::is_sameas(target, &collection));
+        if depth == MAX_DEPTH || is_cycle {
+            return Err(invalid(format!("it nests a value more than {MAX_DEPTH} deep")));
         }
-        for item in outer.try_iter().into_iter().flatten() {
+        let Ok(iterator) = collection.try_iter() else { continue };
+        for item in iterator {
             items += 1;
             if items > MAX_ITEMS {
-                return Err(failed(format!("it stores a value of more than {MAX_ITEMS} items")));
+                return Err(invalid(format!("it stores a value of more than {MAX_ITEMS} items")));
             }
-            let field = outer.get_item(&item).ok().filter(|_| outer.kind() == ValueKind::Map);
-            pending.extend(
-                field
-                    .into_iter()
-                    .chain([item])
-                    .filter(is_collection)
-                    .map(|inner| (inner, depth + 1)),
-            );
+            // The items of a map are its keys.
+            if collection.kind() == ValueKind::Map
+                && let Ok(field) = collection.get_item(&item)
+                && is_collection(&field)
+            {
+                pending.push((field, depth + 1));
+            }
+            if is_collection(&item) {
+                pending.push((item, depth + 1));
+            }
         }
     }
-    state.consume_fuel(items / 4).map(|()| value)
+    state.consume_fuel(items / 4)?;
+    Ok(value)
 }
 
-fn generation(state: &State, body: &str) -> Result<String, Error> {
-    let setting = setting(state)?;
-    let [open, close] = setting.stand_ins.brackets;
-    Ok(if setting.marks_generation { format!("{open}{body}{close}") } else { body.into() })
+/// What `{% generation %}` prints.
+fn generation_block(state: &State, body: &str) -> Result<String, Error> {
+    let context = RenderContext::of(state)?;
+    if !context.marks_generation {
+        return Ok(body.into());
+    }
+    let [start, end] = context.placeholders.generation_marks;
+    Ok(format!("{start}{body}{end}"))
 }
 
-/// A sum of strings as MarkupSafe has it: if any is safe, the others are escaped.
+/// Adds strings as MarkupSafe does: if any term is marked `safe`, the others are escaped as HTML.
 fn add_markup(state: &State, terms: Rest<Value>) -> Result<String, Error> {
-    let setting = setting(state)?;
-    let has_safe = terms.iter().any(Value::is_safe);
+    let context = RenderContext::of(state)?;
+    let has_safe_term = terms.iter().any(Value::is_safe);
     let mut sum = String::new();
     for term in terms.iter() {
-        let text = term
-            .as_str()
-            .ok_or_else(|| failed(format!("cannot add {} to a string", term.kind())))?;
+        let Some(text) = term.as_str() else {
+            return Err(invalid(format!("cannot add {} to a string", term.kind())));
+        };
         state.consume_fuel(text.len() as u64 / 8)?;
+        if term.is_safe() || !has_safe_term {
+            sum += text;
+            continue;
+        }
         for c in text.chars() {
-            match setting.stand_ins.meaning(c).unwrap_or(c) {
-                _ if term.is_safe() || !has_safe => sum.push(c),
+            match context.placeholders.reveal(c) {
                 '&' => sum += "&amp;",
                 '<' => sum += "&lt;",
                 '>' => sum += "&gt;",
-                quote @ ('\'' | '"') => write!(sum, "&#{};", u32::from(quote))?,
+                '"' => sum += "&#34;",
+                '\'' => sum += "&#39;",
                 _ => sum.push(c),
             }
         }
     }
     Ok(sum)
-}
-
-fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
-    // Python's clock has no zone, so these print nothing.
-    let pieces = format.split("%%").map(|piece| piece.replace("%Z", "").replace("%z", ""));
-    let plain = pieces.collect::<Vec<_>>().join("%%").replace("%f", "%6f");
-    let mut text = String::new();
-    match write!(text, "{}", setting(state)?.now.format(&plain)) {
-        Ok(()) => Ok(text),
-        Err(_) => Err(failed(format!("`{format}` is not a format for a date"))),
-    }
 }

@@ -1,47 +1,39 @@
-//! A chat made ready for its template, or refused if the template would drop part of it.
+//! A chat in the form that its template expects, ready to be rendered whole or in part.
 
 use isobit_core::Result;
 use isobit_formats::json::Json;
 use minijinja::Value;
 
-use super::literal::{self, Rendered, Rewrite};
-use super::probes::string_arguments;
+use super::injection::{Escaper, InputString, Origin, Rendered, Rewrite};
+use super::message::string_arguments;
 use super::template::{Template, Templates};
-use super::{Chat, Message, jinja, python};
-use crate::tokenizer::{StandIns, Tokenizer};
+use super::{Chat, jinja, python};
+use crate::tokenizer::{Placeholders, Tokenizer};
 
+/// How a rendered chat ends.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    /// With the start of the assistant's next turn.
+    /// With the start of the assistant's next turn: `add_generation_prompt` is true.
     Open,
     /// With the last message.
     Closed,
-    /// The same, noting what the `generation` blocks print.
+    /// As `Closed`, and what the `generation` blocks print is recorded in [`Rendered::generated`].
     Marked,
 }
 
+/// Renders one chat, or any selection of its messages, with the template that suits it.
 pub struct Renderer<'a> {
     pub(super) template: &'a Template,
     tokenizer: &'a Tokenizer,
     pub(super) chat: &'a Chat,
-    /// The messages as the template gets them.
     pub(super) messages: Vec<Json>,
-    stand_ins: StandIns,
-}
-
-/// Fills the fields that templates read a turn's reasoning from, as `transformers` does.
-pub(super) fn for_template(message: &Message, content: Option<Json>) -> Json {
-    let mut object = message.to_object(content);
-    if let Some(reasoning) = message.reasoning() {
-        if object.get("thinking").is_none() {
-            object.0.insert(0, ("thinking".into(), reasoning.clone()));
-        }
-        object.set("reasoning_content", reasoning.clone());
-    }
-    Json::Object(object)
+    placeholders: Placeholders,
 }
 
 impl<'a> Renderer<'a> {
+    /// Chooses the template, and converts content and tool arguments to the forms that it prints. It is an error if the
+    /// template would drop the chat's tools, a tool call, a variable or a field.
+    ///
     /// `ending` is how the whole chat will be rendered.
     pub fn new(
         templates: &'a Templates,
@@ -51,74 +43,53 @@ impl<'a> Renderer<'a> {
     ) -> Result<Self> {
         let template = templates.choose(chat.tools != Json::Null)?;
         let messages =
-            chat.messages.iter().map(|message| for_template(message, message.given_content()));
+            chat.messages.iter().map(|message| message.for_template(message.content_as_given()));
         let mut renderer = Self {
             template,
             tokenizer,
             chat,
             messages: messages.collect(),
-            stand_ins: StandIns::default(),
+            placeholders: Placeholders::default(),
         };
 
         renderer.refuse_unread_names()?;
-        renderer.choose_stand_ins()?;
-        if !renderer.takes_content_as_given(ending) {
-            let as_text =
-                |message: &Message| for_template(message, Some(message.content.as_str().into()));
-            renderer.messages = chat.messages.iter().map(as_text).collect();
+        renderer.choose_placeholders()?;
+        if !renderer.accepts_content_as_given(ending) {
+            renderer.convert_content_to_strings();
         }
-        if !renderer.takes_arguments_as_given(ending) {
-            for arguments in renderer.messages.iter_mut().flat_map(string_arguments) {
-                let text = arguments.as_str().filter(|text| !text.is_empty()).unwrap_or("{}");
-                *arguments = Json::parse(text)
-                    .map_err(|error| error.about("the `arguments` of a tool call"))?;
-            }
-            renderer.choose_stand_ins()?;
+        if !renderer.accepts_arguments_as_given(ending) {
+            renderer.convert_arguments_to_objects()?;
+            // Parsing undoes JSON's escapes, which may bring new private-use characters.
+            renderer.choose_placeholders()?;
         }
         renderer.refuse_unprinted_tools(ending)?;
         renderer.refuse_unprinted_calls(ending)?;
         Ok(renderer)
     }
 
-    fn choose_stand_ins(&mut self) -> Result<()> {
-        let strings = self.strings(&self.messages.iter().collect::<Vec<_>>());
-        let texts: Vec<&str> =
-            strings.iter().map(|(text, _)| *text).chain([&*self.template.source]).collect();
-        self.stand_ins = self.tokenizer.specials.stand_ins(&texts)?;
-        Ok(())
-    }
-
+    /// The chat's messages, as the template gets them.
     pub fn messages(&self) -> &[Json] {
         &self.messages
     }
 
+    /// Whether the template marks the assistant's replies with `{% generation %}`.
     pub fn has_generation_blocks(&self) -> Result<bool> {
         self.template.has_generation_blocks()
     }
 
-    /// Renders some of its [messages](Self::messages).
+    /// Renders some of the [messages](Self::messages), with the chat's tools and variables.
     pub fn render(&self, messages: Vec<&Json>, ending: Ending) -> Result<Rendered> {
-        literal::render(
-            &self.tokenizer.specials,
-            &self.stand_ins,
-            &self.template.source,
-            &self.strings(&messages),
-            &|rewrite| self.run(&messages, &self.chat.tools, ending, rewrite),
-        )
+        let escaper = Escaper {
+            special_tokens: self.tokenizer.special_tokens(),
+            placeholders: &self.placeholders,
+            template_source: &self.template.source,
+            inputs: &self.input_strings(&messages),
+            run_template: &|rewrite| self.run(&messages, &self.chat.tools, ending, rewrite),
+        };
+        escaper.render()
     }
 
-    fn strings<'b>(&'b self, messages: &[&'b Json]) -> Vec<(&'b str, bool)> {
-        let variables = self.chat.variables.0.iter().map(|(_, value)| value);
-        let others = variables.chain([&self.chat.tools]).map(|json| (json, false));
-        let mut strings = Vec::new();
-        for (json, is_reply) in
-            messages.iter().map(|&message| (message, is_reply(message))).chain(others)
-        {
-            json.each_string(&mut |text| strings.push((text, is_reply)));
-        }
-        strings
-    }
-
+    /// Runs the template once, with every string of the input passed through `rewrite`.
     pub(super) fn run(
         &self,
         messages: &[&Json],
@@ -126,31 +97,74 @@ impl<'a> Renderer<'a> {
         ending: Ending,
         rewrite: &Rewrite<'_>,
     ) -> Result<String> {
-        let value = |json: &Json, is_reply| python::value(json, &|text| rewrite(text, is_reply));
-        let setting = jinja::Setting {
-            now: self.chat.now,
-            stand_ins: self.stand_ins.clone(),
-            marks_generation: ending == Ending::Marked,
-        };
+        let to_value = |json: &Json, origin| python::to_value(json, &|text| rewrite(text, origin));
+        let messages = messages.iter().map(|message| to_value(message, origin_of(message)));
         let mut variables = vec![
-            (
-                "messages",
-                messages.iter().map(|message| value(message, is_reply(message))).collect(),
-            ),
-            ("tools", value(tools, false)),
+            ("messages", messages.collect()),
+            ("tools", to_value(tools, Origin::Other)),
             ("documents", Value::from(())),
             ("add_generation_prompt", Value::from(ending == Ending::Open)),
         ];
-        variables.extend(
-            self.tokenizer.named.iter().map(|(name, token)| (&**name, Value::from(&**token))),
-        );
-        variables
-            .extend(self.chat.variables.0.iter().map(|(name, json)| (&**name, value(json, false))));
-        variables.push((jinja::SETTING, Value::from_object(setting)));
+        for (name, text) in self.tokenizer.named_tokens() {
+            variables.push((name, Value::from(text.as_str())));
+        }
+        for (name, json) in &self.chat.variables.0 {
+            variables.push((name, to_value(json, Origin::Other)));
+        }
+        let context = jinja::RenderContext {
+            now: self.chat.now,
+            placeholders: self.placeholders.clone(),
+            marks_generation: ending == Ending::Marked,
+        };
+        variables.push((jinja::CONTEXT_VARIABLE, Value::from_object(context)));
         self.template.run(Value::from_pairs(variables))
+    }
+
+    fn convert_content_to_strings(&mut self) {
+        for (json, message) in self.messages.iter_mut().zip(&self.chat.messages) {
+            *json = message.for_template(Some(message.content.as_str().into()));
+        }
+    }
+
+    fn convert_arguments_to_objects(&mut self) -> Result<()> {
+        for arguments in self.messages.iter_mut().flat_map(string_arguments) {
+            let text = arguments.as_str().filter(|text| !text.is_empty()).unwrap_or("{}");
+            *arguments =
+                Json::parse(text).map_err(|error| error.about("the `arguments` of a tool call"))?;
+        }
+        Ok(())
+    }
+
+    /// Chooses placeholders that occur neither in the chat nor in the template.
+    fn choose_placeholders(&mut self) -> Result<()> {
+        let messages: Vec<&Json> = self.messages.iter().collect();
+        let mut texts: Vec<&str> =
+            self.input_strings(&messages).iter().map(|input| input.text).collect();
+        texts.push(&self.template.source);
+        self.placeholders = Placeholders::new(self.tokenizer.special_tokens(), &texts)?;
+        Ok(())
+    }
+
+    /// Every string in these messages and in the chat's variables and tools.
+    fn input_strings<'b>(&'b self, messages: &[&'b Json]) -> Vec<InputString<'b>> {
+        let mut strings = Vec::new();
+        let mut add = |json: &'b Json, origin| {
+            json.each_string(&mut |text| strings.push(InputString { text, origin }));
+        };
+        for message in messages {
+            add(message, origin_of(message));
+        }
+        for (_, value) in &self.chat.variables.0 {
+            add(value, Origin::Other);
+        }
+        add(&self.chat.tools, Origin::Other);
+        strings
     }
 }
 
-fn is_reply(message: &Json) -> bool {
-    message.get("role").and_then(Json::as_str) == Some("assistant")
+fn origin_of(message: &Json) -> Origin {
+    match message.get("role").and_then(Json::as_str) {
+        Some("assistant") => Origin::Assistant,
+        _ => Origin::Other,
+    }
 }

@@ -1,4 +1,4 @@
-//! A model's chat templates, and running one.
+//! Reading a model's chat templates, and running one within limits on its work and its output.
 
 use std::io;
 use std::sync::OnceLock;
@@ -10,72 +10,95 @@ use isobit_formats::text::MAX_PROMPT_BYTES;
 use minijinja::ErrorKind;
 use serde_json::Value;
 
-use super::jinja::{self, Compiled};
+use super::jinja::{self, CompiledTemplate};
 
+/// A model's chat templates.
 pub struct Templates {
     default: Option<Template>,
-    /// The one for chats with tools, if that is another.
+    /// The template for chats with tools, if the model has one apart.
     tool_use: Option<Template>,
 }
 
-pub(crate) struct Template {
-    pub(super) source: String,
-    /// It is compiled when first used, so that a model with a broken one still runs on plain text.
-    compiled: OnceLock<Result<Compiled>>,
-}
-
 impl Templates {
-    /// Templates in files of their own replace all those in `tokenizer_config.json`.
+    /// Reads a folder's templates, if it has any. Templates in files of their own replace all those in
+    /// `tokenizer_config.json`.
     pub fn read(folder: &Folder) -> Result<Option<Self>> {
-        let file = |name| folder.has(name).then(|| folder.text(name)).transpose();
-        let mut sources = [file(folder::CHAT_TEMPLATE)?, file(folder::TOOL_TEMPLATE)?];
-        if sources == [None, None] {
-            let settings: ConfigMap = folder.optional_json(folder::TOKENIZER_CONFIG)?;
-            let Some(inline) = settings.get::<Value>("chat_template")? else { return Ok(None) };
-            sources = ["default", "tool_use"].map(|name| {
-                let source = match &inline {
-                    Value::Array(all) => &all.iter().find(|one| one["name"] == name)?["template"],
-                    Value::Object(all) => all.get(name)?,
-                    _ => Some(&inline).filter(|_| name == "default")?,
-                };
-                source.as_str().map(String::from)
-            });
+        let default = Template::from_file(folder, folder::CHAT_TEMPLATE)?;
+        let tool_use = Template::from_file(folder, folder::TOOL_TEMPLATE)?;
+        if default.is_some() || tool_use.is_some() {
+            return Ok(Some(Self { default, tool_use }));
         }
-        let [default, tool_use] =
-            sources.map(|source| Some(Template { source: source?, compiled: OnceLock::new() }));
-        Ok(Some(Self { default, tool_use }))
+        let config: ConfigMap = folder.optional_json(folder::TOKENIZER_CONFIG)?;
+        let Some(inline) = config.get::<Value>("chat_template")? else { return Ok(None) };
+        Ok(Some(Self {
+            default: Template::from_config(&inline, "default"),
+            tool_use: Template::from_config(&inline, "tool_use"),
+        }))
+    }
+
+    /// Whether the source of any template contains `text`, if only inside a longer word.
+    pub fn contain(&self, text: &str) -> bool {
+        self.iter().any(|template| template.source.contains(text))
+    }
+
+    /// Whether the source of any template has `word` as a whole word.
+    pub fn mention(&self, word: &str) -> bool {
+        self.iter().any(|template| template.mentions(word))
     }
 
     pub(super) fn choose(&self, has_tools: bool) -> Result<&Template> {
-        let chosen = self.tool_use.as_ref().filter(|_| has_tools).or(self.default.as_ref());
-        chosen
+        if has_tools && let Some(template) = &self.tool_use {
+            return Ok(template);
+        }
+        self.default
+            .as_ref()
             .ok_or_else(|| Error::invalid("none of the model's chat templates is named `default`"))
     }
 
-    /// Whether any of them has this text, if only inside a longer word.
-    pub fn contain(&self, text: &str) -> bool {
-        self.default.iter().chain(&self.tool_use).any(|template| template.source.contains(text))
-    }
-
-    /// Whether any of them has this word.
-    pub fn mention(&self, word: &str) -> bool {
-        self.default.iter().chain(&self.tool_use).any(|template| template.mentions(word))
+    fn iter(&self) -> impl Iterator<Item = &Template> {
+        self.default.iter().chain(&self.tool_use)
     }
 }
 
+pub(super) struct Template {
+    pub(super) source: String,
+    /// Compiled on first use, so that a model with a broken template still runs on plain text.
+    compiled: OnceLock<Result<CompiledTemplate>>,
+}
+
 impl Template {
-    /// Whether its source has this word. A template cannot read a variable or a field that it does not name.
-    pub(super) fn mentions(&self, word: &str) -> bool {
-        let is_letter = |c: char| c.is_alphanumeric() || c == '_';
-        self.source.match_indices(word).any(|(at, _)| {
-            !self.source[..at].ends_with(is_letter)
-                && !self.source[at + word.len()..].starts_with(is_letter)
-        })
+    fn new(source: String) -> Self {
+        Self { source, compiled: OnceLock::new() }
     }
 
-    fn compiled(&self) -> Result<&Compiled> {
-        let compiled = self.compiled.get_or_init(|| jinja::compile(&self.source).map_err(failed));
-        compiled.as_ref().map_err(Error::clone)
+    fn from_file(folder: &Folder, file: &str) -> Result<Option<Self>> {
+        if !folder.has(file) {
+            return Ok(None);
+        }
+        Ok(Some(Self::new(folder.text(file)?)))
+    }
+
+    /// The config's `chat_template` is a list of named templates, an object of them, or the default template alone.
+    fn from_config(chat_template: &Value, name: &str) -> Option<Self> {
+        let source = match chat_template {
+            Value::Array(entries) => {
+                &entries.iter().find(|entry| entry["name"] == name)?["template"]
+            }
+            Value::Object(by_name) => by_name.get(name)?,
+            single if name == "default" => single,
+            _ => return None,
+        };
+        Some(Self::new(source.as_str()?.into()))
+    }
+
+    /// Whether the source has `word` as a whole word. A template cannot read a variable or a field that it does not name.
+    pub(super) fn mentions(&self, word: &str) -> bool {
+        let is_word_char = |c: char| c.is_alphanumeric() || c == '_';
+        self.source.match_indices(word).any(|(start, _)| {
+            let before = &self.source[..start];
+            let after = &self.source[start + word.len()..];
+            !before.ends_with(is_word_char) && !after.starts_with(is_word_char)
+        })
     }
 
     pub(super) fn has_generation_blocks(&self) -> Result<bool> {
@@ -83,14 +106,21 @@ impl Template {
     }
 
     pub(super) fn run(&self, variables: minijinja::Value) -> Result<String> {
-        let template = self.compiled()?.environment.get_template(jinja::NAME).map_err(failed)?;
-        let mut output = Output(Vec::new());
-        template.render_captured_to(variables, &mut output).map_err(failed)?;
+        let environment = &self.compiled()?.environment;
+        let template = environment.get_template(jinja::TEMPLATE_NAME).map_err(template_error)?;
+        let mut output = BoundedOutput(Vec::new());
+        template.render_captured_to(variables, &mut output).map_err(template_error)?;
         Ok(String::from_utf8_lossy(&output.0).into())
+    }
+
+    fn compiled(&self) -> Result<&CompiledTemplate> {
+        let compiled =
+            self.compiled.get_or_init(|| jinja::compile(&self.source).map_err(template_error));
+        compiled.as_ref().map_err(Error::clone)
     }
 }
 
-fn failed(error: minijinja::Error) -> Error {
+fn template_error(error: minijinja::Error) -> Error {
     let problem = match error.kind() {
         ErrorKind::WriteFailure => {
             format!("it prints more than the limit of {} MiB", MAX_PROMPT_BYTES >> 20)
@@ -100,13 +130,13 @@ fn failed(error: minijinja::Error) -> Error {
         }
         _ => error.to_string(),
     };
-    Error::invalid(format!("chat template: {problem}"))
+    Error::invalid(problem).about("chat template")
 }
 
-/// Takes no more than a prompt may have.
-struct Output(Vec<u8>);
+/// A buffer that refuses to grow past the limit on a prompt.
+struct BoundedOutput(Vec<u8>);
 
-impl io::Write for Output {
+impl io::Write for BoundedOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -1,134 +1,102 @@
-//! The special tokens, and private-use characters that stand in for theirs.
-//!
-//! Swapping one character of a spelling for a stand-in keeps it from being taken for the token, and lets it be
-//! found again after a template or a normaliser has moved it.
+//! A tokenizer's special tokens, and where their text occurs in a string.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use aho_corasick::AhoCorasick;
 use isobit_core::{Error, Result};
 
-const PRIVATE_USE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
-
+/// The tokens that give a chat its structure, such as `<|im_end|>`. The text of a message must not become one.
 #[derive(Default)]
 pub struct SpecialTokens {
-    spellings: BTreeMap<u32, String>,
+    /// Each token's text, by its id.
+    texts: BTreeMap<u32, String>,
     searcher: Option<AhoCorasick>,
-    /// The first and the last character of each.
-    edges: BTreeSet<char>,
+    /// The first and the last character of each token.
+    edge_chars: BTreeSet<char>,
 }
 
 impl SpecialTokens {
-    pub(super) fn new(spellings: BTreeMap<u32, String>) -> Result<Self> {
-        let searcher = AhoCorasick::new(spellings.values())
-            .map_err(|error| Error::invalid(format!("the special tokens: {error}")))?;
-        let edges = spellings.values().flat_map(|text| [text.chars().next(), text.chars().last()]);
-        let edges = edges.flatten().collect();
-        Ok(Self { spellings, searcher: Some(searcher), edges })
+    pub(super) fn new(texts: BTreeMap<u32, String>) -> Result<Self> {
+        let searcher = AhoCorasick::new(texts.values()).map_err(|error| {
+            Error::invalid(format!("the special tokens: {error}")).with_source(error)
+        })?;
+        let mut edge_chars = BTreeSet::new();
+        for text in texts.values() {
+            edge_chars.extend(text.chars().next());
+            edge_chars.extend(text.chars().last());
+        }
+        Ok(Self { texts, searcher: Some(searcher), edge_chars })
     }
 
+    /// Whether `id` is a special token.
     pub fn contains(&self, id: u32) -> bool {
-        self.spellings.contains_key(&id)
+        self.texts.contains_key(&id)
     }
 
-    /// Whether this is punctuation that starts or ends a special token.
-    pub(crate) fn is_bracket(&self, c: char) -> bool {
-        !c.is_alphanumeric() && !c.is_whitespace() && self.edges.contains(&c)
+    pub(super) fn edge_chars(&self) -> &BTreeSet<char> {
+        &self.edge_chars
     }
 
-    /// Every spelling in a text, those that overlap included.
-    fn overlapping(&self, text: &str) -> Vec<Range<usize>> {
-        let found = self.searcher.iter().flat_map(|searcher| searcher.find_overlapping_iter(text));
-        let mut found: Vec<Range<usize>> = found.map(|spelling| spelling.range()).collect();
-        found.sort_by_key(|spelling| (spelling.start, std::cmp::Reverse(spelling.end)));
-        found
+    /// Whether `c` is punctuation that starts or ends a special token, as `<` and `>` do.
+    pub(crate) fn is_delimiter(&self, c: char) -> bool {
+        !c.is_alphanumeric() && !c.is_whitespace() && self.edge_chars.contains(&c)
     }
 
-    /// The spellings that a tokenizer would take: from the left, the longest each time.
+    /// The byte ranges of the special tokens in a text, matched as a tokenizer matches them: leftmost, then longest.
     pub fn find(&self, text: &str) -> impl Iterator<Item = Range<usize>> + use<> {
-        let mut end = 0;
-        self.overlapping(text).into_iter().filter(move |spelling| {
-            let is_next = spelling.start >= end;
+        let mut matched_to = 0;
+        self.find_overlapping(text).into_iter().filter(move |occurrence| {
+            let is_next = occurrence.start >= matched_to;
             if is_next {
-                end = spelling.end;
+                matched_to = occurrence.end;
             }
             is_next
         })
     }
 
-    /// Where a text ends with the start of a spelling, which the text after it could finish.
-    pub(crate) fn unfinished(&self, text: &str) -> Option<usize> {
-        let text = text.trim_end();
-        let longest = self.spellings.values().map(String::len).max()?;
-        let last = text.char_indices().rev().take_while(|(at, _)| text.len() - at < longest);
-        let is_start = |rest: &str| {
-            self.spellings.values().any(|spelling| spelling != rest && spelling.starts_with(rest))
-        };
-        last.filter(|&(_, c)| self.is_bracket(c))
-            .map(|(at, _)| at)
-            .find(|&at| is_start(&text[at..]))
+    /// Every occurrence of a special token, in order of start, and the longest first.
+    fn find_overlapping(&self, text: &str) -> Vec<Range<usize>> {
+        let Some(searcher) = &self.searcher else { return Vec::new() };
+        let mut occurrences: Vec<_> =
+            searcher.find_overlapping_iter(text).map(|found| found.range()).collect();
+        occurrences.sort_by_key(|occurrence| (occurrence.start, Reverse(occurrence.end)));
+        occurrences
     }
 
-    /// The starts of the spellings that cover any of the ascending offsets in `marked`, and of any within those.
-    pub(crate) fn touching(&self, text: &str, marked: &[usize]) -> Vec<usize> {
+    /// The offset from which the end of a text is the first part of a special token, which the text that follows could
+    /// complete. Trailing white space is ignored, since a template may trim it.
+    pub(crate) fn find_trailing_prefix(&self, text: &str) -> Option<usize> {
+        let text = text.trim_end();
+        let longest = self.texts.values().map(String::len).max()?;
+        let is_prefix =
+            |tail: &str| self.texts.values().any(|token| token != tail && token.starts_with(tail));
+        text.char_indices()
+            .rev()
+            .take_while(|(offset, _)| text.len() - offset < longest)
+            .find(|&(offset, c)| self.is_delimiter(c) && is_prefix(&text[offset..]))
+            .map(|(offset, _)| offset)
+    }
+
+    /// The start of each occurrence that covers one of the ascending byte `offsets`, and of each occurrence inside such
+    /// a one. Escaping only the outer token would let the tokenizer match the inner.
+    pub(crate) fn covering(&self, text: &str, offsets: &[usize]) -> Vec<usize> {
+        if offsets.is_empty() {
+            return Vec::new();
+        }
         let mut starts = Vec::new();
-        let mut end = 0;
-        for spelling in if marked.is_empty() { Vec::new() } else { self.overlapping(text) } {
-            let next = marked.get(marked.partition_point(|&at| at < spelling.start));
-            if spelling.end <= end || next.is_some_and(|&at| at < spelling.end) {
-                starts.push(spelling.start);
-                end = end.max(spelling.end);
+        let mut covered_to = 0;
+        for occurrence in self.find_overlapping(text) {
+            let next = offsets.partition_point(|&offset| offset < occurrence.start);
+            let covers_offset = offsets.get(next).is_some_and(|&offset| offset < occurrence.end);
+            let is_nested = occurrence.end <= covered_to;
+            if covers_offset || is_nested {
+                starts.push(occurrence.start);
+                covered_to = covered_to.max(occurrence.end);
             }
         }
         starts.dedup();
         starts
-    }
-
-    /// Stand-ins that none of `texts` has.
-    pub(crate) fn stand_ins(&self, texts: &[&str]) -> Result<StandIns> {
-        let chars = texts.iter().filter(|text| !text.is_ascii()).flat_map(|text| text.chars());
-        let taken: BTreeSet<char> = chars.filter(|c| PRIVATE_USE.contains(c)).collect();
-        let mut free = PRIVATE_USE.filter(|c| !taken.contains(c));
-        let mut next = || {
-            free.next().ok_or_else(|| Error::invalid("the text has every private-use character"))
-        };
-        let brackets = [next()?, next()?];
-        let pairs = self.edges.iter().map(|&edge| Ok((edge, next()?)));
-        Ok(StandIns { pairs: pairs.collect::<Result<_>>()?, brackets })
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct StandIns {
-    /// Each character that can be hidden, and its stand-in. Both ascend.
-    pairs: Vec<(char, char)>,
-    /// Two more characters, for marking where something starts and ends.
-    pub(crate) brackets: [char; 2],
-}
-
-impl StandIns {
-    /// Swaps the characters at these ascending offsets, which are all at an edge of a special token.
-    pub(crate) fn hide(&self, text: &str, offsets: impl IntoIterator<Item = usize>) -> String {
-        let mut hidden = String::with_capacity(text.len());
-        let mut done = 0;
-        for at in offsets {
-            let Some(c) = text[at..].chars().next().filter(|_| at >= done) else { continue };
-            if let Ok(place) = self.pairs.binary_search_by_key(&c, |pair| pair.0) {
-                hidden.push_str(&text[done..at]);
-                hidden.push(self.pairs[place].1);
-                done = at + c.len_utf8();
-            }
-        }
-        hidden + &text[done..]
-    }
-
-    /// The character that this one stands for, if it is a stand-in.
-    pub(crate) fn meaning(&self, c: char) -> Option<char> {
-        if !PRIVATE_USE.contains(&c) {
-            return None;
-        }
-        let place = self.pairs.binary_search_by_key(&c, |pair| pair.1).ok()?;
-        Some(self.pairs[place].0)
     }
 }

@@ -1,51 +1,62 @@
-//! Text for tokens as they are generated.
+//! Incremental decoding of tokens as they are generated.
+//!
+//! A token cannot be decoded alone: it may be part of a character, and some decoders drop a space at the start of a text.
+//! So the stream decodes a short window of tokens with and without the newest, and gives the difference.
 
 use isobit_core::Result;
 
 use super::Tokenizer;
 
-/// Text for tokens as they come. A character that spans tokens is held back until it is whole.
+/// With byte tokens, one character takes up to this many.
+const MAX_TOKENS_PER_CHAR: usize = 4;
+
+/// Decodes tokens as they come. A character that spans several tokens is held back until it is whole.
 #[derive(Clone)]
 pub struct TextStream {
-    /// Tokens whose text is out, then those held back. The first are context: some tokenizers drop a
-    /// space at the start of a text.
+    /// The tokens whose text was given last, as context, and then the tokens that are held back.
     window: Vec<u32>,
-    shown: usize,
+    /// How many tokens of the window are context.
+    context_len: usize,
 }
 
 impl TextStream {
+    /// A stream for the tokens that follow `prompt`.
     pub fn after(tokenizer: &Tokenizer, prompt: &[u32]) -> Self {
-        // A character takes up to four tokens. Starting inside one would spoil, for some tokenizers, every byte
+        // The context must not start inside a character, or a byte-fallback decoder would give U+FFFD for every byte
         // token that follows.
-        let last = |tokens: usize| &prompt[prompt.len().saturating_sub(tokens)..];
-        let starts_whole = |window: &&[u32]| {
+        let tail = |len: usize| &prompt[prompt.len().saturating_sub(len)..];
+        let starts_at_char = |tokens: &[u32]| {
             tokenizer
-                .decode(window)
+                .decode(tokens)
                 .is_ok_and(|text| !text.starts_with(char::REPLACEMENT_CHARACTER))
         };
-        let window = (4..8).map(last).find(starts_whole).unwrap_or(last(4)).to_vec();
-        Self { shown: window.len(), window }
+        let context = (MAX_TOKENS_PER_CHAR..2 * MAX_TOKENS_PER_CHAR)
+            .map(tail)
+            .find(|tokens| starts_at_char(tokens))
+            .unwrap_or(tail(MAX_TOKENS_PER_CHAR));
+        Self { window: context.to_vec(), context_len: context.len() }
     }
 
-    /// The text that is ready after `token`. With `last`, nothing is held back.
+    /// Adds `token`, if there is one, and returns the text that is now ready. With `is_last`, nothing is held back.
     pub fn push(
         &mut self,
         tokenizer: &Tokenizer,
         token: Option<u32>,
-        last: bool,
+        is_last: bool,
     ) -> Result<String> {
         self.window.extend(token);
-        let (before, now) =
-            (tokenizer.decode(&self.window[..self.shown])?, tokenizer.decode(&self.window)?);
-        if !last && (now == before || now.ends_with(char::REPLACEMENT_CHARACTER)) {
+        let context = tokenizer.decode(&self.window[..self.context_len])?;
+        let whole = tokenizer.decode(&self.window)?;
+        let is_incomplete = whole == context || whole.ends_with(char::REPLACEMENT_CHARACTER);
+        if is_incomplete && !is_last {
             return Ok(String::new());
         }
-        let text = match now.strip_prefix(&before) {
+        let text = match whole.strip_prefix(&context) {
             Some(text) => text.into(),
-            None => tokenizer.decode(&self.window[self.shown..])?,
+            None => tokenizer.decode(&self.window[self.context_len..])?,
         };
-        self.window.drain(..self.shown);
-        self.shown = self.window.len();
+        self.window.drain(..self.context_len);
+        self.context_len = self.window.len();
         Ok(text)
     }
 }
@@ -74,7 +85,7 @@ mod tests {
             (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
         let model = serde_json::json!({ "type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true });
         let file = serde_json::json!({ "model": model, "decoder": { "type": "ByteFallback" } });
-        let tokenizer = Tokenizer::from_json(&file);
+        let tokenizer = Tokenizer::from_json(file);
         for prompt in ["🙂\n", "鑫鑫"] {
             let mut stream = TextStream::after(&tokenizer, &tokenizer.encode(prompt).unwrap());
             assert_eq!(stream.push(&tokenizer, Some(10), false).unwrap(), "\n");
