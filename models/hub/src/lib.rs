@@ -11,15 +11,16 @@ mod remote;
 
 use isobit_core::Result;
 use isobit_formats::folder::Folder;
-pub use locate::{Located, at_commit, locate};
 
-/// How far a download has come.
+pub use self::locate::{Located, at_commit, locate};
+
+/// The progress of one file's download.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Download<'a> {
     /// The file's name in the model's folder.
     pub file: &'a str,
-    /// The bytes that have arrived.
+    /// The bytes that have arrived, including any that an earlier run left.
     pub done: u64,
     /// The file's size, if the server gave it.
     pub total: Option<u64>,

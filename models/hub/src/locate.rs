@@ -10,9 +10,9 @@ use crate::{CheckConfig, OnDownload};
 /// The revision of an id that is given without one.
 pub(crate) const DEFAULT_REVISION: &str = "main";
 /// The hub's own limit on an owner, and on a name.
-const MAX_ID_PART: usize = 96;
-/// A revision becomes a file name.
-const MAX_REVISION: usize = 255;
+const MAX_ID_PART_BYTES: usize = 96;
+/// A revision becomes the name of a file in the cache, and file systems allow no longer.
+const MAX_REVISION_BYTES: usize = 255;
 
 /// Where a model's files are.
 pub struct Located {
@@ -24,7 +24,8 @@ pub struct Located {
     pub commit: Option<String>,
 }
 
-/// Finds the folder that `model` names: a path, `owner/name` or `owner/name@revision`.
+/// Finds the folder that `model` names: a path, `owner/name` or `owner/name@revision`. A folder on the disk wins
+/// over a hub id. What the cache lacks of a hub model is downloaded, its weights only if `check_config` accepts it.
 pub fn locate(
     model: &Path,
     check_config: CheckConfig,
@@ -32,7 +33,7 @@ pub fn locate(
 ) -> Result<Located> {
     if model.is_dir() {
         let name = model.to_string_lossy().into();
-        return Ok(Located { folder: on_disk(model)?, name, commit: None });
+        return Ok(Located { folder: local_folder(model)?, name, commit: None });
     }
     if is_gguf(model) {
         return Err(Error::not_found(model, "there is no such file"));
@@ -62,14 +63,15 @@ pub fn at_commit(name: &str, commit: Option<&str>) -> String {
     }
 }
 
-fn on_disk(path: &Path) -> Result<Folder> {
+/// A folder of GGUF files is no model itself, so the error says which file to name.
+fn local_folder(path: &Path) -> Result<Folder> {
     let folder = Folder::at(path);
-    let mut entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     if !folder.has(folder::CONFIG)
-        && let Some(gguf) = entries.find(|entry| is_gguf(entry))
+        && let Ok(entries) = path.read_dir()
+        && let Some(gguf) = entries.flatten().map(|entry| entry.path()).find(|file| is_gguf(file))
     {
-        let advice = format!("holds GGUF files; name one, such as {}", gguf.display());
-        return Err(Error::io(path, advice));
+        let remedy = format!("name one, such as {}", gguf.display());
+        return Err(Error::io(path, "holds GGUF files").with_remedy(remedy));
     }
     Ok(folder)
 }
@@ -93,14 +95,15 @@ fn is_gguf(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
 }
 
-/// The cache spells an id's `/` as `--`, so an id with `--` could share another's folder.
+/// Whether `id` is `owner/name` by the hub's rules. The cache writes the `/` as `--`, so an id with `--` could share
+/// another's folder.
 fn is_id(id: &str) -> bool {
-    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let is_word_char = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let is_part = |part: &str| {
-        part.len() <= MAX_ID_PART
-            && part.starts_with(is_word)
-            && part.ends_with(is_word)
-            && part.chars().all(|c| is_word(c) || c == '.' || c == '-')
+        part.len() <= MAX_ID_PART_BYTES
+            && part.starts_with(is_word_char)
+            && part.ends_with(is_word_char)
+            && part.chars().all(|c| is_word_char(c) || c == '.' || c == '-')
     };
     let Some((owner, name)) = id.split_once('/') else { return false };
     is_part(owner) && is_part(name) && !id.contains("--") && !id.contains("..")
@@ -111,7 +114,7 @@ fn is_id(id: &str) -> bool {
 fn is_revision(revision: &str) -> bool {
     let is_part = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with('.');
     let is_forbidden = |c: char| c.is_control() || " ~^:?*[\\<>|\"".contains(c);
-    revision.len() <= MAX_REVISION
+    revision.len() <= MAX_REVISION_BYTES
         && revision.split('/').all(is_part)
         && !revision.contains("..")
         && !revision.contains(is_forbidden)
@@ -126,7 +129,7 @@ mod tests {
         for revision in ["main", "v1.0", "refs/pr/1", "step#5", "größer", "12fd25f"] {
             assert!(is_revision(revision), "{revision}");
         }
-        let long = "a".repeat(MAX_REVISION + 1);
+        let long = "a".repeat(MAX_REVISION_BYTES + 1);
         for revision in ["", "..", "a/../b", "/a", "a/", "a\\b", "c:a", "a?b", "a\nb", &long] {
             let name = format!("owner/name@{revision}");
             assert!(!is_revision(revision), "{name}");

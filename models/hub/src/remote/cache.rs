@@ -5,9 +5,9 @@
 //! | `refs/REVISION` | The commit of a branch or tag |
 //! | `blobs/ETAG` | A file's bytes |
 //! | `snapshots/COMMIT/FILE` | A link to a blob |
-//! | `.no_exist/COMMIT/FILE` | Nothing. It records that the commit has no such file |
+//! | `.no_exist/COMMIT/FILE` | An empty marker: the commit has no such file |
 //! | `trees/COMMIT.json` | The commit's list of files, which only `huggingface_hub` writes |
-//! | `.isobit/not_served/COMMIT/FILE` | Nothing. It records a 404 that could not be confirmed |
+//! | `.isobit/not_served/COMMIT/FILE` | An empty marker for a 404 that could not be confirmed |
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,14 +20,24 @@ use isobit_formats::read_up_to;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::files::Presence;
-
 const MAX_REFERENCE_BYTES: u64 = 1 << 10;
 /// A list of files takes a few hundred bytes for each.
 pub(super) const MAX_LISTING_BYTES: u64 = 64 << 20;
 const NO_EXIST: &str = ".no_exist";
 const NOT_SERVED: &str = ".isobit/not_served";
 
+/// What is known of one file of a commit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Presence {
+    /// The file is in the snapshot.
+    Cached,
+    /// The commit has no such file.
+    Absent,
+    /// The file is not in the snapshot, and the commit has it or may have it.
+    Unknown,
+}
+
+/// One model's folder in the cache.
 pub(super) struct Repository {
     root: PathBuf,
     locks: PathBuf,
@@ -39,38 +49,40 @@ impl Repository {
         Self { root: cache.join(&name), locks: cache.join(".locks").join(&name) }
     }
 
-    pub(super) fn reference(&self, revision: &str) -> PathBuf {
+    /// The file that holds the commit of a branch or tag.
+    pub(super) fn reference_path(&self, revision: &str) -> PathBuf {
         self.root.join("refs").join(revision)
     }
 
     /// The commit that a revision stands for, if that is known without the hub.
-    pub(super) fn commit(&self, revision: &str) -> Result<Option<String>> {
+    pub(super) fn cached_commit(&self, revision: &str) -> Result<Option<String>> {
         if is_hash(revision) {
             return Ok(Some(revision.into()));
         }
-        let path = self.reference(revision);
+        let path = self.reference_path(revision);
         if !path.exists() || path.is_dir() {
             return Ok(None);
         }
         let bytes = read_regular(&path, MAX_REFERENCE_BYTES)
-            .map_err(|error| Error::io(&path, format!("{error}; delete it")))?;
+            .map_err(|error| Error::file(&path, error).with_remedy("delete it"))?;
         // A reference that was left empty or garbled is replaced, like one that is missing.
         let text = String::from_utf8_lossy(&bytes);
         let commit = text.trim();
-        Ok(is_commit_name(commit).then(|| commit.into()))
+        Ok(if is_commit_name(commit) { Some(commit.into()) } else { None })
     }
 
-    /// A read-only cache may hold the whole commit, so failing to record it is no error.
-    pub(super) fn record(&self, revision: &str, commit: &str) {
-        let path = self.reference(revision);
+    /// Records the commit that a revision stands for. A read-only cache may hold the whole commit, so a failure to write is
+    /// no error.
+    pub(super) fn write_reference(&self, revision: &str, commit: &str) {
+        let path = self.reference_path(revision);
         if create_parent(&path).is_ok() {
             let _ = isobit_formats::write(&path, |file| file.write_all(commit.as_bytes()));
         }
     }
 
-    /// The commit that `revision` was found to stand for.
+    /// The snapshot of `commit`, which `revision` was found to stand for.
     pub(super) fn snapshot(&self, revision: &str, commit: String) -> Snapshot<'_> {
-        let reference = self.reference(revision);
+        let reference = self.reference_path(revision);
         Snapshot {
             repository: self,
             folder: Folder::at(self.root.join("snapshots").join(&commit)),
@@ -81,6 +93,7 @@ impl Repository {
     }
 }
 
+/// A commit's list of files, as `huggingface_hub` caches it.
 #[derive(Deserialize)]
 struct Tree {
     format_version: u32,
@@ -96,6 +109,7 @@ impl Tree {
     }
 }
 
+/// The cached files of one commit, and what is known of those that are not cached.
 pub(super) struct Snapshot<'a> {
     repository: &'a Repository,
     pub(super) commit: String,
@@ -108,7 +122,7 @@ pub(super) struct Snapshot<'a> {
 impl Snapshot<'_> {
     pub(super) fn presence(&self, file: &str) -> Presence {
         if self.folder.path(file).exists() {
-            Presence::Here
+            Presence::Cached
         } else if self.is_known_to_exist(file) {
             Presence::Unknown
         } else if self.tree.is_some() || self.marker(NO_EXIST, file).is_file() {
@@ -124,6 +138,7 @@ impl Snapshot<'_> {
         is_listed || self.folder.has(file)
     }
 
+    /// Whether a server gave a 404 for the file that could not be confirmed.
     pub(super) fn was_not_served(&self, file: &str) -> bool {
         self.marker(NOT_SERVED, file).is_file()
     }
@@ -132,13 +147,13 @@ impl Snapshot<'_> {
         touch(&self.marker(NO_EXIST, file));
     }
 
-    /// Other programs trust `.no_exist` for ever, so a doubtful 404 is kept apart from it.
+    /// Other programs trust `.no_exist` for ever, so an unconfirmed 404 is kept apart from it.
     pub(super) fn mark_not_served(&self, file: &str) {
         touch(&self.marker(NOT_SERVED, file));
     }
 
-    /// Withdraws a doubtful 404, so that a failed download of the file is not taken for absence.
-    pub(super) fn mark_served(&self, file: &str) {
+    /// Withdraws an unconfirmed 404, so that a failed download of the file is not taken for absence.
+    pub(super) fn clear_not_served(&self, file: &str) {
         let _ = std::fs::remove_file(self.marker(NOT_SERVED, file));
     }
 
@@ -146,50 +161,56 @@ impl Snapshot<'_> {
         self.repository.root.join(kind).join(&self.commit).join(file)
     }
 
-    pub(super) fn blob(&self, name: &str) -> PathBuf {
+    pub(super) fn blob_path(&self, name: &str) -> PathBuf {
         self.repository.root.join("blobs").join(name)
     }
 
     /// Waits until no other process is writing a blob. The lock lasts while the file is open.
-    pub(super) fn lock(&self, blob: &str) -> Result<File> {
+    pub(super) fn lock_blob(&self, blob: &str) -> Result<File> {
         let path = self.repository.locks.join(format!("{blob}.lock"));
         let unwritable =
-            |error| Error::io(&path, format!("{error}; set HF_HUB_CACHE to a writable folder"));
+            |error| Error::file(&path, error).with_remedy("set HF_HUB_CACHE to a writable folder");
         create_parent(&path).map_err(unwritable)?;
         let lock = File::create(&path).map_err(unwritable)?;
         lock.lock().map_err(unwritable)?;
         Ok(lock)
     }
 
-    /// Makes a file of the snapshot stand for a blob.
+    /// Adds a file to the snapshot, as a link to a blob.
     pub(super) fn link(&self, file: &str, blob: &str) -> Result<()> {
         let path = self.folder.path(file);
-        let on_disk = |error| Error::file(&path, error);
+        let file_error = |error| Error::file(&path, error);
         if path.exists() {
             return Ok(());
         }
-        create_parent(&path).map_err(on_disk)?;
+        create_parent(&path).map_err(file_error)?;
+        // The path does not exist, so a link that is there has lost its blob.
         if path.is_symlink() {
-            std::fs::remove_file(&path).map_err(on_disk)?;
+            std::fs::remove_file(&path).map_err(file_error)?;
         }
         #[cfg(unix)]
         let linked = {
-            let up = "../".repeat(2 + file.matches('/').count());
-            std::os::unix::fs::symlink(format!("{up}blobs/{blob}"), &path)
+            let to_root = "../".repeat(2 + file.matches('/').count());
+            std::os::unix::fs::symlink(format!("{to_root}blobs/{blob}"), &path)
         };
         #[cfg(not(unix))]
-        let linked = std::fs::hard_link(self.blob(blob), &path);
-        // Some file systems have no links.
-        linked.or_else(|_| std::fs::rename(self.blob(blob), &path)).map_err(on_disk)
+        let linked = std::fs::hard_link(self.blob_path(blob), &path);
+        if linked.is_err() {
+            // Some file systems have no links.
+            std::fs::rename(self.blob_path(blob), &path).map_err(file_error)?;
+        }
+        Ok(())
     }
 }
 
 /// A marker only saves a request, so a cache that cannot be written does without it.
 fn touch(path: &Path) {
-    let _ = create_parent(path).and_then(|()| File::create_new(path));
+    if create_parent(path).is_ok() {
+        let _ = File::create_new(path);
+    }
 }
 
-/// Whether `text` is a SHA-1 or a SHA-256, as the hub spells them.
+/// Whether `text` is a SHA-1 or a SHA-256, in lower-case hexadecimal.
 pub(super) fn is_hash(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'))
 }
@@ -201,7 +222,10 @@ pub(super) fn is_commit_name(text: &str) -> bool {
 }
 
 pub(super) fn create_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), std::fs::create_dir_all)
+    match path.parent() {
+        Some(parent) => std::fs::create_dir_all(parent),
+        None => Ok(()),
+    }
 }
 
 /// Opening a pipe would wait for a writer, so only a regular file is read.

@@ -1,5 +1,7 @@
-//! The variables of `huggingface_hub`. Each is read when it is needed, so one that is wrong cannot
-//! stop a model that is in the cache. An empty one counts as unset.
+//! The environment variables of `huggingface_hub`.
+//!
+//! Each is read only when it is needed, so a wrong value cannot stop a model that is in the cache. An empty variable counts
+//! as unset.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -8,7 +10,7 @@ use std::num::IntErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use isobit_core::{Error, Result, ensure};
+use isobit_core::{Error, Result};
 use isobit_formats::read_up_to;
 use ureq::http::HeaderValue;
 
@@ -20,6 +22,7 @@ const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
 const MAX_TIMEOUT_SECONDS: u64 = 24 * 60 * 60;
 const MAX_TOKEN_BYTES: u64 = 16 << 10;
 
+/// Gives a variable's value. Tests supply their own, in place of the process's.
 type Lookup = dyn Fn(&str) -> Option<OsString>;
 
 pub(super) struct Environment {
@@ -27,10 +30,11 @@ pub(super) struct Environment {
     home: Option<PathBuf>,
 }
 
-pub(super) struct Token {
-    /// The value for `Authorization`.
+/// An access token for the hub.
+pub(super) struct AccessToken {
+    /// The value of the `Authorization` header.
     pub(super) header: HeaderValue,
-    /// The variable or file that it came from.
+    /// The variable or file that the token came from.
     pub(super) source: String,
 }
 
@@ -43,6 +47,7 @@ impl Environment {
         Self::new(Box::new(|name| std::env::var_os(name)), std::env::home_dir())
     }
 
+    /// Whether a variable exists, even if it is empty.
     pub(super) fn is_defined(&self, name: &str) -> bool {
         (self.lookup)(name).is_some()
     }
@@ -56,7 +61,7 @@ impl Environment {
     }
 
     /// The first of `names` that is set.
-    fn first(&self, names: [&'static str; 2]) -> Option<&'static str> {
+    fn first_set(&self, names: [&'static str; 2]) -> Option<&'static str> {
         names.into_iter().find(|name| self.value(name).is_some())
     }
 
@@ -67,27 +72,30 @@ impl Environment {
 
     /// The variable that forbids requests, if one does.
     pub(super) fn offline(&self) -> Option<&'static str> {
-        self.first(["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).filter(|name| self.is_true(name))
+        self.first_set(["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).filter(|name| self.is_true(name))
     }
 
+    /// The cache's root folder.
     pub(super) fn cache(&self) -> Result<PathBuf> {
         for name in ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"] {
             if let Some(cache) = self.path(name)? {
                 return Ok(cache);
             }
         }
-        let homeless =
-            || Error::invalid("there is no home folder for the model cache; set HF_HOME");
-        Ok(self.hf_home()?.ok_or_else(homeless)?.join("hub"))
+        match self.hf_home()? {
+            Some(hf_home) => Ok(hf_home.join("hub")),
+            None => Err(Error::invalid("there is no home folder for the model cache; set HF_HOME")),
+        }
     }
 
     fn hf_home(&self) -> Result<Option<PathBuf>> {
         if let Some(home) = self.path("HF_HOME")? {
             return Ok(Some(home));
         }
-        let caches = self.path("XDG_CACHE_HOME")?;
-        let caches = caches.or_else(|| Some(self.home.as_ref()?.join(".cache")));
-        Ok(caches.map(|caches| caches.join("huggingface")))
+        if let Some(caches) = self.path("XDG_CACHE_HOME")? {
+            return Ok(Some(caches.join("huggingface")));
+        }
+        Ok(self.home.as_ref().map(|home| home.join(".cache").join("huggingface")))
     }
 
     /// A variable's path, with `~` and variables expanded, since no shell has seen a value that
@@ -110,14 +118,12 @@ impl Environment {
         }
     }
 
-    /// Replaces `$NAME` and `${NAME}`. One that is not defined stays as it is, as in Python.
+    /// Replaces `$NAME` and `${NAME}`. A variable that is not defined stays as it is, as in Python.
     fn expand(&self, mut text: &str) -> OsString {
         let mut expanded = OsString::new();
         while let Some((before, after)) = text.split_once('$') {
             expanded.push(before);
-            let braced = after.strip_prefix('{').and_then(|after| after.split_once('}'));
-            let end = after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-            let (name, rest) = braced.unwrap_or(after.split_at(end.unwrap_or(after.len())));
+            let (name, rest) = split_variable_name(after);
             match (self.lookup)(name) {
                 Some(value) => expanded.push(value),
                 None => expanded.push(&text[before.len()..text.len() - rest.len()]),
@@ -128,31 +134,33 @@ impl Environment {
         expanded
     }
 
+    /// The URL of the hub, or of a mirror.
     pub(super) fn endpoint(&self) -> Result<Url> {
         let text = self.text("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
-        let url = Url::parse(text.trim()).filter(|_| !text.contains(['?', '#']));
-        url.ok_or_else(|| {
-            // What precedes an @ is a password, and what follows a ? may be one.
-            let shown = text.rsplit('@').next().and_then(|rest| rest.split('?').next());
-            Error::invalid(format!(
-                "HF_ENDPOINT ({}) is not a plain http:// or https:// address; give one like \
+        if !text.contains(['?', '#'])
+            && let Some(url) = Url::parse(text.trim())
+        {
+            return Ok(url);
+        }
+        // What precedes an @ is a password, and what follows a ? may be one.
+        let shown = text.rsplit('@').next().and_then(|rest| rest.split('?').next());
+        Err(Error::invalid(format!(
+            "HF_ENDPOINT ({}) is not a plain http:// or https:// address; give one like \
                  {DEFAULT_ENDPOINT}",
-                shown.unwrap_or_default()
-            ))
-        })
+            shown.unwrap_or_default()
+        )))
     }
 
+    /// A variable's number of seconds. Zero means the default.
     pub(super) fn timeout(&self, name: &str) -> Result<Duration> {
         let text = self.text(name).unwrap_or("0".into());
         let seconds = match text.trim().parse::<u64>() {
             Ok(0) => DEFAULT_TIMEOUT_SECONDS,
             Ok(seconds) => seconds.min(MAX_TIMEOUT_SECONDS),
-            Err(error) => {
-                ensure!(
-                    *error.kind() == IntErrorKind::PosOverflow,
-                    "{name} is {text:?}; give a whole number of seconds"
-                );
-                MAX_TIMEOUT_SECONDS
+            Err(error) if *error.kind() == IntErrorKind::PosOverflow => MAX_TIMEOUT_SECONDS,
+            Err(_) => {
+                let message = format!("{name} is {text:?}; give a whole number of seconds");
+                return Err(Error::invalid(message));
             }
         };
         Ok(Duration::from_secs(seconds))
@@ -162,37 +170,48 @@ impl Environment {
         self.is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN")
     }
 
-    pub(super) fn token(&self) -> Result<Option<Token>> {
+    /// The token to send, from a variable or else from a file.
+    pub(super) fn token(&self) -> Result<Option<AccessToken>> {
         if self.withholds_token() {
             return Ok(None);
         }
-        if let Some(name) = self.first(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
-            && let Some(token) = Token::parse(&self.text(name).unwrap_or_default(), name)?
+        if let Some(name) = self.first_set(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
+            && let Some(token) = AccessToken::parse(&self.text(name).unwrap_or_default(), name)?
         {
             return Ok(Some(token));
         }
         if let Some(path) = self.path("HF_TOKEN_PATH")? {
-            return Token::read(&path);
+            return AccessToken::read(&path);
         }
         match self.hf_home()? {
-            Some(home) => Token::read(&home.join("token")),
+            Some(home) => AccessToken::read(&home.join("token")),
             None => Ok(None),
         }
     }
 }
 
-impl Token {
+/// Splits the text after a `$` into a variable's name, with or without braces, and what follows it.
+fn split_variable_name(text: &str) -> (&str, &str) {
+    if let Some(braced) = text.strip_prefix('{')
+        && let Some(name_and_rest) = braced.split_once('}')
+    {
+        return name_and_rest;
+    }
+    let end = text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    text.split_at(end.unwrap_or(text.len()))
+}
+
+impl AccessToken {
     fn read(path: &Path) -> Result<Option<Self>> {
         match File::open(path).and_then(|file| read_up_to(file, MAX_TOKEN_BYTES)) {
             Ok(bytes) => Self::parse(&String::from_utf8_lossy(&bytes), &path.to_string_lossy()),
             Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
-            Err(error) => Err(Error::io(
-                path,
-                format!("{error}; set HF_TOKEN_PATH to a file that holds only the token"),
-            )),
+            Err(error) => Err(Error::file(path, error)
+                .with_remedy("set HF_TOKEN_PATH to a file that holds only the token")),
         }
     }
 
+    /// `None` if the text is blank. Editors add line endings and byte-order marks, which are dropped.
     fn parse(text: &str, source: &str) -> Result<Option<Self>> {
         let text = text.replace(['\r', '\n', '\u{feff}'], "");
         let text = text.trim();
@@ -200,14 +219,12 @@ impl Token {
             return Ok(None);
         }
         let is_plausible = text.is_ascii() && text.len() as u64 <= MAX_TOKEN_BYTES;
-        let header = HeaderValue::from_str(&format!("Bearer {text}")).ok().filter(|_| is_plausible);
-        let mut header = header.ok_or_else(|| {
-            Error::invalid(format!(
-                "the token in {source} is not printable ASCII of at most {MAX_TOKEN_BYTES} bytes; \
-                 copy it again"
-            ))
-        })?;
-        header.set_sensitive(true);
-        Ok(Some(Self { header, source: source.into() }))
+        if is_plausible && let Ok(mut header) = HeaderValue::from_str(&format!("Bearer {text}")) {
+            header.set_sensitive(true);
+            return Ok(Some(Self { header, source: source.into() }));
+        }
+        Err(Error::invalid(format!(
+            "the token in {source} is not printable ASCII of at most {MAX_TOKEN_BYTES} bytes; copy it again"
+        )))
     }
 }

@@ -1,29 +1,28 @@
-//! Which of a repository's files a model needs. Each answer decides what is asked for next.
+//! Which of a repository's files a model needs.
+//!
+//! That depends on the files themselves: shards are needed only if there is no single file of weights, and the index names
+//! them. So [`walk`] visits the files in order, and each answer decides what is visited next. The same walk serves to
+//! download a model, and to take an [`Inventory`] of the cache.
 
 use isobit_core::{Error, Result};
 use isobit_formats::folder::{self, Folder, ShardIndex};
 
-use super::cache::Snapshot;
+use super::cache::{Presence, Snapshot};
 use crate::CheckConfig;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Presence {
-    /// The file is in the snapshot.
-    Here,
-    /// The commit has no such file.
-    Absent,
-    /// The file is not in the snapshot, and the commit has it or may have it.
-    Unknown,
-}
+/// Says what is known of a file, perhaps after downloading it.
+type Visit<'a> = dyn FnMut(&str) -> Result<Presence> + 'a;
 
-type Get<'a> = dyn FnMut(&str) -> Result<Presence> + 'a;
-
-/// Calls `get` for each file that loading reads. A model that cannot run is refused before its
+/// Calls `visit` for each file that loading reads. A model that cannot run is refused before its
 /// weights are asked for.
-pub(super) fn walk(folder: &Folder, check_config: CheckConfig, get: &mut Get<'_>) -> Result<()> {
-    let adapter = get(folder::ADAPTER_CONFIG)?;
-    let config = get(folder::CONFIG);
-    if adapter == Presence::Here && config != Ok(Presence::Here) {
+pub(super) fn walk(
+    folder: &Folder,
+    check_config: CheckConfig,
+    visit: &mut Visit<'_>,
+) -> Result<()> {
+    let adapter = visit(folder::ADAPTER_CONFIG)?;
+    let config = visit(folder::CONFIG);
+    if adapter == Presence::Cached && config != Ok(Presence::Cached) {
         return Err(Error::unsupported(format!(
             "it has {}, so it is an adapter, and adapters are not supported; merge it into its \
              base model, and give the folder of that",
@@ -31,71 +30,73 @@ pub(super) fn walk(folder: &Folder, check_config: CheckConfig, get: &mut Get<'_>
         )));
     }
     match config? {
-        Presence::Here => check_config(folder)?,
-        Presence::Absent => return Err(has_no(folder::CONFIG)),
+        Presence::Cached => check_config(folder)?,
+        Presence::Absent => return Err(missing_file(folder::CONFIG)),
         Presence::Unknown => return Ok(()),
     }
-    get(folder::GENERATION_CONFIG)?;
-    tokenizer(folder, get)?;
-    weights(folder, get)
+    visit(folder::GENERATION_CONFIG)?;
+    walk_tokenizer(folder, visit)?;
+    walk_weights(folder, visit)
 }
 
-fn tokenizer(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
-    // This comes first, so that no interrupted download leaves a model that loads without it.
-    get(folder::TOOL_TEMPLATE)?;
-    get(folder::CHAT_TEMPLATE)?;
-    if get(folder::TOKENIZER_CONFIG)? != Presence::Unknown && reads_older_token_files(folder) {
-        get(folder::SPECIAL_TOKENS)?;
-        get(folder::ADDED_TOKENS)?;
+fn walk_tokenizer(folder: &Folder, visit: &mut Visit<'_>) -> Result<()> {
+    // The tool template is presumed absent if the rest is whole. It comes first, so that no interrupted download leaves a
+    // model that loads without it.
+    visit(folder::TOOL_TEMPLATE)?;
+    visit(folder::CHAT_TEMPLATE)?;
+    if visit(folder::TOKENIZER_CONFIG)? != Presence::Unknown && reads_legacy_token_files(folder) {
+        visit(folder::SPECIAL_TOKENS)?;
+        visit(folder::ADDED_TOKENS)?;
     }
-    if get(folder::TOKENIZER)? != Presence::Absent {
+    if visit(folder::TOKENIZER)? != Presence::Absent {
         return Ok(());
     }
-    if get(folder::VOCAB)? == Presence::Absent || get(folder::MERGES)? == Presence::Absent {
+    if visit(folder::VOCAB)? == Presence::Absent || visit(folder::MERGES)? == Presence::Absent {
         let either =
             format!("{}, nor {} with {}", folder::TOKENIZER, folder::VOCAB, folder::MERGES);
-        return Err(has_no(&either));
+        return Err(missing_file(&either));
     }
     Ok(())
 }
 
-/// What is wrong with a file that cannot be parsed is for the tokenizer to report.
-fn reads_older_token_files(folder: &Folder) -> bool {
+/// Whether the tokenizer reads `special_tokens_map.json` and `added_tokens.json`. If its config cannot be parsed, the
+/// answer is no, and loading the tokenizer reports the damage.
+fn reads_legacy_token_files(folder: &Folder) -> bool {
     folder.is_superseded(folder::SPECIAL_TOKENS) == Ok(false)
 }
 
-fn weights(folder: &Folder, get: &mut Get<'_>) -> Result<()> {
-    if get(folder::WEIGHTS)? != Presence::Absent {
+fn walk_weights(folder: &Folder, visit: &mut Visit<'_>) -> Result<()> {
+    if visit(folder::WEIGHTS)? != Presence::Absent {
         return Ok(());
     }
-    match get(folder::WEIGHTS_INDEX)? {
-        Presence::Here => {}
-        Presence::Absent => return Err(has_no("safetensors weights")),
+    match visit(folder::WEIGHTS_INDEX)? {
+        Presence::Cached => {}
+        Presence::Absent => return Err(missing_file("safetensors weights")),
         Presence::Unknown => return Ok(()),
     }
     for shard in ShardIndex::read(folder)?.shards() {
-        if get(shard)? == Presence::Absent {
-            return Err(has_no(shard));
+        if visit(shard)? == Presence::Absent {
+            return Err(missing_file(shard));
         }
     }
     Ok(())
 }
 
-fn has_no(what: &str) -> Error {
+fn missing_file(what: &str) -> Error {
     Error::unsupported(format!("the model has no {what}"))
 }
 
 /// What the cache alone can tell about a model.
-pub(super) struct Survey {
-    /// The files without which it must not be loaded.
+pub(super) struct Inventory {
+    /// The files that must be asked for before the model can be loaded.
     pub(super) unknown: Vec<String>,
-    /// The files that it can do without while the hub cannot be asked.
+    /// The files that the model can do without while the hub cannot be asked.
     pub(super) presumed_absent: Vec<String>,
     /// An error if the files that are known already rule the model out.
     pub(super) outcome: Result<()>,
 }
 
-impl Survey {
+impl Inventory {
     pub(super) fn of(snapshot: &Snapshot<'_>, check_config: CheckConfig) -> Self {
         let mut unknown = Vec::new();
         let mut presumed_absent = Vec::new();
@@ -115,7 +116,7 @@ impl Survey {
     }
 
     /// A clause that names the unknown files, if there are any.
-    pub(super) fn lacking(&self) -> Option<String> {
+    pub(super) fn describe_unknown(&self) -> Option<String> {
         if self.unknown.is_empty() {
             return None;
         }
@@ -133,12 +134,12 @@ fn is_presumed_absent(snapshot: &Snapshot<'_>, file: &str) -> bool {
         return true;
     }
     match file {
-        // It looks for an adapter only where `peft` is installed.
+        // `transformers` looks for an adapter only where `peft` is installed.
         folder::ADAPTER_CONFIG => true,
-        // It finds named templates by listing their folder, which offline is the snapshot's.
+        // `transformers` finds named templates by listing their folder, which offline is the snapshot's.
         folder::TOOL_TEMPLATE => true,
-        // Every shard of an index is required, so those make a whole model.
-        folder::WEIGHTS => snapshot.presence(folder::WEIGHTS_INDEX) == Presence::Here,
+        // Every shard of an index is required, so the shards make a whole model.
+        folder::WEIGHTS => snapshot.presence(folder::WEIGHTS_INDEX) == Presence::Cached,
         _ => false,
     }
 }

@@ -1,36 +1,41 @@
-//! Requests. Redirects are followed here and not by `ureq`, because each hop has its own proxy, and
-//! its own answer to whether it gets the token.
+//! HTTP requests to the hub.
+//!
+//! Redirects are followed here and not by `ureq`, because each hop has its own proxy, and only a hop to the hub's own origin
+//! may carry the token.
 
-use std::io::{self, Read};
+use std::fmt::Display;
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use isobit_core::Result;
+use isobit_core::{Error, Result};
 use ureq::http::{Method, Response, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::environment::{Environment, Token};
+use super::environment::{AccessToken, Environment};
 use super::retry::{self, Failure};
 use super::url::{Origin, Url};
-use super::{failed, proxy};
+use super::{io_error, proxy};
 
 const MAX_REDIRECTS: usize = 20;
 
+/// A connection pool, with the endpoint, the token and the timeouts that the environment gives.
 pub(super) struct Http<'a> {
     agent: Agent,
     environment: &'a Environment,
     endpoint: Url,
-    token: Option<Token>,
+    token: Option<AccessToken>,
     head_timeout: Duration,
     get_timeout: Duration,
 }
 
-/// The answer at the end of any redirects.
+/// The response at the end of any redirects.
 pub(super) struct Reply {
     response: Response<Body>,
+    /// The server that sent the response.
     pub(super) origin: Origin,
-    /// The last commit that it or a redirect before it named.
+    /// The last `X-Repo-Commit` of the response and the redirects before it.
     pub(super) commit: Option<String>,
 }
 
@@ -39,9 +44,10 @@ impl Reply {
         self.response.status()
     }
 
+    /// A header's value, unless it is missing, empty or not ASCII.
     pub(super) fn header(&self, name: &str) -> Option<&str> {
         let value = self.response.headers().get(name)?.to_str().ok()?;
-        (!value.is_empty()).then_some(value)
+        if value.is_empty() { None } else { Some(value) }
     }
 
     pub(super) fn number(&self, name: &str) -> Option<u64> {
@@ -52,11 +58,12 @@ impl Reply {
         self.response.into_body().into_reader()
     }
 
-    /// Whether this is a redirect that describes the file, which storage would not do.
+    /// Whether this redirect carries the file's metadata. The hub sends a large file's commit and hash as it redirects to
+    /// storage, which knows neither, so a `HEAD` request stops here.
     fn describes_file(&self, target: &Url) -> bool {
         let has = |name| self.header(name).is_some();
-        let leaves = target.origin != self.origin;
-        self.commit.is_some() && (has("x-linked-etag") || (leaves && has("etag")))
+        let changes_origin = target.origin != self.origin;
+        self.commit.is_some() && (has("x-linked-etag") || (changes_origin && has("etag")))
     }
 }
 
@@ -87,10 +94,10 @@ impl<'a> Http<'a> {
         })
     }
 
-    /// The address of a percent-encoded path on the hub.
+    /// The URL of a percent-encoded path on the hub.
     pub(super) fn url(&self, path: &str) -> Result<Url> {
         let url = self.endpoint.append(path);
-        url.ok_or_else(|| failed("the file's address is too long; check HF_ENDPOINT"))
+        url.ok_or_else(|| io_error("the file's address is too long; check HF_ENDPOINT"))
     }
 
     /// What to do about a refusal, given the token that was sent.
@@ -104,8 +111,9 @@ impl<'a> Http<'a> {
         }
     }
 
-    /// Requests `url`, from byte `from` if that is given. Errors call it `what`.
-    pub(super) fn follow(
+    /// Requests `url` once, and follows any redirects. `from` asks for the bytes from that offset on, and `what` names the
+    /// resource in errors.
+    pub(super) fn request(
         &self,
         method: &Method,
         url: &Url,
@@ -121,7 +129,8 @@ impl<'a> Http<'a> {
             let status = reply.status();
             if retry::is_transient(&reply) {
                 let message = format!("{} answered {status} for {what}; try later", url.origin);
-                return Err(Failure::Transient(failed(message), retry::requested_wait(&reply)));
+                let retry_after = retry::retry_after(&reply);
+                return Err(Failure::Transient { error: io_error(message), retry_after });
             }
             if !status.is_redirection() {
                 return Ok(reply);
@@ -129,7 +138,7 @@ impl<'a> Http<'a> {
             let location = reply.response.headers().get("location");
             let Some(target) = location.and_then(|location| url.join(location.as_bytes())) else {
                 let problem = format!("{} redirects {what} to no valid address", url.origin);
-                return Err(failed(format!("{problem}; check HF_ENDPOINT")).into());
+                return Err(io_error(problem).with_remedy("check HF_ENDPOINT").into());
             };
             if method == Method::HEAD && reply.describes_file(&target) {
                 return Ok(reply);
@@ -138,9 +147,10 @@ impl<'a> Http<'a> {
             commit = reply.commit;
         }
         let problem = format!("the hub redirects {what} more than {MAX_REDIRECTS} times");
-        Err(failed(format!("{problem}; check HF_ENDPOINT")).into())
+        Err(io_error(problem).with_remedy("check HF_ENDPOINT").into())
     }
 
+    /// Makes one hop of a request.
     fn send(
         &self,
         method: &Method,
@@ -173,11 +183,12 @@ impl<'a> Http<'a> {
             .build();
         request.call().map_err(|error| {
             let problem = format!("cannot reach the hub at {}{route} for {what}", url.origin);
-            let fail = |remedy| failed(format!("{problem} ({}); {remedy}", cause(&error)));
             if is_tls(&error) {
-                return fail("if it has its own certificate, set SSL_CERT_FILE").into();
+                let remedy = "if it has its own certificate, set SSL_CERT_FILE";
+                return Failure::Permanent(network_error(&problem, error).with_remedy(remedy));
             }
-            Failure::Transient(fail("check the network, or give a folder"), None)
+            let remedy = "check the network, or give a folder";
+            Failure::transient(network_error(&problem, error).with_remedy(remedy))
         })
     }
 }
@@ -189,23 +200,22 @@ fn is_tls(error: &ureq::Error) -> bool {
     }
 }
 
-/// What went wrong, without the addresses and headers that some of `ureq`'s errors quote.
-fn cause(error: &ureq::Error) -> String {
+/// The error `problem (cause)`.
+///
+/// Some of `ureq`'s errors quote URLs and headers, which may hold secrets. Only the kinds that do not are shown, or kept as
+/// the source.
+pub(super) fn network_error(problem: &str, error: ureq::Error) -> Error {
+    let because = |cause: &dyn Display| io_error(format!("{problem} ({cause})"));
     match error {
-        ureq::Error::Io(error) => error.to_string(),
-        ureq::Error::Timeout(_) => {
-            "timed out: see HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT".into()
-        }
+        ureq::Error::Io(source) => because(&source).with_source(source),
         ureq::Error::HostNotFound
         | ureq::Error::ConnectionFailed
         | ureq::Error::ConnectProxyFailed(_)
         | ureq::Error::Tls(_)
-        | ureq::Error::Rustls(_) => error.to_string(),
-        _ => "the answer is not valid HTTP".into(),
+        | ureq::Error::Rustls(_) => because(&error).with_source(error),
+        ureq::Error::Timeout(_) => {
+            because(&"timed out: see HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT")
+        }
+        _ => because(&"the answer is not valid HTTP"),
     }
-}
-
-/// The same for an error from reading a body.
-pub(super) fn body_cause(error: io::Error) -> String {
-    cause(&error.into())
 }

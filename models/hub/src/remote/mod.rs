@@ -1,24 +1,28 @@
-//! Models from the Hugging Face hub, kept in the cache that `huggingface_hub` uses. `docs/hub.md`
-//! describes the behaviour.
+//! Models from the Hugging Face hub, kept in the cache that `huggingface_hub` uses. `docs/hub.md` describes the behaviour.
+//!
+//! A revision is resolved to a commit once, and every file comes from that commit. The cache records both the files that
+//! the commit has and those that it lacks, so a model whose files are all accounted for loads without a request.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `files` | Which files a model needs, and in what order |
 //! | `cache` | What the cache knows of a commit, and adding to that |
-//! | `fill` | Asking the hub about what the cache does not know |
-//! | `client`, `download` | The hub's answers about a file, and the file's bytes |
+//! | `fetcher` | Asking the hub about each file that the cache does not know |
+//! | `client` | The hub's API: a file's metadata, its bytes, and a commit's list of files |
+//! | `download`, `checksum` | A resumable download, and checking it against the hub's hash |
 //! | `http`, `url`, `retry` | Requests, redirects and back-off |
-//! | `environment`, `proxy` | The standard variables |
+//! | `environment`, `proxy` | The standard environment variables |
 //!
-//! The `hf-hub` crate is not used: its light client trusts only built-in root certificates, so it
-//! fails behind a proxy that `SSL_CERT_FILE` accounts for.
+//! The `hf-hub` crate is not used: its light client trusts only built-in root certificates, so it fails behind a proxy
+//! that `SSL_CERT_FILE` accounts for.
 
 mod cache;
+mod checksum;
 mod client;
 mod download;
 mod environment;
+mod fetcher;
 mod files;
-mod fill;
 mod http;
 mod proxy;
 mod retry;
@@ -31,13 +35,13 @@ use isobit_core::{Error, ErrorKind, Result};
 use self::cache::{Repository, Snapshot};
 use self::client::Client;
 use self::environment::Environment;
-use self::files::Survey;
-use self::fill::Filler;
+use self::fetcher::Fetcher;
+use self::files::Inventory;
 use self::retry::Backoff;
 use crate::locate::Located;
 use crate::{CheckConfig, OnDownload};
 
-/// The folder of a model, downloading what the cache lacks. A whole cached model needs no network.
+/// The folder of a model, after downloading what the cache lacks.
 pub(crate) fn fetch(
     id: &str,
     revision: &str,
@@ -58,74 +62,91 @@ struct Hub {
 impl Hub {
     fn fetch(&self, id: &str, revision: &str, on_download: Option<&OnDownload>) -> Result<Located> {
         let repository = Repository::new(&self.environment.cache()?, id);
-        let snapshot = match repository.commit(revision)? {
+        let snapshot = match repository.cached_commit(revision)? {
             Some(commit) => {
                 let snapshot = repository.snapshot(revision, commit);
-                self.complete(id, &snapshot, on_download)?;
+                self.complete_snapshot(id, &snapshot, on_download)?;
                 snapshot
             }
-            None => {
-                if let Some(variable) = self.environment.offline() {
-                    let problem = format!(
-                        "the model is not in the cache, and {variable} is set; unset it to download"
-                    );
-                    return Err(Error::io(&repository.reference(revision), problem));
-                }
-                let client = Client::new(&self.environment, id, self.backoff)?;
-                // Every file comes from one commit, even if the branch moves meanwhile.
-                let snapshot = repository.snapshot(revision, client.resolve(revision)?);
-                Filler::new(&client, &snapshot, on_download).fill(self.check_config)?;
-                // This comes last, so that a model which was refused is looked up anew.
-                repository.record(revision, &snapshot.commit);
-                snapshot
-            }
+            None => self.fetch_new_revision(&repository, id, revision, on_download)?,
         };
         Ok(Located { folder: snapshot.folder, name: id.into(), commit: Some(snapshot.commit) })
     }
 
-    /// Fetches what a snapshot lacks, and makes no request if it is known to be whole.
-    fn complete(
+    /// Asks the hub which commit a revision stands for, and fetches that commit.
+    fn fetch_new_revision<'a>(
+        &self,
+        repository: &'a Repository,
+        id: &str,
+        revision: &str,
+        on_download: Option<&OnDownload>,
+    ) -> Result<Snapshot<'a>> {
+        if let Some(variable) = self.environment.offline() {
+            let problem = format!(
+                "the model is not in the cache, and {variable} is set; unset it to download"
+            );
+            return Err(Error::io(&repository.reference_path(revision), problem));
+        }
+        let client = Client::new(&self.environment, id, self.backoff)?;
+        let snapshot = repository.snapshot(revision, client.resolve(revision)?);
+        Fetcher::new(&client, &snapshot, on_download).fetch_model(self.check_config)?;
+        // The reference is written last, so that a model which was refused is looked up anew.
+        repository.write_reference(revision, &snapshot.commit);
+        Ok(snapshot)
+    }
+
+    /// Fetches what a snapshot lacks. No request is made if every file is accounted for.
+    fn complete_snapshot(
         &self,
         id: &str,
         snapshot: &Snapshot<'_>,
         on_download: Option<&OnDownload>,
     ) -> Result<()> {
-        let survey = Survey::of(snapshot, self.check_config);
-        if survey.unknown.is_empty() && survey.presumed_absent.is_empty() {
-            return survey.outcome;
+        let inventory = Inventory::of(snapshot, self.check_config);
+        if inventory.unknown.is_empty() && inventory.presumed_absent.is_empty() {
+            return inventory.outcome;
         }
-        let lacking = survey.lacking();
         if let Some(variable) = self.environment.offline() {
-            survey.outcome?;
-            let Some(lacking) = lacking else { return Ok(()) };
-            let root = snapshot.folder.path("");
-            let mut message = format!("{lacking}, and {variable} is set; run once without it");
-            if root.is_dir() {
-                message += &format!(", or name {} to use only what is there", root.display());
-            }
-            return Err(failed(message));
+            return check_offline(snapshot, inventory, variable);
+        }
+        let is_usable = inventory.unknown.is_empty() && inventory.outcome.is_ok();
+        if is_usable && !self.has_any(id, snapshot, &inventory.presumed_absent) {
+            return Ok(());
         }
 
-        if lacking.is_none() && survey.outcome.is_ok() {
-            // The model can be used as it is, so a hub that does not answer must not hold it up.
-            let Ok(client) = Client::new(&self.environment, id, Backoff::NONE) else {
-                return Ok(());
-            };
-            if !Filler::new(&client, snapshot, None).finds_any(&survey.presumed_absent) {
-                return Ok(());
-            }
-        }
         let client = Client::new(&self.environment, id, self.backoff)?;
-        let filled = Filler::new(&client, snapshot, on_download).fill(self.check_config);
-        filled.map_err(|error| match Survey::of(snapshot, self.check_config).lacking() {
-            Some(lacking) if error.kind() == ErrorKind::Io => {
-                failed(format!("{error} ({lacking})"))
+        let fetched = Fetcher::new(&client, snapshot, on_download).fetch_model(self.check_config);
+        // A user who believes that the model is cached needs to know why the network was wanted.
+        fetched.map_err(|error| {
+            match Inventory::of(snapshot, self.check_config).describe_unknown() {
+                Some(unknown) if error.kind() == ErrorKind::Io => error.with_remedy(unknown),
+                _ => error,
             }
-            _ => error,
         })
+    }
+
+    /// Whether the hub turns out to have one of `files`. The model is usable without them, so a hub that does not answer
+    /// must not hold it up: nothing is retried, and any failure counts as no.
+    fn has_any(&self, id: &str, snapshot: &Snapshot<'_>, files: &[String]) -> bool {
+        let Ok(client) = Client::new(&self.environment, id, Backoff::NONE) else { return false };
+        Fetcher::new(&client, snapshot, None).has_any(files).unwrap_or(false)
     }
 }
 
-fn failed(message: impl Into<String>) -> Error {
+/// Whether a snapshot can be loaded as it is, while `variable` forbids requests.
+fn check_offline(snapshot: &Snapshot<'_>, inventory: Inventory, variable: &str) -> Result<()> {
+    let unknown = inventory.describe_unknown();
+    inventory.outcome?;
+    let Some(unknown) = unknown else { return Ok(()) };
+    let mut remedy = String::from("run once without it");
+    let root = snapshot.folder.path("");
+    if root.is_dir() {
+        remedy += &format!(", or name {} to use only what is there", root.display());
+    }
+    Err(io_error(format!("{unknown}, and {variable} is set")).with_remedy(remedy))
+}
+
+/// An [`ErrorKind::Io`] error that is about no particular path.
+fn io_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Io, message)
 }

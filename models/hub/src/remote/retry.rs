@@ -1,17 +1,26 @@
-//! Trying again after a failure that may pass, with exponential back-off.
+//! Retrying transient failures, with exponential back-off.
 
 use std::time::Duration;
 
 use isobit_core::{Error, Result};
 use ureq::http::StatusCode;
 
-use super::failed;
 use super::http::Reply;
 
+/// Why one attempt failed.
 pub(super) enum Failure {
     /// Another attempt may succeed. The server may have said how long to wait for it.
-    Transient(Error, Option<Duration>),
+    Transient {
+        error: Error,
+        retry_after: Option<Duration>,
+    },
     Permanent(Error),
+}
+
+impl Failure {
+    pub(super) fn transient(error: Error) -> Self {
+        Self::Transient { error, retry_after: None }
+    }
 }
 
 impl From<Error> for Failure {
@@ -23,7 +32,7 @@ impl From<Error> for Failure {
 #[derive(Clone, Copy)]
 pub(super) struct Backoff {
     pub(super) retries: u32,
-    /// The unit of the waits, which are 1, 2, 4, and from then on 8 of it.
+    /// The wait before the first retry. It doubles for each later one, up to 8 times this.
     pub(super) first_wait: Duration,
     /// The most that all waits for one request may add up to.
     pub(super) total_wait: Duration,
@@ -37,23 +46,24 @@ impl Backoff {
     };
     pub(super) const NONE: Self = Self { retries: 0, ..Self::STANDARD };
 
+    /// Calls `attempt` until it succeeds, fails permanently, or has used up the retries or the time.
     pub(super) fn run<T>(self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
         let mut retries = 0;
         let mut time_left = self.total_wait;
         loop {
-            let (error, requested) = match attempt() {
+            let (error, retry_after) = match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Failure::Permanent(error)) => return Err(error),
-                Err(Failure::Transient(error, requested)) => (error, requested),
+                Err(Failure::Transient { error, retry_after }) => (error, retry_after),
             };
             if retries == self.retries {
                 return Err(error);
             }
-            let own_wait = self.first_wait * (1 << retries.min(3));
-            let wait = own_wait.max(requested.unwrap_or_default());
+            let backoff = self.first_wait * (1 << retries.min(3));
+            let wait = backoff.max(retry_after.unwrap_or_default());
             if wait > time_left {
-                let seconds = wait.as_secs();
-                return Err(failed(format!("{error} (the next try is due in {seconds} seconds)")));
+                let remedy = format!("the next try is due in {} seconds", wait.as_secs());
+                return Err(error.with_remedy(remedy));
             }
             std::thread::sleep(wait);
             time_left -= wait;
@@ -62,6 +72,7 @@ impl Backoff {
     }
 }
 
+/// Whether the same request may get a better reply later.
 pub(super) fn is_transient(reply: &Reply) -> bool {
     let status = reply.status().as_u16();
     // 501 and 505 say that the server does not implement the request, which waiting cannot mend.
@@ -69,8 +80,8 @@ pub(super) fn is_transient(reply: &Reply) -> bool {
         && reply.header("x-error-code") != Some("EgressLimitReached")
 }
 
-/// How long the server asks for. A `Retry-After` that is a date gets the usual back-off.
-pub(super) fn requested_wait(reply: &Reply) -> Option<Duration> {
+/// How long the server asks us to wait. A `Retry-After` that is a date is ignored, and the usual back-off applies.
+pub(super) fn retry_after(reply: &Reply) -> Option<Duration> {
     if reply.status() == StatusCode::TOO_MANY_REQUESTS
         && let Some(reset) = reply.header("ratelimit").and_then(rate_limit_reset)
     {
@@ -87,5 +98,6 @@ fn rate_limit_reset(header: &str) -> Option<u64> {
         let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
         value.trim().parse::<u64>().ok()
     };
-    if field("r")? == 0 { field("t") } else { None }
+    let remaining = field("r")?;
+    if remaining == 0 { field("t") } else { None }
 }

@@ -1,22 +1,22 @@
-//! Addresses of HTTP servers. The `url` crate is not used, since it brings Unicode's tables along.
+//! HTTP URLs: parsing, origins and redirects. The `url` crate is not used, since it brings in Unicode's tables.
 
 use std::fmt;
 
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
 use ureq::http::Uri;
 
-/// An absolute `http` or `https` address.
+/// An absolute `http` or `https` URL.
 #[derive(Clone)]
 pub(super) struct Url {
     pub(super) uri: Uri,
     pub(super) origin: Origin,
 }
 
-/// Messages show only this part of an address, since the rest may hold a password or a signature.
+/// A URL's scheme, host and port. Messages show only this part, since the rest may hold a password or a signature.
 #[derive(Clone, PartialEq)]
 pub(super) struct Origin {
     pub(super) scheme: &'static str,
-    /// It is in lower case, and an IPv6 address has its brackets.
+    /// In lower case. An IPv6 address has its brackets.
     pub(super) host: String,
     pub(super) port: u16,
 }
@@ -40,7 +40,7 @@ impl Url {
             _ => return None,
         };
         let host = uri.host().filter(|host| !host.is_empty())?;
-        // `Uri` takes a port that is no number for none at all.
+        // `Uri` reports a port that is not a number as no port, so the authority's text decides whether there is one.
         let host_and_port = uri.authority()?.as_str().rsplit('@').next()?;
         let port = match host_and_port.strip_prefix(host)? {
             "" | ":" => default_port,
@@ -50,7 +50,7 @@ impl Url {
         Some(Self { uri, origin })
     }
 
-    /// The address of `path` below this one.
+    /// The URL of `path` below this one.
     pub(super) fn append(&self, path: &str) -> Option<Self> {
         Self::parse(&format!("{}/{path}", self.uri.to_string().trim_end_matches('/')))
     }
@@ -65,37 +65,40 @@ impl Url {
         if path.starts_with("//") {
             return Self::parse(&format!("{scheme}:{location}"));
         }
-        if path.split('/').next()?.contains(':') {
+        let has_scheme = path.split('/').next()?.contains(':');
+        if has_scheme {
             return Self::parse(location);
         }
-        let base = self.uri.path();
+        let base_path = self.uri.path();
         let path = if path.is_empty() {
-            base.into()
+            base_path.into()
         } else if path.starts_with('/') {
-            without_dots(path)
+            remove_dot_segments(path)
         } else {
-            let (folder, _) = base.rsplit_once('/')?;
-            without_dots(&format!("{folder}/{path}"))
+            let (folder, _) = base_path.rsplit_once('/')?;
+            remove_dot_segments(&format!("{folder}/{path}"))
         };
         Self::parse(&format!("{scheme}://{}{path}{query}", self.uri.authority()?))
     }
 }
 
 /// An absolute path with its `.` and `..` segments resolved.
-fn without_dots(path: &str) -> String {
+fn remove_dot_segments(path: &str) -> String {
     let mut segments = Vec::new();
     for segment in path.split('/').skip(1) {
         match segment {
             "." => {}
-            ".." => drop(segments.pop()),
+            ".." => {
+                segments.pop();
+            }
             _ => segments.push(segment),
         }
     }
     format!("/{}", segments.join("/"))
 }
 
-/// Spells `text` as one segment of a path.
-pub(super) fn encode(text: &str) -> String {
+/// Percent-encodes `text` as one segment of a path.
+pub(super) fn encode_segment(text: &str) -> String {
     const RESERVED: &AsciiSet =
         &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
     percent_encode(text.as_bytes(), RESERVED).to_string()

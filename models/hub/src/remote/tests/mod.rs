@@ -1,9 +1,9 @@
-//! Downloads from a stand-in hub on the loopback interface.
+//! Downloads from a mock hub on the loopback interface.
 
+mod mock_hub;
 mod redirects;
 mod revisions;
 mod snapshots;
-mod stand_in;
 mod transfers;
 mod variables;
 
@@ -14,7 +14,7 @@ use std::time::Duration;
 use isobit_formats::folder;
 use tempfile::TempDir;
 
-use self::stand_in::{COMMIT, Files, Response, Server, model};
+use self::mock_hub::{COMMIT, Files, Response, Server, model};
 use super::*;
 
 const ID: &str = "owner/model";
@@ -51,7 +51,7 @@ impl User {
     }
 
     fn hub(&self) -> Hub {
-        assert!(self.variables.contains_key("HF_ENDPOINT"), "tests use only a stand-in");
+        assert!(self.variables.contains_key("HF_ENDPOINT"), "tests use only a mock hub");
         Hub { environment: self.environment(), backoff: QUICK, check_config }
     }
 

@@ -28,7 +28,7 @@ fn a_damaged_file_is_neither_used_nor_kept() {
 
 #[test]
 fn damage_that_is_already_on_the_disk_is_replaced() {
-    let etag = download::hex(ring::digest::digest(&ring::digest::SHA256, &weights()).as_ref());
+    let etag = checksum::hex(ring::digest::digest(&ring::digest::SHA256, &weights()).as_ref());
     for (ending, len) in [("", 3500), (".incomplete", 10), (".incomplete", 4000)] {
         let user = User::of(&Server::with_files(model()));
         put(&user.cached(&format!("blobs/{etag}{ending}")), vec![7; len]);

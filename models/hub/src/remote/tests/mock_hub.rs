@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use isobit_formats::folder;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
-use crate::remote::download::hex;
+use crate::remote::checksum::hex;
 
 pub(super) const COMMIT: &str = "cccccccccccccccccccccccccccccccccccccccc";
 
