@@ -136,9 +136,3 @@ fn scale_k_quant(block: &[u8], sub_block: usize, quant: u8) -> f32 {
     }
     f16_at(block, 0) * f32::from(scale) * f32::from(quant) - f16_at(block, 2) * f32::from(offset)
 }
-
-/// Where a block's f16 scales are, in bytes.
-pub fn scales(dtype: DType) -> &'static [usize] {
-    let crate::Storage::Block(format) = dtype.storage() else { return &[0] };
-    format.scale_offsets()
-}

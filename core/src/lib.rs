@@ -15,8 +15,7 @@
 mod attr;
 mod backend;
 mod backward;
-#[doc(hidden)]
-pub mod blocks;
+mod blocks;
 mod constant;
 mod cost;
 mod driver;
