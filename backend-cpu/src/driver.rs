@@ -1,18 +1,19 @@
-//! The CPU as a device.
+//! The `cpu` backend and its device: an instruction set, a thread pool and host memory.
 
 use std::sync::Arc;
 
 use isobit_core::{
-    Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch,
-    Result, Usage, register_backend,
+    Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Kernel,
+    Launch, Result, Usage, register_backend,
 };
 use parking_lot::Mutex;
 
-use crate::memory::{Memory, Slabs};
-use crate::pool::Pool;
+use crate::executable::CpuExecutable;
+use crate::kernels::elementwise_kernels;
+use crate::launch::BoundLaunch;
+use crate::memory::{HostBuffer, PageSize, WeightArena};
+use crate::pool::ThreadPool;
 use crate::simd::Isa;
-use crate::step::Step;
-use crate::work::BoundWork;
 
 const MAX_THREADS: usize = 1024;
 
@@ -25,6 +26,10 @@ impl Backend for CpuBackend {
         crate::NAME
     }
 
+    fn kernels(&self) -> Vec<&'static dyn Kernel> {
+        elementwise_kernels()
+    }
+
     fn devices(&self) -> Vec<DeviceOptions> {
         Isa::NAMES.map(|isa| DeviceOptions::new().with("isa", isa)).into()
     }
@@ -35,35 +40,39 @@ impl Backend for CpuBackend {
 
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
         options.expect_only(&["isa", "threads"])?;
-        let isa = options.get("isa").map_or_else(|| Ok(Isa::best()), Isa::named)?;
-        let threads = match options.get("threads") {
-            None => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
-            Some(text) => text
-                .parse()
-                .ok()
-                .filter(|threads| (1..=MAX_THREADS).contains(threads))
-                .ok_or_else(|| {
-                Error::invalid(format!("`threads` must be from 1 to {MAX_THREADS}, not {text}"))
-            })?,
+        let isa = match options.get("isa") {
+            Some(name) => Isa::named(name)?,
+            None => Isa::best(),
         };
-        Ok(Arc::new(Cpu {
+        let threads = match options.get("threads") {
+            Some(text) => parse_threads(text)?,
+            None => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
+        };
+        Ok(Arc::new(CpuDriver {
             isa,
             threads,
-            pool: Arc::new(Mutex::new(Pool::new(threads)?)),
-            slabs: Slabs::default(),
+            pool: Arc::new(Mutex::new(ThreadPool::new(threads)?)),
+            weights: WeightArena::default(),
         }))
     }
 }
 
-pub(crate) struct Cpu {
-    pub(crate) isa: Isa,
-    pub(crate) threads: usize,
-    /// Steps take turns, each with every thread.
-    pool: Arc<Mutex<Pool>>,
-    slabs: Slabs,
+fn parse_threads(text: &str) -> Result<usize> {
+    match text.parse() {
+        Ok(threads @ 1..=MAX_THREADS) => Ok(threads),
+        _ => Err(Error::invalid(format!("`threads` must be from 1 to {MAX_THREADS}, not {text}"))),
+    }
 }
 
-impl Driver for Cpu {
+pub(crate) struct CpuDriver {
+    pub(crate) isa: Isa,
+    pub(crate) threads: usize,
+    /// A step holds the lock while it runs, so concurrent steps take turns, each with every thread.
+    pool: Arc<Mutex<ThreadPool>>,
+    weights: WeightArena,
+}
+
+impl Driver for CpuDriver {
     fn info(&self) -> DeviceInfo {
         let plural = if self.threads == 1 { "" } else { "s" };
         DeviceInfo::new(format!("{}, {} thread{plural}", self.isa.name(), self.threads))
@@ -71,7 +80,9 @@ impl Driver for Cpu {
     }
 
     fn allocate(&self, bytes: usize, usage: Usage) -> Result<Arc<dyn Buffer>> {
-        Ok(Arc::new(Memory::zeroed(bytes, matches!(usage, Usage::Intermediate))?))
+        let pages =
+            if matches!(usage, Usage::Intermediate) { PageSize::Huge } else { PageSize::Base };
+        Ok(Arc::new(HostBuffer::zeroed(bytes, pages)?))
     }
 
     fn upload(
@@ -79,13 +90,16 @@ impl Driver for Cpu {
         bytes: usize,
         fill: &mut dyn FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<Arc<dyn Buffer>> {
-        let mut memory = self.slabs.zeroed(bytes)?;
-        fill(memory.bytes_mut())?;
-        Ok(Arc::new(memory))
+        let mut buffer = self.weights.zeroed(bytes)?;
+        fill(buffer.bytes_mut())?;
+        Ok(Arc::new(buffer))
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        let launches = launches.iter().map(|launch| BoundWork::new(launch, self.threads));
-        Ok(Box::new(Step::new(launches.collect::<Result<_>>()?, self.pool.clone())))
+        let launches = launches
+            .iter()
+            .map(|launch| BoundLaunch::new(launch, self.threads))
+            .collect::<Result<_>>()?;
+        Ok(Box::new(CpuExecutable::new(launches, self.pool.clone())))
     }
 }

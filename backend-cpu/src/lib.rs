@@ -1,26 +1,30 @@
-//! The CPU backend: AVX2, AVX-512, NEON or portable code, on any number of threads, with the
-//! reference's bits.
+//! The CPU backend: AVX2, AVX-512, NEON or portable code, on any number of threads, with the reference's bits.
 //!
-//! Vectors and threads always run across outputs, or across the lanes that rule 4 defines. They never
-//! split one output's sum, so neither can change a result.
+//! SIMD lanes and threads always divide the outputs, or the 32 partial sums that rule 4 (sum) defines. Neither ever
+//! reorders the additions of one output, so neither can change a result.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `driver`, `memory`, `pool` | The device, its buffers and its threads |
-//! | `step`, `upcoming` | Running launches in order, and fetching weights between them |
-//! | `work` | What a kernel lowers to: [`Work`] |
+//! | `driver` | Opening the device |
+//! | `memory` | Aligned buffers, and huge pages for weights |
+//! | `work` | What a kernel lowers to: [`Work`], a parallel loop over [`Task`]s |
+//! | `launch` | Work bound to the addresses of its operands |
+//! | `executable` | Running a step's launches in order |
+//! | `pool` | The spinning, work-stealing thread pool |
+//! | `prefetch` | Prefetching the next launch's weights on idle threads |
 //! | `simd` | One token type for each instruction set |
-//! | `gemm` | The register-tiled product under matmul and attention, and the packed layout |
-//! | `kernels` | The kernels |
+//! | `gemm` | Packing and the microkernel, under matmul and attention |
+//! | `kernels` | The kernel of each op |
 
 mod driver;
+mod executable;
 mod gemm;
 mod kernels;
+mod launch;
 mod memory;
 mod pool;
+mod prefetch;
 mod simd;
-mod step;
-mod upcoming;
 mod work;
 
 pub use work::{Task, Work};

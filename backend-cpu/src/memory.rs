@@ -7,42 +7,52 @@ use isobit_core::{Buffer, Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-use crate::simd::LINE;
+use crate::simd::CACHE_LINE;
 
-/// From this size on, memory is mapped, so that pages cost nothing until they are touched. That is
-/// why an unused part of a KV cache is free.
-const MAPPED: usize = 64 << 10;
-const SLAB: usize = 32 << 20;
+/// Buffers of at least this many bytes are anonymous mappings, whose pages cost nothing until they are touched. So the
+/// unused part of a KV cache is free.
+const MMAP_THRESHOLD: usize = 64 << 10;
+/// The bytes that a [`WeightArena`] maps at a time.
+const SLAB_BYTES: usize = 32 << 20;
 
-pub(crate) struct Memory {
+/// The pages that a mapping asks Linux for.
+#[derive(Clone, Copy)]
+pub(crate) enum PageSize {
+    /// Ordinary pages, for memory that may stay mostly untouched.
+    Base,
+    /// Transparent huge pages, for memory that is used whole.
+    Huge,
+}
+
+/// A range of bytes in a heap allocation or a mapping, which the buffer keeps alive.
+pub(crate) struct HostBuffer {
     start: *mut u8,
     len: usize,
-    _owner: Arc<dyn Any + Send + Sync>,
+    _allocation: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: the bytes are plain data, and the `unsafe fn`s that reach them forbid races.
-unsafe impl Send for Memory {}
-// SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Send for HostBuffer {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for HostBuffer {}
 
-impl Memory {
-    /// Huge pages suit memory that is used whole.
-    pub(crate) fn zeroed(len: usize, huge_pages: bool) -> Result<Self> {
-        if len >= MAPPED {
-            return Ok(Self::part_of(map(len, huge_pages)?, 0, len));
+impl HostBuffer {
+    pub(crate) fn zeroed(len: usize, pages: PageSize) -> Result<Self> {
+        if len >= MMAP_THRESHOLD {
+            return Ok(Self::in_mapping(map_anonymous(len, pages)?, 0, len));
         }
-        let mut bytes = vec![0u8; len + LINE];
-        let start = bytes.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE));
-        Ok(Self { start, len, _owner: Arc::new(bytes) })
+        let mut bytes = vec![0u8; len + CACHE_LINE];
+        let start = bytes.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE));
+        Ok(Self { start, len, _allocation: Arc::new(bytes) })
     }
 
-    fn part_of(map: Arc<MmapRaw>, offset: usize, len: usize) -> Self {
-        assert!(offset + len <= map.len());
-        Self { start: map.as_mut_ptr().wrapping_add(offset), len, _owner: map }
+    fn in_mapping(mapping: Arc<MmapRaw>, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= mapping.len());
+        Self { start: mapping.as_mut_ptr().wrapping_add(offset), len, _allocation: mapping }
     }
 
-    /// The address of a range, which must lie inside.
-    pub(crate) fn range(&self, offset: usize, len: usize) -> *mut u8 {
+    /// The address of the `len` bytes at `offset`. Panics unless they lie inside the buffer.
+    pub(crate) fn checked_ptr(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(
             offset <= self.len && len <= self.len - offset,
             "the range lies outside the buffer"
@@ -51,66 +61,76 @@ impl Memory {
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: no other `Memory` overlaps this one, and it is borrowed mutably.
+        // SAFETY: no other `HostBuffer` overlaps this one, which is borrowed mutably.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 }
 
-impl Buffer for Memory {
+impl Buffer for HostBuffer {
     unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let destination = self.checked_ptr(offset, bytes.len());
         // SAFETY: the range is checked, and the caller excludes races.
-        unsafe {
-            self.range(offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        };
+        unsafe { destination.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
     unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let source = self.checked_ptr(offset, bytes.len());
         // SAFETY: the range is checked, and the caller excludes races.
-        unsafe {
-            self.range(offset, bytes.len()).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len())
-        };
+        unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 }
 
-fn map(len: usize, huge_pages: bool) -> Result<Arc<MmapRaw>> {
-    let map = MmapRaw::from(
-        MmapOptions::new().len(len).map_anon().map_err(|_| Error::out_of_memory(len))?,
-    );
-    #[cfg(target_os = "linux")]
-    {
-        // Only advice: without it the memory works the same.
-        let _ = map.advise(if huge_pages {
-            memmap2::Advice::HugePage
-        } else {
-            memmap2::Advice::NoHugePage
-        });
-    }
-    let _ = huge_pages;
-    Ok(Arc::new(map))
+fn map_anonymous(len: usize, pages: PageSize) -> Result<Arc<MmapRaw>> {
+    let mapping = MmapOptions::new().len(len).map_anon().map_err(|_| Error::out_of_memory(len))?;
+    let mapping = MmapRaw::from(mapping);
+    advise(&mapping, pages);
+    Ok(Arc::new(mapping))
 }
 
-/// Lays weights end to end in large mappings, where huge pages can hold them. Decoding reads every
-/// weight once, and would otherwise miss the TLB every 4 KiB.
-#[derive(Default)]
-pub(crate) struct Slabs(Mutex<(Weak<MmapRaw>, usize)>);
+#[cfg(target_os = "linux")]
+fn advise(mapping: &MmapRaw, pages: PageSize) {
+    let advice = match pages {
+        PageSize::Base => memmap2::Advice::NoHugePage,
+        PageSize::Huge => memmap2::Advice::HugePage,
+    };
+    // The memory works the same if the system refuses the advice.
+    let _ = mapping.advise(advice);
+}
 
-impl Slabs {
-    pub(crate) fn zeroed(&self, len: usize) -> Result<Memory> {
-        if len < MAPPED {
-            return Memory::zeroed(len, false);
+#[cfg(not(target_os = "linux"))]
+fn advise(_: &MmapRaw, _: PageSize) {}
+
+/// A bump allocator that lays weights end to end in slabs of huge pages. A decode step reads every weight once, and
+/// would otherwise miss the TLB every 4 KiB.
+#[derive(Default)]
+pub(crate) struct WeightArena(Mutex<CurrentSlab>);
+
+/// The slab that is being filled.
+#[derive(Default)]
+struct CurrentSlab {
+    /// Only the buffers in a slab own it, so the slab is unmapped with the last of them.
+    mapping: Weak<MmapRaw>,
+    used: usize,
+}
+
+impl WeightArena {
+    pub(crate) fn zeroed(&self, len: usize) -> Result<HostBuffer> {
+        if len < MMAP_THRESHOLD {
+            return HostBuffer::zeroed(len, PageSize::Base);
         }
-        let (current, used) = &mut *self.0.lock();
-        let slab = match current.upgrade() {
-            Some(slab) if *used + len <= slab.len() => slab,
+        let mut slab = self.0.lock();
+        let mapping = match slab.mapping.upgrade() {
+            Some(mapping) if slab.used + len <= mapping.len() => mapping,
             _ => {
-                let slab = map(len.max(SLAB), true)?;
-                (*current, *used) = (Arc::downgrade(&slab), 0);
-                slab
+                let mapping = map_anonymous(len.max(SLAB_BYTES), PageSize::Huge)?;
+                *slab = CurrentSlab { mapping: Arc::downgrade(&mapping), used: 0 };
+                mapping
             }
         };
-        let offset = std::mem::replace(used, (*used + len).next_multiple_of(LINE));
-        Ok(Memory::part_of(slab, offset, len))
+        let offset = slab.used;
+        slab.used = (offset + len).next_multiple_of(CACHE_LINE);
+        Ok(HostBuffer::in_mapping(mapping, offset, len))
     }
 }

@@ -1,84 +1,112 @@
-//! A linear layer's gradient: `total + a[0]ᵀ·b[0] + a[1]ᵀ·b[1] + …`.
+//! The gradient of a linear layer's weights over a batch: `total + a[0]ᵀ·b[0] + a[1]ᵀ·b[1] + …`, in place.
 //!
-//! A task has a block of the total, which stays in the second-level cache while every sequence adds to it. Each
-//! product is finished by rule 3 before it is added.
+//! A task owns one block of the total, which stays in L2 while every sequence is added to it. Each sequence's product
+//! is finished by rule 3 (dot product) in scratch memory, and only then added. Accumulating its chunks straight into
+//! the total would round differently.
+
+use std::ops::Range;
 
 use isobit_core::{Call, register_kernel};
 use isobit_ops::DOT_CHUNK;
 
-use super::matmul::part;
-use crate::gemm::{BAND, F32, Product, Staged, TILE_ROWS, transpose};
+use super::partition::balanced_range;
+use crate::gemm::{F32, Gemm, MR, NR, PanelBuffer, transpose};
 use crate::simd::Simd;
 use crate::{Task, Work};
 
-const BLOCK_ROWS: usize = 32 * TILE_ROWS;
-const BLOCK_COLUMNS: usize = 5 * BAND;
+/// The most rows in a block of the total.
+const MC: usize = 32 * MR;
+/// The most columns in a block of the total.
+const NC: usize = 5 * NR;
+/// The steps of `k` that are packed at a time.
+const KC: usize = DOT_CHUNK;
 
-struct AddProducts<S> {
+const PACKED_A_LEN: usize = MC * KC;
+const PACKED_B_LEN: usize = KC * NR;
+const PRODUCT_LEN: usize = MC * NC;
+
+/// `a` is `[sequences, k, m]`, `b` is `[sequences, k, n]`, and the total is `[m, n]`.
+struct AddProductsKernel<S> {
     simd: S,
-    /// The sequences, and the sizes of `[m, k] × [k, n]`.
-    sizes: [usize; 4],
+    sequences: usize,
+    m: usize,
+    n: usize,
+    k: usize,
 }
 
-impl<S: Simd> AddProducts<S> {
-    /// The floats for a chunk of `a`, a chunk of `b`, and one product.
-    const SCRATCH: [usize; 3] =
-        [BLOCK_ROWS * DOT_CHUNK, DOT_CHUNK * BAND, BLOCK_ROWS * BLOCK_COLUMNS];
-
+impl<S: Simd> AddProductsKernel<S> {
     fn work(simd: S, call: &Call) -> Work {
-        let (a, n) = (call.inputs()[1].shape(), call.outputs()[0].row_len());
-        let kernel = Self { simd, sizes: [a[0], a[2], a[1], n] };
-        Work::new(a[2].div_ceil(BLOCK_ROWS) * n.div_ceil(BLOCK_COLUMNS), move |task| {
-            kernel.run(task)
-        })
-        .with_scratch(Self::SCRATCH.iter().sum::<usize>() * size_of::<f32>())
+        let a_shape = call.inputs()[1].shape();
+        let kernel = Self {
+            simd,
+            sequences: a_shape[0],
+            m: a_shape[2],
+            n: call.outputs()[0].row_len(),
+            k: a_shape[1],
+        };
+        let tasks = kernel.m.div_ceil(MC) * kernel.n.div_ceil(NC);
+        Work::new(tasks, move |task| kernel.run(task))
+            .with_scratch((PACKED_A_LEN + PACKED_B_LEN + PRODUCT_LEN) * size_of::<f32>())
+    }
+
+    /// The rows and the columns of a task's block.
+    fn block(&self, task: usize) -> (Range<usize>, Range<usize>) {
+        let row_blocks = self.m.div_ceil(MC);
+        let column_blocks = self.n.div_ceil(NC);
+        let rows = balanced_range(self.m, MR, row_blocks, task / column_blocks);
+        let columns = balanced_range(self.n, NR, column_blocks, task % column_blocks);
+        (rows, columns)
     }
 
     fn run(&self, task: &mut Task<'_>) {
-        let (simd, [sequences, m, k, n]) = (self.simd, self.sizes);
-        let across = n.div_ceil(BLOCK_COLUMNS);
-        let rows = part(m, TILE_ROWS, m.div_ceil(BLOCK_ROWS), task.index() / across);
-        let columns = part(n, BAND, across, task.index() % across);
-        let [staged_a, staged_b, product] = Self::SCRATCH.map(|floats| task.scratch::<f32>(floats));
-        let (a, b, width) = (task.input::<f32>(1), task.input::<f32>(2), columns.len());
+        let &Self { simd, sequences, m, n, k } = self;
+        let (rows, columns) = self.block(task.index());
+        let width = columns.len();
+        let a = task.input::<f32>(1);
+        let b = task.input::<f32>(2);
+        let packed_a = task.scratch::<f32>(PACKED_A_LEN);
+        let packed_b = task.scratch::<f32>(PACKED_B_LEN);
+        let product = task.scratch::<f32>(PRODUCT_LEN);
         if k == 0 {
             product.fill(0.0);
         }
+
         for sequence in 0..sequences {
-            for start in (0..k).step_by(DOT_CHUNK) {
-                let (depth, first) = (DOT_CHUNK.min(k - start), sequence * k + start);
-                transpose(
-                    simd,
-                    &a[first * m + rows.start..],
-                    m,
-                    [depth, rows.len()],
-                    staged_a,
-                    depth,
-                );
-                for column in (0..width).step_by(BAND) {
-                    let (from, count) =
-                        (&b[first * n + columns.start + column..], BAND.min(width - column));
-                    let staged =
-                        Staged::new(simd, staged_b, depth).strided::<F32>(from, [n, 1], count);
-                    let tiles = Product {
-                        resume: start > 0,
-                        ..staged.product([rows.len(), count], staged_a, depth)
+            for k_start in (0..k).step_by(KC) {
+                let kc = KC.min(k - k_start);
+                let token = sequence * k + k_start;
+                transpose(simd, &a[token * m + rows.start..], m, [kc, rows.len()], packed_a, kc);
+                for column in (0..width).step_by(NR) {
+                    let src = &b[token * n + columns.start + column..];
+                    let panel_columns = NR.min(width - column);
+                    let panel = PanelBuffer::new(simd, packed_b, kc).pack_strided::<F32>(
+                        src,
+                        [n, 1],
+                        panel_columns,
+                    );
+                    let gemm = Gemm {
+                        accumulate: k_start > 0,
+                        ..panel.gemm(rows.len(), panel_columns, packed_a, kc)
                     };
-                    tiles.store(simd, &mut product[column..], width);
+                    gemm.run(simd, &mut product[column..], width);
                 }
             }
-            for (row, product) in rows.clone().zip(product.chunks_exact(width)) {
-                // SAFETY: these rows and columns of the output are this task's alone.
-                let total = unsafe {
-                    task.output::<f32>(0, row * n + columns.start..row * n + columns.end)
-                };
+
+            for (row, product_row) in rows.clone().zip(product.chunks_exact(width)) {
+                let start = row * n + columns.start;
+                // SAFETY: the blocks of different tasks are disjoint.
+                let total_row = unsafe { task.output::<f32>(0, start..start + width) };
                 simd.vectorize(
                     #[inline(always)]
-                    || total.iter_mut().zip(product).for_each(|(total, x)| *total += x),
+                    || {
+                        for (total, x) in total_row.iter_mut().zip(product_row) {
+                            *total += x;
+                        }
+                    },
                 );
             }
         }
     }
 }
 
-register_kernel!(kernel!("add_products", |s, call| AddProducts::work(s, call)));
+register_kernel!(kernel!("add_products", |simd, call| AddProductsKernel::work(simd, call)));

@@ -1,7 +1,17 @@
-//! Fused attention.
+//! Fused attention by rule 5 (attention), for both prefill and decode.
 //!
-//! A task takes a block of the queries that share one KV head. Their scores stay in scratch memory,
-//! whole, so each row gets its true maximum, and both products are the tiles of [`crate::gemm`].
+//! A *row* is one query of one query head. A task takes up to [`BLOCK_ROWS`] rows that share a KV head, so with
+//! grouped-query attention even a decode step multiplies several rows by each key. The task computes:
+//!
+//! 1. `S = Q · Kᵀ` for the whole block. Each panel of keys is transposed once, and used by every tile of rows.
+//! 2. For each tile of [`MR`] rows, `P = cut_exp(S · scale - max)` in place, and the sum of each row of P.
+//! 3. For the same tile, `O = P · V`, with V read in place. Each row of O is then divided by its sum.
+//!
+//! Both products use [`crate::gemm`]. Unlike FlashAttention, there is no online softmax, because rescaling by a running
+//! maximum would round differently. The block's scores stay whole in scratch memory instead.
+//!
+//! Each row sees a prefix of the keys, whose length is in the input `visible`. A tile stops at the longest prefix of
+//! its rows, so causal attention skips nearly all the masked work. Within a tile, a masked key gets a weight of 0.
 
 use isobit_core::float::{from_rank, rank};
 use isobit_core::register_kernel;
@@ -9,149 +19,218 @@ use isobit_ops::DOT_CHUNK;
 use isobit_ops::functions::{CutExp, Function};
 use isobit_ops::shape::AttentionShape;
 
-use super::lanes::{largest, sum};
-use crate::gemm::{BAND, F32, Product, Staged, TILE_ROWS, stream};
-use crate::simd::{Simd, WIDTH, prefetch};
+use super::reduce::{max_key, sum};
+use crate::gemm::{F32, Gemm, MR, NR, PanelBuffer, lookahead};
+use crate::simd::{LANES, Simd, prefetch};
 use crate::{Task, Work};
 
-/// Queries in a task. They share the cost of transposing each block of keys.
-const BLOCK_ROWS: usize = 8 * TILE_ROWS;
+/// The most rows in a task. They amortise the cost of transposing the keys.
+const BLOCK_ROWS: usize = 8 * MR;
 
-struct Attention<S> {
+struct AttentionKernel<S> {
     simd: S,
     shape: AttentionShape,
-    /// The rows of one KV head, ordered by query and then by head, so that neighbours see nearly the
-    /// same keys.
-    rows: usize,
-    blocks: usize,
+    /// A KV head's rows are ordered by query and then by query head, so that neighbours see nearly the same keys.
+    rows_per_kv_head: usize,
+    blocks_per_kv_head: usize,
 }
 
-impl<S: Simd> Attention<S> {
+/// The floats in each of a task's scratch buffers.
+struct ScratchLens {
+    /// The block's rows of Q, gathered from their heads.
+    queries: usize,
+    /// A panel of keys, or the last columns of a chunk of values.
+    panel: usize,
+    /// O, before it is divided.
+    outputs: usize,
+    /// S, and then P.
+    scores: usize,
+}
+
+/// One KV head's part of the cache. Both matrices have a row for each key.
+#[derive(Clone, Copy)]
+struct KvHead<'a> {
+    keys: &'a [f32],
+    values: &'a [f32],
+}
+
+impl<S: Simd> AttentionKernel<S> {
     fn work(simd: S, shape: AttentionShape) -> Work {
-        let rows = shape.queries * shape.group();
-        let attention = Self { simd, shape, rows, blocks: rows.div_ceil(BLOCK_ROWS) };
-        let scratch = attention
-            .scratch()
-            .map(|floats| floats.next_multiple_of(WIDTH) * size_of::<f32>())
+        let rows_per_kv_head = shape.queries * shape.group();
+        let blocks_per_kv_head = rows_per_kv_head.div_ceil(BLOCK_ROWS);
+        let tasks = shape.batches * shape.kv_heads * blocks_per_kv_head;
+        let kernel = Self { simd, shape, rows_per_kv_head, blocks_per_kv_head };
+
+        // Each buffer takes whole cache lines.
+        let ScratchLens { queries, panel, outputs, scores } = kernel.scratch_lens();
+        let scratch_bytes = [queries, panel, outputs, scores]
             .iter()
+            .map(|floats| floats.next_multiple_of(LANES) * size_of::<f32>())
             .sum();
-        Work::new(shape.batches * shape.kv_heads * attention.blocks, move |task| {
-            attention.run(task)
-        })
-        .with_scratch(scratch)
-        .overlapping()
+        Work::new(tasks, move |task| kernel.run(task)).with_scratch(scratch_bytes).concurrent()
     }
 
-    /// The floats for queries, staged keys or values, results and scores.
-    fn scratch(&self) -> [usize; 4] {
-        let (s, rows) = (&self.shape, self.rows.min(BLOCK_ROWS));
-        [
-            rows * s.size,
-            BAND * s.size.max(DOT_CHUNK),
-            rows * s.value_size,
-            rows * score_stride(s.keys),
-        ]
+    fn scratch_lens(&self) -> ScratchLens {
+        let AttentionShape { keys, size: head_dim, value_size: value_dim, .. } = self.shape;
+        let rows = self.rows_per_kv_head.min(BLOCK_ROWS);
+        ScratchLens {
+            queries: rows * head_dim,
+            panel: NR * head_dim.max(DOT_CHUNK),
+            outputs: rows * value_dim,
+            scores: rows * score_row_stride(keys),
+        }
     }
 
     fn run(&self, task: &mut Task<'_>) {
-        let s = &self.shape;
-        // Late queries see the most keys, so they go first.
-        let heads = s.batches * s.kv_heads;
-        let (head, first) =
-            (task.index() % heads, (self.blocks - 1 - task.index() / heads) * BLOCK_ROWS);
-        let rows = BLOCK_ROWS.min(self.rows - first);
-        let global_row = |row: usize| {
-            (head * s.group() + (first + row) % s.group()) * s.queries + (first + row) / s.group()
-        };
-        let k = &task.input::<f32>(1)[head * s.keys * s.size..];
-        let v = &task.input::<f32>(2)[head * s.keys * s.value_size..];
-        let [queries, staged, results, scores] =
-            self.scratch().map(|floats| task.scratch::<f32>(floats));
+        let shape = &self.shape;
+        let head_dim = shape.size;
+        let value_dim = shape.value_size;
 
-        // A cache is cold when a step reaches it, and its first keys are read across their rows.
-        k.chunks(WIDTH)
-            .take(s.keys.min(BAND) * s.size / WIDTH)
-            .for_each(|line| prefetch(line.as_ptr().cast()));
+        // KV heads are counted across the batch. Late queries see the most keys, so their blocks are scheduled first.
+        let kv_heads = shape.batches * shape.kv_heads;
+        let kv_head = task.index() % kv_heads;
+        let first_row = (self.blocks_per_kv_head - 1 - task.index() / kv_heads) * BLOCK_ROWS;
+        let rows = BLOCK_ROWS.min(self.rows_per_kv_head - first_row);
+
+        // Maps a row of the block to its row in Q and in the output, which are ordered by head and then by query.
+        let tensor_row = |row: usize| {
+            let head = kv_head * shape.group() + (first_row + row) % shape.group();
+            let query = (first_row + row) / shape.group();
+            head * shape.queries + query
+        };
+        let cache = KvHead {
+            keys: &task.input(1)[kv_head * shape.keys * head_dim..],
+            values: &task.input(2)[kv_head * shape.keys * value_dim..],
+        };
+
+        let lens = self.scratch_lens();
+        let queries = task.scratch::<f32>(lens.queries);
+        let panel = task.scratch::<f32>(lens.panel);
+        let outputs = task.scratch::<f32>(lens.outputs);
+        let scores = task.scratch::<f32>(lens.scores);
+
+        // The KV cache is cold when a step reaches it, and no GEMM runs before the first panel to prefetch that panel.
+        for line in cache.keys.chunks(LANES).take(shape.keys.min(NR) * head_dim / LANES) {
+            prefetch(line.as_ptr().cast());
+        }
 
         let mut visible = [0; BLOCK_ROWS];
         for (row, count) in visible[..rows].iter_mut().enumerate() {
-            *count = task.input::<i32>(3)[s.sources(global_row(row)).0] as usize;
-            queries[row * s.size..][..s.size]
-                .copy_from_slice(&task.input(0)[global_row(row) * s.size..][..s.size]);
+            let (visible_index, _) = shape.sources(tensor_row(row));
+            *count = task.input::<i32>(3)[visible_index] as usize;
+            let query = &task.input(0)[tensor_row(row) * head_dim..][..head_dim];
+            queries[row * head_dim..][..head_dim].copy_from_slice(query);
         }
         let visible = &visible[..rows];
-        let stride = score_stride(most(visible));
-        self.score(queries, [k, v], visible, staged, scores, stride);
 
-        for (tile, visible) in visible.chunks(TILE_ROWS).enumerate() {
-            let (keys, weights) = (most(visible), &mut scores[tile * TILE_ROWS * stride..]);
-            let mut totals = [0.0; TILE_ROWS];
+        let stride = score_row_stride(longest_prefix(visible));
+        self.multiply_keys(queries, cache, visible, panel, scores, stride);
+
+        for (tile, visible) in visible.chunks(MR).enumerate() {
+            let tile_keys = longest_prefix(visible);
+            let weights = &mut scores[tile * MR * stride..];
+            let mut denominators = [0.0; MR];
             for (row, &count) in visible.iter().enumerate() {
-                totals[row] =
-                    self.weigh(&mut weights[row * stride..][..keys.next_multiple_of(WIDTH)], count);
+                let scores = &mut weights[row * stride..][..tile_keys.next_multiple_of(LANES)];
+                denominators[row] = self.exponentiate(scores, count);
             }
-            self.mix(weights, stride, [visible.len(), keys], v, staged, results);
+
+            self.multiply_values(
+                weights,
+                stride,
+                [visible.len(), tile_keys],
+                cache.values,
+                panel,
+                outputs,
+            );
+
             for (row, &count) in visible.iter().enumerate() {
-                let result = &mut results[row * s.value_size..][..s.value_size];
-                // A key hidden from this row had weight 0, which changes nothing unless its value is
-                // infinite or NaN. Then the row is done again, alone.
-                if count < keys && result.iter().fold(false, |any, x| any | x.is_nan()) {
-                    self.mix(&weights[row * stride..], stride, [1, count], v, staged, result);
+                let numerators = &mut outputs[row * value_dim..][..value_dim];
+                // A masked key's weight of 0 changes nothing unless its value is infinite or NaN, which gives NaN.
+                // The row is then computed again, over its own keys only.
+                if count < tile_keys && has_nan(numerators) {
+                    let weights = &weights[row * stride..];
+                    self.multiply_values(
+                        weights,
+                        stride,
+                        [1, count],
+                        cache.values,
+                        panel,
+                        numerators,
+                    );
                 }
-                let start = global_row(tile * TILE_ROWS + row) * s.value_size;
+
+                let start = tensor_row(tile * MR + row) * value_dim;
                 // SAFETY: each row of the output belongs to one task.
-                let out = unsafe { task.output::<f32>(0, start..start + s.value_size) };
-                let total = if count == 0 { 1.0 } else { totals[row] };
+                let out = unsafe { task.output::<f32>(0, start..start + value_dim) };
+                // A query that sees no key gives +0.
+                let denominator = if count == 0 { 1.0 } else { denominators[row] };
                 self.simd.vectorize(
                     #[inline(always)]
-                    || out.iter_mut().zip(result).for_each(|(out, x)| *out = *x / total),
+                    || {
+                        for (out, numerator) in out.iter_mut().zip(numerators) {
+                            *out = *numerator / denominator;
+                        }
+                    },
                 );
             }
         }
     }
 
-    /// Each row's dot product with at least its visible keys.
-    fn score(
+    /// `scores = queries · keysᵀ`. Each row gets at least its `visible` scores, and `stride` floats of room.
+    fn multiply_keys(
         &self,
         queries: &[f32],
-        [k, v]: [&[f32]; 2],
+        KvHead { keys, values }: KvHead<'_>,
         visible: &[usize],
-        staged: &mut [f32],
+        panel: &mut [f32],
         scores: &mut [f32],
         stride: usize,
     ) {
-        let (size, keys) = (self.shape.size, most(visible));
-        for key in (0..keys).step_by(BAND) {
-            let staged = Staged::new(self.simd, staged, size).strided::<F32>(
-                &k[key * size..],
-                [1, size],
-                BAND.min(keys - key),
+        let head_dim = self.shape.size;
+        let block_keys = longest_prefix(visible);
+        for first_key in (0..block_keys).step_by(NR) {
+            let panel = PanelBuffer::new(self.simd, panel, head_dim).pack_strided::<F32>(
+                &keys[first_key * head_dim..],
+                [1, head_dim],
+                NR.min(block_keys - first_key),
             );
-            // After the last keys come the first values.
-            let next = if key + BAND < keys { &k[(key + BAND) * size..keys * size] } else { v };
-            let mut ahead: &[u8] = bytemuck::cast_slice(&next[..next.len().min(BAND * size)]);
-            for (tile, visible) in visible.chunks(TILE_ROWS).enumerate() {
-                let columns = most(visible).saturating_sub(key).next_multiple_of(WIDTH).min(BAND);
-                let product = staged.product(
-                    [visible.len(), columns],
-                    &queries[tile * TILE_ROWS * size..],
-                    size,
-                );
-                let product = Product { ahead: std::mem::take(&mut ahead), ..product };
-                product.store(self.simd, &mut scores[tile * TILE_ROWS * stride + key..], stride);
+
+            // The first tile prefetches the next panel of keys or, after the last panel, the first values.
+            let next_key = first_key + NR;
+            let next = if next_key < block_keys {
+                &keys[next_key * head_dim..block_keys * head_dim]
+            } else {
+                values
+            };
+            let mut prefetch: &[u8] = bytemuck::cast_slice(&next[..next.len().min(NR * head_dim)]);
+
+            for (tile, visible) in visible.chunks(MR).enumerate() {
+                // Rounding up to whole vectors avoids the slower edge tile.
+                let columns = longest_prefix(visible)
+                    .saturating_sub(first_key)
+                    .next_multiple_of(LANES)
+                    .min(NR);
+                let queries = &queries[tile * MR * head_dim..];
+                let gemm =
+                    Gemm { prefetch, ..panel.gemm(visible.len(), columns, queries, head_dim) };
+                gemm.run(self.simd, &mut scores[tile * MR * stride + first_key..], stride);
+                prefetch = &[];
             }
         }
     }
 
-    /// In a row of whole panels, turns the first `visible` scores into weights and the rest into zeros. Gives the denominator.
-    fn weigh(&self, row: &mut [f32], visible: usize) -> f32 {
-        let (simd, scale) = (self.simd, self.shape.scale);
+    /// Turns the first `visible` scores of a row into softmax numerators and the rest into zeros, and returns the
+    /// denominator. The row's length is a multiple of [`LANES`].
+    fn exponentiate(&self, row: &mut [f32], visible: usize) -> f32 {
+        let simd = self.simd;
+        let scale = self.shape.scale;
         simd.vectorize(
             #[inline(always)]
             move || {
-                let max = from_rank(largest(&row[..visible], |score| rank(score * scale)));
-                // Whole panels leave no tail to be done one at a time.
-                for score in &mut row[..visible.div_ceil(WIDTH) * WIDTH] {
+                let max = from_rank(max_key(&row[..visible], |score| rank(score * scale)));
+                // Rounding up to whole vectors leaves the loop no scalar tail.
+                for score in &mut row[..visible.div_ceil(LANES) * LANES] {
                     *score = CutExp::eval(&S::MACHINE, *score * scale - max);
                 }
                 row[visible..].fill(0.0);
@@ -160,56 +239,74 @@ impl<S: Simd> Attention<S> {
         )
     }
 
-    /// `weights · v`. Rows of `v` already lie as panels do, except for a last, partial one.
-    fn mix(
+    /// `outputs = weights · values`, where `weights` is `rows × keys` with rows `stride` apart.
+    ///
+    /// V is row-major, so the microkernel reads it in place. Only the columns past its last whole vector are packed.
+    fn multiply_values(
         &self,
         weights: &[f32],
         stride: usize,
         [rows, keys]: [usize; 2],
-        v: &[f32],
-        staged: &mut [f32],
-        results: &mut [f32],
+        values: &[f32],
+        panel: &mut [f32],
+        outputs: &mut [f32],
     ) {
-        let width = self.shape.value_size;
-        let whole = width / WIDTH * WIDTH;
-        // A chunk of `v` at a time, so that it is still in cache for the next panel.
-        for start in (0..keys.max(1)).step_by(DOT_CHUNK) {
-            let (depth, v) = (DOT_CHUNK.min(keys - start), &v[start * width..]);
-            let (a, a_stride, resume) = (&weights[start..], stride, start > 0);
-            let product = Product::<F32> {
-                rows,
-                columns: whole,
-                depth,
-                a,
-                a_stride,
-                b: v,
-                b_strides: [width, WIDTH],
-                resume,
-                ahead: if rows < TILE_ROWS { stream(v, depth * width) } else { &[] },
+        let value_dim = self.shape.value_size;
+        let vector_columns = value_dim / LANES * LANES;
+        let edge_columns = value_dim - vector_columns;
+
+        // V is taken one chunk of keys at a time, so that the chunk is still in cache for each tile across its width.
+        // If there are no keys, one empty chunk still writes zeros.
+        for first_key in (0..keys.max(1)).step_by(DOT_CHUNK) {
+            let kc = DOT_CHUNK.min(keys - first_key);
+            let values = &values[first_key * value_dim..];
+            let weights = &weights[first_key..];
+            let accumulate = first_key > 0;
+            let gemm = Gemm::<F32> {
+                m: rows,
+                n: vector_columns,
+                k: kc,
+                a: weights,
+                a_row_stride: stride,
+                b: values,
+                b_row_stride: value_dim,
+                b_vector_stride: LANES,
+                accumulate,
+                // Few rows mean a decode step, which streams V from memory.
+                prefetch: if rows < MR { lookahead(values, kc * value_dim) } else { &[] },
             };
-            product.store(self.simd, results, width);
-            if whole < width {
-                let rest = v.get(whole..).unwrap_or_default();
-                let staged = Staged::new(self.simd, staged, depth).strided::<F32>(
-                    rest,
-                    [width, 1],
-                    width - whole,
+            gemm.run(self.simd, outputs, value_dim);
+
+            if edge_columns > 0 {
+                let edge = values.get(vector_columns..).unwrap_or_default();
+                let panel = PanelBuffer::new(self.simd, panel, kc).pack_strided::<F32>(
+                    edge,
+                    [value_dim, 1],
+                    edge_columns,
                 );
-                let product =
-                    Product { resume, ..staged.product([rows, width - whole], a, a_stride) };
-                product.store(self.simd, &mut results[whole..], width);
+                let gemm = Gemm { accumulate, ..panel.gemm(rows, edge_columns, weights, stride) };
+                gemm.run(self.simd, &mut outputs[vector_columns..], value_dim);
             }
         }
     }
 }
 
-fn most(visible: &[usize]) -> usize {
+/// The most keys that any of these rows sees.
+fn longest_prefix(visible: &[usize]) -> usize {
     visible.iter().copied().max().unwrap_or(0)
 }
 
-/// Room for whole panels of scores. An odd number of them keeps rows out of each other's cache sets.
-fn score_stride(keys: usize) -> usize {
-    (keys.div_ceil(WIDTH) | 1) * WIDTH
+/// Room for whole vectors of scores. An odd number of cache lines keeps the rows from aliasing to the same cache sets.
+fn score_row_stride(keys: usize) -> usize {
+    (keys.div_ceil(LANES) | 1) * LANES
 }
 
-register_kernel!(kernel!("attention", |s, call| Attention::work(s, AttentionShape::of(call)?)));
+/// Unlike `Iterator::any`, this loop has no early exit, so it vectorises.
+#[inline(always)]
+fn has_nan(values: &[f32]) -> bool {
+    values.iter().fold(false, |found, x| found | x.is_nan())
+}
+
+register_kernel!(kernel!("attention", |simd, call| {
+    AttentionKernel::work(simd, AttentionShape::of(call)?)
+}));

@@ -1,110 +1,118 @@
-//! Elementwise primitives and the shared functions, each as one loop over slices.
+//! One autovectorised loop over slices for each elementwise op. [`super::chain`] runs them.
 
-use isobit_core::{Call, DType, Error, Result, float};
-use isobit_ops::functions::{self as f, Function, Machine};
+use bytemuck::{cast_slice, cast_slice_mut};
+use isobit_core::{Call, DType, Error, Result, Storage, float};
+use isobit_ops::functions::{self, Function, Machine, Scalar};
 
-use super::lanes::{maximum, minimum};
+use super::reduce::{maximum, minimum};
+use super::{NumberType, unsupported_dtype};
 use crate::simd::Simd;
 use crate::work::Word;
 
-/// From up to three operands to a result, all with the same number of elements.
-type Slices = dyn Fn([&[u8]; 3], &mut [u8]) + Send + Sync;
+/// Maps the bytes of up to three operands to the bytes of a result. All have the same number of elements.
+type SliceFn = dyn Fn([&[u8]; 3], &mut [u8]) + Send + Sync;
 
-pub(super) struct Loop {
-    /// The time of an element, in units of an addition's.
+pub(super) struct ElementLoop {
+    /// The time of one element, in units of an addition's.
     pub(super) cost: usize,
-    pub(super) run: Box<Slices>,
+    pub(super) run: Box<SliceFn>,
 }
 
-pub(super) fn element_loop<S: Simd>(s: S, call: &Call) -> Result<Loop> {
+pub(super) fn element_loop<S: Simd>(simd: S, call: &Call) -> Result<ElementLoop> {
     Ok(match call.op().name() {
-        "add" => numeric(s, call, |a, b| a + b, i32::wrapping_add),
-        "sub" => numeric(s, call, |a, b| a - b, i32::wrapping_sub),
-        "mul" => numeric(s, call, |a, b| a * b, i32::wrapping_mul),
-        "div" => binary(s, |a: f32, b| a / b),
-        "fma" => fma(s),
-        "sqrt" => unary(s, 1, f32::sqrt),
-        "neg" => signed(s, call, |x| -x, i32::wrapping_neg),
-        "abs" => signed(s, call, f32::abs, i32::wrapping_abs),
-        "maximum" => numeric(s, call, maximum, i32::max),
-        "minimum" => numeric(s, call, minimum, i32::min),
+        "add" => numeric_binary(simd, call, |a, b| a + b, i32::wrapping_add)?,
+        "sub" => numeric_binary(simd, call, |a, b| a - b, i32::wrapping_sub)?,
+        "mul" => numeric_binary(simd, call, |a, b| a * b, i32::wrapping_mul)?,
+        "div" => binary(simd, |a: f32, b| a / b),
+        "fma" => fma(simd),
+        "sqrt" => unary(simd, 1, f32::sqrt),
+        "neg" => numeric_unary(simd, call, |x| -x, i32::wrapping_neg)?,
+        "abs" => numeric_unary(simd, call, f32::abs, i32::wrapping_abs)?,
+        "maximum" => numeric_binary(simd, call, maximum, i32::max)?,
+        "minimum" => numeric_binary(simd, call, minimum, i32::min)?,
 
-        "equal" => numeric(s, call, |a, b| u8::from(a == b), |a, b| u8::from(a == b)),
-        "less" => numeric(s, call, |a, b| u8::from(a < b), |a, b| u8::from(a < b)),
-        "less_equal" => numeric(s, call, |a, b| u8::from(a <= b), |a, b| u8::from(a <= b)),
-        "select" => {
-            if is(call, DType::Bool) {
-                select::<_, u8>(s)
-            } else {
-                select::<_, u32>(s)
-            }
+        "equal" => numeric_binary(simd, call, |a, b| u8::from(a == b), |a, b| u8::from(a == b))?,
+        "less" => numeric_binary(simd, call, |a, b| u8::from(a < b), |a, b| u8::from(a < b))?,
+        "less_equal" => {
+            numeric_binary(simd, call, |a, b| u8::from(a <= b), |a, b| u8::from(a <= b))?
+        }
+        "select" => select(simd, call.outputs()[0].dtype())?,
+
+        "bitwise_and" => bitwise(simd, call, |a, b| a & b)?,
+        "bitwise_or" => bitwise(simd, call, |a, b| a | b)?,
+        "bitwise_xor" => bitwise(simd, call, |a, b| a ^ b)?,
+        "shift_left" => binary(simd, u32::wrapping_shl),
+        "shift_right" => binary(simd, |x: i32, count| x.wrapping_shr(count as u32)),
+        "shift_right_logical" => binary(simd, u32::wrapping_shr),
+        "mul_high" => binary(simd, |a, b| Scalar::<false>.mul_high(a, b)),
+
+        "cast" => cast(simd, call.inputs()[0].dtype(), call.outputs()[0].dtype())?,
+        // Reinterpreting only copies, except that rule 1 (arithmetic) gives every NaN the same bits.
+        "bitcast" => {
+            numeric_unary(simd, call, |x| f32::from_bits(float::canonical_bits(x)), |bits| bits)?
         }
 
-        "bitwise_and" => bitwise(s, call, |a, b| a & b),
-        "bitwise_or" => bitwise(s, call, |a, b| a | b),
-        "bitwise_xor" => bitwise(s, call, |a, b| a ^ b),
-        "shift_left" => binary(s, u32::wrapping_shl),
-        "shift_right" => binary(s, |x: i32, count| x.wrapping_shr(count as u32)),
-        "shift_right_logical" => binary(s, u32::wrapping_shr),
-        "mul_high" => binary(s, |a, b| f::Scalar::<false>.mul_high(a, b)),
+        "exp" => function(simd, functions::Exp),
+        "log" => function(simd, functions::Log),
+        "tanh" => function(simd, functions::Tanh),
+        "erf" => function(simd, functions::Erf),
+        "sin" => function(simd, functions::Sin),
+        "cos" => function(simd, functions::Cos),
+        "sigmoid" => function(simd, functions::Sigmoid),
+        "silu" => function(simd, functions::Silu),
+        "relu" => function(simd, functions::Relu),
+        "gelu" if call.attr::<&str>("approximate")? == "tanh" => {
+            function(simd, functions::GeluTanh)
+        }
+        "gelu" => function(simd, functions::GeluErf),
 
-        "cast" => cast(s, call),
-        "bitcast" => signed(s, call, |x| f32::from_bits(float::canonical_bits(x)), |bits| bits),
-
-        "exp" => function(s, f::Exp),
-        "log" => function(s, f::Log),
-        "tanh" => function(s, f::Tanh),
-        "erf" => function(s, f::Erf),
-        "sin" => function(s, f::Sin),
-        "cos" => function(s, f::Cos),
-        "sigmoid" => function(s, f::Sigmoid),
-        "silu" => function(s, f::Silu),
-        "relu" => function(s, f::Relu),
-
-        "gelu" if call.attr::<&str>("approximate")? == "tanh" => function(s, f::GeluTanh),
-        "gelu" => function(s, f::GeluErf),
         op => return Err(Error::unsupported(format!("it has no loop for `{op}`"))),
     })
 }
 
-fn is(call: &Call, dtype: DType) -> bool {
-    call.inputs().last().is_some_and(|ty| ty.dtype() == dtype)
+/// A unary op on f32 or on i32.
+fn numeric_unary<S: Simd>(
+    simd: S,
+    call: &Call,
+    on_f32: impl Fn(f32) -> f32 + Send + Sync + 'static,
+    on_i32: impl Fn(i32) -> i32 + Send + Sync + 'static,
+) -> Result<ElementLoop> {
+    Ok(match NumberType::of(call.inputs()[0].dtype())? {
+        NumberType::F32 => unary(simd, 1, on_f32),
+        NumberType::I32 => unary(simd, 1, on_i32),
+    })
 }
 
 /// A binary op on f32 or on i32.
-fn numeric<S: Simd, F: Word, I: Word>(
+fn numeric_binary<S: Simd, F: Word, I: Word>(
     simd: S,
     call: &Call,
-    float: impl Fn(f32, f32) -> F + Send + Sync + 'static,
-    int: impl Fn(i32, i32) -> I + Send + Sync + 'static,
-) -> Loop {
-    if is(call, DType::I32) { binary(simd, int) } else { binary(simd, float) }
+    on_f32: impl Fn(f32, f32) -> F + Send + Sync + 'static,
+    on_i32: impl Fn(i32, i32) -> I + Send + Sync + 'static,
+) -> Result<ElementLoop> {
+    Ok(match NumberType::of(call.inputs()[0].dtype())? {
+        NumberType::F32 => binary(simd, on_f32),
+        NumberType::I32 => binary(simd, on_i32),
+    })
 }
 
 /// A binary op on i32 or on bool.
 fn bitwise<S: Simd>(
     simd: S,
     call: &Call,
-    f: impl Fn(u32, u32) -> u32 + Send + Sync + 'static,
-) -> Loop {
-    if is(call, DType::I32) {
-        binary(simd, f)
-    } else {
-        binary(simd, move |a: u8, b| f(a.into(), b.into()) as u8)
+    op: impl Fn(u32, u32) -> u32 + Send + Sync + 'static,
+) -> Result<ElementLoop> {
+    let dtype = call.inputs()[0].dtype();
+    match dtype.storage() {
+        Storage::I32 => Ok(binary(simd, op)),
+        Storage::Bool => Ok(binary(simd, move |a: u8, b| op(a.into(), b.into()) as u8)),
+        Storage::F32 | Storage::F16 | Storage::BF16 | Storage::Block(_) => {
+            Err(unsupported_dtype(dtype))
+        }
     }
 }
 
-/// A unary op on f32 or on i32.
-fn signed<S: Simd>(
-    simd: S,
-    call: &Call,
-    float: impl Fn(f32) -> f32 + Send + Sync + 'static,
-    int: impl Fn(i32) -> i32 + Send + Sync + 'static,
-) -> Loop {
-    if is(call, DType::I32) { unary(simd, 1, int) } else { unary(simd, 1, float) }
-}
-
-fn fma<S: Simd>(simd: S) -> Loop {
+fn fma<S: Simd>(simd: S) -> ElementLoop {
     ternary(
         simd,
         #[inline(always)]
@@ -112,22 +120,40 @@ fn fma<S: Simd>(simd: S) -> Loop {
     )
 }
 
-fn select<S: Simd, T: Word>(simd: S) -> Loop {
-    ternary(simd, |condition: u8, a: T, b| if condition != 0 { a } else { b })
-}
-
-fn cast<S: Simd>(simd: S, call: &Call) -> Loop {
-    match (call.inputs()[0].dtype(), call.outputs()[0].dtype()) {
-        (DType::I32, _) => unary(simd, 1, |x: i32| x as f32),
-        (DType::F16, _) => unary(simd, 2, float::widen_f16),
-        (DType::BF16, _) => unary(simd, 1, float::widen_bf16),
-        (_, DType::F16) => unary(simd, 4, float::narrow_f16),
-        (_, DType::BF16) => unary(simd, 2, float::narrow_bf16),
-        _ => unary(simd, 2, |x: f32| x as i32),
+fn select<S: Simd>(simd: S, dtype: DType) -> Result<ElementLoop> {
+    fn select_as<S: Simd, T: Word>(simd: S) -> ElementLoop {
+        ternary(simd, |condition: u8, a: T, b| if condition != 0 { a } else { b })
+    }
+    match dtype.storage() {
+        Storage::F32 | Storage::I32 => Ok(select_as::<S, u32>(simd)),
+        Storage::Bool => Ok(select_as::<S, u8>(simd)),
+        Storage::F16 | Storage::BF16 | Storage::Block(_) => Err(unsupported_dtype(dtype)),
     }
 }
 
-fn function<S: Simd, F: Function>(simd: S, _: F) -> Loop {
+/// The builder rewrites every other cast, so one of the two types is f32.
+fn cast<S: Simd>(simd: S, from: DType, to: DType) -> Result<ElementLoop> {
+    if to == DType::F32 {
+        match from.storage() {
+            Storage::I32 => Ok(unary(simd, 1, |x: i32| x as f32)),
+            Storage::F16 => Ok(unary(simd, 2, float::widen_f16)),
+            Storage::BF16 => Ok(unary(simd, 1, float::widen_bf16)),
+            Storage::F32 | Storage::Bool | Storage::Block(_) => Err(unsupported_dtype(from)),
+        }
+    } else if from == DType::F32 {
+        match to.storage() {
+            Storage::I32 => Ok(unary(simd, 2, |x: f32| x as i32)),
+            Storage::F16 => Ok(unary(simd, 4, float::narrow_f16)),
+            Storage::BF16 => Ok(unary(simd, 2, float::narrow_bf16)),
+            Storage::F32 | Storage::Bool | Storage::Block(_) => Err(unsupported_dtype(to)),
+        }
+    } else {
+        Err(Error::unsupported(format!("it has no loop from {from} to {to}")))
+    }
+}
+
+/// One of the programs of rule 6 (functions), or an activation that is built from them.
+fn function<S: Simd, F: Function>(simd: S, _: F) -> ElementLoop {
     unary(
         simd,
         4,
@@ -139,58 +165,53 @@ fn function<S: Simd, F: Function>(simd: S, _: F) -> Loop {
 fn unary<S: Simd, A: Word, R: Word>(
     simd: S,
     cost: usize,
-    f: impl Fn(A) -> R + Send + Sync + 'static,
-) -> Loop {
-    let slices = move |[a, ..]: [&[u8]; 3], out: &mut [u8]| {
+    op: impl Fn(A) -> R + Send + Sync + 'static,
+) -> ElementLoop {
+    let run = move |[a, ..]: [&[u8]; 3], out: &mut [u8]| {
         simd.vectorize(
             #[inline(always)]
             || {
-                for (out, &a) in
-                    bytemuck::cast_slice_mut(out).iter_mut().zip(bytemuck::cast_slice(a))
-                {
-                    *out = f(a);
+                for (out, &a) in cast_slice_mut(out).iter_mut().zip(cast_slice(a)) {
+                    *out = op(a);
                 }
             },
         );
     };
-    Loop { cost, run: Box::new(slices) }
+    ElementLoop { cost, run: Box::new(run) }
 }
 
 fn binary<S: Simd, A: Word, R: Word>(
     simd: S,
-    f: impl Fn(A, A) -> R + Send + Sync + 'static,
-) -> Loop {
-    let slices = move |[a, b, _]: [&[u8]; 3], out: &mut [u8]| {
+    op: impl Fn(A, A) -> R + Send + Sync + 'static,
+) -> ElementLoop {
+    let run = move |[a, b, _]: [&[u8]; 3], out: &mut [u8]| {
         simd.vectorize(
             #[inline(always)]
             || {
-                let pairs = bytemuck::cast_slice(a).iter().zip(bytemuck::cast_slice(b));
-                for (out, (&a, &b)) in bytemuck::cast_slice_mut(out).iter_mut().zip(pairs) {
-                    *out = f(a, b);
+                let pairs = cast_slice(a).iter().zip(cast_slice(b));
+                for (out, (&a, &b)) in cast_slice_mut(out).iter_mut().zip(pairs) {
+                    *out = op(a, b);
                 }
             },
         );
     };
-    Loop { cost: 1, run: Box::new(slices) }
+    ElementLoop { cost: 1, run: Box::new(run) }
 }
 
 fn ternary<S: Simd, A: Word, B: Word>(
     simd: S,
-    f: impl Fn(A, B, B) -> B + Send + Sync + 'static,
-) -> Loop {
-    let slices = move |[a, b, c]: [&[u8]; 3], out: &mut [u8]| {
+    op: impl Fn(A, B, B) -> B + Send + Sync + 'static,
+) -> ElementLoop {
+    let run = move |[a, b, c]: [&[u8]; 3], out: &mut [u8]| {
         simd.vectorize(
             #[inline(always)]
             || {
-                let triples = bytemuck::cast_slice(a)
-                    .iter()
-                    .zip(bytemuck::cast_slice(b))
-                    .zip(bytemuck::cast_slice(c));
-                for (out, ((&a, &b), &c)) in bytemuck::cast_slice_mut(out).iter_mut().zip(triples) {
-                    *out = f(a, b, c);
+                let triples = cast_slice(a).iter().zip(cast_slice(b)).zip(cast_slice(c));
+                for (out, ((&a, &b), &c)) in cast_slice_mut(out).iter_mut().zip(triples) {
+                    *out = op(a, b, c);
                 }
             },
         );
     };
-    Loop { cost: 1, run: Box::new(slices) }
+    ElementLoop { cost: 1, run: Box::new(run) }
 }

@@ -1,80 +1,107 @@
-//! Rows of a table.
+//! Gathering rows of a table, as an embedding lookup does.
+//!
+//! A constant table is read in the layout that matmul prepacks its weights into, so an embedding that is tied to the
+//! output head is stored once. A row of the table is a column of that matmul's B.
 
-use isobit_core::{Call, DType, Error, Lowering, Result, Site, register_kernel};
+use isobit_core::{Call, DType, Error, Lowering, Result, Site, Storage, register_kernel};
 
-use super::{CpuKernel, split};
+use super::partition::parallel_for;
+use super::{CpuKernel, block_format, unsupported_dtype};
 use crate::Work;
-use crate::driver::Cpu;
+use crate::driver::CpuDriver;
 use crate::gemm::{
-    BAND, Bands, BlockBand, BlockBands, PART, Staged, Storage, band_width, with_storage,
+    Bf16, F16, F32, FloatPanels, NR, PanelBuffer, QuantisedPanel, QuantisedPanels, SUB_BLOCK,
+    StoredFloat, panel_width, with_stored_float,
 };
-use crate::simd::{WIDTH, with_simd};
+use crate::simd::{LANES, with_simd};
 use crate::work::Word;
 
-/// Calls `copy` with the table, each row's number, and its place in the output.
-fn rows<A: Word, R: Word>(
+/// The row that an index names in a table of `rows` rows. A negative index counts from the end. The runtime has
+/// already checked or clamped the index.
+#[inline(always)]
+pub(super) fn resolve_index(index: i32, rows: usize) -> usize {
+    let row = if index < 0 { index + rows as i32 } else { index };
+    row as usize
+}
+
+/// For each index, calls `copy_row` with the table, the row that the index names, and that row's place in the output.
+fn gather_rows<A: Word, R: Word>(
     call: &Call,
-    copy: impl Fn(&[A], usize, &mut [R]) + Send + Sync + 'static,
+    copy_row: impl Fn(&[A], usize, &mut [R]) + Send + Sync + 'static,
 ) -> Work {
-    let (count, ids) = (call.inputs()[0].shape()[0] as i32, call.inputs()[1].len());
-    let width = call.outputs()[0].len() / ids;
-    split(ids, width, width, move |task, range, out| {
-        for (&id, out) in task.input::<i32>(1)[range].iter().zip(out.chunks_exact_mut(width)) {
-            copy(task.input(0), if id < 0 { id + count } else { id } as usize, out);
+    let table_rows = call.inputs()[0].shape()[0];
+    let indices = call.inputs()[1].len();
+    let row_len = call.outputs()[0].len() / indices;
+    parallel_for(indices, row_len, row_len, move |task, range, out| {
+        for (&index, out) in task.input::<i32>(1)[range].iter().zip(out.chunks_exact_mut(row_len)) {
+            copy_row(task.input(0), resolve_index(index, table_rows), out);
         }
     })
 }
 
-fn plain<A: Word, R: Word>(call: &Call, widen: impl Fn(A) -> R + Send + Sync + 'static) -> Work {
-    rows(call, move |table, row, out: &mut [R]| {
-        let from = &table[row * out.len()..][..out.len()];
-        out.iter_mut().zip(from).for_each(|(out, &value)| *out = widen(value));
-    })
+fn gather_row_major(call: &Call) -> Result<Work> {
+    fn gather_as<A: Word, R: Word>(
+        call: &Call,
+        widen: impl Fn(A) -> R + Send + Sync + 'static,
+    ) -> Work {
+        gather_rows(call, move |table, row, out: &mut [R]| {
+            let src = &table[row * out.len()..][..out.len()];
+            for (out, &element) in out.iter_mut().zip(src) {
+                *out = widen(element);
+            }
+        })
+    }
+    let dtype = call.inputs()[0].dtype();
+    match dtype.storage() {
+        Storage::F32 => Ok(gather_as(call, F32::widen)),
+        Storage::F16 => Ok(gather_as(call, F16::widen)),
+        Storage::BF16 => Ok(gather_as(call, Bf16::widen)),
+        Storage::I32 => Ok(gather_as(call, |word: u32| word)),
+        Storage::Bool => Ok(gather_as(call, |byte: u8| byte)),
+        Storage::Block(_) => Err(unsupported_dtype(dtype)),
+    }
 }
 
-/// Reads a constant table in matmul's packed form, so that tied embeddings are stored once.
-fn packed(site: &Site<'_>) -> Result<Lowering> {
+fn lower_prepacked(site: &Site<'_>) -> Result<Lowering> {
     let table = &site.call().inputs()[0];
     if !site.is_constant(0) || table.rank() != 2 || table.dtype().widened() != DType::F32 {
         return Err(Error::unsupported("the table is not a constant matrix of floats"));
     }
-    let count = table.shape()[0];
-    let work = with_storage!(table.dtype(), |W| {
-        rows(site.call(), move |table, row, out: &mut [f32]| {
-            let (first, place) =
-                (row / BAND * BAND, row % BAND / WIDTH * WIDTH + W::place(row % WIDTH));
-            let column =
-                table[first * out.len() + place..].iter().step_by(band_width(count, first));
-            out.iter_mut().zip(column).for_each(|(out, &bits)| *out = W::widen(bits));
+    let n = table.shape()[0];
+    let work = with_stored_float!(table.dtype(), |F| {
+        gather_rows(site.call(), move |panels, column, out: &mut [f32]| {
+            let first_column = column / NR * NR;
+            let start = first_column * out.len() + F::packed_position(column % NR);
+            let src = panels[start..].iter().step_by(panel_width(n, first_column));
+            for (out, &bits) in out.iter_mut().zip(src) {
+                *out = F::widen(bits);
+            }
         })
-    });
-    Ok(work.lower(site)?.with_layout(0, Bands { transposed: true }))
+    })?;
+    Ok(work.lower(site)?.with_layout(0, FloatPanels { transposed: true }))
 }
 
-/// The same for a table of GGUF blocks.
-fn blocks(site: &Site<'_>) -> Result<Lowering> {
-    let dtype = site.call().inputs()[0].dtype();
-    let work = with_simd!(site.driver::<Cpu>()?.isa, |simd| {
-        rows(site.call(), move |table, row, out: &mut [f32]| {
-            let (band, mut scratch) =
-                (BlockBand::at(table, dtype, out.len(), row), [0.0; PART * BAND]);
-            for (start, out) in (0..).step_by(PART).zip(out.chunks_exact_mut(PART)) {
-                let mut staged = band.stage(simd, start, Staged::new(simd, &mut scratch, PART));
-                for (k, out) in out.iter_mut().enumerate() {
-                    *out = staged.row(k, row % BAND / WIDTH)[row % WIDTH];
+/// Dequantises the whole panel that holds a column, one sub-block at a time, and keeps that column.
+fn lower_quantised(site: &Site<'_>) -> Result<Lowering> {
+    let format = block_format(site.call().inputs()[0].dtype())?;
+    let work = with_simd!(site.driver::<CpuDriver>()?.isa, |simd| {
+        gather_rows(site.call(), move |panels, column, out: &mut [f32]| {
+            let panel = QuantisedPanel::containing(panels, format, out.len(), column);
+            let mut floats = [0.0; SUB_BLOCK * NR];
+            for (first_row, out) in (0..).step_by(SUB_BLOCK).zip(out.chunks_exact_mut(SUB_BLOCK)) {
+                let buffer = PanelBuffer::new(simd, &mut floats, SUB_BLOCK);
+                let mut buffer = panel.pack(simd, first_row, buffer);
+                for (row, out) in out.iter_mut().enumerate() {
+                    *out = buffer.vector_mut(row, column % NR / LANES)[column % LANES];
                 }
             }
         })
     });
-    Ok(work.lower(site)?.with_layout(0, BlockBands))
+    Ok(work.lower(site)?.with_layout(0, QuantisedPanels))
 }
 
 register_kernel! {
-    kernel!("gather", |_simd, call| match call.inputs()[0].dtype() {
-        DType::Bool => plain(call, |byte: u8| byte),
-        DType::I32 => plain(call, |word: u32| word),
-        float => with_storage!(float, |W| plain(call, W::widen)),
-    }),
-    CpuKernel { name: "gather-packed", op: "gather", priority: 1, lower: packed },
-    CpuKernel { name: "gather-blocks", op: "gather", priority: 0, lower: blocks },
+    kernel!("gather", |_simd, call| gather_row_major(call)?),
+    CpuKernel::prepacked("gather-packed", "gather", lower_prepacked),
+    CpuKernel::quantised("gather-blocks", "gather", lower_quantised),
 }

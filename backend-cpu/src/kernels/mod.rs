@@ -1,19 +1,15 @@
-//! The kernels. Each file registers its own.
+//! The kernels. Each file registers its own, except that the driver registers [`elementwise_kernels`].
 
-/// A kernel whose work a function builds, given the device's [`Simd`](crate::simd::Simd) token.
+/// A kernel that is named after its op. `$work` builds its [`Work`](crate::Work) from the device's
+/// [`Simd`](crate::simd::Simd) token and the call, and may use `?`.
 macro_rules! kernel {
     ($op:literal, |$simd:ident, $call:ident| $work:expr) => {
-        $crate::kernels::CpuKernel {
-            name: $op,
-            op: $op,
-            priority: 0,
-            lower: |site| {
-                let $call = site.call();
-                let isa = site.driver::<$crate::driver::Cpu>()?.isa;
-                let work: $crate::Work = $crate::simd::with_simd!(isa, |$simd| $work);
-                work.lower(site)
-            },
-        }
+        $crate::kernels::CpuKernel::new($op, |site| {
+            let $call = site.call();
+            let isa = site.driver::<$crate::driver::CpuDriver>()?.isa;
+            let work: $crate::Work = $crate::simd::with_simd!(isa, |$simd| $work);
+            work.lower(site)
+        })
     };
 }
 
@@ -22,27 +18,45 @@ mod attention;
 mod chain;
 mod elementwise;
 mod gather;
-mod lanes;
 mod matmul;
 mod movement;
-mod operand;
+mod partition;
+mod reduce;
 mod rope;
-mod rows;
-mod selection;
+mod rowwise;
+mod sampling;
 mod training;
 
-use std::ops::Range;
+use isobit_core::{BlockFormat, DType, Error, Kernel, Lowering, Result, Site, Storage};
 
-use isobit_core::{Kernel, Lowering, Result, Site};
+pub(crate) use chain::elementwise_kernels;
 
-use crate::work::Word;
-use crate::{Task, Work};
+type LowerFn = fn(&Site<'_>) -> Result<Lowering>;
 
 struct CpuKernel {
     name: &'static str,
     op: &'static str,
     priority: i32,
-    lower: fn(&Site<'_>) -> Result<Lowering>,
+    /// Whether the kernel takes only calls with an operand in GGUF blocks, rather than only calls with none.
+    is_quantised: bool,
+    lower: LowerFn,
+}
+
+impl CpuKernel {
+    /// The general kernel of an op, which has the op's name.
+    const fn new(op: &'static str, lower: LowerFn) -> Self {
+        Self { name: op, op, priority: 0, is_quantised: false, lower }
+    }
+
+    /// A kernel that prepacks a constant operand of floats. It is offered a node before the general kernel.
+    const fn prepacked(name: &'static str, op: &'static str, lower: LowerFn) -> Self {
+        Self { name, op, priority: 1, is_quantised: false, lower }
+    }
+
+    /// The kernel for an operand in GGUF blocks.
+    const fn quantised(name: &'static str, op: &'static str, lower: LowerFn) -> Self {
+        Self { name, op, priority: 0, is_quantised: true, lower }
+    }
 }
 
 impl Kernel for CpuKernel {
@@ -64,33 +78,45 @@ impl Kernel for CpuKernel {
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
         let has_blocks = site.call().inputs().iter().any(|ty| ty.dtype().is_block());
-        if has_blocks != self.name.ends_with("-blocks") {
-            return Err(isobit_core::Error::unsupported(if has_blocks {
-                "an operand is in blocks"
-            } else {
-                "no operand is in blocks"
-            }));
+        if has_blocks && !self.is_quantised {
+            return Err(Error::unsupported("an operand is in blocks"));
+        }
+        if !has_blocks && self.is_quantised {
+            return Err(Error::unsupported("no operand is in blocks"));
         }
         (self.lower)(site)
     }
 }
 
-/// Elements in a task that only streams through them: enough to be worth another thread.
-const GRAIN: usize = 16 << 10;
+/// A kernel's refusal of an element type. The ops' shape rules normally exclude such a call first.
+fn unsupported_dtype(dtype: DType) -> Error {
+    Error::unsupported(format!("it has no loop for {dtype}"))
+}
 
-/// Work on `items` that each cost about `cost` elements and give `width` of the first output.
-/// `run` gets a range of items and their part of that output.
-fn split<T: Word>(
-    items: usize,
-    cost: usize,
-    width: usize,
-    run: impl Fn(&mut Task<'_>, Range<usize>, &mut [T]) + Send + Sync + 'static,
-) -> Work {
-    let per_task = (GRAIN / cost.max(1)).max(1);
-    Work::new(items.div_ceil(per_task), move |task| {
-        let range = task.index() * per_task..items.min((task.index() + 1) * per_task);
-        // SAFETY: the tasks' ranges are disjoint.
-        let output = unsafe { task.output(0, range.start * width..range.end * width) };
-        run(task, range, output);
-    })
+/// The two types that arithmetic is defined on.
+#[derive(Clone, Copy)]
+enum NumberType {
+    F32,
+    I32,
+}
+
+impl NumberType {
+    fn of(dtype: DType) -> Result<Self> {
+        match dtype.storage() {
+            Storage::F32 => Ok(Self::F32),
+            Storage::I32 => Ok(Self::I32),
+            Storage::F16 | Storage::BF16 | Storage::Bool | Storage::Block(_) => {
+                Err(unsupported_dtype(dtype))
+            }
+        }
+    }
+}
+
+fn block_format(dtype: DType) -> Result<BlockFormat> {
+    match dtype.storage() {
+        Storage::Block(format) => Ok(format),
+        Storage::F32 | Storage::F16 | Storage::BF16 | Storage::I32 | Storage::Bool => {
+            Err(unsupported_dtype(dtype))
+        }
+    }
 }

@@ -1,129 +1,148 @@
 //! Kernels that only move bytes.
 
-use isobit_core::{Call, Result, register_kernel};
+use isobit_core::{Call, Result, TensorType, register_kernel};
 use isobit_ops::shape::{self, IndexMap, SliceRange};
 
-use super::split;
-use crate::Work;
+use super::partition::parallel_for;
 use crate::simd::Simd;
 use crate::work::Word;
+use crate::{Work, gemm};
 
-/// Fills `out` with the elements of `from` that `map` gives for indices from `first` on.
-pub(super) fn read_mapped(map: &IndexMap, size: usize, from: &[u8], first: usize, out: &mut [u8]) {
-    fn typed<T: Word>(map: &IndexMap, from: &[u8], mut index: usize, out: &mut [u8]) {
-        let (from, mut out): (&[T], &mut [T]) =
-            (bytemuck::cast_slice(from), bytemuck::cast_slice_mut(out));
-        let (run, stride) = map.run();
-        while !out.is_empty() {
-            let (part, rest) = out.split_at_mut((run - index % run).min(out.len()));
-            let from = &from[map.offset(index)..];
-            match stride {
-                0 => part.fill(from[0]),
-                1 => part.copy_from_slice(&from[..part.len()]),
-                _ => part
-                    .iter_mut()
-                    .zip(from.iter().step_by(stride))
-                    .for_each(|(to, &from)| *to = from),
-            }
-            (index, out) = (index + part.len(), rest);
-        }
-    }
-    match size {
-        1 => typed::<u8>(map, from, first, out),
-        2 => typed::<u16>(map, from, first, out),
-        _ => typed::<u32>(map, from, first, out),
+/// `dst[i] = src[map.offset(first + i)]`, for elements of `element_size` bytes.
+pub(super) fn copy_strided(
+    map: &IndexMap,
+    element_size: usize,
+    src: &[u8],
+    first: usize,
+    dst: &mut [u8],
+) {
+    match element_size {
+        1 => copy_strided_as::<u8>(map, src, first, dst),
+        2 => copy_strided_as::<u16>(map, src, first, dst),
+        4 => copy_strided_as::<u32>(map, src, first, dst),
+        size => unreachable!("no element has {size} bytes"),
     }
 }
 
-/// Output element `i` is element `start + map.offset(i)` of the input.
-fn strided(call: &Call, start: usize, map: IndexMap) -> Work {
-    let size = call.inputs()[0].dtype().size();
-    split(call.outputs()[0].len(), 1, size, move |task, range, out| {
-        read_mapped(&map, size, &task.input(0)[start * size..], range.start, out);
+/// Copies one run of the map's innermost axis at a time, so that an offset is computed once for each run.
+fn copy_strided_as<T: Word>(map: &IndexMap, src: &[u8], first: usize, dst: &mut [u8]) {
+    let src: &[T] = bytemuck::cast_slice(src);
+    let mut dst: &mut [T] = bytemuck::cast_slice_mut(dst);
+    let (run_len, stride) = map.run();
+    let mut index = first;
+    while !dst.is_empty() {
+        let len = (run_len - index % run_len).min(dst.len());
+        let (run, rest) = dst.split_at_mut(len);
+        let src = &src[map.offset(index)..];
+        match stride {
+            0 => run.fill(src[0]),
+            1 => run.copy_from_slice(&src[..len]),
+            _ => {
+                for (dst, &element) in run.iter_mut().zip(src.iter().step_by(stride)) {
+                    *dst = element;
+                }
+            }
+        }
+        index += len;
+        dst = rest;
+    }
+}
+
+/// Work that sets element `i` of the output to element `start + map.offset(i)` of the input.
+fn strided_copy_work(call: &Call, start: usize, map: IndexMap) -> Work {
+    let element_size = call.inputs()[0].dtype().size();
+    parallel_for(call.outputs()[0].len(), 1, element_size, move |task, range, out| {
+        let src = &task.input(0)[start * element_size..];
+        copy_strided(&map, element_size, src, range.start, out);
     })
 }
 
 fn transpose<S: Simd>(simd: S, call: &Call) -> Result<Work> {
-    /// Columns in a task: a cache line of each row.
-    const BAND: usize = 16;
-    let (shape, dtype) = (call.inputs()[0].shape(), call.inputs()[0].dtype());
-    let strides = shape::strides(shape);
-    let map = IndexMap::new(
-        shape::permutation(call)?.into_iter().map(|axis| (shape[axis], strides[axis])),
-    );
-    let (&[(columns, 1), (rows, _)], 4) = (map.axes(), dtype.size()) else {
-        return Ok(strided(call, 0, map));
-    };
-    // A plain matrix moves in square blocks.
-    Ok(Work::new(columns.div_ceil(BAND), move |task| {
-        let own = task.index() * BAND..columns.min((task.index() + 1) * BAND);
+    let input = &call.inputs()[0];
+    let strides = shape::strides(input.shape());
+    let axes =
+        shape::permutation(call)?.into_iter().map(|axis| (input.shape()[axis], strides[axis]));
+    let map = IndexMap::new(axes);
+    if let &[(columns, 1), (rows, _)] = map.axes()
+        && input.dtype().size() == size_of::<f32>()
+    {
+        return Ok(transpose_matrix(simd, rows, columns));
+    }
+    Ok(strided_copy_work(call, 0, map))
+}
+
+/// The SIMD transpose, for a permutation that amounts to transposing one `rows × columns` matrix of 4-byte elements.
+fn transpose_matrix<S: Simd>(simd: S, rows: usize, columns: usize) -> Work {
+    /// A task reads one cache line's worth of each row.
+    const COLUMNS_PER_TASK: usize = 16;
+    Work::new(columns.div_ceil(COLUMNS_PER_TASK), move |task| {
+        let start = task.index() * COLUMNS_PER_TASK;
+        let end = columns.min(start + COLUMNS_PER_TASK);
         // SAFETY: the tasks' rows of the output are disjoint.
-        let out = unsafe { task.output(0, own.start * rows..own.end * rows) };
-        crate::gemm::transpose(
-            simd,
-            &task.input(0)[own.start..],
-            columns,
-            [rows, own.len()],
-            out,
-            rows,
-        );
-    }))
+        let out = unsafe { task.output(0, start * rows..end * rows) };
+        gemm::transpose(simd, &task.input(0)[start..], columns, [rows, end - start], out, rows);
+    })
 }
 
 fn slice(call: &Call) -> Result<Work> {
     let range = SliceRange::of(call)?;
     let (outer, size, inner) = shape::around(call.inputs()[0].shape(), range.axis);
     let map = IndexMap::new([(outer, size * inner), (range.len, range.step * inner), (inner, 1)]);
-    Ok(strided(call, range.start * inner, map))
+    Ok(strided_copy_work(call, range.start * inner, map))
 }
 
-/// Each input's bytes from the call's axis inward, and the number of such blocks.
-fn blocks(call: &Call) -> Result<(Vec<usize>, usize)> {
-    let axis = shape::axis_of(call)?;
-    let bytes = |ty: &isobit_core::TensorType| {
-        ty.shape().iter().skip(axis).product::<usize>() * ty.dtype().size()
-    };
-    Ok((
-        call.inputs().iter().map(bytes).collect(),
-        shape::around(call.outputs()[0].shape(), axis).0,
-    ))
+/// The bytes in one row of a tensor that is viewed as a matrix, with the axes before `axis` as its rows.
+fn row_bytes(ty: &TensorType, axis: usize) -> usize {
+    ty.shape().iter().skip(axis).product::<usize>() * ty.dtype().size()
 }
 
+/// Viewed as matrices, each row of the output is the same row of every input in turn.
 fn concat(call: &Call) -> Result<Work> {
-    let (parts, outer) = blocks(call)?;
-    let total = parts.iter().sum();
-    Ok(split(outer, total / 4, total, move |task, range, mut out: &mut [u8]| {
-        for block in range {
-            for (input, &len) in parts.iter().enumerate() {
-                let (part, rest) = out.split_at_mut(len);
-                part.copy_from_slice(&task.input(input)[block * len..][..len]);
+    let axis = shape::axis_of(call)?;
+    let (rows, ..) = shape::around(call.outputs()[0].shape(), axis);
+    let input_row_bytes: Vec<_> = call.inputs().iter().map(|ty| row_bytes(ty, axis)).collect();
+    let output_row_bytes: usize = input_row_bytes.iter().sum();
+    let cost = output_row_bytes / size_of::<f32>();
+    Ok(parallel_for(rows, cost, output_row_bytes, move |task, rows, mut out: &mut [u8]| {
+        for row in rows {
+            for (input, &len) in input_row_bytes.iter().enumerate() {
+                let (dst, rest) = out.split_at_mut(len);
+                dst.copy_from_slice(&task.input(input)[row * len..][..len]);
                 out = rest;
             }
         }
     }))
 }
 
+/// Overwrites part of a target in place, as appending to a KV cache does. Input 1 is the update, and input 2 is its
+/// position along the axis.
 fn write(call: &Call) -> Result<Work> {
-    let (lens, outer) = blocks(call)?;
-    let (total, len) = (lens[0], lens[1]);
-    let step = total / call.inputs()[0].shape()[shape::axis_of(call)?];
-    Ok(split(outer, len / 4, total, move |task, range, out: &mut [u8]| {
-        let start = task.input::<i32>(2)[0] as usize * step;
-        for (block, out) in range.zip(out.chunks_exact_mut(total)) {
-            out[start..][..len].copy_from_slice(&task.input(1)[block * len..][..len]);
+    let axis = shape::axis_of(call)?;
+    let (rows, ..) = shape::around(call.outputs()[0].shape(), axis);
+    let target = &call.inputs()[0];
+    let target_row_bytes = row_bytes(target, axis);
+    let update_row_bytes = row_bytes(&call.inputs()[1], axis);
+    let bytes_per_position = target_row_bytes / target.shape()[axis];
+    let cost = update_row_bytes / size_of::<f32>();
+    Ok(parallel_for(rows, cost, target_row_bytes, move |task, rows, out: &mut [u8]| {
+        let start = task.input::<i32>(2)[0] as usize * bytes_per_position;
+        for (row, out) in rows.zip(out.chunks_exact_mut(target_row_bytes)) {
+            let update = &task.input(1)[row * update_row_bytes..][..update_row_bytes];
+            out[start..][..update_row_bytes].copy_from_slice(update);
         }
     }))
 }
 
 fn broadcast_to(call: &Call) -> Work {
-    strided(call, 0, IndexMap::broadcast(call.inputs()[0].shape(), call.outputs()[0].shape()))
+    let map = IndexMap::broadcast(call.inputs()[0].shape(), call.outputs()[0].shape());
+    strided_copy_work(call, 0, map)
 }
 
 register_kernel! {
     kernel!("transpose", |simd, call| transpose(simd, call)?),
     kernel!("slice", |_simd, call| slice(call)?),
     kernel!("concat", |_simd, call| concat(call)?),
-    kernel!("write", |_simd, call| write(call)?.overlapping()),
+    kernel!("write", |_simd, call| write(call)?.concurrent()),
     kernel!("broadcast_to", |_simd, call| broadcast_to(call)),
     kernel!("copy", |_simd, call| broadcast_to(call)),
 }

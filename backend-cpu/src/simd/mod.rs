@@ -1,73 +1,84 @@
-//! One token type for each instruction set. Holding a token proves that the processor has it.
+//! One token type for each instruction set (ISA). Holding a token proves that the processor has that ISA.
 //!
-//! Matrix products use the explicit [`Simd::Row`] operations. Everything else is a plain loop inside
-//! [`Simd::vectorize`], which the compiler widens without reordering any float arithmetic.
+//! The GEMM uses the explicit operations on [`Simd::Vector`]. Every other kernel is a plain loop inside
+//! [`Simd::vectorize`], which the compiler autovectorises without reordering any float arithmetic.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 
-use isobit_core::{Error, ErrorKind, Result};
 use isobit_ops::functions::Machine;
 
-/// The number of floats in a [`Simd::Row`], and so of columns in a packed panel, on every ISA.
-pub(crate) const WIDTH: usize = 16;
+pub(crate) use isa::{Isa, with_simd};
+
+/// The floats in a [`Simd::Vector`]. The number is the same on every ISA, so prepacked weights are too.
+pub(crate) const LANES: usize = 16;
 
 /// The bytes in a cache line.
-pub(crate) const LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
-    /// [`WIDTH`] floats, in as many registers as that takes.
-    type Row: Copy;
-    /// One float in every lane of a register.
+    /// [`LANES`] floats, in as many registers as that takes.
+    type Vector: Copy;
+    /// One float, broadcast to every lane of one register.
     type Splat: Copy;
+    /// The type of [`Self::MACHINE`].
     type Machine: Machine<Float = f32, Int = i32, Bool = bool>;
-    /// Scalar arithmetic with the best `fma` there is.
+    /// Scalar arithmetic for autovectorised loops, with a hardware `fma` if the ISA has one.
     const MACHINE: Self::Machine;
-    /// For tiles of 1 to 6 rows, how many panels side by side fit the registers: 1, 2 or 4.
-    const PANELS: [usize; 6];
+    /// Entry `rows - 1` is the width, in vectors, of the widest GEMM tile of `rows` rows that fits the registers:
+    /// 1, 2 or 4.
+    const TILE_VECTORS: [usize; 6];
 
-    /// Runs `work` in a function compiled for this ISA. Mark the closure `#[inline(always)]`.
+    /// Runs `work` in a function that is compiled with this ISA's target features, and is never inlined.
+    ///
+    /// Only code that is inlined into that function gets the features, so mark the closure `#[inline(always)]`, and
+    /// every hot function that it calls.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
 
-    fn zero(self) -> Self::Row;
+    fn zero(self) -> Self::Vector;
     fn splat(self, x: f32) -> Self::Splat;
-    fn fma(self, a: Self::Splat, b: Self::Row, c: Self::Row) -> Self::Row;
-    fn add(self, a: Self::Row, b: Self::Row) -> Self::Row;
-    fn load(self, from: &[f32; WIDTH]) -> Self::Row;
-    fn store(self, row: Self::Row, to: &mut [f32; WIDTH]);
-    fn load_f16(self, from: &[u16; WIDTH]) -> Self::Row;
-    /// Columns `j` and `j + 8` are neighbours in `from`, so a shift and a mask widen a whole row.
-    fn load_bf16(self, from: &[u16; WIDTH]) -> Self::Row;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::Splat, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn load(self, src: &[f32; LANES]) -> Self::Vector;
+    fn store(self, vector: Self::Vector, dst: &mut [f32; LANES]);
+    /// Widens f16 values.
+    fn load_f16(self, src: &[u16; LANES]) -> Self::Vector;
+    /// Widens bf16 values that are stored in the lane order 0, 8, 1, 9, …, 7, 15. Each 32-bit word then holds lanes
+    /// `j` and `j + 8`, so one shift and one mask widen the whole vector.
+    fn load_bf16(self, src: &[u16; LANES]) -> Self::Vector;
 
-    /// Signed bytes as floats.
+    /// Converts bytes, read as signed, to floats.
     #[inline(always)]
-    fn load_i8(self, from: &[u8; WIDTH]) -> Self::Row {
-        let mut wide = [0.0; WIDTH];
-        for (wide, &byte) in wide.iter_mut().zip(from) {
-            *wide = f32::from(byte as i8);
+    fn load_i8(self, src: &[u8; LANES]) -> Self::Vector {
+        let mut floats = [0.0; LANES];
+        for (float, &byte) in floats.iter_mut().zip(src) {
+            *float = f32::from(byte as i8);
         }
-        self.load(&wide)
+        self.load(&floats)
     }
 
-    /// `a * b + c`, where each product is exact, so that it does not matter whether this is fused.
+    /// `a * b + c`, for operands whose products are exact. An ISA may then fuse the operations or not.
     #[inline(always)]
-    fn fma_rows(self, a: Self::Row, b: Self::Row, c: Self::Row) -> Self::Row {
-        let (mut left, mut right) = ([0.0; WIDTH], [0.0; WIDTH]);
-        self.store(a, &mut left);
-        self.store(b, &mut right);
-        for (left, right) in left.iter_mut().zip(right) {
-            *left *= right;
+    fn mul_add_exact(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        let mut products = [0.0; LANES];
+        let mut factors = [0.0; LANES];
+        self.store(a, &mut products);
+        self.store(b, &mut factors);
+        for (product, factor) in products.iter_mut().zip(factors) {
+            *product *= factor;
         }
-        self.add(self.load(&left), c)
+        self.add(self.load(&products), c)
     }
 
     #[inline(always)]
-    fn transpose(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
+    fn transpose_8x8(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
         let mut columns = [[0.0; 8]; 8];
         for (i, row) in rows.iter().enumerate() {
             for (column, &value) in columns.iter_mut().zip(*row) {
@@ -78,102 +89,36 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// Starts to fetch a cache line. Any address will do.
+/// Prefetches a cache line into L1. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch(_address: *const u8) {
-    // SAFETY: a hint, which reads nothing, and which every processor of the kind has.
+    // SAFETY: a prefetch cannot fault, and every x86-64 processor has the instruction.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
     }
-    // SAFETY: as above.
+    // SAFETY: a prefetch cannot fault, and every AArch64 processor has the instruction.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Isa {
-    Portable(portable::Portable),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
-}
-
-/// Evaluates an expression with `$simd` bound to the token inside an [`Isa`].
-macro_rules! with_simd {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa {
-            $crate::simd::Isa::Portable($simd) => $body,
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx2($simd) => $body,
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx512($simd) => $body,
-            #[cfg(target_arch = "aarch64")]
-            $crate::simd::Isa::Neon($simd) => $body,
-        }
-    };
-}
-pub(crate) use with_simd;
-
-impl Isa {
-    /// Best first.
-    pub(crate) const NAMES: [&str; 4] = ["avx512", "avx2", "neon", "scalar"];
-
-    pub(crate) fn best() -> Self {
-        Self::NAMES.into_iter().find_map(Self::detect).unwrap_or(Self::Portable(portable::Portable))
-    }
-
-    pub(crate) fn named(name: &str) -> Result<Self> {
-        isobit_core::ensure!(
-            Self::NAMES.contains(&name),
-            "unknown ISA `{name}`; use {}",
-            Self::NAMES.join(", ")
+        std::arch::asm!(
+            "prfm pldl1keep, [{}]",
+            in(reg) _address,
+            options(readonly, nostack, preserves_flags),
         );
-        Self::detect(name).ok_or_else(|| {
-            Error::new(ErrorKind::Unavailable, format!("this processor lacks {name}"))
-        })
-    }
-
-    fn detect(name: &str) -> Option<Self> {
-        match name {
-            "scalar" => Some(Self::Portable(portable::Portable)),
-            #[cfg(target_arch = "x86_64")]
-            "avx2" => avx2::Avx2::detect().map(Self::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            "avx512" => avx512::Avx512::detect().map(Self::Avx512),
-            #[cfg(target_arch = "aarch64")]
-            "neon" => neon::Neon::detect().map(Self::Neon),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Portable(_) => "scalar",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => "neon",
-        }
     }
 }
 
-/// Methods that are each a few intrinsics.
+/// Defines [`Simd`] methods whose bodies are a few intrinsics. Each gets `self`, `#[inline(always)]` and an `unsafe`
+/// block.
 ///
-/// The token proves that the instructions exist, and all memory is reached through references of
-/// the size that the instruction touches. That is the safety argument for every body.
+/// Every body has the same safety argument: the token proves that the instructions exist, and all memory is reached
+/// through references of the size that the instruction touches.
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $ty:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $ty),*) $(-> $result)? {
-            // SAFETY: see the macro.
+            // SAFETY: see the macro's documentation.
             unsafe { $body }
         }
     )*};

@@ -1,27 +1,28 @@
-//! NEON. A row is four of its 32 registers.
+//! NEON. A [`Simd::Vector`] takes four of the 32 registers.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
 use isobit_ops::functions::Scalar;
 
-use super::{Simd, WIDTH, intrinsics};
+use super::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
 
 impl Neon {
     pub(super) fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+        if std::arch::is_aarch64_feature_detected!("neon") { Some(Self(())) } else { None }
     }
 }
 
-/// Widens eight f16 values. The intrinsic for this needs the optional fp16 extension; the
+/// Widens eight f16 values. This is assembly because the intrinsic needs the optional fp16 extension, although the
 /// instruction does not.
 #[inline(always)]
-fn widen(halves: uint16x8_t) -> [float32x4_t; 2] {
-    let (low, high);
-    // SAFETY: base instructions on registers alone.
+fn widen_f16x8(halves: uint16x8_t) -> [float32x4_t; 2] {
+    let low;
+    let high;
+    // SAFETY: every AArch64 processor has these instructions, and they touch only registers.
     unsafe {
         asm!(
             "fcvtl {low:v}.4s, {halves:v}.4h",
@@ -36,11 +37,11 @@ fn widen(halves: uint16x8_t) -> [float32x4_t; 2] {
 }
 
 impl Simd for Neon {
-    type Row = [float32x4_t; 4];
+    type Vector = [float32x4_t; 4];
     type Splat = float32x4_t;
     type Machine = Scalar<true>;
     const MACHINE: Self::Machine = Scalar;
-    const PANELS: [usize; 6] = [4, 2, 1, 1, 1, 1];
+    const TILE_VECTORS: [usize; 6] = [4, 2, 1, 1, 1, 1];
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -48,7 +49,7 @@ impl Simd for Neon {
     }
 
     intrinsics! {
-        fn zero() -> Self::Row {
+        fn zero() -> Self::Vector {
             [vdupq_n_f32(0.0); 4]
         }
 
@@ -56,30 +57,44 @@ impl Simd for Neon {
             vdupq_n_f32(x)
         }
 
-        fn fma(a: float32x4_t, b: Self::Row, c: Self::Row) -> Self::Row {
-            [vfmaq_f32(c[0], a, b[0]), vfmaq_f32(c[1], a, b[1]), vfmaq_f32(c[2], a, b[2]), vfmaq_f32(c[3], a, b[3])]
+        fn fma(a: float32x4_t, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+            [
+                vfmaq_f32(c[0], a, b[0]),
+                vfmaq_f32(c[1], a, b[1]),
+                vfmaq_f32(c[2], a, b[2]),
+                vfmaq_f32(c[3], a, b[3]),
+            ]
         }
 
-        fn add(a: Self::Row, b: Self::Row) -> Self::Row {
-            [vaddq_f32(a[0], b[0]), vaddq_f32(a[1], b[1]), vaddq_f32(a[2], b[2]), vaddq_f32(a[3], b[3])]
+        fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+            [
+                vaddq_f32(a[0], b[0]),
+                vaddq_f32(a[1], b[1]),
+                vaddq_f32(a[2], b[2]),
+                vaddq_f32(a[3], b[3]),
+            ]
         }
 
-        fn load(from: &[f32; WIDTH]) -> Self::Row {
-            let row = vld1q_f32_x4(from.as_ptr());
-            [row.0, row.1, row.2, row.3]
+        fn load(src: &[f32; LANES]) -> Self::Vector {
+            let vector = vld1q_f32_x4(src.as_ptr());
+            [vector.0, vector.1, vector.2, vector.3]
         }
 
-        fn store(row: Self::Row, to: &mut [f32; WIDTH]) {
-            vst1q_f32_x4(to.as_mut_ptr(), float32x4x4_t(row[0], row[1], row[2], row[3]));
+        fn store(vector: Self::Vector, dst: &mut [f32; LANES]) {
+            vst1q_f32_x4(dst.as_mut_ptr(), float32x4x4_t(vector[0], vector[1], vector[2], vector[3]));
         }
 
-        fn load_f16(from: &[u16; WIDTH]) -> Self::Row {
-            let ([a, b], [c, d]) = (widen(vld1q_u16(from.as_ptr())), widen(vld1q_u16(from[8..].as_ptr())));
+        fn load_f16(src: &[u16; LANES]) -> Self::Vector {
+            let [a, b] = widen_f16x8(vld1q_u16(src.as_ptr()));
+            let [c, d] = widen_f16x8(vld1q_u16(src[8..].as_ptr()));
             [a, b, c, d]
         }
 
-        fn load_bf16(from: &[u16; WIDTH]) -> Self::Row {
-            let (first, second, zero) = (vld1q_u16(from.as_ptr()), vld1q_u16(from[8..].as_ptr()), vdupq_n_u16(0));
+        fn load_bf16(src: &[u16; LANES]) -> Self::Vector {
+            let first = vld1q_u16(src.as_ptr());
+            let second = vld1q_u16(src[8..].as_ptr());
+            let zero = vdupq_n_u16(0);
+            // `trn1` puts 16 zero bits below each even element, and `trn2` below each odd one.
             [
                 vreinterpretq_f32_u16(vtrn1q_u16(zero, first)),
                 vreinterpretq_f32_u16(vtrn1q_u16(zero, second)),

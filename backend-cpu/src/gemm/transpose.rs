@@ -1,0 +1,51 @@
+//! An out-of-place f32 transpose, in blocks of 8 × 8.
+
+use crate::simd::Simd;
+
+/// `dst[j][i] = src[i][j]`, where `src` is `rows × columns`. Both matrices are row-major.
+pub(crate) fn transpose<S: Simd>(
+    simd: S,
+    src: &[f32],
+    src_row_stride: usize,
+    [rows, columns]: [usize; 2],
+    dst: &mut [f32],
+    dst_row_stride: usize,
+) {
+    if rows == 0 || columns == 0 {
+        return;
+    }
+    assert!(
+        (rows - 1) * src_row_stride + columns <= src.len()
+            && (columns - 1) * dst_row_stride + rows <= dst.len()
+    );
+    let blocked_rows = rows / 8 * 8;
+    let blocked_columns = columns / 8 * 8;
+    let src_ptr = src.as_ptr();
+    let dst_ptr = dst.as_mut_ptr();
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            for i in (0..blocked_rows).step_by(8) {
+                for j in (0..blocked_columns).step_by(8) {
+                    // SAFETY: the block lies inside both matrices, by the assertion.
+                    unsafe {
+                        let row = |r: usize| &*src_ptr.add((i + r) * src_row_stride + j).cast();
+                        let block =
+                            [row(0), row(1), row(2), row(3), row(4), row(5), row(6), row(7)];
+                        for (c, column) in simd.transpose_8x8(block).iter().enumerate() {
+                            *dst_ptr.add((j + c) * dst_row_stride + i).cast() = *column;
+                        }
+                    }
+                }
+            }
+        },
+    );
+
+    // The right and bottom edges move one element at a time.
+    for i in 0..rows {
+        let first_column = if i < blocked_rows { blocked_columns } else { 0 };
+        for j in first_column..columns {
+            dst[j * dst_row_stride + i] = src[i * src_row_stride + j];
+        }
+    }
+}
