@@ -1,4 +1,5 @@
-//! Any graph of lowered ops as one package. Its buffers are the host's, and are copied in and out at each step.
+//! The backend's driver, which links a step's launches into one package. Buffers live on the host, and are copied in
+//! and out at each step.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use isobit_core::{
 use parking_lot::RwLock;
 
 use crate::engine::{self, Array, Engine, Session};
-use crate::lower::{Feed, Lowerer, Operand, RULES, Rule};
+use crate::lower::{HostInput, HostInputKind, LOWERINGS, LoweredValue, Lowerer, OpLowering};
 
 struct Ane;
 
@@ -23,22 +24,22 @@ impl Backend for Ane {
     }
 
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
-        Ok(Arc::new(Opened(engine::open(options)?)))
+        Ok(Arc::new(AneDriver(engine::open(options)?)))
     }
 
     fn kernels(&self) -> Vec<&'static dyn Kernel> {
-        RULES.iter().map(|rule| rule as &dyn Kernel).collect()
+        LOWERINGS.iter().map(|lowering| lowering as &dyn Kernel).collect()
     }
 }
 
-struct Opened(Arc<dyn Engine>);
+struct AneDriver(Arc<dyn Engine>);
 
-struct Memory {
+struct HostBuffer {
     bytes: RwLock<Vec<u8>>,
     usage: Usage,
 }
 
-impl Buffer for Memory {
+impl Buffer for HostBuffer {
     unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.bytes.write()[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
@@ -52,17 +53,18 @@ impl Buffer for Memory {
 
 /// A tensor in a buffer.
 #[derive(Clone)]
-struct Place {
-    memory: Arc<Memory>,
+struct BoundTensor {
+    memory: Arc<HostBuffer>,
     offset: usize,
     ty: TensorType,
 }
 
-impl Place {
+impl BoundTensor {
     fn new(binding: &Binding, ty: &TensorType) -> Result<Self> {
         Ok(Self { memory: binding.buffer()?, offset: binding.offset(), ty: ty.clone() })
     }
 
+    /// Identifies the buffer.
     fn key(&self) -> usize {
         Arc::as_ptr(&self.memory).addr()
     }
@@ -80,7 +82,7 @@ impl Place {
     }
 }
 
-impl Driver for Opened {
+impl Driver for AneDriver {
     fn info(&self) -> DeviceInfo {
         self.0.info()
     }
@@ -88,63 +90,69 @@ impl Driver for Opened {
     fn allocate(&self, bytes: usize, usage: Usage) -> Result<Arc<dyn Buffer>> {
         let zeros = bytemuck::allocation::try_zeroed_vec(bytes)
             .map_err(|()| Error::out_of_memory(bytes))?;
-        Ok(Arc::new(Memory { bytes: RwLock::new(zeros), usage }))
+        Ok(Arc::new(HostBuffer { bytes: RwLock::new(zeros), usage }))
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
         let is_input = |binding: &Binding| {
             binding
-                .buffer::<Memory>()
+                .buffer::<HostBuffer>()
                 .is_ok_and(|memory| matches!(memory.usage, Usage::Input | Usage::State))
         };
-        // A program needs an input, so if there is none the constants stand in.
-        let keeps_constants = launches.iter().flat_map(|launch| &launch.inputs).any(is_input);
+        // A program needs an input, so if the graph has none, its constants become inputs.
+        let embeds_constants = launches.iter().flat_map(|launch| &launch.inputs).any(is_input);
 
-        let (mut lowerer, mut sources, mut held, mut written) =
-            (Lowerer::default(), Vec::new(), BTreeMap::new(), Vec::<Place>::new());
+        let mut lowerer = Lowerer::default();
+        let mut sources = Vec::new();
+        let mut values = BTreeMap::new();
+        let mut written = Vec::<BoundTensor>::new();
         for launch in &launches {
             let mut inputs = Vec::new();
             for (binding, ty) in launch.inputs.iter().zip(launch.call.inputs()) {
-                let place = Place::new(binding, ty)?;
-                let is_weight = keeps_constants
-                    && place.memory.usage == Usage::Constant
+                let tensor = BoundTensor::new(binding, ty)?;
+                let is_weight = embeds_constants
+                    && tensor.memory.usage == Usage::Constant
                     && ty.dtype() != DType::I32;
-                inputs.push(match held.get(&place.key()) {
-                    Some(operand) => Operand::clone(operand),
-                    None if is_weight => Operand::constant(&Constant::from(place.get()?)),
+                inputs.push(match values.get(&tensor.key()) {
+                    Some(value) => LoweredValue::clone(value),
+                    None if is_weight => LoweredValue::constant(&Constant::from(tensor.get()?)),
                     None => {
-                        sources.push(place.clone());
-                        held.entry(place.key())
-                            .or_insert(Operand::host(sources.len() - 1, ty.shape()))
+                        sources.push(tensor.clone());
+                        values
+                            .entry(tensor.key())
+                            .or_insert(LoweredValue::host(sources.len() - 1, ty.shape()))
                             .clone()
                     }
                 });
             }
-            let place = Place::new(&launch.outputs[0], &launch.call.outputs()[0])?;
-            held.insert(
-                place.key(),
-                Rule::of(&launch.call)?.apply(&mut lowerer, &launch.call, &inputs)?,
+            let tensor = BoundTensor::new(&launch.outputs[0], &launch.call.outputs()[0])?;
+            values.insert(
+                tensor.key(),
+                OpLowering::of(&launch.call)?.apply(&mut lowerer, &launch.call, &inputs)?,
             );
-            written.retain(|earlier| earlier.key() != place.key());
-            written.extend(Some(place).filter(|place| place.memory.usage != Usage::Intermediate));
+            written.retain(|earlier| earlier.key() != tensor.key());
+            if tensor.memory.usage != Usage::Intermediate {
+                written.push(tensor);
+            }
         }
 
-        let mut step = Step { session: None, inputs: Vec::new(), outputs: Vec::new() };
-        for place in written {
-            let (name, var) =
-                (format!("result_{}", step.outputs.len()), lowerer.plain(&held[&place.key()])?);
+        let mut step = PackageExecutable { session: None, inputs: Vec::new(), outputs: Vec::new() };
+        for tensor in written {
+            let name = format!("result_{}", step.outputs.len());
+            let var = lowerer.row_major(&values[&tensor.key()])?;
             lowerer.mil.output(&name, &var);
-            step.outputs.push((place, Array::new(&name, &var.shape, false)?));
+            step.outputs.push(PackageOutput {
+                target: tensor,
+                array: Array::new(&name, &var.shape, false)?,
+            });
         }
         let package = lowerer.mil.finish();
-        for (source, feed, var) in
-            lowerer.feeds.into_iter().filter(|(.., var)| package.takes(&var.name))
-        {
-            step.inputs.push((
-                sources[source].clone(),
-                feed,
-                Array::new(&var.name, &var.shape, matches!(feed, Feed::Rows(_)))?,
-            ));
+        for HostInput { source, kind, var } in lowerer.host_inputs {
+            if package.takes(&var.name) {
+                let array =
+                    Array::new(&var.name, &var.shape, matches!(kind, HostInputKind::Rows(_)))?;
+                step.inputs.push(PackageInput { source: sources[source].clone(), kind, array });
+            }
         }
         if !step.outputs.is_empty() {
             let folder = isobit_formats::Temporary::folder()?;
@@ -156,25 +164,37 @@ impl Driver for Opened {
     }
 }
 
-struct Step {
-    /// There is none if nothing is computed.
+struct PackageExecutable {
+    /// `None` if nothing is computed.
     session: Option<Box<dyn Session>>,
-    inputs: Vec<(Place, Feed, Array)>,
-    outputs: Vec<(Place, Array)>,
+    inputs: Vec<PackageInput>,
+    outputs: Vec<PackageOutput>,
 }
 
-impl Executable for Step {
+struct PackageInput {
+    source: BoundTensor,
+    kind: HostInputKind,
+    array: Array,
+}
+
+struct PackageOutput {
+    target: BoundTensor,
+    array: Array,
+}
+
+impl Executable for PackageExecutable {
     /// Core ML does not time single operations, so launches get no times.
     unsafe fn run(&mut self, _: &mut RunContext<'_>) -> Result<()> {
         let Some(session) = &mut self.session else { return Ok(()) };
-        self.inputs
-            .iter_mut()
-            .try_for_each(|(place, feed, array)| feed.fill(&place.get()?, array))?;
-        let inputs: Vec<_> = self.inputs.iter().map(|(.., array)| array).collect();
-        session.predict(
-            &inputs,
-            &mut self.outputs.iter_mut().map(|(_, array)| array).collect::<Vec<_>>(),
-        )?;
-        self.outputs.iter().try_for_each(|(place, array)| place.set(array))
+        for input in &mut self.inputs {
+            input.kind.fill(&input.source.get()?, &mut input.array)?;
+        }
+        let inputs: Vec<_> = self.inputs.iter().map(|input| &input.array).collect();
+        let mut outputs: Vec<_> = self.outputs.iter_mut().map(|output| &mut output.array).collect();
+        session.predict(&inputs, &mut outputs)?;
+        for output in &self.outputs {
+            output.target.set(&output.array)?;
+        }
+        Ok(())
     }
 }

@@ -28,16 +28,16 @@ pub(super) struct Manifest {
     /// The inputs that every shard of layers has.
     pub(super) shared: Vec<Shared>,
     pub(super) shards: Vec<Shard>,
-    /// That of `tables.bin`.
+    /// The hash of `tables.bin`.
     pub(super) tables_hash: String,
 }
 
 /// A row of an fp16 table.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Lookup {
-    /// Whether the token picks it, and not the position.
+    /// Whether the token picks the row. If not, the position does.
     pub(super) by_token: bool,
-    /// In elements.
+    /// Where the table starts in `tables.bin`, in elements.
     pub(super) start: usize,
     pub(super) rows: usize,
 }
@@ -68,9 +68,9 @@ pub(super) enum SharedSource {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Shard {
-    /// Without `.mlpackage` or `.mlmodelc`.
+    /// The shard's file name, without `.mlpackage` or `.mlmodelc`.
     pub(super) name: String,
-    /// That of its `.mlpackage`.
+    /// The hash of the shard's `.mlpackage`.
     pub(super) hash: String,
     pub(super) layers: usize,
     /// The sizes of its outputs `logits_0`, `logits_1` and so on, each `[1, size, 1, 1]`.
@@ -94,7 +94,7 @@ impl Manifest {
             .fold(0, |all, &size| all.saturating_add(size))
     }
 
-    /// It and its tables.
+    /// Reads and checks a folder's manifest and its tables.
     pub(super) fn read(folder: &Path) -> Result<(Self, Vec<f16>)> {
         let path = folder.join(MANIFEST);
         if !path.is_file() {
@@ -138,7 +138,7 @@ impl Manifest {
         Ok(tables)
     }
 
-    /// The element at which its last table ends.
+    /// The element at which the last table ends.
     fn table_len(&self) -> usize {
         let mut len = 0;
         for lookup in &self.embedding {
@@ -153,15 +153,18 @@ impl Manifest {
         len
     }
 
-    /// After this, a step cannot index out of range.
+    /// Checks every size and table, so that no step can index out of range.
     fn check(&self, table_len: usize) -> Result<()> {
-        const MOST: usize = 1 << 24;
+        const MAX_SIZE: usize = 1 << 24;
         let mut sizes = self.shards.iter().flat_map(|shard| shard.logits.clone()).chain([
             self.width,
             self.context,
             self.vocabulary(),
         ]);
-        ensure!(sizes.all(|size| (1..=MOST).contains(&size)), "a size is not from 1 to {MOST}");
+        ensure!(
+            sizes.all(|size| (1..=MAX_SIZE).contains(&size)),
+            "a size is not from 1 to {MAX_SIZE}"
+        );
         let check_table = |lookup: &Lookup, width: usize| {
             let needed = if lookup.by_token { self.vocabulary() } else { self.context };
             let end = lookup.end(width);
@@ -184,14 +187,14 @@ impl Manifest {
             }
         }
         let with_layers = self.shards.iter().take_while(|shard| shard.layers > 0).count();
-        for (place, Shard { name, layers, logits, .. }) in self.shards.iter().enumerate() {
-            let fits = if place < with_layers {
+        for (index, Shard { name, layers, logits, .. }) in self.shards.iter().enumerate() {
+            let fits = if index < with_layers {
                 logits.is_empty() || self.shards.len() == 1
             } else {
                 *layers == 0 && !logits.is_empty()
             };
             ensure!(
-                fits && with_layers > 0 && *layers <= MOST,
+                fits && with_layers > 0 && *layers <= MAX_SIZE,
                 "`{name}` is out of place: layers come first, and then the head"
             );
             ensure!(

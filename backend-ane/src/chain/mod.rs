@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `cut` | From a model's graph to a folder of shards |
-//! | `manifest` | What else that folder holds |
+//! | `manifest` | The folder's `chain.json` and `tables.bin` |
 
 mod cut;
 mod manifest;
@@ -21,27 +21,28 @@ use isobit_core::{DeviceInfo, DeviceOptions, Error, Result, ensure};
 use manifest::{HIDDEN_IN, HIDDEN_OUT, Lookup, Manifest, SharedSource};
 
 use crate::Placement;
-use crate::engine::{self, Array, Engine, Loaded, Session};
+use crate::engine::{self, Array, Engine, LoadedModel, Session};
 
 /// One sequence through a folder of shards, a position at a step. Its KV cache stays inside Core ML.
 pub struct Chain {
     shards: Arc<Shards>,
     sessions: Vec<Box<dyn Session>>,
-    /// A shard reads the first and writes the second, and then they change places.
+    /// The hidden state, double-buffered: a shard reads the first array and writes the second, and then they are
+    /// swapped.
     hidden: [Array; 2],
     shared: Vec<Array>,
-    /// Each shard's.
+    /// The logit outputs of each shard.
     logits: Vec<Vec<Array>>,
     /// For each position so far, how many layers have cached it.
     depths: Vec<usize>,
-    /// Masks multiply, so one value in the cache that is not finite spoils every later step.
-    is_spoilt: bool,
+    /// Masks multiply, so one value in the cache that is not finite corrupts every later step.
+    has_overflowed: bool,
 }
 
 struct Shards {
     manifest: Manifest,
     tables: Vec<f16>,
-    programs: Vec<Arc<dyn Loaded>>,
+    programs: Vec<Arc<dyn LoadedModel>>,
     info: DeviceInfo,
 }
 
@@ -92,8 +93,8 @@ impl Chain {
                 Error::io(folder, format_args!("the shard {} is missing", shard.name))
             })
         };
-        let (paths, engine) =
-            (manifest.shards.iter().map(find).collect::<Result<Vec<_>>>()?, engine()?);
+        let paths = manifest.shards.iter().map(find).collect::<Result<Vec<_>>>()?;
+        let engine = engine()?;
         let programs = paths
             .iter()
             .map(|path| engine.load(path, true).map_err(|error| error.in_file(path)))
@@ -124,7 +125,7 @@ impl Chain {
                 .collect::<Result<_>>()?,
             logits: manifest.shards.iter().map(logits).collect::<Result<_>>()?,
             depths: Vec::new(),
-            is_spoilt: false,
+            has_overflowed: false,
             shards,
         })
     }
@@ -136,7 +137,8 @@ impl Chain {
 
     /// Replaces the cache by an empty one.
     pub fn reset(&mut self) -> Result<()> {
-        self.fresh().map(|fresh| *self = fresh)
+        *self = self.fresh()?;
+        Ok(())
     }
 
     /// Forgets all but the first `positions`.
@@ -159,7 +161,7 @@ impl Chain {
         self.shards.manifest.width
     }
 
-    /// What runs it.
+    /// The device that runs the shards.
     pub fn info(&self) -> &DeviceInfo {
         &self.shards.info
     }
@@ -183,7 +185,8 @@ impl Chain {
         self.run(input, self.layers(), true)
     }
 
-    /// Runs the first `layers` alone, which must be where a shard ends. Later steps can go no deeper until this one is forgotten.
+    /// Runs the first `layers` alone, which must be where a shard ends. Later steps can go no deeper until this one is
+    /// forgotten.
     pub fn step_layers(&mut self, input: ChainInput<'_>, layers: usize) -> Result<ChainStep> {
         self.run(input, layers, false)
     }
@@ -194,19 +197,22 @@ impl Chain {
         layers: usize,
         wants_logits: bool,
     ) -> Result<ChainStep> {
-        let (start, shards, mut step) = (Instant::now(), self.shards.clone(), ChainStep::default());
+        let start = Instant::now();
+        let shards = self.shards.clone();
+        let mut step = ChainStep::default();
         let count = self.shards_for(layers)?;
-        self.prepare(input)?;
+        self.write_inputs(input)?;
         let wanted = if wants_logits { shards.programs.len() } else { count };
         for ((shard, session), logits) in
             shards.manifest.shards.iter().zip(&mut self.sessions).zip(&mut self.logits).take(wanted)
         {
-            let ([from, to], has_layers) = (&mut self.hidden, shard.layers > 0);
+            let [from, to] = &mut self.hidden;
+            let has_layers = shard.layers > 0;
             let inputs: Vec<&Array> =
                 [&*from].into_iter().chain(self.shared.iter().filter(|_| has_layers)).collect();
             let mut outputs: Vec<&mut Array> =
                 has_layers.then_some(&mut *to).into_iter().chain(logits.iter_mut()).collect();
-            let notes =
+            let stats =
                 session.predict(&inputs, &mut outputs).map_err(|error| error.about(&shard.name))?;
             if has_layers {
                 std::mem::swap(&mut from.name, &mut to.name);
@@ -215,12 +221,12 @@ impl Chain {
             step.logits.extend(
                 logits.iter().filter(|_| wants_logits).flat_map(|part| part.halves().to_f32_vec()),
             );
-            (step.submissions, step.copied_outputs) =
-                (step.submissions + 1, step.copied_outputs + notes.copied);
-            step.peak = notes.peak.map(|peak| peak.max(step.peak.unwrap_or(0.0)));
+            step.submissions += 1;
+            step.copied_outputs += stats.copied;
+            step.peak = stats.peak.map(|peak| peak.max(step.peak.unwrap_or(0.0)));
         }
         self.depths.push(layers);
-        self.is_spoilt = self.hidden[0].halves().iter().any(|value| !value.is_finite());
+        self.has_overflowed = self.hidden[0].halves().iter().any(|value| !value.is_finite());
         Ok(ChainStep {
             hidden: self.hidden[0].halves().to_f32_vec(),
             time: start.elapsed(),
@@ -230,35 +236,32 @@ impl Chain {
 
     /// How many shards hold the first `layers`.
     fn shards_for(&self, layers: usize) -> Result<usize> {
-        let (context, cached) =
-            (self.shards.manifest.context, self.depths.last().copied().unwrap_or(layers));
-        ensure!(!self.is_spoilt, "an earlier step overflowed fp16; reset the chain");
+        let context = self.shards.manifest.context;
+        let cached = self.depths.last().copied().unwrap_or(layers);
+        ensure!(!self.has_overflowed, "an earlier step overflowed fp16; reset the chain");
         ensure!(self.position() < context, "the context of {context} positions is full");
-        let own = self
-            .shards
-            .manifest
-            .shards
-            .iter()
-            .map(|shard| shard.layers)
-            .take_while(|&layers| layers > 0);
-        let ends: Vec<usize> =
-            own.scan(0, |end, layers| Some(*end + layers).inspect(|&next| *end = next)).collect();
-        let place = ends.iter().position(|&end| end == layers);
-        let wrong = || {
-            Error::invalid(format!(
+        let mut ends = Vec::new();
+        let mut end = 0;
+        for shard in self.shards.manifest.shards.iter().take_while(|shard| shard.layers > 0) {
+            end += shard.layers;
+            ends.push(end);
+        }
+        let Some(last_shard) = ends.iter().position(|&end| end == layers) else {
+            return Err(Error::invalid(format!(
                 "no shard ends after {layers} layers; they end after {ends:?}, and smaller shards give more choice"
-            ))
+            )));
         };
-        let count = place.ok_or_else(wrong)? + 1;
         ensure!(
             layers <= cached,
             "earlier positions ran only {cached} layers; reset the chain first"
         );
-        Ok(count)
+        Ok(last_shard + 1)
     }
 
-    fn prepare(&mut self, input: ChainInput<'_>) -> Result<()> {
-        let (Shards { manifest, tables, .. }, position) = (&*self.shards, self.position());
+    /// Writes the hidden state and the shared inputs for the next position.
+    fn write_inputs(&mut self, input: ChainInput<'_>) -> Result<()> {
+        let Shards { manifest, tables, .. } = &*self.shards;
+        let position = self.position();
         let row = |lookup: &Lookup, token: usize, width: usize| {
             &tables[lookup.start + width * if lookup.by_token { token } else { position }..]
                 [..width]

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::engine::Notes;
+use crate::engine::PredictionStats;
 
 /// A shard's file name, how many times its session has run, and the addresses of its inputs and its outputs.
 type Calls = Arc<Mutex<Vec<(String, usize, Vec<usize>, Vec<usize>)>>>;
@@ -23,12 +23,12 @@ impl Engine for Recorder {
         DeviceInfo::new("a recorder")
     }
 
-    fn load(&self, path: &Path, _: bool) -> Result<Arc<dyn Loaded>> {
+    fn load(&self, path: &Path, _: bool) -> Result<Arc<dyn LoadedModel>> {
         Ok(Arc::new(Self { path: path.into(), ..self.clone() }))
     }
 }
 
-impl Loaded for Recorder {
+impl LoadedModel for Recorder {
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
         Ok(Box::new(Self::clone(&self)))
     }
@@ -40,17 +40,19 @@ impl Loaded for Recorder {
 
 /// Each output is the hidden state's first value, plus one, but -7 overflows.
 impl Session for Recorder {
-    fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
+    fn predict(
+        &mut self,
+        inputs: &[&Array],
+        outputs: &mut [&mut Array],
+    ) -> Result<PredictionStats> {
         assert!(inputs[0].name == HIDDEN_IN && outputs[0].name != HIDDEN_IN);
         let next = Some(inputs[0].halves()[0])
             .filter(|first| first.to_f32() != -7.0)
             .map_or(f16::INFINITY, |first| first + f16::ONE);
         outputs.iter_mut().for_each(|output| output.halves_mut().fill(next));
         let address = |array: &Array| array.halves().as_ptr().addr();
-        let (name, read) = (
-            self.path.file_name().unwrap().to_string_lossy().into(),
-            inputs.iter().map(|array| address(array)).collect(),
-        );
+        let name = self.path.file_name().unwrap().to_string_lossy().into();
+        let read = inputs.iter().map(|array| address(array)).collect();
         self.calls.lock().unwrap().push((
             name,
             self.runs,
@@ -58,7 +60,7 @@ impl Session for Recorder {
             outputs.iter().map(|array| address(array)).collect(),
         ));
         self.runs += 1;
-        Ok(Notes::default())
+        Ok(PredictionStats::default())
     }
 }
 
@@ -74,7 +76,8 @@ fn open(change: impl FnOnce(&mut Value)) -> Result<(Chain, Calls)> {
         "shards": [shard("layer_00", 2, &[]), shard("layer_01", 2, &[]), shard("layer_02", 1, &[]), shard("head_00", 0, &[2, 1]), shard("head_01", 0, &[1])],
     });
     change(&mut manifest);
-    let (folder, recorder) = (tempfile::tempdir().unwrap(), Recorder::default());
+    let folder = tempfile::tempdir().unwrap();
+    let recorder = Recorder::default();
     std::fs::write(folder.path().join("chain.json"), manifest.to_string()).unwrap();
     std::fs::write(folder.path().join("tables.bin"), bytemuck::cast_slice(&tables)).unwrap();
     for name in [
@@ -149,7 +152,7 @@ fn the_first_layers_run_alone_and_a_reset_starts_new_state() -> Result<()> {
 }
 
 #[test]
-fn a_spoilt_manifest_is_an_error_and_never_a_panic() {
+fn a_damaged_manifest_is_an_error_and_never_a_panic() {
     for (pointer, value, words) in [
         ("/version", json!(2), "its version is 2"),
         ("/shards/1/name", json!("layer_09"), "the shard layer_09 is missing"),

@@ -64,7 +64,7 @@ impl Array {
         &bytemuck::cast_slice(unsafe { self.pages.0.as_ref() })[..self.byte_len]
     }
 
-    /// Where it starts, and what keeps that allocated.
+    /// The array's address, and the owner that keeps its memory allocated.
     #[cfg(target_os = "macos")]
     pub(super) fn lend(&self) -> (NonNull<std::ffi::c_void>, Arc<Pages>) {
         (self.pages.0.cast(), self.pages.clone())
@@ -98,7 +98,9 @@ impl Array {
             last.saturating_add(size.saturating_sub(1).saturating_mul(stride))
         });
         if shape != self.shape || strides.len() != shape.len() || last >= bytes.len() / 2 {
-            let (name, wanted, len) = (&self.name, &self.shape, bytes.len());
+            let name = &self.name;
+            let wanted = &self.shape;
+            let len = bytes.len();
             return Err(failure(format!(
                 "`{name}` came as {shape:?} with strides {strides:?} in {len} bytes, not as {wanted:?}"
             )));

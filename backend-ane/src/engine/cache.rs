@@ -16,7 +16,7 @@ pub(super) fn compiled(
     if !kept.is_dir() {
         let made = compile()?;
         let moved = move_in(&made, cache, &kept);
-        // It has gone already, unless it was on another volume or another process was quicker.
+        // The compiler's folder has been moved already, unless it was on another volume or another process was quicker.
         let _ = std::fs::remove_dir_all(made);
         moved
             .or_else(|error| if kept.is_dir() { Ok(()) } else { Err(Error::file(cache, error)) })?;
@@ -28,7 +28,8 @@ pub(super) fn compiled(
 fn move_in(made: &Path, cache: &Path, kept: &Path) -> std::io::Result<()> {
     std::fs::create_dir_all(cache)?;
     std::fs::rename(made, kept).or_else(|_| {
-        let (copy, mut names) = (tempfile::tempdir_in(cache)?, Vec::new());
+        let copy = tempfile::tempdir_in(cache)?;
+        let mut names = Vec::new();
         files(made, Path::new(""), &mut names)?;
         for name in names {
             std::fs::create_dir_all(copy.path().join(name.parent().unwrap_or(Path::new(""))))?;

@@ -1,7 +1,7 @@
 //! Core ML, through its public API.
 //!
-//! Every method of its bindings is `unsafe`. The blocks here call them with live objects and as Apple documents, and say
-//! whatever more they rely on.
+//! Every method of its bindings is `unsafe`. The blocks here call them with live objects and as Apple documents, and
+//! say whatever more they rely on.
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -24,13 +24,15 @@ use objc2_foundation::{
 };
 use parking_lot::Mutex;
 
-use super::{Array, Engine, Loaded, Notes, Placement, Session, cache, failure, unavailable};
+use super::{
+    Array, Engine, LoadedModel, Placement, PredictionStats, Session, cache, failure, unavailable,
+};
 
 pub(super) struct CoreMl {
     units: MLComputeUnits,
 }
 
-fn refused(error: Retained<NSError>) -> Error {
+fn core_ml_error(error: Retained<NSError>) -> Error {
     failure(format!(
         "Core ML: {} ({} {}, {:?})",
         error.localizedDescription(),
@@ -66,11 +68,11 @@ impl CoreMl {
         }
         // SAFETY: see the module.
         let devices = unsafe { MLModel::availableComputeDevices() };
-        let uses_it =
+        let uses_neural_engine =
             !cpu_only && devices.iter().any(|device| device_name(&device) == "Neural Engine");
         // There is no setting for the Neural Engine alone.
         Ok(Self {
-            units: if uses_it {
+            units: if uses_neural_engine {
                 MLComputeUnits::CPUAndNeuralEngine
             } else {
                 MLComputeUnits::CPUOnly
@@ -78,7 +80,7 @@ impl CoreMl {
         })
     }
 
-    fn open_compiled(&self, compiled: Compiled) -> Result<Arc<dyn Loaded>> {
+    fn open_compiled(&self, compiled: Compiled) -> Result<Arc<dyn LoadedModel>> {
         // SAFETY: see the module.
         let model = unsafe {
             MLModel::modelWithContentsOfURL_configuration_error(
@@ -87,25 +89,26 @@ impl CoreMl {
             )
         };
         Ok(Arc::new(Program {
-            model: Mutex::new(Sendable(model.map_err(refused)?)),
+            model: Mutex::new(Sendable(model.map_err(core_ml_error)?)),
             compiled,
             units: self.units,
         }))
     }
 
-    /// What does not load, as after an upgrade of the system, is thrown out.
-    fn open_cached(&self, package: &Path) -> Option<Arc<dyn Loaded>> {
+    /// Opens a package's cached compilation. One that does not load, as after an upgrade of the system, is deleted.
+    fn open_cached(&self, package: &Path) -> Option<Arc<dyn LoadedModel>> {
         let folder = std::env::home_dir()?.join("Library/Caches/isobit/coreml");
         let path = cache::compiled(package, &folder, || compile(package)).ok()?;
-        let loaded = self.open_compiled(Compiled { path: path.clone(), is_ours: false });
-        loaded.inspect_err(|_| drop(Compiled { path, is_ours: true })).ok()
+        let loaded = self.open_compiled(Compiled { path: path.clone(), is_temporary: false });
+        loaded.inspect_err(|_| drop(Compiled { path, is_temporary: true })).ok()
     }
 }
 
 fn compile(package: &Path) -> Result<PathBuf> {
     // SAFETY: see the module. Its replacement only adds a callback, which we would wait for.
     #[allow(deprecated)]
-    let compiled = unsafe { MLModel::compileModelAtURL_error(&url(package)) }.map_err(refused)?;
+    let compiled =
+        unsafe { MLModel::compileModelAtURL_error(&url(package)) }.map_err(core_ml_error)?;
     compiled
         .path()
         .map(|path| path.to_string().into())
@@ -121,14 +124,14 @@ impl Engine for CoreMl {
         }
     }
 
-    fn load(&self, path: &Path, keep: bool) -> Result<Arc<dyn Loaded>> {
+    fn load(&self, path: &Path, keep: bool) -> Result<Arc<dyn LoadedModel>> {
         autoreleasepool(|_| {
             if path.extension().is_some_and(|kind| kind == "mlmodelc") {
-                return self.open_compiled(Compiled { path: path.into(), is_ours: false });
+                return self.open_compiled(Compiled { path: path.into(), is_temporary: false });
             }
             let cached = keep.then(|| self.open_cached(path)).flatten();
             cached.map_or_else(
-                || self.open_compiled(Compiled { path: compile(path)?, is_ours: true }),
+                || self.open_compiled(Compiled { path: compile(path)?, is_temporary: true }),
                 Ok,
             )
         })
@@ -137,14 +140,14 @@ impl Engine for CoreMl {
 
 struct Compiled {
     path: PathBuf,
-    /// Whether it is temporary.
-    is_ours: bool,
+    /// Whether the folder is deleted when this is dropped.
+    is_temporary: bool,
 }
 
 impl Drop for Compiled {
     fn drop(&mut self) {
         // The system clears its temporary folder in the end.
-        let _ = self.is_ours.then(|| std::fs::remove_dir_all(&self.path));
+        let _ = self.is_temporary.then(|| std::fs::remove_dir_all(&self.path));
     }
 }
 
@@ -159,7 +162,7 @@ struct Program {
     units: MLComputeUnits,
 }
 
-impl Loaded for Program {
+impl LoadedModel for Program {
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
         let state = autoreleasepool(|_| {
             let model = self.model.lock();
@@ -169,16 +172,16 @@ impl Loaded for Program {
                     .then(|| Sendable(model.0.newState()))
             }
         });
-        Ok(Box::new(Running { program: self, state }))
+        Ok(Box::new(CoreMlSession { program: self, state }))
     }
 
     fn placements(&self) -> Result<Vec<Placement>> {
-        let (send, came) = mpsc::channel();
+        let (send, receive) = mpsc::channel();
         let handler = RcBlock::new(move |plan: *mut MLComputePlan, error: *mut NSError| {
             // SAFETY: each pointer is null, or lives for this call.
             let found = unsafe {
                 plan.as_ref().and_then(placements).ok_or_else(|| {
-                    Retained::retain(error).map_or(failure("Core ML gave no plan"), refused)
+                    Retained::retain(error).map_or(failure("Core ML gave no plan"), core_ml_error)
                 })
             };
             // The caller is waiting.
@@ -193,7 +196,7 @@ impl Loaded for Program {
             )
         };
         drop(handler);
-        came.recv().map_err(|_| failure("Core ML gave no plan"))?
+        receive.recv().map_err(|_| failure("Core ML gave no plan"))?
     }
 }
 
@@ -215,7 +218,7 @@ fn placements(plan: &MLComputePlan) -> Option<Vec<Placement>> {
     }
 }
 
-struct Running {
+struct CoreMlSession {
     state: Option<Sendable<MLState>>,
     program: Arc<Program>,
 }
@@ -230,12 +233,13 @@ fn numbers(values: &[usize]) -> Retained<NSArray<NSNumber>> {
 fn wrap<'a>(
     arrays: impl Iterator<Item = &'a Array>,
 ) -> Result<Retained<NSDictionary<NSString, AnyObject>>> {
-    let (mut names, mut objects) = (Vec::new(), Vec::<Retained<AnyObject>>::new());
+    let mut names = Vec::new();
+    let mut objects = Vec::<Retained<AnyObject>>::new();
     for array in arrays {
         let kind =
             if array.is_int { MLMultiArrayDataType::Int32 } else { MLMultiArrayDataType::Float16 };
-        let (shape, strides) =
-            (numbers(array.shape()), numbers(&isobit_ops::shape::strides(array.shape())));
+        let shape = numbers(array.shape());
+        let strides = numbers(&isobit_ops::shape::strides(array.shape()));
         let (start, pages) = array.lend();
         let keeper = RcBlock::new(move |_: NonNull<c_void>| {
             let _held = &pages;
@@ -251,7 +255,7 @@ fn wrap<'a>(
                 Some(&keeper),
             )
         };
-        objects.push(wrapped.map_err(refused)?.into());
+        objects.push(wrapped.map_err(core_ml_error)?.into());
         names.push(NSString::from_str(&array.name));
     }
     Ok(NSDictionary::from_retained_objects(
@@ -260,7 +264,7 @@ fn wrap<'a>(
     ))
 }
 
-/// Whether a result had to be copied, since its backing was not used.
+/// Brings a result into `to`. Returns whether that took a copy, because Core ML did not use `to` as its backing.
 fn collect(result: &MLMultiArray, to: &mut Array) -> Result<bool> {
     let sizes = |list: Retained<NSArray<NSNumber>>| {
         list.iter().map(|number| number.as_usize()).collect::<Vec<_>>()
@@ -292,10 +296,15 @@ fn collect(result: &MLMultiArray, to: &mut Array) -> Result<bool> {
     found.into_inner().1
 }
 
-impl Session for Running {
-    fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
+impl Session for CoreMlSession {
+    fn predict(
+        &mut self,
+        inputs: &[&Array],
+        outputs: &mut [&mut Array],
+    ) -> Result<PredictionStats> {
         autoreleasepool(|_| {
-            let (model, mut notes) = (self.program.model.lock(), Notes::default());
+            let model = self.program.model.lock();
+            let mut stats = PredictionStats::default();
             // SAFETY: the arrays are borrowed until the prediction is over, and Core ML only reads the inputs.
             unsafe {
                 let given = wrap(inputs.iter().copied())?;
@@ -303,9 +312,9 @@ impl Session for Running {
                     MLDictionaryFeatureProvider::alloc(),
                     &given,
                 )
-                .map_err(refused)?;
-                let (given, options) =
-                    (ProtocolObject::from_ref(&*given), MLPredictionOptions::new());
+                .map_err(core_ml_error)?;
+                let given = ProtocolObject::from_ref(&*given);
+                let options = MLPredictionOptions::new();
                 options.setOutputBackings(&*wrap(outputs.iter().map(|array| &**array))?);
                 let results = match &self.state {
                     Some(state) => model
@@ -313,7 +322,7 @@ impl Session for Running {
                         .predictionFromFeatures_usingState_options_error(given, &state.0, &options),
                     None => model.0.predictionFromFeatures_options_error(given, &options),
                 };
-                let results = results.map_err(refused)?;
+                let results = results.map_err(core_ml_error)?;
                 for array in outputs {
                     let result = results
                         .featureValueForName(&NSString::from_str(&array.name))
@@ -321,10 +330,10 @@ impl Session for Running {
                     let result = result.ok_or_else(|| {
                         failure(format!("the package has no output `{}`", array.name))
                     })?;
-                    notes.copied += usize::from(collect(&result, array)?);
+                    stats.copied += usize::from(collect(&result, array)?);
                 }
             }
-            Ok(notes)
+            Ok(stats)
         })
     }
 }

@@ -14,7 +14,9 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Array, Engine, Loaded, Notes, Placement, Session, failure, unavailable};
+use super::{
+    Array, Engine, LoadedModel, Placement, PredictionStats, Session, failure, unavailable,
+};
 
 pub(super) struct Evaluator {
     python: String,
@@ -23,7 +25,13 @@ pub(super) struct Evaluator {
     processes: Mutex<HashMap<ThreadId, Arc<Process>>>,
 }
 
-struct Process(Mutex<(Child, ChildStdin, BufReader<ChildStdout>)>);
+struct Process(Mutex<Connection>);
+
+struct Connection {
+    child: Child,
+    stdin: ChildStdin,
+    stdout: BufReader<ChildStdout>,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -33,7 +41,7 @@ struct Reply {
     handle: u64,
     operations: Vec<String>,
     peak: f32,
-    /// Each one's shape and strides.
+    /// The shape and the strides of each output.
     outputs: Vec<[Vec<usize>; 2]>,
     sizes: Vec<usize>,
     #[serde(skip)]
@@ -48,39 +56,44 @@ impl Process {
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
         let mut child =
             started.map_err(|error| unavailable(format!("cannot start {python}: {error}")))?;
-        let (to, from) = child
+        let (stdin, stdout) = child
             .stdin
             .take()
             .zip(child.stdout.take())
             .ok_or_else(|| failure("the evaluator has no pipes"))?;
-        Ok(Arc::new(Self(Mutex::new((child, to, BufReader::new(from))))))
+        Ok(Arc::new(Self(Mutex::new(Connection { child, stdin, stdout: BufReader::new(stdout) }))))
     }
 
     fn ask(&self, request: Value, arrays: &[&Array]) -> Result<Reply> {
         /// The user names the program, so it may be one that never ends a line.
         const MAX_REPLY_LINE: u64 = 64 << 20;
-        let (_, to, from) = &mut *self.0.lock();
+        let Connection { stdin, stdout, .. } = &mut *self.0.lock();
         let mut exchange = || -> std::io::Result<Reply> {
-            to.write_all(format!("{request}\n").as_bytes())?;
-            arrays.iter().try_for_each(|array| to.write_all(array.bytes()))?;
+            stdin.write_all(format!("{request}\n").as_bytes())?;
+            for array in arrays {
+                stdin.write_all(array.bytes())?;
+            }
             let mut line = String::new();
-            from.by_ref().take(MAX_REPLY_LINE).read_line(&mut line)?;
+            stdout.by_ref().take(MAX_REPLY_LINE).read_line(&mut line)?;
             let mut reply: Reply = serde_json::from_str(&line)?;
             reply.bytes = reply.sizes.iter().map(|&size| vec![0; size]).collect();
-            reply.bytes.iter_mut().try_for_each(|bytes| from.read_exact(bytes)).map(|()| reply)
+            for bytes in &mut reply.bytes {
+                stdout.read_exact(bytes)?;
+            }
+            Ok(reply)
         };
         let mut reply = exchange().map_err(|_| failure("the evaluator stopped answering"))?;
-        reply
-            .error
-            .take()
-            .map_or(Ok(reply), |error| Err(failure(format!("the evaluator: {error}"))))
+        match reply.error.take() {
+            Some(error) => Err(failure(format!("the evaluator: {error}"))),
+            None => Ok(reply),
+        }
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let (child, ..) = self.0.get_mut();
-        // It may have ended already.
+        let child = &mut self.0.get_mut().child;
+        // The process may have ended already.
         let _ = child.kill().and_then(|()| child.wait());
     }
 }
@@ -108,8 +121,9 @@ impl Engine for Evaluator {
             .on(Hardware::cpu(1))
     }
 
-    fn load(&self, path: &Path, _: bool) -> Result<Arc<dyn Loaded>> {
-        let (mut processes, thread) = (self.processes.lock(), std::thread::current().id());
+    fn load(&self, path: &Path, _: bool) -> Result<Arc<dyn LoadedModel>> {
+        let mut processes = self.processes.lock();
+        let thread = std::thread::current().id();
         let process =
             processes.get(&thread).cloned().map_or_else(|| Process::start(&self.python), Ok)?;
         processes.insert(thread, process.clone());
@@ -134,7 +148,7 @@ impl Drop for Handle {
     }
 }
 
-impl Loaded for Handle {
+impl LoadedModel for Handle {
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
         let number =
             self.process.ask(json!({ "do": "session", "handle": self.number }), &[])?.handle;
@@ -151,7 +165,11 @@ impl Loaded for Handle {
 }
 
 impl Session for Handle {
-    fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes> {
+    fn predict(
+        &mut self,
+        inputs: &[&Array],
+        outputs: &mut [&mut Array],
+    ) -> Result<PredictionStats> {
         let given: Vec<_> =
             inputs.iter().map(|array| json!([array.name, array.shape(), array.is_int])).collect();
         let wanted: Vec<_> = outputs.iter().map(|array| &array.name).collect();
@@ -165,7 +183,7 @@ impl Session for Handle {
             array.copy_from(bytes, shape, strides)?;
         }
         // JSON has no infinity.
-        Ok(Notes {
+        Ok(PredictionStats {
             copied: outputs.len(),
             peak: Some(if reply.peak < 0.0 { f32::INFINITY } else { reply.peak }),
         })
@@ -191,14 +209,16 @@ fn what_the_loader_of_coremltools_misses_is_refused() {
             .unwrap()
     }
     let evaluator = Evaluator::open(&std::env::var("ISOBIT_EVALUATOR").unwrap()).unwrap();
-    let load = |spoil: fn(&mut Model)| {
+    let load = |corrupt: fn(&mut Model)| {
         let mut mil = Builder::default();
-        let (x, state) = (mil.input("x", Element::Half, &[1, 4]), mil.state("kept", &[1, 4]));
+        let x = mil.input("x", Element::Half, &[1, 4]);
+        let state = mil.state("kept", &[1, 4]);
         let y = mil.op("softmax", &[("x", Arg::Var(&x)), ("axis", Arg::Int(1))], &[1, 4]);
         let y = mil.write_state(&state, &y);
         mil.output("y", &y);
-        let (mut package, folder) = (mil.finish(), tempfile::tempdir().unwrap());
-        spoil(&mut package.model);
+        let mut package = mil.finish();
+        let folder = tempfile::tempdir().unwrap();
+        corrupt(&mut package.model);
         package.write(&folder.path().join("a.mlpackage")).unwrap();
         evaluator
             .load(&folder.path().join("a.mlpackage"), false)
@@ -206,8 +226,8 @@ fn what_the_loader_of_coremltools_misses_is_refused() {
             .map(|error| error.to_string())
     };
     assert_eq!(load(|_| ()), None);
-    type Spoil = fn(&mut Model);
-    let faults: [(Spoil, &str); 8] = [
+    type Corruption = fn(&mut Model);
+    let faults: [(Corruption, &str); 8] = [
         (|model| _ = softmax(model).inputs.remove("axis"), "omits ['axis']"),
         (|model| softmax(model).outputs[0].name = "x".into(), "named twice"),
         (
@@ -226,8 +246,8 @@ fn what_the_loader_of_coremltools_misses_is_refused() {
         (|model| model.description.outputs[0].name = "z".into(), "description"),
         (|model| model.description.states.clear(), "description"),
     ];
-    for (spoil, words) in faults {
-        let error = load(spoil).unwrap_or_default();
+    for (corrupt, words) in faults {
+        let error = load(corrupt).unwrap_or_default();
         assert!(error.contains(words), "{words}: {error}");
     }
 }

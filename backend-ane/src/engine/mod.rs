@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `array` | Inputs and outputs, and copying from padded rows |
 //! | `coreml`, `cache` | Core ML on macOS, and keeping what it has compiled |
-//! | `evaluator` | A stand-in for tests, which computes with `coremltools` |
+//! | `evaluator` | An emulator for tests, which computes with `coremltools` |
 
 mod array;
 #[cfg(any(target_os = "macos", test))]
@@ -22,27 +22,28 @@ use isobit_core::{DeviceInfo, DeviceOptions, Error, ErrorKind, Result};
 pub(crate) trait Engine: Send + Sync {
     fn info(&self) -> DeviceInfo;
 
-    /// Loads an `.mlpackage` or an `.mlmodelc`, whose files are not needed afterwards if it is the former. `keep` asks
-    /// for its compiled form to be cached.
-    fn load(&self, path: &Path, keep: bool) -> Result<Arc<dyn Loaded>>;
+    /// Loads an `.mlpackage` or an `.mlmodelc`. The files of a package are not needed afterwards. `keep` asks for its
+    /// compiled form to be cached.
+    fn load(&self, path: &Path, keep: bool) -> Result<Arc<dyn LoadedModel>>;
 }
 
-pub(crate) trait Loaded: Send + Sync {
-    /// A user of the program, whose state starts as zeros.
+pub(crate) trait LoadedModel: Send + Sync {
+    /// Starts a session, which has state of its own. That state starts as zeros.
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>>;
 
-    /// Where each operation is expected to run. Their shard is left empty.
+    /// Where each operation is expected to run. The caller fills in each placement's `shard`.
     fn placements(&self) -> Result<Vec<Placement>>;
 }
 
 pub(crate) trait Session: Send {
-    /// One submission.
-    fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array]) -> Result<Notes>;
+    /// Runs the program once.
+    fn predict(&mut self, inputs: &[&Array], outputs: &mut [&mut Array])
+    -> Result<PredictionStats>;
 }
 
-/// What an engine saw in a submission.
+/// What an engine observed during one prediction.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct PredictionStats {
     /// Outputs that were not written in place.
     pub(crate) copied: usize,
     /// The largest magnitude that any operation gave, if the engine can tell.

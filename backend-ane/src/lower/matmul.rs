@@ -3,29 +3,44 @@
 use half::f16;
 use isobit_core::{Call, Result};
 
-use super::operand::Form;
-use super::{Lowerer, Operand};
+use super::lowerer::Repr;
+use super::{LoweredValue, Lowerer};
 use crate::mil::{Arg, Var};
 
-pub(super) fn lower(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let (turn_a, turn_b): (bool, bool) = (call.attr("transpose_a")?, call.attr("transpose_b")?);
-    if let (Form::Constant(constant), &[rows, columns], 2, false) =
-        (&inputs[1].form, &inputs[1].shape[..], inputs[0].shape.len(), turn_a)
+pub(super) fn lower(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let transpose_a: bool = call.attr("transpose_a")?;
+    let transpose_b: bool = call.attr("transpose_b")?;
+    if let Repr::Constant(constant) = &inputs[1].repr
+        && let [rows, columns] = inputs[1].shape[..]
+        && inputs[0].shape.len() == 2
+        && !transpose_a
     {
-        let (x, mut weights) = (l.channels(&inputs[0])?, l.weights(constant)?);
-        if !turn_b {
+        let x = lowerer.channels_first(&inputs[0])?;
+        let mut weights = lowerer.weights(constant)?;
+        if !transpose_b {
             weights = (0..rows * columns).map(|i| weights[i % rows * columns + i / rows]).collect();
         }
-        return Ok(Operand::channels(l.convolve(&x, &weights)));
+        return Ok(LoweredValue::channels_first(lowerer.convolve(&x, &weights)));
     }
-    let (a, b) = (l.plain(&inputs[0])?, l.plain(&inputs[1])?);
-    Ok(Operand::plain(l.matmul(&a, &b, [turn_a, turn_b], call.outputs()[0].shape())))
+    let a = lowerer.row_major(&inputs[0])?;
+    let b = lowerer.row_major(&inputs[1])?;
+    Ok(LoweredValue::row_major(lowerer.matmul(
+        &a,
+        &b,
+        [transpose_a, transpose_b],
+        call.outputs()[0].shape(),
+    )))
 }
 
 impl Lowerer {
     /// `x` is `[1, inputs, 1, S]`, and the weights are `[outputs, inputs]`.
     pub(crate) fn convolve(&mut self, x: &Var, weights: &[f16]) -> Var {
-        let (inputs, outputs) = (x.shape[1], weights.len() / x.shape[1]);
+        let inputs = x.shape[1];
+        let outputs = weights.len() / x.shape[1];
         let weight = self.mil.constant(weights, &[outputs, inputs, 1, 1]);
         let args = [
             ("x", Arg::Var(x)),
@@ -43,14 +58,14 @@ impl Lowerer {
         &mut self,
         x: &Var,
         y: &Var,
-        [turn_x, turn_y]: [bool; 2],
+        [transpose_x, transpose_y]: [bool; 2],
         shape: &[usize],
     ) -> Var {
         let args = [
             ("x", Arg::Var(x)),
             ("y", Arg::Var(y)),
-            ("transpose_x", Arg::Bool(turn_x)),
-            ("transpose_y", Arg::Bool(turn_y)),
+            ("transpose_x", Arg::Bool(transpose_x)),
+            ("transpose_y", Arg::Bool(transpose_y)),
         ];
         self.mil.op("matmul", &args, shape)
     }

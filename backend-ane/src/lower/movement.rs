@@ -3,7 +3,7 @@
 use isobit_core::{Call, Result};
 use isobit_ops::shape::{self, SliceRange};
 
-use super::{Feed, Lowerer, Operand};
+use super::{HostInputKind, LoweredValue, Lowerer};
 use crate::mil::{Arg, Var};
 
 impl Lowerer {
@@ -17,12 +17,11 @@ impl Lowerer {
     ) -> Var {
         let at_axis =
             |others: &[usize], own| [&others[..axis], &[own], &others[axis + 1..]].concat();
-        let (rank, step) = (x.shape.len(), if len > 1 { step } else { 1 });
-        let (begin, end, stride) = (
-            at_axis(&vec![0; rank], start),
-            at_axis(&x.shape, start + (len - 1) * step + 1),
-            at_axis(&vec![1; rank], step),
-        );
+        let rank = x.shape.len();
+        let step = if len > 1 { step } else { 1 };
+        let begin = at_axis(&vec![0; rank], start);
+        let end = at_axis(&x.shape, start + (len - 1) * step + 1);
+        let stride = at_axis(&vec![1; rank], step);
         let none = Arg::Bools(&vec![false; rank]);
         let args = [
             ("x", Arg::Var(x)),
@@ -52,29 +51,47 @@ impl Lowerer {
 }
 
 /// A copy, or a cast: everything is fp16 already.
-pub(super) fn keep(_: &mut Lowerer, _: &Call, inputs: &[Operand]) -> Result<Operand> {
+pub(super) fn identity(_: &mut Lowerer, _: &Call, inputs: &[LoweredValue]) -> Result<LoweredValue> {
     Ok(inputs[0].clone())
 }
 
-pub(super) fn transpose(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let x = l.plain(&inputs[0])?;
-    Ok(Operand::plain(l.transpose(&x, &shape::permutation(call)?)))
+pub(super) fn transpose(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let x = lowerer.row_major(&inputs[0])?;
+    Ok(LoweredValue::row_major(lowerer.transpose(&x, &shape::permutation(call)?)))
 }
 
-pub(super) fn slice(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let (x, range) = (l.plain(&inputs[0])?, SliceRange::of(call)?);
-    Ok(Operand::plain(l.slice(&x, range.axis, range.start, range.len, range.step)))
+pub(super) fn slice(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let x = lowerer.row_major(&inputs[0])?;
+    let range = SliceRange::of(call)?;
+    Ok(LoweredValue::row_major(lowerer.slice(&x, range.axis, range.start, range.len, range.step)))
 }
 
-pub(super) fn concat(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let parts = inputs.iter().map(|input| l.plain(input)).collect::<Result<Vec<_>>>()?;
-    Ok(Operand::plain(l.concat(&parts, shape::axis_of(call)?)))
+pub(super) fn concat(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let parts = inputs.iter().map(|input| lowerer.row_major(input)).collect::<Result<Vec<_>>>()?;
+    Ok(LoweredValue::row_major(lowerer.concat(&parts, shape::axis_of(call)?)))
 }
 
-pub(super) fn gather(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let ((_, rows, width), count) = (shape::around(&inputs[0].shape, 0), call.inputs()[1].len());
-    let (table, ids) =
-        (l.shaped(&inputs[0], &[rows, width])?, l.feed(&inputs[1], Feed::Rows(rows), &[count])?);
+pub(super) fn gather(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let (_, rows, width) = shape::around(&inputs[0].shape, 0);
+    let count = call.inputs()[1].len();
+    let table = lowerer.shaped(&inputs[0], &[rows, width])?;
+    let ids = lowerer.host_input(&inputs[1], HostInputKind::Rows(rows), &[count])?;
     let args = [
         ("x", Arg::Var(&table)),
         ("indices", Arg::Var(&ids)),
@@ -82,29 +99,41 @@ pub(super) fn gather(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result
         ("batch_dims", Arg::Int(0)),
         ("validate_indices", Arg::Bool(false)),
     ];
-    let found = Operand::plain(l.mil.op("gather", &args, &[count, width]));
-    Ok(l.view(&found, call.outputs()[0].shape()))
+    let found = LoweredValue::row_major(lowerer.mil.op("gather", &args, &[count, width]));
+    Ok(lowerer.view(&found, call.outputs()[0].shape()))
 }
 
-pub(super) fn write_objection(call: &Call) -> Option<&'static str> {
+pub(super) fn why_write_unsupported(call: &Call) -> Option<&'static str> {
     (call.inputs()[1].shape()[shape::axis_of(call).ok()?] != 1)
         .then_some("it writes one position at a time")
 }
 
-/// By a one-hot mask, since a slice that moves would send the cache to the CPU.
-pub(super) fn write(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let (target, part, axis) = (l.plain(&inputs[0])?, l.plain(&inputs[1])?, shape::axis_of(call)?);
+/// Writes through a one-hot mask, since a slice at a run-time position would send the KV cache to the CPU.
+pub(super) fn write(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let target = lowerer.row_major(&inputs[0])?;
+    let part = lowerer.row_major(&inputs[1])?;
+    let axis = shape::axis_of(call)?;
     let along: Vec<usize> = target
         .shape
         .iter()
         .enumerate()
         .map(|(own, &size)| if own == axis { size } else { 1 })
         .collect();
-    let slot = l.feed(&inputs[2], Feed::OneHot, &along)?;
-    if l.is_finite {
-        let others = l.others(&slot);
-        let (kept, new) = (l.binary("mul", &target, &others)?, l.binary("mul", &part, &slot)?);
-        return l.binary("add", &kept, &new).map(Operand::plain);
+    let slot = lowerer.host_input(&inputs[2], HostInputKind::OneHot, &along)?;
+    if lowerer.assumes_finite {
+        let others = lowerer.complement(&slot);
+        let kept = lowerer.binary("mul", &target, &others)?;
+        let new = lowerer.binary("mul", &part, &slot)?;
+        return lowerer.binary("add", &kept, &new).map(LoweredValue::row_major);
     }
-    Ok(Operand::plain(l.select(&slot, Arg::Var(&part), Arg::Var(&target), &target.shape)))
+    Ok(LoweredValue::row_major(lowerer.select(
+        &slot,
+        Arg::Var(&part),
+        Arg::Var(&target),
+        &target.shape,
+    )))
 }

@@ -5,16 +5,20 @@
 
 use isobit_core::{Call, Result};
 
-use super::{Lowerer, Operand};
+use super::{LoweredValue, Lowerer};
 use crate::mil::{Arg, Var};
 
-/// The least normal number.
-const LEAST_SCALE: f32 = 1.0 / 16384.0;
-/// Its reciprocal is still normal, and the largest number is only 4 times more.
-const MOST_SCALE: f32 = 16384.0;
+/// The least normal number in fp16.
+const MIN_SCALE: f32 = 1.0 / 16384.0;
+/// The reciprocal of this scale is still normal, and the largest number in fp16 is only 4 times more.
+const MAX_SCALE: f32 = 16384.0;
 
-pub(super) fn softmax(l: &mut Lowerer, _: &Call, inputs: &[Operand]) -> Result<Operand> {
-    l.plain(&inputs[0]).map(|x| Operand::plain(l.softmax(&x)))
+pub(super) fn softmax(
+    lowerer: &mut Lowerer,
+    _: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    lowerer.row_major(&inputs[0]).map(|x| LoweredValue::row_major(lowerer.softmax(&x)))
 }
 
 impl Lowerer {
@@ -37,17 +41,17 @@ impl Lowerer {
 
     /// `sqrt(mean(x²) + eps)`.
     fn root_mean_square(&mut self, x: &Var, axis: usize, eps: f32) -> Result<Var> {
-        let sizes = self.unary("abs", x);
-        let largest = self.reduce("reduce_max", &sizes, axis);
-        let (least, most) =
-            (Arg::Number(eps.sqrt().clamp(LEAST_SCALE, MOST_SCALE)), Arg::Number(MOST_SCALE));
+        let magnitudes = self.unary("abs", x);
+        let largest = self.reduce("reduce_max", &magnitudes, axis);
+        let least = Arg::Number(eps.sqrt().clamp(MIN_SCALE, MAX_SCALE));
+        let most = Arg::Number(MAX_SCALE);
         let scale = self.mil.op(
             "clip",
             &[("x", Arg::Var(&largest)), ("alpha", least), ("beta", most)],
             &largest.shape,
         );
-        let small = self.binary("real_div", x, &scale)?;
-        let squares = self.binary("mul", &small, &small)?;
+        let scaled = self.binary("real_div", x, &scale)?;
+        let squares = self.binary("mul", &scaled, &scaled)?;
         let mean = self.reduce("reduce_mean", &squares, axis);
         // `eps` itself would be subnormal, but its root is not.
         let floor = self.mil.op(
@@ -63,20 +67,32 @@ impl Lowerer {
 }
 
 /// `rms_norm`, or with a bias `layer_norm`.
-pub(super) fn norm(l: &mut Lowerer, call: &Call, inputs: &[Operand]) -> Result<Operand> {
-    let has_channels = inputs[0].has_channels();
-    let vars =
-        inputs.iter().map(|input| if has_channels { l.channels(input) } else { l.plain(input) });
+pub(super) fn norm(
+    lowerer: &mut Lowerer,
+    call: &Call,
+    inputs: &[LoweredValue],
+) -> Result<LoweredValue> {
+    let is_channels_first = inputs[0].is_channels_first();
+    let vars = inputs.iter().map(|input| {
+        if is_channels_first { lowerer.channels_first(input) } else { lowerer.row_major(input) }
+    });
     let vars = vars.collect::<Result<Vec<_>>>()?;
-    let (mut x, axis, bias) =
-        (vars[0].clone(), if has_channels { 1 } else { vars[0].shape.len() - 1 }, vars.get(2));
+    let mut x = vars[0].clone();
+    let axis = if is_channels_first { 1 } else { vars[0].shape.len() - 1 };
+    let bias = vars.get(2);
     if bias.is_some() {
-        let mean = l.reduce("reduce_mean", &x, axis);
-        x = l.binary("sub", &x, &mean)?;
+        let mean = lowerer.reduce("reduce_mean", &x, axis);
+        x = lowerer.binary("sub", &x, &mean)?;
     }
-    let size = l.root_mean_square(&x, axis, call.attr("eps")?)?;
-    let unit = l.binary("real_div", &x, &size)?;
-    let weighted = l.binary("mul", &unit, &vars[1])?;
-    let result = bias.map_or(Ok(weighted.clone()), |bias| l.binary("add", &weighted, bias))?;
-    Ok(if has_channels { Operand::channels(result) } else { Operand::plain(result) })
+    let rms = lowerer.root_mean_square(&x, axis, call.attr("eps")?)?;
+    let normalised = lowerer.binary("real_div", &x, &rms)?;
+    let mut result = lowerer.binary("mul", &normalised, &vars[1])?;
+    if let Some(bias) = bias {
+        result = lowerer.binary("add", &result, bias)?;
+    }
+    Ok(if is_channels_first {
+        LoweredValue::channels_first(result)
+    } else {
+        LoweredValue::row_major(result)
+    })
 }

@@ -1,4 +1,4 @@
-//! Building an ML Program. Equal operations are made once, and those that nothing needs are left out.
+//! Building an ML Program in MIL, Core ML's IR, with common-subexpression and dead-code elimination.
 
 mod package;
 pub(crate) mod proto;
@@ -12,7 +12,7 @@ pub(crate) use package::files;
 pub(crate) use package::{Package, hash_package};
 use proto::{Elements, Named, Operation, ValueType};
 
-/// With state, which needs macOS 15.
+/// The first version of the format that has state. It needs macOS 15.
 const SPECIFICATION: i32 = 9;
 const OPSET: &str = "CoreML8";
 
@@ -48,13 +48,13 @@ pub(crate) enum Arg<'a> {
 
 #[derive(Default)]
 pub(crate) struct Builder {
-    /// Each with whether it is state.
+    /// Each input, with whether it is state.
     inputs: Vec<(Var, bool)>,
     outputs: Vec<Var>,
     operations: Vec<Operation>,
-    /// By an operation's encoding, before it was named.
-    made: HashMap<Vec<u8>, Var>,
-    /// What each reshape started from.
+    /// The result of each operation, by the operation's encoding before it was named.
+    results: HashMap<Vec<u8>, Var>,
+    /// The variable that each reshape started from, so that a chain of reshapes becomes one.
     reshaped: HashMap<String, Var>,
     weights: Weights,
 }
@@ -134,7 +134,7 @@ impl Builder {
         self.push(operation, None, Element::Half, &state.shape)
     }
 
-    /// Gives the state as it then is.
+    /// Writes `value` to the state, and returns the state's new value.
     pub(crate) fn write_state(&mut self, state: &Var, value: &Var) -> Var {
         let mut operation =
             self.operation("write_state", &[("input", Arg::Var(state)), ("data", Arg::Var(value))]);
@@ -164,7 +164,7 @@ impl Builder {
         shape: &[usize],
     ) -> Var {
         let operation = self.operation(kind, args);
-        self.once(operation, element, shape)
+        self.push_unique(operation, element, shape)
     }
 
     pub(crate) fn reshape(&mut self, x: &Var, shape: &[usize]) -> Var {
@@ -184,9 +184,9 @@ impl Builder {
 
     pub(crate) fn constant(&mut self, values: &[f16], shape: &[usize]) -> Var {
         /// Larger constants go in the weights' file.
-        const MOST_INLINE: usize = 9;
+        const MAX_INLINE_VALUES: usize = 9;
         let bytes: &[u8] = bytemuck::cast_slice(values);
-        let value = if values.len() > MOST_INLINE {
+        let value = if values.len() > MAX_INLINE_VALUES {
             proto::Value {
                 ty: value_type(Element::Half, shape),
                 immediate: None,
@@ -211,7 +211,7 @@ impl Builder {
             attributes: [("val".into(), value)].into(),
             ..Operation::default()
         };
-        self.once(operation, element, shape)
+        self.push_unique(operation, element, shape)
     }
 
     fn argument(&mut self, arg: Arg<'_>) -> Vec<Var> {
@@ -251,14 +251,15 @@ impl Builder {
         }
     }
 
-    fn once(&mut self, operation: Operation, element: Element, shape: &[usize]) -> Var {
+    /// Adds an operation, unless an equal one is already there.
+    fn push_unique(&mut self, operation: Operation, element: Element, shape: &[usize]) -> Var {
         let key = prost::Message::encode_to_vec(&operation);
         let var = self
-            .made
+            .results
             .get(&key)
             .cloned()
             .unwrap_or_else(|| self.push(operation, None, element, shape));
-        self.made.entry(key).or_insert(var).clone()
+        self.results.entry(key).or_insert(var).clone()
     }
 
     fn push(

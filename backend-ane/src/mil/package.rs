@@ -98,7 +98,8 @@ pub(crate) fn files(folder: &Path, within: &Path, found: &mut Vec<PathBuf>) -> i
 
 /// The hash of a package's program and weights.
 pub(crate) fn hash_package(package: &Path) -> Result<Hash> {
-    let (mut names, mut hasher) = (Vec::new(), Hasher::default());
+    let mut names = Vec::new();
+    let mut hasher = Hasher::default();
     files(package, Path::new("Data"), &mut names).map_err(|error| Error::file(package, error))?;
     // The Finder leaves hidden files in folders.
     for name in names
@@ -112,13 +113,13 @@ pub(crate) fn hash_package(package: &Path) -> Result<Hash> {
 
 /// Adds a file's length and bytes, a piece at a time.
 fn hash_file(path: &Path, hasher: &mut Hasher) -> Result<()> {
-    const PIECE: usize = 1 << 18;
+    const BUFFER_BYTES: usize = 1 << 18;
     let (mut file, len) =
         isobit_formats::open_regular(path, MAX_FILE_BYTES, "a file of a package")?;
     hasher.bytes(&len.to_le_bytes());
-    let mut piece = vec![0; PIECE];
-    for offset in (0..len).step_by(PIECE) {
-        let piece = &mut piece[..(len - offset).min(PIECE as u64) as usize];
+    let mut piece = vec![0; BUFFER_BYTES];
+    for offset in (0..len).step_by(BUFFER_BYTES) {
+        let piece = &mut piece[..(len - offset).min(BUFFER_BYTES as u64) as usize];
         file.read_exact(piece).map_err(|error| Error::file(path, error))?;
         hasher.bytes(piece);
     }
