@@ -15,7 +15,8 @@
 //! - An occurrence of a special token's text is **escaped** if it must be tokenised as ordinary text. Rendering gives
 //!   the byte offsets of such occurrences in [`Rendered::escaped`], and [`Tokenizer::encode_chat`] honours them.
 //! - A **placeholder** is a private-use character that temporarily replaces the first or last character of such an
-//!   occurrence. The tokenizer then cannot match the token, and the character can be found again in a template's output.
+//!   occurrence. The tokenizer then cannot match the token, and the character can be found again in a template's
+//!   output.
 
 mod chat;
 pub mod gguf;

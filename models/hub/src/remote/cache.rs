@@ -71,8 +71,8 @@ impl Repository {
         Ok(if is_commit_name(commit) { Some(commit.into()) } else { None })
     }
 
-    /// Records the commit that a revision stands for. A read-only cache may hold the whole commit, so a failure to write is
-    /// no error.
+    /// Records the commit that a revision stands for. A read-only cache may hold the whole commit, so a failure to
+    /// write is no error.
     pub(super) fn write_reference(&self, revision: &str, commit: &str) {
         let path = self.reference_path(revision);
         if create_parent(&path).is_ok() {

@@ -30,8 +30,8 @@ pub(super) fn is_intact(remote: &RemoteFile, path: &Path) -> io::Result<bool> {
         || hash_file(&SHA256, &git_header, path)? == remote.etag)
 }
 
-/// The name of a file's blob in the cache: its ETag, if that is a hash. Any other ETag may be the same for two files, and
-/// may be unfit for a file name.
+/// The name of a file's blob in the cache: its ETag, if that is a hash. Any other ETag may be the same for two files,
+/// and may be unfit for a file name.
 pub(super) fn blob_name(remote: &RemoteFile) -> String {
     if is_hash(&remote.etag) {
         return remote.etag.clone();

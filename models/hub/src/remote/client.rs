@@ -112,8 +112,8 @@ impl<'a> Client<'a> {
         Ok(FileStatus::Found(RemoteFile { name: file.into(), commit, etag: etag.into(), size }))
     }
 
-    /// Requests a file's bytes, from the offset `from` if that is given. Every request starts at the hub, since the URLs
-    /// of its storage expire.
+    /// Requests a file's bytes, from the offset `from` if that is given. Every request starts at the hub, since the
+    /// URLs of its storage expire.
     pub(super) fn get(&self, remote: &RemoteFile, from: Option<u64>) -> Result<Reply, Failure> {
         let url = self.file_url(&remote.commit, &remote.name)?;
         let reply = self.http.request(&Method::GET, &url, from, &remote.name)?;

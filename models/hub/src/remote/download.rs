@@ -1,7 +1,7 @@
 //! Downloading one file into the cache.
 //!
-//! The bytes go to `BLOB.incomplete`, under a lock that other processes share. An interrupted download resumes with a range
-//! request. The blob gets its name only once it matches the hub's size and hash.
+//! The bytes go to `BLOB.incomplete`, under a lock that other processes share. An interrupted download resumes with a
+//! range request. The blob gets its name only once it matches the hub's size and hash.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -114,8 +114,8 @@ impl<'a> Transfer<'a> {
         Ok(is_intact)
     }
 
-    /// An interrupted request that got further than any before it starts the back-off afresh, so a large file can cross a
-    /// connection that keeps dropping.
+    /// An interrupted request that got further than any before it starts the back-off afresh, so a large file can cross
+    /// a connection that keeps dropping.
     fn receive_with_retries(&mut self) -> Result<()> {
         let backoff = self.client.backoff;
         let mut furthest = self.received;

@@ -1,7 +1,7 @@
 //! The environment variables of `huggingface_hub`.
 //!
-//! Each is read only when it is needed, so a wrong value cannot stop a model that is in the cache. An empty variable counts
-//! as unset.
+//! Each is read only when it is needed, so a wrong value cannot stop a model that is in the cache. An empty variable
+//! counts as unset.
 
 use std::ffi::OsString;
 use std::fs::File;

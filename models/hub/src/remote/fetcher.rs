@@ -68,8 +68,8 @@ impl<'a> Fetcher<'a> {
         Ok(Presence::Cached)
     }
 
-    /// A cached reference may name a commit that the hub no longer has: its history may have been squashed, and a mirror may
-    /// keep only the newest.
+    /// A cached reference may name a commit that the hub no longer has: its history may have been squashed, and a
+    /// mirror may keep only the newest.
     fn suggest_newer_commit(&self, error: Error) -> Error {
         match &self.snapshot.reference {
             Some(path) if error.kind() == ErrorKind::Invalid => error.with_remedy(format_args!(

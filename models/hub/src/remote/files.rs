@@ -1,8 +1,8 @@
 //! Which of a repository's files a model needs.
 //!
-//! That depends on the files themselves: shards are needed only if there is no single file of weights, and the index names
-//! them. So [`walk`] visits the files in order, and each answer decides what is visited next. The same walk serves to
-//! download a model, and to take an [`Inventory`] of the cache.
+//! That depends on the files themselves: shards are needed only if there is no single file of weights, and the index
+//! names them. So [`walk`] visits the files in order, and each answer decides what is visited next. The same walk
+//! serves to download a model, and to take an [`Inventory`] of the cache.
 
 use isobit_core::{Error, Result};
 use isobit_formats::folder::{self, Folder, ShardIndex};
@@ -40,8 +40,8 @@ pub(super) fn walk(
 }
 
 fn walk_tokenizer(folder: &Folder, visit: &mut Visit<'_>) -> Result<()> {
-    // The tool template is presumed absent if the rest is whole. It comes first, so that no interrupted download leaves a
-    // model that loads without it.
+    // The tool template is presumed absent if the rest is whole. It comes first, so that no interrupted download leaves
+    // a model that loads without it.
     visit(folder::TOOL_TEMPLATE)?;
     visit(folder::CHAT_TEMPLATE)?;
     if visit(folder::TOKENIZER_CONFIG)? != Presence::Unknown && reads_legacy_token_files(folder) {

@@ -1,7 +1,7 @@
 //! HTTP requests to the hub.
 //!
-//! Redirects are followed here and not by `ureq`, because each hop has its own proxy, and only a hop to the hub's own origin
-//! may carry the token.
+//! Redirects are followed here and not by `ureq`, because each hop has its own proxy, and only a hop to the hub's own
+//! origin may carry the token.
 
 use std::fmt::Display;
 use std::io::Read;
@@ -58,8 +58,8 @@ impl Reply {
         self.response.into_body().into_reader()
     }
 
-    /// Whether this redirect carries the file's metadata. The hub sends a large file's commit and hash as it redirects to
-    /// storage, which knows neither, so a `HEAD` request stops here.
+    /// Whether this redirect carries the file's metadata. The hub sends a large file's commit and hash as it redirects
+    /// to storage, which knows neither, so a `HEAD` request stops here.
     fn describes_file(&self, target: &Url) -> bool {
         let has = |name| self.header(name).is_some();
         let changes_origin = target.origin != self.origin;
@@ -111,8 +111,8 @@ impl<'a> Http<'a> {
         }
     }
 
-    /// Requests `url` once, and follows any redirects. `from` asks for the bytes from that offset on, and `what` names the
-    /// resource in errors.
+    /// Requests `url` once, and follows any redirects. `from` asks for the bytes from that offset on, and `what` names
+    /// the resource in errors.
     pub(super) fn request(
         &self,
         method: &Method,
@@ -202,8 +202,8 @@ fn is_tls(error: &ureq::Error) -> bool {
 
 /// The error `problem (cause)`.
 ///
-/// Some of `ureq`'s errors quote URLs and headers, which may hold secrets. Only the kinds that do not are shown, or kept as
-/// the source.
+/// Some of `ureq`'s errors quote URLs and headers, which may hold secrets. Only the kinds that do not are shown, or
+/// kept as the source.
 pub(super) fn network_error(problem: &str, error: ureq::Error) -> Error {
     let because = |cause: &dyn Display| io_error(format!("{problem} ({cause})"));
     match error {

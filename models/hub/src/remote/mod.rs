@@ -1,7 +1,8 @@
-//! Models from the Hugging Face hub, kept in the cache that `huggingface_hub` uses. `docs/hub.md` describes the behaviour.
+//! Models from the Hugging Face hub, kept in the cache that `huggingface_hub` uses. `docs/hub.md` describes the
+//! behaviour.
 //!
-//! A revision is resolved to a commit once, and every file comes from that commit. The cache records both the files that
-//! the commit has and those that it lacks, so a model whose files are all accounted for loads without a request.
+//! A revision is resolved to a commit once, and every file comes from that commit. The cache records both the files
+//! that the commit has and those that it lacks, so a model whose files are all accounted for loads without a request.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -125,8 +126,8 @@ impl Hub {
         })
     }
 
-    /// Whether the hub turns out to have one of `files`. The model is usable without them, so a hub that does not answer
-    /// must not hold it up: nothing is retried, and any failure counts as no.
+    /// Whether the hub turns out to have one of `files`. The model is usable without them, so a hub that does not
+    /// answer must not hold it up: nothing is retried, and any failure counts as no.
     fn has_any(&self, id: &str, snapshot: &Snapshot<'_>, files: &[String]) -> bool {
         let Ok(client) = Client::new(&self.environment, id, Backoff::NONE) else { return false };
         Fetcher::new(&client, snapshot, None).has_any(files).unwrap_or(false)

@@ -1,7 +1,7 @@
 //! Finding which forms a template expects, and which parts of a chat it would silently drop.
 //!
-//! Templates declare nothing, so the checks are trial runs. Most put a **sentinel**, a numbered nonsense word, into each
-//! piece of text in question, and look for it in the output.
+//! Templates declare nothing, so the checks are trial runs. Most put a **sentinel**, a numbered nonsense word, into
+//! each piece of text in question, and look for it in the output.
 
 use std::collections::BTreeSet;
 
@@ -106,8 +106,8 @@ impl Renderer<'_> {
         self.trial(&messages, ending)
     }
 
-    /// Whether the template prints a call's `arguments` as they are if they are a string of JSON, as in OpenAI's API. Most
-    /// templates expect an object, and would quote such a string again or drop it.
+    /// Whether the template prints a call's `arguments` as they are if they are a string of JSON, as in OpenAI's API.
+    /// Most templates expect an object, and would quote such a string again or drop it.
     pub(super) fn accepts_arguments_as_given(&self, ending: Ending) -> bool {
         let marked_arguments = format!(r#"{{"{SENTINEL_PREFIX}": 1}}"#);
         let mut messages = self.messages.clone();
@@ -137,8 +137,8 @@ impl Renderer<'_> {
         Ok(())
     }
 
-    /// Refuses tool calls that the template drops. Some templates print no call, some only a turn's first, and some only
-    /// those of a turn with no text.
+    /// Refuses tool calls that the template drops. Some templates print no call, some only a turn's first, and some
+    /// only those of a turn with no text.
     pub(super) fn refuse_unprinted_calls(&self, ending: Ending) -> Result<()> {
         let has_calls = |message: &Json| message.get("tool_calls").is_some();
         let Some(first_caller) = self.messages.iter().position(has_calls) else { return Ok(()) };
@@ -228,7 +228,8 @@ impl Renderer<'_> {
         Ok(())
     }
 
-    /// Runs the template on the start of the chat, where it may print the message at `index` that it drops from the whole.
+    /// Runs the template on the start of the chat, where it may print the message at `index` that it drops from the
+    /// whole.
     fn trial_of_prefix(&self, messages: &[Json], index: usize, ending: Ending) -> Option<String> {
         if self.is_reply(index) {
             return self.trial(&messages[..=index], Ending::Closed).ok();

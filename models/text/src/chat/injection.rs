@@ -6,7 +6,8 @@
 //! special token that covers it is escaped.
 //!
 //! Hiding characters may change what a template does, as when it splits a reply at `</think>`. So there are three
-//! attempts, which hide less and less. The first whose output, with the placeholders undone, is that of the plain run wins:
+//! attempts, which hide less and less. The first whose output, with the placeholders undone, is that of the plain run
+//! wins:
 //!
 //! 1. Every delimiter, such as `<`, is hidden. No special token can then come from the input, not even one that the
 //!    template joins from several strings.
@@ -96,8 +97,8 @@ impl Escaper<'_> {
         })
     }
 
-    /// If hiding a special token in the assistant's messages changes the output, the template parses that token and prints
-    /// it again. Such a token is the template's own markup, and is left visible in those messages.
+    /// If hiding a special token in the assistant's messages changes the output, the template parses that token and
+    /// prints it again. Such a token is the template's own markup, and is left visible in those messages.
     fn hiding_only_special_tokens(&self, plain: &Rendered) -> Result<Rendered> {
         let mut markup = BTreeSet::new();
         for input in self.inputs.iter().filter(|input| input.origin == Origin::Assistant) {

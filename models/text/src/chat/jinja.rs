@@ -20,16 +20,16 @@ use crate::tokenizer::Placeholders;
 pub(super) const TEMPLATE_NAME: &str = "template";
 /// The variable that holds the [`RenderContext`].
 pub(super) const CONTEXT_VARIABLE: &str = "__isobit_setting";
-/// The work that one run may do. An instruction costs one unit, and so does building 64 bytes, so this bounds both time and
-/// memory.
+/// The work that one run may do. An instruction costs one unit, and so does building 64 bytes, so this bounds both time
+/// and memory.
 pub(super) const FUEL: u64 = 10_000_000;
 /// How deep a value may be nested. `minijinja` frees and prints values by recursion.
 pub(super) const MAX_DEPTH: usize = 128;
 /// How many items a stored value may hold, at all depths together.
 const MAX_ITEMS: u64 = 1 << 20;
 
-/// What our filters and functions need to know of a run. The environment is shared between runs, so this travels among the
-/// template's variables.
+/// What our filters and functions need to know of a run. The environment is shared between runs, so this travels among
+/// the template's variables.
 #[derive(Debug)]
 pub(super) struct RenderContext {
     pub(super) now: NaiveDateTime,
@@ -121,8 +121,8 @@ fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
     Ok(text)
 }
 
-/// Passes on a value that `set` is about to store, unless it is too deep or too large, or holds the namespace that it is
-/// to be stored in, which would make a cycle.
+/// Passes on a value that `set` is about to store, unless it is too deep or too large, or holds the namespace that it
+/// is to be stored in, which would make a cycle.
 fn check_stored_value(
     state: &State,
     value: Value,

@@ -72,8 +72,8 @@ impl SourceEditor<'_> {
                 self.replace(keyword, "endfilter %}{% endwith");
             }
             [(Token::Ident("set"), keyword), (Token::Ident(name), _), rest @ ..] => {
-                // A `minijinja` macro does not capture an outer variable that it sets before it reads it. The empty `if`
-                // reads it first.
+                // A `minijinja` macro does not capture an outer variable that it sets before it reads it. The empty
+                // `if` reads it first.
                 self.replace(keyword, &format!("if {name} %}}{{% endif %}}{{% set"));
                 // A value can only grow deep by being stored again and again, so this is where it is checked.
                 match rest {

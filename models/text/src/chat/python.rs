@@ -71,8 +71,8 @@ fn parse_number(text: &str) -> Value {
     }
 }
 
-/// A float as `json.dumps` prints it. Python chooses the same digits as Rust's `Debug`, and an exponent in the same cases,
-/// but gives the exponent a sign and at least two digits.
+/// A float as `json.dumps` prints it. Python chooses the same digits as Rust's `Debug`, and an exponent in the same
+/// cases, but gives the exponent a sign and at least two digits.
 pub(super) fn float_repr(float: f64) -> String {
     let text = format!("{float:?}");
     if let Some((digits, exponent)) = text.split_once('e')

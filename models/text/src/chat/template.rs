@@ -91,7 +91,8 @@ impl Template {
         Some(Self::new(source.as_str()?.into()))
     }
 
-    /// Whether the source has `word` as a whole word. A template cannot read a variable or a field that it does not name.
+    /// Whether the source has `word` as a whole word. A template cannot read a variable or a field that it does not
+    /// name.
     pub(super) fn mentions(&self, word: &str) -> bool {
         let is_word_char = |c: char| c.is_alphanumeric() || c == '_';
         self.source.match_indices(word).any(|(start, _)| {

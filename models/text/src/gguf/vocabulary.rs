@@ -110,7 +110,8 @@ impl<'a> Vocabulary<'a> {
                 config[name] = token.text.into();
             }
         }
-        // Naming a token here makes it special, which an ordinary token such as `!` must not become by being the padding.
+        // Naming a token here makes it special, which an ordinary token such as `!` must not become by being the
+        // padding.
         for (role, name) in [("unknown", "unk_token"), ("padding", "pad_token")] {
             if let Some(token) = self.token_for(role)?
                 && self.is_special(token.id)

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 /// The character that SentencePiece writes for a space.
 pub(crate) const METASPACE: &str = "▁";
 
-/// GPT-2's pre-tokenizer and decoder: its regex splits the text into words, and each byte becomes a printable character.
+/// GPT-2's pre-tokenizer and decoder: its regex splits the text into words, and each byte becomes a printable
+/// character.
 pub(crate) fn gpt2_byte_level() -> Value {
     byte_level(true)
 }

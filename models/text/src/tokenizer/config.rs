@@ -1,5 +1,5 @@
-//! What `tokenizer_config.json` changes in a vocabulary, as `transformers` reads it: the pre-tokenizer, the added tokens
-//! and the affixes. Older folders keep part of this in `special_tokens_map.json` and `added_tokens.json`.
+//! What `tokenizer_config.json` changes in a vocabulary, as `transformers` reads it: the pre-tokenizer, the added
+//! tokens and the affixes. Older folders keep part of this in `special_tokens_map.json` and `added_tokens.json`.
 
 use std::collections::BTreeMap;
 

@@ -76,8 +76,8 @@ pub(super) fn build(json: Value) -> Result<tokenizers::Tokenizer> {
 
 /// Refuses a merge whose result is longer than every token.
 ///
-/// The BPE builder of `tokenizers` 0.23 joins each merge in a buffer of the longest token's size, and panics if the merge
-/// does not fit. Catching that panic is not enough, since its message would still be printed.
+/// The BPE builder of `tokenizers` 0.23 joins each merge in a buffer of the longest token's size, and panics if the
+/// merge does not fit. Catching that panic is not enough, since its message would still be printed.
 fn check_merge_lengths(model: &Value) -> Result<()> {
     let Some(merges) = model["merges"].as_array() else { return Ok(()) };
     let tokens = model["vocab"].as_object().into_iter().flat_map(|vocab| vocab.keys());

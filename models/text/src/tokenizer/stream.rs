@@ -1,7 +1,7 @@
 //! Incremental decoding of tokens as they are generated.
 //!
-//! A token cannot be decoded alone: it may be part of a character, and some decoders drop a space at the start of a text.
-//! So the stream decodes a short window of tokens with and without the newest, and gives the difference.
+//! A token cannot be decoded alone: it may be part of a character, and some decoders drop a space at the start of a
+//! text. So the stream decodes a short window of tokens with and without the newest, and gives the difference.
 
 use isobit_core::Result;
 
