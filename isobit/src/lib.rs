@@ -71,7 +71,7 @@ pub mod models {
         LineResponses, Model, ModelOptions, PhaseEnergy, RawJson, Request, Response,
         ResponseOptions, ResponseStream, Stop, Timings, Token,
     };
-    pub use isobit_receipts::{Cause, Receipt, Verdict};
+    pub use isobit_receipts::{Cause, Receipt, Verdict, Verification, VerifyOptions};
     pub use isobit_text::{Chat, Message, Prompt};
 }
 
@@ -89,12 +89,13 @@ pub mod formats {
     }
 }
 
-/// Training: an [`Optimizer`](train::Optimizer) for any graph, and a trainer for language models.
+/// Training: an [`Optimizer`](train::Optimizer) for any graph, and a trainer and whole runs for language models.
 pub mod train {
     pub use isobit_ops::optim::{Clip, Init, Optimizer, Update};
     #[cfg(feature = "models")]
     pub use isobit_train::{
-        Checkpoint, Dataset, Forward, GroupStatistics, Sequence, StepReport, TrainOptions, Trainer,
+        Checkpoint, Dataset, Forward, GroupStatistics, Run, RunMessage, RunOptions, RunSummary,
+        Sequence, StepReport, TrainOptions, Trainer,
     };
 }
 

@@ -1,10 +1,10 @@
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
-use std::time::Instant;
+//! The `verify` command.
 
-use isobit::models::{Model, Receipt, Verdict};
-use isobit::{CompileOptions, Error, Result};
-use serde_json::json;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use isobit::models::{Receipt, VerifyOptions};
+use isobit::{CompileOptions, Result};
 
 use crate::device_options::DeviceArgs;
 use crate::options::loading;
@@ -36,71 +36,31 @@ pub(crate) struct Verify {
 
 impl Verify {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let receipt = Receipt::read(&self.receipt)?;
-        let (verdict, seconds) = receipt
-            .unverifiable()
-            .map_or_else(|| self.recompute(&receipt), |verdict| Ok((verdict, 0.0)))?;
-        let (holds, cause) = match &verdict {
-            Verdict::Differs { cause, .. } => (false, Some(cause.to_string())),
-            other => (matches!(other, Verdict::Holds { .. }), None),
-        };
+        let verification =
+            Receipt::verify_file_with(&self.receipt, || self.device.open(), &self.options())?;
         if self.json {
-            output::print_line(json!({
-                "holds": holds,
-                "verifiable": receipt.unverifiable().is_none(),
-                "finished": matches!(verdict, Verdict::Holds { finished: true, .. }),
-                "cause": cause,
-                "step": verdict.step(),
-                "message": verdict.to_string(),
-                "seconds": seconds,
-            }))?;
+            output::print_line(verification.to_json())?;
         } else {
-            output::print_line(verdict)?;
+            output::print_line(&verification.verdict)?;
         }
-        Ok(if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if verification.verdict.holds() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    /// A relative path that is not there from here, but is from the receipt's folder.
-    fn beside(&self, path: &str) -> Option<PathBuf> {
-        Some(self.receipt.parent()?.join(path))
-            .filter(|moved| !Path::new(path).exists() && moved.exists())
-    }
-
-    /// The receipt's own hub id means the commit that it recorded, unless a folder has that path.
-    fn find_model(&self, receipt: &Receipt) -> PathBuf {
-        let recorded = Path::new(receipt.model_name());
-        let given = self.model.clone().or_else(|| self.beside(receipt.model_name()));
-        match given {
-            Some(given) if given != recorded => given,
-            _ if recorded.exists() => recorded.into(),
-            _ => receipt.model().into(),
+    fn options(&self) -> VerifyOptions {
+        let mut options = VerifyOptions::new()
+            .model_options(loading(CompileOptions::new()))
+            .on_recompute(|device, model| {
+                output::note(format_args!("{device}: recomputing with {}", model.display()));
+            });
+        if let Some(model) = &self.model {
+            options = options.model(model);
         }
-    }
-
-    fn recompute(&self, receipt: &Receipt) -> Result<(Verdict, f64)> {
-        if self.data.is_some() && receipt.data().is_none() {
-            return Err(Error::io(&self.receipt, "is of a generation, so --data does not apply"));
+        if let Some(data) = &self.data {
+            options = options.data(data);
         }
-        let name = &self.find_model(receipt);
-        let (data, device) = (
-            self.data.clone().or(receipt.data().and_then(|data| self.beside(data))),
-            self.device.open()?,
-        );
-        let options = loading(CompileOptions::new()).for_receipts(true);
-        let options = match self.context {
-            Some(context) => options.context(context),
-            None => options.context_up_to(receipt.context()),
-        };
-        let hint = |error: Error| match self.model {
-            None => Error::new(
-                error.kind(),
-                format!("{error}; --model says where the receipt's model is"),
-            ),
-            Some(_) => error,
-        };
-        let (model, start) =
-            (Model::load_with(name, &device, &options).map_err(hint)?, Instant::now());
-        output::note(format_args!("{device}: recomputing with {}", name.display()));
-        Ok((receipt.verify(&model, data.as_deref())?, start.elapsed().as_secs_f64()))
+        if let Some(context) = self.context {
+            options = options.context(context);
+        }
+        options
     }
 }

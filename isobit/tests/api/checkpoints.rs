@@ -12,10 +12,10 @@ use crate::training::batch;
 use crate::{assert_error, cpu};
 
 fn advance(trainer: &mut Trainer, to: u32) -> Result<()> {
-    let steps = trainer.losses().len() as u32..to;
-    steps
-        .into_iter()
-        .try_for_each(|step| trainer.step(&batch(trainer.model(), step, &[9, 4])).map(drop))
+    for step in trainer.losses().len() as u32..to {
+        trainer.step(&batch(trainer.model(), step, &[9, 4]))?;
+    }
+    Ok(())
 }
 
 fn saved(path: &Path) -> Result<Trainer> {
@@ -23,7 +23,8 @@ fn saved(path: &Path) -> Result<Trainer> {
     let options = TrainOptions::new().batch(2).tokens(8).optimizer(optimizer);
     let mut trainer = Trainer::new(&Folder::new().load(json!({}))?, &options)?;
     advance(&mut trainer, 4)?;
-    trainer.save_checkpoint(path, &[("place", "page 4")]).map(|_| trainer)
+    trainer.save_checkpoint(path, &[("place", "page 4")])?;
+    Ok(trainer)
 }
 
 fn resume(path: &Path, device: &Device) -> Result<Trainer> {
@@ -34,8 +35,9 @@ fn resume(path: &Path, device: &Device) -> Result<Trainer> {
 #[test]
 fn a_run_on_a_config_that_the_first_release_misread_resumes_only_if_it_is_a_later_one() -> Result<()>
 {
-    let rope = serde_json::json!({ "rope_scaling": { "type": "default" }, "rope_parameters": { "rope_theta": 50 } });
-    let folder = crate::folders::Folder::new();
+    let rope =
+        json!({ "rope_scaling": { "type": "default" }, "rope_parameters": { "rope_theta": 50 } });
+    let folder = Folder::new();
     let path = folder.root.path().join("c");
     let options = TrainOptions::new().tokens(4);
     Trainer::new(&folder.load(rope)?, &options)?.save_checkpoint(&path, &[])?;
@@ -64,15 +66,16 @@ fn a_run_on_a_config_that_the_first_release_misread_resumes_only_if_it_is_a_late
 fn a_run_resumes_on_another_backend_without_its_model_folder() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run");
-    let (mut whole, mut resumed) = (saved(&path)?, resume(&path, &Device::open("reference")?)?);
-    advance(&mut whole, 12).and_then(|()| advance(&mut resumed, 12))?;
+    let mut whole = saved(&path)?;
+    let mut resumed = resume(&path, &Device::open("reference")?)?;
+    advance(&mut whole, 12)?;
+    advance(&mut resumed, 12)?;
     assert_eq!((whole.hash()?, whole.losses()), (resumed.hash()?, resumed.losses()));
 
     let checkpoint = Checkpoint::open(&path)?;
     assert_eq!(checkpoint.note("place"), Some("page 4"));
-    let (options, with) = (checkpoint.options(), |options| {
-        Trainer::resume(&checkpoint, &cpu(), &ModelOptions::new(), &options)
-    });
+    let options = checkpoint.options();
+    let with = |options| Trainer::resume(&checkpoint, &cpu(), &ModelOptions::new(), &options);
     assert_error(
         with(options.clone().batch(3)),
         "the run has `batch` 2, so it cannot resume with 3",
@@ -87,12 +90,15 @@ fn a_run_resumes_on_another_backend_without_its_model_folder() -> Result<()> {
 
 #[test]
 fn a_damaged_checkpoint_is_refused_or_the_damage_does_not_matter() -> Result<()> {
-    let (folder, mut random) = (tempfile::tempdir().unwrap(), Random::new(3, 0));
+    let folder = tempfile::tempdir().unwrap();
+    let mut random = Random::new(3, 0);
     let path = folder.path().join("run");
-    let (hash, whole) = (saved(&path)?.hash()?, std::fs::read(&path).unwrap());
+    let hash = saved(&path)?.hash()?;
+    let whole = std::fs::read(&path).unwrap();
     let mut refused = 0;
     for round in 0..200 {
-        let (mut bytes, place) = (whole.clone(), random.below(whole.len()));
+        let mut bytes = whole.clone();
+        let place = random.below(whole.len());
         if round % 10 == 0 {
             bytes.truncate(place)
         } else {
@@ -109,12 +115,13 @@ fn a_damaged_checkpoint_is_refused_or_the_damage_does_not_matter() -> Result<()>
 }
 
 #[test]
-fn a_model_file_is_not_taken_for_a_checkpoint_and_abandoned_drafts_are_removed() -> Result<()> {
+fn a_model_file_is_not_taken_for_a_checkpoint_and_abandoned_staged_files_are_removed() -> Result<()>
+{
     let folder = tempfile::tempdir().unwrap();
-    let draft = folder.path().join(".run.abc123.partial");
-    std::fs::write(&draft, "half").unwrap();
+    let staged = folder.path().join(".run.abc123.partial");
+    std::fs::write(&staged, "half").unwrap();
     saved(&folder.path().join("run"))?.model().save(folder.path())?;
-    assert!(!draft.exists());
+    assert!(!staged.exists());
     assert_error(
         Checkpoint::open(folder.path().join("model.safetensors")),
         "is not an isobit checkpoint",

@@ -20,6 +20,7 @@ mod real_model;
 mod receipts;
 mod records;
 mod requests;
+mod runs;
 mod saving;
 mod tokenizers;
 mod training;

@@ -10,7 +10,9 @@ use crate::{assert_error, cpu, mutations, uniform};
 fn receipt(model: &Model, text: &str, options: GenerateOptions, steps: usize) -> Result<Receipt> {
     let mut conversation = model.conversation();
     let mut generation = conversation.complete(&model.encode(text)?, &options.hash(true))?;
-    generation.by_ref().take(steps).try_for_each(|token| token.map(drop))?;
+    for token in generation.by_ref().take(steps) {
+        token?;
+    }
     Receipt::of_generation(generation.completion(), Some(text))
 }
 
@@ -26,7 +28,9 @@ fn blame(verdict: Verdict) -> Option<(Cause, Option<usize>)> {
 fn a_receipt_holds_however_its_generation_ended() -> Result<()> {
     let tiny =
         |context| Model::load_with("random:tiny", &cpu(), &ModelOptions::new().context(context));
-    let (small, large, long) = (tiny(330)?, tiny(400)?, "long ".repeat(45));
+    let small = tiny(330)?;
+    let large = tiny(400)?;
+    let long = "long ".repeat(45);
     for (text, options, taken, steps) in [
         ("a", sampled().max_tokens(0), 9, 0..=0),
         ("a", sampled().max_tokens(1), 9, 1..=1),
@@ -54,10 +58,10 @@ fn every_change_is_caught_and_blamed() -> Result<()> {
     let whole: Value =
         serde_json::from_str(&receipt(&model, "hello", sampled().max_tokens(6), 9)?.to_json())
             .unwrap();
-    let (tokens, steps) =
-        (whole["generation"]["tokens"].as_array().unwrap(), &whole["generation"]["steps"]);
-    let (other, longer) =
-        (json!(tokens[3].as_u64().unwrap() ^ 1), [&tokens[..], &tokens[..1]].concat());
+    let tokens = whole["generation"]["tokens"].as_array().unwrap();
+    let steps = &whole["generation"]["steps"];
+    let other = json!(tokens[3].as_u64().unwrap() ^ 1);
+    let longer = [&tokens[..], &tokens[..1]].concat();
     for (field, value, expected) in [
         ("tokens/3", other, (Output, Some(4))),
         ("tokens/3", json!(4_000_000_000u32), (Output, Some(4))),

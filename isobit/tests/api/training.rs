@@ -24,7 +24,9 @@ fn train(
     lengths: &[usize],
 ) -> Result<(Hash, Vec<u32>)> {
     let mut trainer = Trainer::new(model, options)?;
-    (0..steps).try_for_each(|step| trainer.step(&batch(model, step, lengths)).map(drop))?;
+    for step in 0..steps {
+        trainer.step(&batch(model, step, lengths))?;
+    }
     Ok((trainer.hash()?, bits(trainer.losses())))
 }
 
@@ -72,12 +74,11 @@ fn every_isa_and_thread_count_trains_alike_with_equal_statistics() -> Result<()>
 
 /// The gradients of one sequence alone, through the public forward graph.
 fn gradients_alone(model: &Model, sequence: &Sequence, count: usize) -> Result<Vec<Tensor>> {
-    let (mut g, len) = (Graph::new(), sequence.mask().len());
+    let mut g = Graph::new();
+    let len = sequence.mask().len();
     let ids: Vec<i32> = sequence.tokens().iter().map(|&token| token as i32).collect();
-    let (tokens, targets) = (
-        g.constant(Tensor::new([1, len], &ids[..len])?),
-        g.constant(Tensor::new([1, len], &ids[1..])?),
-    );
+    let tokens = g.constant(Tensor::new([1, len], &ids[..len])?);
+    let targets = g.constant(Tensor::new([1, len], &ids[1..])?);
     let logits = model.forward(&mut g, tokens)?;
     let logprobs = g.log_prob(logits, targets)?;
     let shares: Vec<f32> =
@@ -89,13 +90,15 @@ fn gradients_alone(model: &Model, sequence: &Sequence, count: usize) -> Result<V
         g.output(name, gradient)?;
     }
     let mut instance = model.device().compile(&g)?.bind(model.weights().unwrap())?;
-    instance.step().and_then(|()| instance.outputs())
+    instance.step()?;
+    instance.outputs()
 }
 
 #[test]
 fn a_steps_gradient_is_each_sequences_own_added_in_order() -> Result<()> {
     for model in models()? {
-        let (model, sequences) = (model.trainable()?, batch(&model, 0, &[140, 9, 77]));
+        let model = model.trainable()?;
+        let sequences = batch(&model, 0, &[140, 9, 77]);
         let count = sequences.iter().flat_map(Sequence::mask).filter(|&&scored| scored).count();
         let alone = sequences
             .iter()
@@ -123,17 +126,21 @@ fn a_steps_gradient_is_each_sequences_own_added_in_order() -> Result<()> {
 
 #[test]
 fn conversations_follow_the_weights_and_a_saved_folder_has_them() -> Result<()> {
-    let (model, folder) = (Model::load("random:tiny", &cpu())?, tempfile::tempdir().unwrap());
+    let model = Model::load("random:tiny", &cpu())?;
+    let folder = tempfile::tempdir().unwrap();
     let mut trainer = Trainer::new(
         &model,
         &TrainOptions::new().batch(1).tokens(20).optimizer(Optimizer::adamw(0.01)),
     )?;
-    let (tokens, options) = (prompt(30), GenerateOptions::new().max_tokens(4).hash(true));
+    let tokens = prompt(30);
+    let options = GenerateOptions::new().max_tokens(4).hash(true);
     let reply = |conversation: &mut isobit::models::Conversation| {
         let mut reply = conversation.complete(&tokens, &options)?;
-        reply.text().map(|_| reply.hash())
+        reply.text()?;
+        Ok::<_, isobit::Error>(reply.hash())
     };
-    let (mut cached, before) = (trainer.model().conversation(), reply(&mut model.conversation())?);
+    let mut cached = trainer.model().conversation();
+    let before = reply(&mut model.conversation())?;
     assert_eq!(reply(&mut cached)?, before);
 
     trainer.step(&batch(&model, 0, &[21]))?;
@@ -176,7 +183,8 @@ fn a_bad_batch_or_a_diverged_step_changes_nothing() -> Result<()> {
     let model = Model::load("random:tiny", &cpu())?;
     let options =
         TrainOptions::new().batch(2).tokens(4).optimizer(Optimizer::adamw(0.1).clip(Clip::Auto));
-    let (mut trainer, good) = (Trainer::new(&model, &options)?, Sequence::new([1, 2, 3]));
+    let mut trainer = Trainer::new(&model, &options)?;
+    let good = Sequence::new([1, 2, 3]);
     trainer.step(std::slice::from_ref(&good))?;
     let before = trainer.hash()?;
     for (bad, words) in [
@@ -210,7 +218,8 @@ fn a_bad_batch_or_a_diverged_step_changes_nothing() -> Result<()> {
 fn a_loss_may_sum_along_a_sequence_and_be_undefined_on_its_padding() -> Result<()> {
     let model = Model::load("random:tiny", &cpu())?;
     let options = TrainOptions::new().loss(|g, forward| {
-        let (total, lengths) = (g.sum(forward.logprobs, 1)?, forward.values(g, "length")?);
+        let total = g.sum(forward.logprobs, 1)?;
+        let lengths = forward.values(g, "length")?;
         let total = g.reshape(total, &[g.ty(total)?.len(), 1])?;
         let shares = g.div(forward.logprobs, lengths)?;
         g.add(shares, total)
@@ -219,7 +228,8 @@ fn a_loss_may_sum_along_a_sequence_and_be_undefined_on_its_padding() -> Result<(
         let mut trainer = Trainer::new(&model, &options)?;
         let sequence =
             Sequence::new([1, 2, 3, 4]).masked([false, true, true]).weights([f32::NAN, 1.0, 1.0]);
-        trainer.step(&[sequence.values("length", [0.0, 2.0, 2.0])]).and_then(|_| trainer.hash())
+        trainer.step(&[sequence.values("length", [0.0, 2.0, 2.0])])?;
+        trainer.hash()
     };
     assert_eq!(run(options.clone().batch(1).tokens(3))?, run(options.batch(3).tokens(9))?);
     Ok(())
@@ -227,12 +237,15 @@ fn a_loss_may_sum_along_a_sequence_and_be_undefined_on_its_padding() -> Result<(
 
 #[test]
 fn state_that_would_be_shared_by_accident_is_refused() -> Result<()> {
-    let (policy, mut g) = (Model::load("random:tiny", &cpu())?.trainable()?, Graph::new());
+    let policy = Model::load("random:tiny", &cpu())?.trainable()?;
+    let mut g = Graph::new();
     let tokens = g.input("tokens", DType::I32, [1, 2])?;
-    policy.forward(&mut g, tokens).and_then(|_| policy.clone().forward(&mut g, tokens))?;
+    policy.forward(&mut g, tokens)?;
+    policy.clone().forward(&mut g, tokens)?;
     assert_error(policy.trainable()?.forward(&mut g, tokens), "only one trainable model");
 
-    let (options, weights) = (TrainOptions::new().batch(1).tokens(2), policy.weights().unwrap());
+    let options = TrainOptions::new().batch(1).tokens(2);
+    let weights = policy.weights().unwrap();
     let trainer = Trainer::new(&policy, &options)?;
     let before = trainer.hash()?;
     weights.insert("stray", &Tensor::scalar(1))?;

@@ -1,4 +1,7 @@
-//! A generation's receipt. It is replayed by prefill, which gives decoding's bits with every token known at once.
+//! A generation's part of a receipt.
+//!
+//! It is replayed by teacher forcing: the recorded tokens are prefilled, which gives decoding's bits for many steps at
+//! once. Each step's logits must have the recorded hash, and the sampler must draw the recorded token from them.
 
 use std::ops::ControlFlow;
 
@@ -7,61 +10,47 @@ use isobit_lm::{Completion, GenerateOptions, Model, ReplayedStep, Stop};
 use isobit_ops::Sampling;
 use serde::{Deserialize, Serialize};
 
-use crate::Verdict;
-
-const UNFINISHED: &str = "unfinished";
+use crate::{Verdict, parse_seed};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct GenerationRecord {
     prompt: Option<String>,
     prompt_tokens: Vec<u32>,
-    settings: Settings,
+    settings: GenerationSettings,
     input_hash: String,
     tokens: Vec<u32>,
     text: String,
     stop: String,
+    /// The hash of each step's logits.
     steps: Vec<String>,
     hash: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Settings {
+struct GenerationSettings {
     temperature: f32,
     top_k: usize,
     top_p: f32,
-    /// As text, since many readers of JSON round integers past 2^53.
     seed: String,
     stream: u32,
     max_tokens: Option<usize>,
     context: usize,
     ignore_stops: bool,
+    /// A replay stops at these, at those that the model's configs declare unless `ignore_stops`, and at no others.
     stop_tokens: Vec<u32>,
 }
 
-impl GenerationRecord {
-    pub(crate) fn of(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
-        let model = completion.model();
-        let options = completion.options();
-        let hash = completion
-            .hash()
-            .ok_or_else(|| Error::invalid("a receipt needs a generation that is hashed"))?;
-        if let Some(text) = prompt {
-            ensure!(
-                model.tokenizer().can_encode_to(text, completion.prompt())?,
-                "the text is not that of the generation's prompt"
-            );
-        }
+impl GenerationSettings {
+    fn of(model: &Model, options: &GenerateOptions) -> Self {
         let (temperature, top_k, top_p) = options.sampling.settings();
-        // A replay stops at these and at those that the model's files declare, and at no others.
         let mut stop_tokens = options.stop_tokens.clone();
         if !options.ignore_stops {
-            stop_tokens.extend(
-                model.added_stops().into_iter().filter(|id| !options.stop_tokens.contains(id)),
-            );
+            let undeclared = model.added_stops().into_iter();
+            stop_tokens.extend(undeclared.filter(|id| !options.stop_tokens.contains(id)));
         }
-        let settings = Settings {
+        Self {
             temperature,
             top_k,
             top_p,
@@ -71,11 +60,58 @@ impl GenerationRecord {
             context: model.context(),
             ignore_stops: options.ignore_stops,
             stop_tokens,
+        }
+    }
+
+    /// The options of a replay. They list every stop token, so that none which `model` has gained since then counts.
+    fn to_options(&self, model: &Model) -> Result<GenerateOptions> {
+        let mut stop_tokens = self.stop_tokens.clone();
+        if !self.ignore_stops {
+            let declared = model.config().stops.iter();
+            stop_tokens.extend(declared.filter(|&&id| (id as usize) < model.vocabulary()));
+        }
+        let mut options = GenerateOptions::new()
+            .hash(true)
+            .sampling(Sampling::temperature(self.temperature).top_k(self.top_k).top_p(self.top_p))
+            .seed(parse_seed(&self.seed)?)
+            .stream(self.stream)
+            .ignore_stops(true)
+            .stop_tokens(stop_tokens);
+        if let Some(max_tokens) = self.max_tokens {
+            options = options.max_tokens(max_tokens);
+        }
+        Ok(options)
+    }
+
+    fn write_to(&self, hasher: &mut Hasher) {
+        hasher.number(self.temperature.to_bits().into());
+        hasher.number(self.top_k as u64);
+        hasher.number(self.top_p.to_bits().into());
+        hasher.text(&self.seed);
+        hasher.number(self.stream.into());
+        hasher.list(self.max_tokens.iter().map(|&tokens| tokens as u64));
+        hasher.number(self.context as u64);
+        hasher.number(self.ignore_stops.into());
+        hasher.list(self.stop_tokens.iter().map(|&id| id.into()));
+    }
+}
+
+impl GenerationRecord {
+    pub(crate) fn of(completion: &Completion, prompt: Option<&str>) -> Result<Self> {
+        let model = completion.model();
+        let Some(hash) = completion.hash() else {
+            return Err(Error::invalid("a receipt needs a generation that is hashed"));
         };
-        let record = Self {
+        if let Some(text) = prompt {
+            ensure!(
+                model.tokenizer().can_encode_to(text, completion.prompt())?,
+                "the text is not that of the generation's prompt"
+            );
+        }
+        let mut record = Self {
             prompt: prompt.map(Into::into),
             prompt_tokens: completion.prompt().to_vec(),
-            settings,
+            settings: GenerationSettings::of(model, completion.options()),
             input_hash: String::new(),
             tokens: completion.tokens().to_vec(),
             text: completion.text().into(),
@@ -83,91 +119,50 @@ impl GenerationRecord {
             steps: completion.step_hashes().iter().map(Hash::to_string).collect(),
             hash: hash.to_string(),
         };
-        Ok(Self { input_hash: record.hash_input(), ..record })
+        record.input_hash = record.hash_input();
+        Ok(record)
     }
 
-    /// It binds settings that might not change the output, such as the seed of a greedy run.
+    /// This hash binds even the settings that do not change the output, such as the seed of a greedy run.
     fn hash_input(&self) -> String {
-        let (s, mut hasher) = (&self.settings, Hasher::default());
-        hasher
-            .number(self.prompt.is_some().into())
-            .text(self.prompt.as_deref().unwrap_or_default());
+        let mut hasher = Hasher::default();
+        hasher.number(self.prompt.is_some().into());
+        hasher.text(self.prompt.as_deref().unwrap_or_default());
         hasher.list(self.prompt_tokens.iter().map(|&id| id.into()));
-        hasher
-            .number(s.temperature.to_bits().into())
-            .number(s.top_k as u64)
-            .number(s.top_p.to_bits().into());
-        hasher
-            .text(&s.seed)
-            .number(s.stream.into())
-            .list(s.max_tokens.iter().map(|&most| most as u64));
-        hasher.number(s.context as u64).number(s.ignore_stops.into());
-        hasher.list(s.stop_tokens.iter().map(|&id| id.into())).finish().to_string()
+        self.settings.write_to(&mut hasher);
+        hasher.finish().to_string()
     }
 
+    /// The context that a replay needs. The last generated token is never an input.
     pub(crate) fn context(&self) -> usize {
-        (self.prompt_tokens.len() + self.tokens.len().saturating_sub(1))
-            .min(self.settings.context)
-            .max(1)
-    }
-
-    fn options(&self, model: &Model) -> Result<GenerateOptions> {
-        let s = &self.settings;
-        let seed =
-            s.seed.parse().map_err(|_| Error::invalid(format!("`{}` is not a seed", s.seed)))?;
-        let mut stop_tokens = s.stop_tokens.clone();
-        if !s.ignore_stops {
-            let declared = model.config().stops.iter();
-            stop_tokens.extend(declared.filter(|&&id| (id as usize) < model.vocabulary()));
-        }
-        let options =
-            GenerateOptions::new().hash(true).seed(seed).stream(s.stream).ignore_stops(true);
-        let options =
-            options.sampling(Sampling::temperature(s.temperature).top_k(s.top_k).top_p(s.top_p));
-        Ok(s.max_tokens
-            .into_iter()
-            .fold(options.stop_tokens(stop_tokens), GenerateOptions::max_tokens))
+        let inputs = self.prompt_tokens.len() + self.tokens.len().saturating_sub(1);
+        inputs.min(self.settings.context).max(1)
     }
 
     pub(crate) fn replay(&self, model: &Model) -> Result<Verdict> {
-        let (needed, limit) = (self.context(), model.config().max_positions);
-        ensure!(
-            needed <= model.context() || needed > limit,
-            "the receipt needs a context of {needed} tokens"
-        );
-        let mut completion = match self
-            .options(model)
-            .and_then(|options| Completion::new(model, &self.prompt_tokens, &options))
-        {
-            Ok(completion) => completion,
-            Err(error) => return Ok(Verdict::input(None, error)),
-        };
-        let verdict =
-            self.replay_steps(&mut completion)?.unwrap_or_else(|| self.compare_ending(&completion));
-        let is_intact = self.hash_input() == self.input_hash;
-        if let Some(text) = &self.prompt
-            && !model.tokenizer().can_encode_to(text, &self.prompt_tokens)?
-        {
-            let mut detail = String::from("the prompt's text and its ids do not match");
-            if is_intact
-                && model.tokenizer().is_changed_by_config()
-                && matches!(verdict, Verdict::Holds { .. })
-            {
-                detail += ", though every step follows from the ids. If the receipt is from the first release, that \
-                           misread the tokenizer: it passed over the settings in `tokenizer_config.json`";
-            }
-            return Ok(Verdict::input(verdict.step(), detail));
-        } else if !is_intact {
-            return Ok(Verdict::input(
-                verdict.step(),
-                "the prompt or a setting is not what the receipt was made with",
-            ));
+        // Past the model's own limit no context would do, so that is the receipt's fault and gets a verdict.
+        let needed = self.context();
+        if needed > model.context() && needed <= model.config().max_positions {
+            let message = format!("the receipt needs a context of {needed} tokens");
+            return Err(Error::context_too_long(needed, model.context(), message));
         }
-        Ok(verdict)
+        let mut completion = match self.start_completion(model) {
+            Ok(completion) => completion,
+            Err(error) => return Ok(Verdict::input_differs(None, error)),
+        };
+        let verdict = match self.replay_steps(&mut completion)? {
+            ControlFlow::Break(verdict) => verdict,
+            ControlFlow::Continue(()) => self.compare_ending(&completion),
+        };
+        self.check_input(model, verdict)
     }
 
-    /// Gives a verdict at the first step that differs.
-    fn replay_steps(&self, completion: &mut Completion) -> Result<Option<Verdict>> {
+    fn start_completion(&self, model: &Model) -> Result<Completion> {
+        Completion::new(model, &self.prompt_tokens, &self.settings.to_options(model)?)
+    }
+
+    /// Breaks with a verdict at the first step that differs.
+    fn replay_steps(&self, completion: &mut Completion) -> Result<ControlFlow<Verdict>> {
         let check = |completion: &Completion, step: ReplayedStep| {
             let index = completion.tokens().len();
             let detail = if let Some(stop) = completion.stop() {
@@ -181,35 +176,66 @@ impl GenerationRecord {
             } else {
                 return ControlFlow::Continue(());
             };
-            ControlFlow::Break(Verdict::output(Some(index + 1), detail))
+            ControlFlow::Break(Verdict::output_differs(Some(index + 1), detail))
         };
-        Ok(completion.replay(&self.tokens, self.settings.context, check)?.break_value())
+        completion.replay(&self.tokens, self.settings.context, check)
     }
 
+    /// Compares the rest of the output, once every step that could run has matched.
     fn compare_ending(&self, completion: &Completion) -> Verdict {
         let steps = completion.tokens().len();
         if self.tokens.len() != steps || self.steps.len() != steps {
-            let (tokens, hashes) = (self.tokens.len(), self.steps.len());
-            Verdict::output(
-                Some(steps + 1),
-                format!("it lists {tokens} tokens and {hashes} steps, of which {steps} could run"),
-            )
-        } else if self.stop != stop_name(completion.stop()) {
-            let detail =
-                format!("it ends as `{}`, not `{}`", stop_name(completion.stop()), self.stop);
-            Verdict::output(completion.stop().is_none().then_some(steps + 1), detail)
-        } else if self.text != completion.text() {
-            Verdict::output(None, format!("the text of its tokens is {:?}", completion.text()))
-        } else if completion.hash().is_none_or(|hash| hash.to_string() != self.hash) {
-            Verdict::output(None, "its `hash` is not that of its steps")
-        } else {
-            Verdict::Holds { steps, finished: completion.stop().is_some() }
+            let detail = format!(
+                "it lists {} tokens and {} steps, of which {steps} could run",
+                self.tokens.len(),
+                self.steps.len()
+            );
+            return Verdict::output_differs(Some(steps + 1), detail);
         }
+        let finished = completion.stop().is_some();
+        let stop = stop_name(completion.stop());
+        if self.stop != stop {
+            // If the model would have gone on, the next step is the one that differs.
+            let step = if finished { None } else { Some(steps + 1) };
+            let detail = format!("it ends as `{stop}`, not `{}`", self.stop);
+            return Verdict::output_differs(step, detail);
+        }
+        if self.text != completion.text() {
+            let detail = format!("the text of its tokens is {:?}", completion.text());
+            return Verdict::output_differs(None, detail);
+        }
+        if completion.hash().is_none_or(|hash| hash.to_string() != self.hash) {
+            return Verdict::output_differs(None, "its `hash` is not that of its steps");
+        }
+        Verdict::Holds { steps, finished }
+    }
+
+    /// A changed input explains any difference in the output, so it overrides the replay's verdict, but for the step.
+    fn check_input(&self, model: &Model, replayed: Verdict) -> Result<Verdict> {
+        let is_input_intact = self.hash_input() == self.input_hash;
+        let tokenizer = model.tokenizer();
+        if let Some(text) = &self.prompt
+            && !tokenizer.can_encode_to(text, &self.prompt_tokens)?
+        {
+            let mut detail = String::from("the prompt's text and its ids do not match");
+            if is_input_intact && tokenizer.is_changed_by_config() && replayed.holds() {
+                detail += ", though every step follows from the ids. If the receipt is from the first release, that \
+                           misread the tokenizer: it passed over the settings in `tokenizer_config.json`";
+            }
+            return Ok(Verdict::input_differs(replayed.step(), detail));
+        }
+        if !is_input_intact {
+            let detail = "the prompt or a setting is not what the receipt was made with";
+            return Ok(Verdict::input_differs(replayed.step(), detail));
+        }
+        Ok(replayed)
     }
 }
 
-/// A replay cannot show why a generation was broken off.
+/// The stored name of an ending. A replay cannot show why a generation was broken off, so those share one name.
 fn stop_name(stop: Option<Stop>) -> &'static str {
-    stop.filter(|stop| !matches!(stop, Stop::Cancelled | Stop::Failed))
-        .map_or(UNFINISHED, Stop::name)
+    match stop {
+        None | Some(Stop::Cancelled | Stop::Failed) => "unfinished",
+        Some(stop) => stop.name(),
+    }
 }

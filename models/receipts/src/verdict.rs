@@ -9,7 +9,7 @@ pub enum Verdict {
     /// Every step gave what the receipt records.
     #[non_exhaustive]
     Holds {
-        /// How many there were.
+        /// The number of steps.
         steps: usize,
         /// False if the generation was broken off, or its end was cut from the receipt.
         finished: bool,
@@ -24,10 +24,10 @@ pub enum Verdict {
         /// What differs.
         detail: String,
     },
-    /// It is from a run with bounded kernels, whose bits no other device need give.
+    /// The receipt is from a run with bounded kernels, whose bits no other device need give.
     #[non_exhaustive]
     Unverifiable {
-        /// Their ids.
+        /// The ids of those kernels.
         bounded_kernels: Vec<String>,
     },
 }
@@ -45,29 +45,37 @@ pub enum Cause {
 }
 
 impl Verdict {
-    /// The first step that differs, from 1.
-    pub fn step(&self) -> Option<usize> {
-        if let Self::Differs { step, .. } = self { *step } else { None }
+    /// Whether every step gave what the receipt records.
+    pub fn holds(&self) -> bool {
+        matches!(self, Self::Holds { .. })
     }
 
-    /// Adds that the first release misread the model in this way, if that would explain the verdict.
-    pub(crate) fn after_misreading(mut self, how: Option<&str>) -> Self {
-        if let (Self::Differs { cause: Cause::Output, step: Some(1), detail }, Some(how)) =
-            (&mut self, how)
+    /// The first step that differs, from 1.
+    pub fn step(&self) -> Option<usize> {
+        match self {
+            Self::Differs { step, .. } => *step,
+            _ => None,
+        }
+    }
+
+    pub(crate) fn output_differs(step: Option<usize>, detail: impl ToString) -> Self {
+        Self::Differs { cause: Cause::Output, step, detail: detail.to_string() }
+    }
+
+    pub(crate) fn input_differs(step: Option<usize>, detail: impl ToString) -> Self {
+        Self::Differs { cause: Cause::Input, step, detail: detail.to_string() }
+    }
+
+    /// Adds how the first release misread the model, if it did. That explains an output that differs from the start.
+    pub(crate) fn with_misreading(mut self, misreading: Option<&str>) -> Self {
+        if let Some(how) = misreading
+            && let Self::Differs { cause: Cause::Output, step: Some(1), detail } = &mut self
         {
             *detail += &format!(
                 ". If the receipt is from the first release, that misread this model: it {how}"
             );
         }
         self
-    }
-
-    pub(crate) fn output(step: Option<usize>, detail: impl Into<String>) -> Self {
-        Self::Differs { cause: Cause::Output, step, detail: detail.into() }
-    }
-
-    pub(crate) fn input(step: Option<usize>, detail: impl ToString) -> Self {
-        Self::Differs { cause: Cause::Input, step, detail: detail.to_string() }
     }
 }
 
@@ -103,7 +111,7 @@ impl fmt::Display for Verdict {
                 )
             }
         };
-        // It quotes the receipt, whose control characters could redraw a terminal's line as another verdict.
+        // The sentence quotes the receipt, whose control characters could redraw a terminal's line as another verdict.
         f.write_str(&sentence.replace(char::is_control, "\u{fffd}"))
     }
 }

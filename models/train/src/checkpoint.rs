@@ -1,37 +1,41 @@
-//! One safetensors file with all that a run needs to go on. `docs/training.md` gives the format.
+//! Checkpoints: one safetensors file with all that a trainer needs to go on. `docs/training.md` gives the format.
+//!
+//! The tensors are the weights, the optimiser's state and the losses. The rest is a JSON header in the file's metadata.
+//! The header follows its own hash and holds the tensors' hashes, so damage to any of them is found.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor, ensure};
-use isobit_formats::DataFile;
-use isobit_formats::Transaction;
 use isobit_formats::folder::{Documents, Folder};
 use isobit_formats::safetensors::SafetensorsFile;
-use isobit_lm::ModelFiles;
-use isobit_lm::{Model, ModelOptions, stage_finite_tensors};
+use isobit_formats::{DataFile, Transaction};
+use isobit_lm::{Model, ModelFiles, ModelOptions, stage_finite_tensors};
 use isobit_ops::optim::Optimizer;
 use isobit_runtime::Device;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{History, TrainOptions, Trainer};
+use crate::trainer::History;
+use crate::{TrainOptions, Trainer};
 
 const FORMAT: u32 = 1;
 /// The entry of the file's metadata that holds the header.
-const KEY: &str = "isobit.checkpoint";
+const METADATA_KEY: &str = "isobit.checkpoint";
 /// The history takes 69 bytes a step, so a long run passes the 100 MB that other safetensors files keep to.
-const MAX_HEADER: u64 = 1 << 30;
-/// The note that lists the stop tokens which the documents do not declare.
-const STOPS: &str = "isobit.stop_tokens";
-/// A note that says the config was read rightly, for one that the first release misread.
-const REREAD: &str = "isobit.config";
-const LOSSES: &str = "losses";
-const DAMAGED: &str = "the checkpoint is damaged";
+const MAX_HEADER_BYTES: u64 = 1 << 30;
+const LOSSES_TENSOR: &str = "losses";
+/// The note that lists the stop tokens which the model's documents do not declare.
+const STOP_TOKENS_NOTE: &str = "isobit.stop_tokens";
+/// For a config that the first release misread, the note that marks a checkpoint as being from a later release.
+const CONFIG_NOTE: &str = "isobit.config";
 
+/// The fields that the header of every format has.
 #[derive(Deserialize)]
-struct Versions {
+struct HeaderVersions {
     format: u32,
     contract: u32,
 }
@@ -46,10 +50,36 @@ struct Header {
     custom_loss: bool,
     optimizer: Value,
     notes: BTreeMap<String, String>,
+    /// The model's config, tokenizer and chat template.
     documents: Documents,
     history: History,
-    /// The trainer's hash, and that of the losses.
+    /// The trainer's hash, and then the hash of the losses.
     hashes: [String; 2],
+}
+
+impl Header {
+    /// The text of the metadata entry: the hash of the JSON, a space, and the JSON.
+    fn to_metadata(&self) -> Result<String> {
+        let json = serde_json::to_string(self).map_err(json_error)?;
+        Ok(format!("{} {json}", hash_text(&json)))
+    }
+
+    fn from_metadata(entry: &str, path: &Path) -> Result<Self> {
+        let (hash, json) = entry.split_once(' ').unwrap_or_default();
+        if hash != hash_text(json).to_string() {
+            return Err(damaged(path, "its header does not match its hash"));
+        }
+        let HeaderVersions { format, contract } =
+            serde_json::from_str(json).map_err(|error| damaged(path, error))?;
+        if format != FORMAT || contract != CONTRACT_VERSION {
+            let error = Error::unsupported(format!(
+                "it has format {format} and contract {contract}, but this isobit knows format {FORMAT} and contract \
+                 {CONTRACT_VERSION}; use a newer one"
+            ));
+            return Err(error.in_file(path));
+        }
+        serde_json::from_str(json).map_err(|error| damaged(path, error))
+    }
 }
 
 /// A saved run. It holds the model too, so it needs no other file and resumes on any exact backend.
@@ -66,36 +96,23 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         path.metadata().map_err(|error| Error::file(path, error))?;
-        let file = Arc::new(SafetensorsFile::new(DataFile::open(path)?, Some(MAX_HEADER))?);
-        let entry = file
-            .metadata(KEY)
-            .ok_or_else(|| Error::bad_file(path, "is not an isobit checkpoint"))?;
-        let damaged =
-            |error: &dyn std::fmt::Display| Error::bad_file(path, format!("{DAMAGED} ({error})"));
-        let (digest, text) = entry.split_once(' ').unwrap_or_default();
-        if digest != digest_of(text).to_string() {
-            return Err(damaged(&"its header does not match its hash"));
+        let file = Arc::new(SafetensorsFile::new(DataFile::open(path)?, Some(MAX_HEADER_BYTES))?);
+        let Some(entry) = file.metadata(METADATA_KEY) else {
+            return Err(Error::bad_file(path, "is not an isobit checkpoint"));
+        };
+        let header = Header::from_metadata(entry, path)?;
+        let optimizer = Optimizer::from_json(&header.optimizer.to_string())
+            .map_err(|error| damaged(path, error))?;
+        let losses = file.tensor(LOSSES_TENSOR)?;
+        let [_, losses_hash] = &header.hashes;
+        if losses.hash().to_string() != *losses_hash {
+            return Err(damaged(path, "its losses do not match their hash"));
         }
-        let Versions { format, contract } =
-            serde_json::from_str(text).map_err(|error| damaged(&error))?;
-        if (format, contract) != (FORMAT, CONTRACT_VERSION) {
-            return Err(Error::unsupported(format!(
-                "{}: it has format {format} and contract {contract}, but this isobit knows format {FORMAT} and \
-                 contract {CONTRACT_VERSION}; use a newer one",
-                path.display()
-            )));
-        }
-        let header: Header = serde_json::from_str(text).map_err(|error| damaged(&error))?;
-        let optimizer =
-            Optimizer::from_json(&header.optimizer.to_string()).map_err(|error| damaged(&error))?;
-        let losses = file.tensor(LOSSES)?;
-        if losses.hash().to_string() != header.hashes[1] {
-            return Err(damaged(&"its losses do not match their hash"));
-        }
-        Ok(Self { path: path.into(), losses: losses.values()?.to_vec(), file, header, optimizer })
+        let losses = losses.values()?.to_vec();
+        Ok(Self { path: path.into(), file, header, optimizer, losses })
     }
 
-    /// The loss of each step that it has taken.
+    /// The loss of each step that the run has taken.
     pub fn losses(&self) -> &[f32] {
         &self.losses
     }
@@ -108,51 +125,33 @@ impl Checkpoint {
             .optimizer(self.optimizer.clone())
     }
 
-    /// A note that was saved with it.
+    /// A note that was given to [`Trainer::save_checkpoint`].
     pub fn note(&self, name: &str) -> Option<&str> {
         self.header.notes.get(name).map(String::as_str)
     }
 
-    /// An error unless `model`, named as for [`Model::load`], has the files that the run started from. It needs no device.
-    #[doc(hidden)]
-    pub fn expect_model(&self, model: &Path, options: &ModelOptions) -> Result<()> {
+    /// An error unless `model`, named as for [`Model::load`], has the files that the run started from. This needs no
+    /// device.
+    pub(crate) fn expect_model(&self, model: &Path, options: &ModelOptions) -> Result<()> {
         let given = ModelFiles::read(model, options)?;
-        let started_from = self.header.history.model.as_ref();
-        if started_from.is_some_and(|files| files.difference(&given).is_none()) {
+        if let Some(original) = &self.header.history.model
+            && original.difference(&given).is_none()
+        {
             return Ok(());
         }
-        Err(Error::bad_file(
-            &self.path,
-            format!(
-                "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
-                model.display()
-            ),
-        ))
+        let error = Error::invalid(format!(
+            "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
+            model.display()
+        ));
+        Err(error.about(self.path.display()))
     }
 
-    /// An error that names a setting which would make this another run.
-    fn expect_same_run(&self, options: &TrainOptions) -> Result<()> {
-        let describe = |batch, tokens, custom_loss, optimizer: &Optimizer| -> Result<_> {
-            let mut settings: BTreeMap<String, Value> = parse(&optimizer.to_json()?)?;
-            let own = [
-                ("batch", Value::from(batch)),
-                ("tokens", Value::from(tokens)),
-                ("custom_loss", Value::Bool(custom_loss)),
-            ];
-            settings.extend(own.map(|(name, value)| (name.into(), value)));
-            Ok(settings)
-        };
-        let saved = describe(
-            self.header.batch,
-            self.header.tokens,
-            self.header.custom_loss,
-            &self.optimizer,
-        )?;
-        let given =
-            describe(options.batch, options.tokens, options.loss.is_some(), &options.optimizer)?;
+    /// An error that names the first setting of `options` which would make this another run.
+    fn expect_same_settings(&self, options: &TrainOptions) -> Result<()> {
+        let saved = settings_by_name(&self.options(), self.header.custom_loss)?;
+        let given = settings_by_name(options, options.has_custom_loss())?;
+        let show = |value: &Value| if value.is_null() { "none".into() } else { value.to_string() };
         for ((name, saved), given) in saved.iter().zip(given.values()) {
-            let show =
-                |value: &Value| if value.is_null() { "none".into() } else { value.to_string() };
             ensure!(
                 saved == given,
                 "the run has `{name}` {}, so it cannot resume with {}",
@@ -162,6 +161,26 @@ impl Checkpoint {
         }
         Ok(())
     }
+
+    /// Loads the checkpoint's weights as a trainable model.
+    fn load_model(&self, device: &Device, options: &ModelOptions) -> Result<Model> {
+        let folder = Folder::in_memory(&self.path, self.header.documents.clone());
+        let model = Model::load_trainable(folder, self.file.clone(), device, options)?;
+        if let Some(how) = model.config().misread
+            && self.note(CONFIG_NOTE).is_none()
+        {
+            let problem = format!("is from the first release, which misread the model: it {how}");
+            return Err(Error::bad_file(&self.path, problem).with_remedy("start the run again"));
+        }
+        let stop_tokens: Vec<u32> = parse_json(self.note(STOP_TOKENS_NOTE).unwrap_or("[]"))?;
+        Ok(model.with_stop_tokens(&stop_tokens))
+    }
+}
+
+impl std::fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Checkpoint({} after {} steps)", self.path.display(), self.losses.len())
+    }
 }
 
 impl Trainer {
@@ -169,56 +188,48 @@ impl Trainer {
     /// `path` is as it was. Gives the trainer's [hash](Self::hash).
     pub fn save_checkpoint(&self, path: impl AsRef<Path>, notes: &[(&str, &str)]) -> Result<Hash> {
         let mut transaction = Transaction::default();
-        let hash = self.draft_checkpoint(&mut transaction, path.as_ref(), notes)?;
-        transaction.commit().map(|()| hash)
+        let hash = self.stage_checkpoint(&mut transaction, path.as_ref(), notes)?;
+        transaction.commit()?;
+        Ok(hash)
     }
 
-    /// Writes a checkpoint that takes its place together with the other `drafts`.
-    #[doc(hidden)]
-    pub fn draft_checkpoint(
+    /// Stages a checkpoint, which takes its place together with the transaction's other changes.
+    pub(crate) fn stage_checkpoint(
         &self,
         transaction: &mut Transaction,
         path: &Path,
         notes: &[(&str, &str)],
     ) -> Result<Hash> {
-        let (revision, state, hash) = (self.model().revision(), self.state(), self.hash()?);
+        // Another thread could change the weights between hashing and writing them.
+        let revision = self.model().revision();
+        let hash = self.hash()?;
         let losses = Tensor::new([self.losses.len()], &self.losses)?;
-        let mut notes: BTreeMap<String, String> =
-            notes.iter().map(|&(name, note)| (name.into(), note.into())).collect();
-        let stops = self.model().added_stops();
-        if !stops.is_empty() {
-            notes.insert(STOPS.into(), Value::from(stops).to_string());
-        }
-        if self.model().config().misread.is_some() {
-            notes.insert(REREAD.into(), "as in transformers".into());
-        }
+        let options = self.options();
         let header = Header {
             format: FORMAT,
             contract: CONTRACT_VERSION,
-            batch: self.options.batch,
-            tokens: self.options.tokens,
-            custom_loss: self.options.loss.is_some(),
-            optimizer: parse(&self.options.optimizer.to_json()?)?,
-            notes,
+            batch: options.batch,
+            tokens: options.tokens,
+            custom_loss: options.has_custom_loss(),
+            optimizer: parse_json(&options.optimizer.to_json()?)?,
+            notes: with_model_notes(notes, self.model()),
             documents: self.model().documents().clone(),
             history: self.history.clone(),
-            hashes: [hash, losses.hash()].map(|hash| hash.to_string()),
+            hashes: [hash.to_string(), losses.hash().to_string()],
         };
-        let text =
-            serde_json::to_string(&header).map_err(|error| Error::invalid(error.to_string()))?;
-        let ty = |name: String| state.ty(&name).map(|ty| (name, ty));
-        let mut tensors = self.tensors.iter().cloned().map(ty).collect::<Result<Vec<_>>>()?;
-        tensors.push((LOSSES.into(), losses.ty().clone()));
-        stage_finite_tensors(
-            transaction,
-            path,
-            (KEY, format!("{} {text}", digest_of(&text))),
-            &tensors,
-            |name| {
-                let tensor = if name == LOSSES { losses.clone() } else { state.get(name)? };
-                self.model().expect_revision(revision).map(|()| tensor)
-            },
-        )?;
+        let metadata = (METADATA_KEY, header.to_metadata()?);
+
+        let state = self.state();
+        let mut tensors = Vec::new();
+        for name in &self.state_names {
+            tensors.push((name.clone(), state.ty(name)?));
+        }
+        tensors.push((LOSSES_TENSOR.into(), losses.ty().clone()));
+        stage_finite_tensors(transaction, path, metadata, &tensors, |name| {
+            let tensor = if name == LOSSES_TENSOR { losses.clone() } else { state.get(name)? };
+            self.model().expect_revision(revision)?;
+            Ok(tensor)
+        })?;
         Ok(hash)
     }
 
@@ -233,28 +244,20 @@ impl Trainer {
     ) -> Result<Self> {
         let Checkpoint { path, file, header, .. } = checkpoint;
         options.check()?;
-        checkpoint.expect_same_run(options).map_err(|error| error.about(path.display()))?;
-        let folder = Folder::in_memory(path, header.documents.clone());
-        let model = Model::load_trainable(folder, file.clone(), device, model)?;
-        if let Some(how) = model.config().misread.filter(|_| checkpoint.note(REREAD).is_none()) {
-            return Err(Error::bad_file(
-                path,
-                format!(
-                    "is from the first release, which misread the model: it {how}; start the run again"
-                ),
-            ));
-        }
-        let stops: Vec<u32> = parse(checkpoint.note(STOPS).unwrap_or("[]"))?;
-        let mut trainer = Self::new(&model.with_stop_tokens(&stops), options)?;
+        checkpoint.expect_same_settings(options).map_err(|error| error.about(path.display()))?;
+        let model = checkpoint.load_model(device, model)?;
+        let mut trainer = Self::new(&model, options)?;
+
+        // The model came with its weights, which leaves the optimiser's state.
         let weights = model.parameter_names();
-        for name in trainer.tensors.iter().filter(|name| !weights.contains(name)) {
-            trainer.state().set(name, &file.tensor(name)?)?;
+        for name in &trainer.state_names {
+            if !weights.contains(name) {
+                trainer.state().set(name, &file.tensor(name)?)?;
+            }
         }
-        if trainer.hash()?.to_string() != header.hashes[0] {
-            return Err(Error::bad_file(
-                path,
-                format!("{DAMAGED} (its tensors do not match their hash)"),
-            ));
+        let [state_hash, _] = &header.hashes;
+        if trainer.hash()?.to_string() != *state_hash {
+            return Err(damaged(path, "its tensors do not match their hash"));
         }
         trainer.history = header.history.clone();
         trainer.losses.clone_from(&checkpoint.losses);
@@ -262,16 +265,43 @@ impl Trainer {
     }
 }
 
-fn digest_of(text: &str) -> Hash {
+/// The caller's notes, and those that [`Checkpoint::load_model`] reads.
+fn with_model_notes(given: &[(&str, &str)], model: &Model) -> BTreeMap<String, String> {
+    let mut notes = BTreeMap::new();
+    for &(name, note) in given {
+        notes.insert(name.into(), note.into());
+    }
+    let stop_tokens = model.added_stops();
+    if !stop_tokens.is_empty() {
+        notes.insert(STOP_TOKENS_NOTE.into(), Value::from(stop_tokens).to_string());
+    }
+    if model.config().misread.is_some() {
+        notes.insert(CONFIG_NOTE.into(), "as in transformers".into());
+    }
+    notes
+}
+
+/// Every setting that a resumed run must keep. The names are the same for any options.
+fn settings_by_name(options: &TrainOptions, custom_loss: bool) -> Result<BTreeMap<String, Value>> {
+    let mut settings: BTreeMap<String, Value> = parse_json(&options.optimizer.to_json()?)?;
+    settings.insert("batch".into(), options.batch.into());
+    settings.insert("tokens".into(), options.tokens.into());
+    settings.insert("custom_loss".into(), custom_loss.into());
+    Ok(settings)
+}
+
+fn damaged(path: &Path, problem: impl Display) -> Error {
+    Error::bad_file(path, format!("the checkpoint is damaged ({problem})"))
+}
+
+fn hash_text(text: &str) -> Hash {
     Hasher::default().bytes(text.as_bytes()).finish()
 }
 
-fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| Error::invalid(error.to_string()))
+fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(json_error)
 }
 
-impl std::fmt::Debug for Checkpoint {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Checkpoint({} after {} steps)", self.path.display(), self.losses.len())
-    }
+fn json_error(error: serde_json::Error) -> Error {
+    Error::invalid(error.to_string()).with_source(error)
 }

@@ -1,15 +1,21 @@
 //! The graph of one training step: forward and backward for each group of sequences, then the update.
+//!
+//! Groups are the micro-batches of gradient accumulation. By rule 9 (gradients), each sequence's gradient is computed
+//! as if it were alone and added to a running total in ascending order, so the size of a group changes no bit. A
+//! group's activations are dead before the next group starts, so memory grows with the group and not with the batch.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use isobit_core::DType::{Bool, F32, I32};
-use isobit_core::{Error, Graph, Result, TensorType, Value, ensure};
+use isobit_core::{Element, Error, Graph, Result, TensorType, Value, ensure};
 use isobit_lm::Model;
 use isobit_ops::autograd::add_sequence_gradients;
 use isobit_ops::{Ops, expression};
+use isobit_runtime::Instance;
 
-use crate::{TrainOptions, statistics};
+use crate::TrainOptions;
+use crate::statistics::ParameterGroups;
 
 /// The model's forward pass over one group of sequences, for a [loss](TrainOptions::loss) to build on.
 ///
@@ -22,109 +28,175 @@ pub struct Forward<'a> {
     pub tokens: Value,
     /// Which targets are scored, as bool `[sequences, tokens]`.
     pub mask: Value,
-    /// f32 `[sequences, tokens, vocabulary]`.
+    /// The model's output, as f32 `[sequences, tokens, vocabulary]`.
     pub logits: Value,
     /// The token that follows each position, as i32 `[sequences, tokens]`.
     pub targets: Value,
     /// The log-probability of each target, with the bits that sampling and scoring give.
     pub logprobs: Value,
-    shape: [usize; 2],
+    batch_shape: [usize; 2],
+    /// The group's rows of the batch.
     rows: Range<usize>,
-    inputs: &'a mut BTreeMap<String, Value>,
+    attached: &'a mut BTreeMap<String, Value>,
 }
 
 impl Forward<'_> {
     /// What each sequence [attached](crate::Sequence::values) under a name, as f32 `[sequences, tokens]`.
     pub fn values(&mut self, g: &mut Graph, name: &str) -> Result<Value> {
-        if !self.inputs.contains_key(name) {
-            self.inputs.insert(name.into(), g.input(&value_input(name), F32, self.shape)?);
+        if !self.attached.contains_key(name) {
+            let input = g.input(&attached_input_name(name), F32, self.batch_shape)?;
+            self.attached.insert(name.into(), input);
         }
-        rows_of(g, self.inputs[name], &self.rows)
+        slice_rows(g, self.attached[name], &self.rows)
     }
 }
 
-pub(crate) fn value_input(name: &str) -> String {
-    format!("values.{name}")
+pub(crate) struct StepGraph {
+    pub(crate) graph: Graph,
+    /// The sorted names of the attached values that the loss reads.
+    pub(crate) attached_names: Vec<String>,
+    /// The groups whose statistics are among the outputs.
+    pub(crate) parameter_groups: ParameterGroups,
 }
 
-fn rows_of(g: &mut Graph, x: Value, rows: &Range<usize>) -> Result<Value> {
+impl StepGraph {
+    pub(crate) fn build(model: &Model, options: &TrainOptions) -> Result<Self> {
+        model.network().check_length(options.tokens)?;
+        let mut graph = Graph::new();
+        let g = &mut graph;
+        let mut inputs = BatchInputs::new(g, options)?;
+        let (names, parameters): (Vec<_>, Vec<_>) = model.parameters(g)?.into_iter().unzip();
+
+        let mut gradient_totals = vec![None; parameters.len()];
+        let mut losses = Vec::new();
+        let mut logprobs = Vec::new();
+        let group_size = options.group_size();
+        for first_row in (0..options.batch).step_by(group_size) {
+            let rows = first_row..options.batch.min(first_row + group_size);
+            let first_node = g.nodes().len();
+            let group = forward_group(g, model, options, &mut inputs, rows)?;
+            add_sequence_gradients(g, first_node, group.losses, &parameters, &mut gradient_totals)?;
+            losses.push(group.losses);
+            logprobs.push(group.logprobs);
+        }
+        let Some(gradients) = gradient_totals.into_iter().collect::<Option<Vec<Value>>>() else {
+            return Err(Error::invalid("the model does not use all its weights"));
+        };
+
+        g.set_label("loss");
+        let losses = g.concat(&losses, 0)?;
+        let logprobs = g.concat(&logprobs, 0)?;
+        let loss = g.sum(losses, 0)?;
+
+        // The weights are measured first, so that the update can then be in place.
+        let parameter_groups = ParameterGroups::new(if options.statistics { &names } else { &[] });
+        parameter_groups.measure_weights(g, &parameters, &gradients)?;
+        let is_finite = expression!(g, less(abs(loss), [f32::INFINITY]));
+        let update = options.optimizer.steer(g, &parameters, &gradients, None, Some(is_finite))?;
+        parameter_groups.measure_moments(g, &update.moments)?;
+
+        g.output("loss", loss)?;
+        g.output("logprobs", logprobs)?;
+        g.output("rate", update.rate)?;
+        g.output("gradient_norm", update.gradient_norm)?;
+        g.output("clip_limit", update.clip_limit)?;
+        g.output("applied", update.applied)?;
+        Ok(Self { graph, attached_names: inputs.attached.into_keys().collect(), parameter_groups })
+    }
+}
+
+/// The step's inputs, each `[batch, tokens]`.
+struct BatchInputs {
+    tokens: Value,
+    targets: Value,
+    mask: Value,
+    weights: Value,
+    /// The attached values that the loss has asked for so far, by name.
+    attached: BTreeMap<String, Value>,
+    /// The number of scored tokens in the whole batch, as an f32 scalar.
+    scored_count: Value,
+}
+
+impl BatchInputs {
+    fn new(g: &mut Graph, options: &TrainOptions) -> Result<Self> {
+        let shape = [options.batch, options.tokens];
+        let tokens = g.input("tokens", I32, shape)?;
+        let targets = g.input("targets", I32, shape)?;
+        let mask = g.input("mask", Bool, shape)?;
+        let weights = g.input("weights", F32, shape)?;
+        let ones = g.cast(mask, I32)?;
+        let scored_count = expression!(g, sum(sum(ones)));
+        let scored_count = g.cast(scored_count, F32)?;
+        Ok(Self { tokens, targets, mask, weights, attached: BTreeMap::new(), scored_count })
+    }
+}
+
+struct GroupOutputs {
+    /// Each sequence's term of the batch's loss, as `[sequences]`.
+    losses: Value,
+    /// The log-probability of every target, scored or not, as `[sequences, tokens]`.
+    logprobs: Value,
+}
+
+/// Adds the forward pass and the loss of these rows of the batch.
+fn forward_group(
+    g: &mut Graph,
+    model: &Model,
+    options: &TrainOptions,
+    inputs: &mut BatchInputs,
+    rows: Range<usize>,
+) -> Result<GroupOutputs> {
+    let tokens = slice_rows(g, inputs.tokens, &rows)?;
+    let targets = slice_rows(g, inputs.targets, &rows)?;
+    let mask = slice_rows(g, inputs.mask, &rows)?;
+    let weights = slice_rows(g, inputs.weights, &rows)?;
+    let logits = model.forward(g, tokens)?;
+
+    g.set_label("loss");
+    let logprobs = g.log_prob(logits, targets)?;
+    let expected_type = TensorType::new(F32, [rows.len(), options.tokens])?;
+    let logits_mask = g.reshape(mask, &[rows.len(), options.tokens, 1])?;
+    let masked_logits = expression!(g, select(logits_mask, logits, 0.0));
+    let masked_logprobs = expression!(g, select(mask, logprobs, 0.0));
+    let token_losses = match &options.loss {
+        Some(custom_loss) => {
+            let mut forward = Forward {
+                tokens,
+                mask,
+                logits: masked_logits,
+                targets,
+                logprobs: masked_logprobs,
+                batch_shape: [options.batch, options.tokens],
+                rows,
+                attached: &mut inputs.attached,
+            };
+            custom_loss(g, &mut forward).map_err(|error| error.about("the loss"))?
+        }
+        None => g.neg(masked_logprobs)?,
+    };
+    let found_type = g.ty(token_losses)?;
+    ensure!(
+        *found_type == expected_type,
+        "the loss is {found_type}, not one for each token, {expected_type}"
+    );
+
+    let count = inputs.scored_count;
+    let losses = expression!(g, div(sum(select(mask, mul(token_losses, weights), 0.0)), count));
+    Ok(GroupOutputs { losses, logprobs })
+}
+
+fn slice_rows(g: &mut Graph, x: Value, rows: &Range<usize>) -> Result<Value> {
     g.slice(x, 0, rows.start as i64, rows.end as i64)
 }
 
-/// Gives the graph, and the sorted names of the values that its loss reads.
-pub(crate) fn build(model: &Model, options: &TrainOptions) -> Result<(Graph, Vec<String>)> {
-    model.network().check_length(options.tokens)?;
-    let (mut graph, shape) = (Graph::new(), [options.batch, options.tokens]);
-    let g = &mut graph;
-    let (tokens, targets) = (g.input("tokens", I32, shape)?, g.input("targets", I32, shape)?);
-    let (mask, weights) = (g.input("mask", Bool, shape)?, g.input("weights", F32, shape)?);
-    let ones = g.cast(mask, I32)?;
-    let count = expression!(g, sum(sum(ones)));
-    let count = g.cast(count, F32)?;
+/// The name of the input that holds the values attached under `name`.
+pub(crate) fn attached_input_name(name: &str) -> String {
+    format!("values.{name}")
+}
 
-    let (names, parameters): (Vec<_>, Vec<_>) = model.parameters(g)?.into_iter().unzip();
-    let (mut totals, mut inputs) = (vec![None; parameters.len()], BTreeMap::new());
-    let (mut all_losses, mut all_logprobs) = (Vec::new(), Vec::new());
-    for start in (0..options.batch).step_by(options.group_size()) {
-        let (rows, first) =
-            (start..options.batch.min(start + options.group_size()), g.nodes().len());
-        let (tokens, targets) = (rows_of(g, tokens, &rows)?, rows_of(g, targets, &rows)?);
-        let (mask, weights) = (rows_of(g, mask, &rows)?, rows_of(g, weights, &rows)?);
-        let logits = model.forward(g, tokens)?;
-        g.set_label("loss");
-        let logprobs = g.log_prob(logits, targets)?;
-        let wanted = TensorType::new(F32, [rows.len(), options.tokens])?;
-        let whole_rows = g.reshape(mask, &[rows.len(), options.tokens, 1])?;
-        let (logits, scored) = (
-            expression!(g, select(whole_rows, logits, 0.0)),
-            expression!(g, select(mask, logprobs, 0.0)),
-        );
-        let mut forward = Forward {
-            tokens,
-            mask,
-            logits,
-            targets,
-            logprobs: scored,
-            shape,
-            rows,
-            inputs: &mut inputs,
-        };
-        let losses = match &options.loss {
-            Some(loss) => loss(g, &mut forward).map_err(|error| error.about("the loss"))?,
-            None => g.neg(scored)?,
-        };
-        ensure!(
-            *g.ty(losses)? == wanted,
-            "the loss is {}, not one for each token, {wanted}",
-            g.ty(losses)?
-        );
-        let losses = expression!(g, div(sum(select(mask, mul(losses, weights), 0.0)), count));
-        add_sequence_gradients(g, first, losses, &parameters, &mut totals)?;
-        all_losses.push(losses);
-        all_logprobs.push(logprobs);
-    }
-    let gradients: Option<Vec<Value>> = totals.into_iter().collect();
-    let gradients =
-        gradients.ok_or_else(|| Error::invalid("the model does not use all its weights"))?;
-
-    g.set_label("loss");
-    let (losses, logprobs) = (g.concat(&all_losses, 0)?, g.concat(&all_logprobs, 0)?);
-    let loss = g.sum(losses, 0)?;
-    // Weights are measured first, so that they can then be updated in place.
-    let groups = if options.statistics { statistics::groups(&names) } else { BTreeMap::new() };
-    statistics::before_update(g, &groups, &parameters, &gradients)?;
-    let finite = expression!(g, less(abs(loss), [f32::INFINITY]));
-    let update = options.optimizer.steer(g, &parameters, &gradients, None, Some(finite))?;
-    statistics::after_update(g, &groups, &update.moments)?;
-    for (name, value) in [
-        ("loss", loss),
-        ("logprobs", logprobs),
-        ("rate", update.rate),
-        ("gradient_norm", update.gradient_norm),
-        ("clip_limit", update.clip_limit),
-        ("applied", update.applied),
-    ] {
-        g.output(name, value)?;
-    }
-    Ok((graph, inputs.into_keys().collect()))
+/// Reads an output that has one element.
+pub(crate) fn read_scalar<T: Element + Default>(instance: &Instance, output: &str) -> Result<T> {
+    let mut value = [T::default()];
+    instance.get_values(output, &mut value)?;
+    Ok(value[0])
 }

@@ -1,42 +1,32 @@
-//! Fine-tuning.
+//! Fine-tuning language models.
+//!
+//! A [`Trainer`] takes one step on any batch. A [`Run`] drives a trainer over a [`Dataset`], and keeps its checkpoints,
+//! its log and the tuned model in a folder.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `trainer`, `options` | [`Trainer`], and how to set one up |
+//! | `run` | [`Run`]: the training loop and its files |
+//! | `trainer`, `options` | [`Trainer`], and its settings |
 //! | `graph`, `statistics` | The graph of one step, and what it measures |
-//! | `sequence`, `dataset` | One example, and files of them |
-//! | `data_text`, `record`, `columns` | A data file's records, their layouts, and their other fields |
-//! | `corpus`, `replies` | Records as tokens, and which of those are scored |
-//! | `checkpoint` | The file that a run resumes from |
+//! | `sequence`, `data` | One example, and files of examples |
+//! | `checkpoint` | The file that a trainer resumes from |
+//!
+//! Methods that are `#[doc(hidden)]` are for the receipt crate.
 
 mod checkpoint;
-mod columns;
-mod corpus;
-mod data_text;
-mod dataset;
+mod data;
 mod graph;
 mod options;
-mod record;
-mod replies;
+mod run;
 mod sequence;
 mod statistics;
 mod trainer;
 
 pub use checkpoint::Checkpoint;
-pub use dataset::Dataset;
+pub use data::Dataset;
 pub use graph::Forward;
 pub use options::TrainOptions;
+pub use run::{Run, RunMessage, RunOptions, RunSummary};
 pub use sequence::Sequence;
 pub use statistics::GroupStatistics;
-pub use trainer::History;
 pub use trainer::{StepReport, Trainer};
-
-/// The only element of an output.
-fn single<T: isobit_core::Element + Default>(
-    instance: &isobit_runtime::Instance,
-    output: &str,
-) -> isobit_core::Result<T> {
-    let mut value = [T::default()];
-    instance.get_values(output, &mut value)?;
-    Ok(value[0])
-}

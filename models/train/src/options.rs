@@ -1,4 +1,4 @@
-//! Settings for fine-tuning.
+//! The settings of a [`Trainer`](crate::Trainer).
 
 use std::sync::Arc;
 
@@ -7,7 +7,16 @@ use isobit_ops::optim::Optimizer;
 
 use crate::Forward;
 
-pub(crate) type Loss = dyn Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync;
+/// The tokens that a sequence predicts by default.
+pub(crate) const DEFAULT_TOKENS: usize = 128;
+pub(crate) const DEFAULT_LEARNING_RATE: f32 = 1e-4;
+const DEFAULT_BATCH: usize = 4;
+/// By default a group has as many sequences as make this many tokens.
+const DEFAULT_GROUP_TOKENS: usize = 1024;
+/// Each sequence adds nodes to the step's graph, so a batch has a limit.
+const MAX_BATCH: usize = 1024;
+
+type LossFn = dyn Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync;
 
 /// How to fine-tune. The default is 4 sequences of 128 tokens a step, cross-entropy, and AdamW at a rate of 1e-4.
 #[derive(Clone)]
@@ -17,14 +26,19 @@ pub struct TrainOptions {
     pub(crate) group: Option<usize>,
     pub(crate) optimizer: Optimizer,
     pub(crate) statistics: bool,
-    #[doc(hidden)]
-    pub loss: Option<Arc<Loss>>,
+    pub(crate) loss: Option<Arc<LossFn>>,
 }
 
 impl Default for TrainOptions {
     fn default() -> Self {
-        let optimizer = Optimizer::adamw(1e-4);
-        Self { batch: 4, tokens: 128, group: None, optimizer, statistics: false, loss: None }
+        Self {
+            batch: DEFAULT_BATCH,
+            tokens: DEFAULT_TOKENS,
+            group: None,
+            optimizer: Optimizer::adamw(DEFAULT_LEARNING_RATE),
+            statistics: false,
+            loss: None,
+        }
     }
 }
 
@@ -40,14 +54,14 @@ impl TrainOptions {
         Self { batch: sequences, ..self }
     }
 
-    /// The most tokens that a sequence predicts. It has one more, since nothing predicts its first.
+    /// The most tokens that a sequence predicts. The sequence has one token more, since nothing predicts its first.
     #[must_use]
     pub fn tokens(self, tokens: usize) -> Self {
         Self { tokens, ..self }
     }
 
-    /// How many sequences run at once. This trades memory for speed, and changes no bit. By default, as many as
-    /// make 1024 tokens.
+    /// How many sequences run at once: the micro-batch of gradient accumulation. This trades memory for speed, and
+    /// changes no bit. By default, as many as make 1024 tokens.
     #[must_use]
     pub fn group(self, sequences: usize) -> Self {
         Self { group: Some(sequences), ..self }
@@ -90,22 +104,25 @@ impl TrainOptions {
         &self.optimizer
     }
 
+    /// Whether [`Self::loss`] has replaced cross-entropy.
+    pub fn has_custom_loss(&self) -> bool {
+        self.loss.is_some()
+    }
+
     /// An error if a setting is out of range.
     pub fn check(&self) -> Result<()> {
-        /// Each sequence adds nodes to the step's graph.
-        const MAX_BATCH: usize = 1024;
-        let Self { batch, tokens, .. } = *self;
+        let batch = self.batch;
         ensure!(
             (1..=MAX_BATCH).contains(&batch),
             "a batch must have from 1 to {MAX_BATCH} sequences, not {batch}"
         );
-        ensure!(tokens > 0, "a sequence must have 1 or more tokens");
+        ensure!(self.tokens > 0, "a sequence must have 1 or more tokens");
         ensure!(self.group != Some(0), "a group must have 1 or more sequences");
         self.optimizer.check()
     }
 
     pub(crate) fn group_size(&self) -> usize {
-        self.group.unwrap_or(1024 / self.tokens).clamp(1, self.batch)
+        self.group.unwrap_or(DEFAULT_GROUP_TOKENS / self.tokens).clamp(1, self.batch)
     }
 }
 

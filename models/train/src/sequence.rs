@@ -1,4 +1,4 @@
-//! One example.
+//! One training example: tokens, a loss mask, and the numbers that a loss may read.
 
 use std::collections::BTreeMap;
 
@@ -12,12 +12,12 @@ pub struct Sequence {
     pub(crate) mask: Vec<bool>,
     pub(crate) weights: Vec<f32>,
     pub(crate) values: BTreeMap<String, Vec<f32>>,
-    /// The tokens that its data ends turns with, at which a model that learns from it must stop.
+    /// The ids that its dataset ends the assistant's turns with. A model that learns from it must stop at them.
     pub(crate) turn_ends: Vec<u32>,
 }
 
 impl Sequence {
-    /// Every token after the first is scored, with weight 1.
+    /// A sequence in which every token after the first is scored, with weight 1.
     pub fn new(tokens: impl Into<Vec<u32>>) -> Self {
         let tokens = tokens.into();
         let targets = tokens.len().saturating_sub(1);
@@ -34,7 +34,7 @@ impl Sequence {
     pub fn completion(prompt: &[u32], completion: &[u32]) -> Self {
         let sequence = Self::new([prompt, completion].concat());
         let mask: Vec<bool> =
-            (1..sequence.tokens.len()).map(|token| token >= prompt.len()).collect();
+            (1..sequence.tokens.len()).map(|position| position >= prompt.len()).collect();
         sequence.masked(mask)
     }
 
@@ -63,32 +63,44 @@ impl Sequence {
         self
     }
 
-    /// Its tokens.
+    /// The token ids.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
-    /// Which of those after the first are scored.
+    /// Whether each token after the first is scored.
     pub fn mask(&self) -> &[bool] {
         &self.mask
     }
 
-    /// An error unless it fits a step that predicts `most` tokens and reads the values called `names`.
-    pub(crate) fn check(&self, most: usize, names: &[String]) -> Result<()> {
+    /// An error unless this fits a step that predicts up to `max_targets` tokens, and whose loss reads exactly the
+    /// attached values in `value_names`, which is sorted.
+    pub(crate) fn check(&self, max_targets: usize, value_names: &[String]) -> Result<()> {
         let len = self.tokens.len();
-        ensure!((2..=most + 1).contains(&len), "it has {len} tokens, not from 2 to {}", most + 1);
-        let values = self.values.iter().map(|(name, values)| (name.as_str(), values.len()));
-        for (name, given) in
-            [("mask", self.mask.len()), ("weights", self.weights.len())].into_iter().chain(values)
-        {
-            ensure!(
-                given == len - 1,
-                "`{name}` has {given} entries, but {} tokens follow the first",
-                len - 1
-            );
+        let max_len = max_targets + 1;
+        ensure!((2..=max_len).contains(&len), "it has {len} tokens, not from 2 to {max_len}");
+        self.expect_one_per_target("mask", self.mask.len())?;
+        self.expect_one_per_target("weights", self.weights.len())?;
+        for (name, values) in &self.values {
+            self.expect_one_per_target(name, values.len())?;
         }
         let given: Vec<_> = self.values.keys().cloned().collect();
-        ensure!(given == names, "the loss reads the values {names:?}, not {given:?}");
+        ensure!(given == value_names, "the loss reads the values {value_names:?}, not {given:?}");
         Ok(())
+    }
+
+    fn expect_one_per_target(&self, name: &str, entries: usize) -> Result<()> {
+        let targets = self.tokens.len() - 1;
+        ensure!(
+            entries == targets,
+            "`{name}` has {entries} entries, but {targets} tokens follow the first"
+        );
+        Ok(())
+    }
+
+    /// The weight of each target's loss, with 0 for a target that is not scored.
+    pub(crate) fn masked_weights(&self) -> Vec<f32> {
+        let pairs = self.weights.iter().zip(&self.mask);
+        pairs.map(|(&weight, &is_scored)| if is_scored { weight } else { 0.0 }).collect()
     }
 }

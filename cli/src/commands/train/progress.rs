@@ -8,12 +8,15 @@ use indicatif::ProgressBar;
 use crate::options::progress_bar;
 use crate::output;
 
+/// Where there is no terminal for a bar, a line is written this often.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
 pub(super) struct Progress {
     bar: ProgressBar,
     steps: usize,
-    totals: Totals,
-    /// Where there is no terminal, when the last line was written.
-    noted: Option<Instant>,
+    sums: PrefixSums,
+    /// When the last line was written.
+    last_line: Option<Instant>,
 }
 
 impl Progress {
@@ -22,37 +25,37 @@ impl Progress {
             .with_position(losses.len() as u64);
         bar.set_length(steps as u64);
         bar.reset_eta();
-        Self { bar, steps, totals: Totals::of(losses), noted: None }
+        Self { bar, steps, sums: PrefixSums::of(losses), last_line: None }
     }
 
     /// Shows the next step.
     pub(super) fn show(&mut self, loss: f32) {
         const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-        self.totals.push(loss);
-        let step = self.totals.steps();
-        let trend: String = Plot::new(&self.totals, 20, BLOCKS.len())
-            .levels
-            .iter()
-            .map(|&level| BLOCKS[level])
-            .collect();
+        const TREND_COLUMNS: usize = 20;
+        self.sums.push(loss);
+        let step = self.sums.steps();
+        let plot = Plot::new(&self.sums, TREND_COLUMNS, BLOCKS.len());
+        let trend: String = plot.levels.iter().map(|&level| BLOCKS[level]).collect();
         self.bar.set_message(format!("{trend} loss {loss:.4}"));
         self.bar.set_position(step as u64);
-        let is_due = self.noted.is_none_or(|noted| noted.elapsed() > Duration::from_secs(5));
+        let is_due = self.last_line.is_none_or(|last_line| last_line.elapsed() > LINE_INTERVAL);
         if self.bar.is_hidden() && (is_due || step == self.steps) {
             output::note(format_args!("step {step}/{}: loss {loss:.4}", self.steps));
-            self.noted = Some(Instant::now());
+            self.last_line = Some(Instant::now());
         }
     }
 }
 
 /// The prefix sums of the losses, from 0. With them a plot takes the same time however many steps it covers.
-struct Totals(Vec<f64>);
+struct PrefixSums(Vec<f64>);
 
-impl Totals {
+impl PrefixSums {
     fn of(losses: &[f32]) -> Self {
-        let mut totals = Self(vec![0.0]);
-        losses.iter().for_each(|&loss| totals.push(loss));
-        totals
+        let mut sums = Self(vec![0.0]);
+        for &loss in losses {
+            sums.push(loss);
+        }
+        sums
     }
 
     fn steps(&self) -> usize {
@@ -76,10 +79,10 @@ struct Plot {
 }
 
 impl Plot {
-    fn new(totals: &Totals, most_columns: usize, levels: usize) -> Self {
-        let steps = totals.steps();
-        let columns = most_columns.min(steps);
-        let mean = |column| totals.mean(steps * column / columns..steps * (column + 1) / columns);
+    fn new(sums: &PrefixSums, max_columns: usize, levels: usize) -> Self {
+        let steps = sums.steps();
+        let columns = max_columns.min(steps);
+        let mean = |column| sums.mean(steps * column / columns..steps * (column + 1) / columns);
         let means: Vec<f32> = (0..columns).map(mean).collect();
         let low = means.iter().copied().fold(f32::INFINITY, f32::min);
         let high = means.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -90,13 +93,14 @@ impl Plot {
     }
 }
 
-/// The losses as lines of text.
+/// The loss curve, as lines of text.
 pub(super) fn curve(losses: &[f32]) -> String {
+    const WIDTH: usize = 64;
     const HEIGHT: usize = 10;
     if losses.len() < 2 {
         return losses.iter().map(|loss| format!("loss {loss:.4}\n")).collect();
     }
-    let plot = Plot::new(&Totals::of(losses), 64, HEIGHT);
+    let plot = Plot::new(&PrefixSums::of(losses), WIDTH, HEIGHT);
     let row = |level| {
         let label = match level {
             0 => format!("{:.4}", plot.low),
@@ -105,7 +109,7 @@ pub(super) fn curve(losses: &[f32]) -> String {
             _ => String::new(),
         };
         let marks: String =
-            plot.levels.iter().map(|&own| if own == level { '•' } else { ' ' }).collect();
+            plot.levels.iter().map(|&column| if column == level { '•' } else { ' ' }).collect();
         format!("{label:>9} │{}\n", marks.trim_end())
     };
     let rows: String = (0..HEIGHT).rev().map(row).collect();
@@ -114,7 +118,7 @@ pub(super) fn curve(losses: &[f32]) -> String {
 
 #[test]
 fn each_column_of_a_plot_is_the_mean_of_its_steps() {
-    let plot = Plot::new(&Totals::of(&[9.0, 7.0, 3.0, 5.0, 1.0, 0.0, 2.0]), 3, 8);
+    let plot = Plot::new(&PrefixSums::of(&[9.0, 7.0, 3.0, 5.0, 1.0, 0.0, 2.0]), 3, 8);
     assert_eq!(plot.levels, [7, 3, 0]);
     assert_eq!([plot.low, plot.high], [1.0, 8.0]);
 }
