@@ -112,7 +112,7 @@ feature_alone() {
     local -A marks=(
         [none]="" [ane]="prost" [cpu]="isobit-backend-cpu" [cuda]="cudarc libloading nvml-wrapper" [wgpu]="libloading nvml-wrapper wgpu"
         [conformance]="isobit-conformance minijinja" [plugins]="isobit-conformance libloading minijinja"
-        [models]="minijinja tokenizers" [hub]="minijinja tokenizers ureq"
+        [formats]="npyz" [models]="minijinja tokenizers" [hub]="minijinja tokenizers ureq"
     )
     cargo clippy "${flags[@]}" -- -D warnings
     found=$(cargo tree "${flags[@]}" -e normal --prefix none | cut -d' ' -f1 | LC_ALL=C sort -u |

@@ -21,7 +21,7 @@
 //! | the root | `cpu`, `wgpu`, `cuda` and `ane` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
-//! | [`formats`] | `formats`, which `models` includes | Safetensors and `.npy` files |
+//! | [`formats`] | `formats` | Safetensors and `.npy` files |
 //! | [`energy`] | `wgpu` and `cuda` add NVIDIA's meter | Joules and timelines |
 //! | [`conformance`] | `conformance` | Checking kernels against the reference |
 //! | `ane` | `ane` | Folders of Core ML shards |
@@ -162,7 +162,7 @@ pub mod extend {
     }
 }
 
-#[cfg(all(feature = "conformance", feature = "models"))]
+#[cfg(all(feature = "conformance", feature = "formats", feature = "models"))]
 #[doc(hidden)]
 pub mod internal;
 

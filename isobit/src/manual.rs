@@ -1,6 +1,6 @@
 //! Compiles and runs the Rust blocks of today's manual, and of each released one, as doctests. Each page has an item of
 //! its own, so that a failure names the right file and line.
-#![cfg(all(feature = "cpu", feature = "models", feature = "conformance"))]
+#![cfg(all(feature = "cpu", feature = "models", feature = "formats", feature = "conformance"))]
 
 /// Today's pages.
 mod current {

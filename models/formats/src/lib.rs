@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`safetensors`], [`gguf`], [`npy`] | Files of tensors |
+//! | [`safetensors`], [`gguf`], `npy` | Files of tensors. The last needs the feature `npy` |
 //! | [`folder`] | A Hugging Face model folder |
 //! | [`text`], [`json`], `config_map` | Text and JSON as users write them |
 //! | `read` | Reading a whole file, up to a limit |
@@ -18,6 +18,7 @@ pub mod folder;
 pub mod gguf;
 pub mod json;
 mod lock;
+#[cfg(feature = "npy")]
 pub mod npy;
 pub mod output;
 mod protected;

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use isobit_core::{Error, Result, Tensor};
+use isobit_core::{Error, Result};
 
 use crate::folder::MORE_TEMPLATES;
+use crate::is_stream;
 pub use crate::protected::{expect_replaceable, is_model_file};
-use crate::{Transaction, is_stream, npy};
 
 /// A path, and then the target of each symbolic link from it. The last need not exist.
 pub fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
@@ -93,15 +93,21 @@ impl OutputFile {
     }
 
     /// Adds a `.npy` file with a tensor to a transaction.
-    pub fn stage_npy(&self, transaction: &mut Transaction, tensor: &Tensor) -> Result<()> {
+    #[cfg(feature = "npy")]
+    pub fn stage_npy(
+        &self,
+        transaction: &mut crate::Transaction,
+        tensor: &isobit_core::Tensor,
+    ) -> Result<()> {
         expect_replaceable(&self.0)?;
-        npy::stage(transaction, &self.0, tensor)
+        crate::npy::stage(transaction, &self.0, tensor)
     }
 
     /// Writes a tensor as `.npy`, whole or not at all.
-    pub fn write_npy(&self, tensor: &Tensor) -> Result<()> {
+    #[cfg(feature = "npy")]
+    pub fn write_npy(&self, tensor: &isobit_core::Tensor) -> Result<()> {
         expect_replaceable(&self.0)?;
-        npy::write(&self.0, tensor)
+        crate::npy::write(&self.0, tensor)
     }
 
     /// Writes a text, whole or not at all.
