@@ -14,7 +14,7 @@ use crate::output;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub(crate) struct ModelSource {
+pub(crate) struct SourceArgs {
     /// A Hugging Face id or ID@REVISION, a folder, a GGUF file, random:tiny or random:135m
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
@@ -28,7 +28,7 @@ pub(crate) struct ModelSource {
 
 /// Whether `--model` was given, which its value does not show. It adds no flag.
 ///
-/// Its field must come before that of the [`ModelSource`], which takes the flag out of the matches.
+/// Its field must come before that of the [`SourceArgs`], which takes the flag out of the matches.
 pub(crate) struct IsModelGiven(pub(crate) bool);
 
 impl FromArgMatches for IsModelGiven {
@@ -58,7 +58,7 @@ fn mebibytes(text: &str) -> Result<usize, &'static str> {
     size.map(|size| (size * 1048576.0) as usize).ok_or("give a number, 0 or more")
 }
 
-impl ModelSource {
+impl SourceArgs {
     pub(crate) fn load(&self, device: &Device, compile: CompileOptions) -> Result<Model> {
         Model::load_with(&self.model, device, &self.options(compile))
     }
@@ -84,7 +84,7 @@ pub(crate) fn loading(compile: CompileOptions) -> ModelOptions {
 #[derive(Args)]
 pub(crate) struct ModelArgs {
     #[command(flatten)]
-    pub(crate) source: ModelSource,
+    pub(crate) source: SourceArgs,
     #[command(flatten)]
     pub(crate) device: DeviceArgs,
 }

@@ -74,6 +74,19 @@ pub struct ChainStep {
     pub peak: Option<f32>,
 }
 
+impl ChainStep {
+    /// The first token with the largest logit, if the head ran.
+    pub fn top_token(&self) -> Option<usize> {
+        let from_last = self.logits.iter().enumerate().rev();
+        from_last.max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| id)
+    }
+
+    /// False if any value overflowed fp16, as far as the step can tell.
+    pub fn is_finite(&self) -> bool {
+        self.hidden.iter().chain(&self.logits).chain(&self.peak).all(|value| value.is_finite())
+    }
+}
+
 impl Chain {
     /// Opens a folder that `export coreml` wrote, with the options of an `ane` device. A shard's `.mlpackage` is
     /// used if it is there, since its hash can be checked, and otherwise its `.mlmodelc`.

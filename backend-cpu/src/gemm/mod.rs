@@ -19,7 +19,7 @@
 //! microkernel multiplies one panel, it prefetches the source of the next.
 //!
 //! Constant weights are also *prepacked*, once, into panels that keep their stored type: f32, f16, bf16 or GGUF
-//! blocks. Packing such a panel only widens or dequantises one run of memory. When A has few rows, as in the GEMV of
+//! blocks. Packing such a panel only widens or dequantises contiguous bytes. When A has few rows, as in the GEMV of
 //! a decode step, memory bandwidth is the limit and packing would not pay. The weights then go straight from the
 //! prepacked panel to the registers, and are widened there.
 //!
@@ -34,6 +34,9 @@
 //! | AVX-512 | 6 × 64 | 24 + 4 + 1 | 32 |
 //! | AVX2 | 6 × 16 | 12 + 2 + 1 | 16 |
 //! | NEON | 6 × 16 | 24 + 4 + 1 | 32 |
+//!
+//! The table counts hardware registers. In the code, a [`Simd::Vector`](crate::simd::Simd::Vector) is 16 floats on every
+//! ISA: one register on AVX-512, two on AVX2 and four on NEON.
 //!
 //! On AVX2 and NEON, a tile of fewer rows is wider, 2 × 32 or 1 × 64, so that it still has enough independent
 //! accumulators to hide the latency of an FMA. [`Simd::TILE_VECTORS`] has the widths.

@@ -1,6 +1,6 @@
 //! The layouts that a constant B is prepacked into, once, when its program is compiled.
 //!
-//! Both layouts keep the stored type, so weights do not grow, and make each panel of [`NR`] columns one run of memory.
+//! Both layouts keep the stored type, so weights do not grow, and make each panel of [`NR`] columns contiguous.
 //! Both are the same on every ISA.
 
 use isobit_core::{DType, Layout, Result, Tensor, TensorType};

@@ -44,14 +44,6 @@ pub(crate) struct Chain {
     json: bool,
 }
 
-fn top_token(step: &ChainStep) -> Option<usize> {
-    step.logits.iter().enumerate().rev().max_by(|a, b| a.1.total_cmp(b.1)).map(|(id, _)| id)
-}
-
-fn is_finite(step: &ChainStep) -> bool {
-    step.hidden.iter().chain(&step.logits).chain(&step.peak).all(|value| value.is_finite())
-}
-
 impl Chain {
     pub(crate) fn run(self) -> Result<ExitCode> {
         expect_distinct(&[
@@ -100,14 +92,14 @@ impl Chain {
         let device = chain.info().description();
         let describe = |step: &ChainStep| {
             json!({ "seconds": step.time.as_secs_f64(), "submissions": step.submissions, "copied_outputs": step.copied_outputs,
-                "top_token": top_token(step), "peak": step.peak, "finite": is_finite(step) })
+                "top_token": step.top_token(), "peak": step.peak, "finite": step.is_finite() })
         };
         output::print_line(if self.json {
             json!({ "device": device, "steps": steps.iter().map(describe).collect::<Value>(), "placement": placed }).to_string()
         } else {
             table(device, &steps, &placed)
         })?;
-        Ok(ExitCode::from(u8::from(!steps.iter().all(is_finite))))
+        Ok(ExitCode::from(u8::from(!steps.iter().all(ChainStep::is_finite))))
     }
 }
 
@@ -122,9 +114,9 @@ fn table(
             "\n{position:>4} {:>9.1?}  {} submissions, {} outputs copied",
             step.time, step.submissions, step.copied_outputs
         );
-        text.extend(top_token(step).map(|token| format!(", top token {token}")));
+        text.extend(step.top_token().map(|token| format!(", top token {token}")));
         text.extend(step.peak.map(|peak| format!(", largest value {peak}")));
-        text.extend((!is_finite(step)).then_some(", OVERFLOWED"));
+        text.extend((!step.is_finite()).then_some(", OVERFLOWED"));
     }
     for (operation, devices) in placed {
         let counts: Vec<_> =

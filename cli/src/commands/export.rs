@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use isobit::internal::Export as Files;
 use isobit::{CompileOptions, Device, DeviceOptions, Result, Tensor};
 
-use crate::options::ModelSource;
+use crate::options::SourceArgs;
 use crate::output;
 use crate::single_op::SingleOp;
 
@@ -47,7 +47,7 @@ pub(crate) struct Export {
     #[arg(long)]
     allow_bounded: bool,
     #[command(flatten)]
-    model: ModelSource,
+    model: SourceArgs,
 }
 
 impl Export {

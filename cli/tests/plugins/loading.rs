@@ -70,7 +70,7 @@ fn only_the_very_file_is_loaded_and_it_must_be_a_library() {
         ("isobit_plugin.h", "isobit_plugin.h: cannot be loaded as a shared library: "),
         ("empty.so", "empty.so: cannot be loaded as a shared library: "),
         (".", "is not a file"),
-        ("libm.so.6", "libm.so.6: entity not found"),
+        ("libm.so.6", "libm.so.6: No such file"),
     ] {
         folder.expect_error(&format!("devices --plugin {path}"), words);
     }

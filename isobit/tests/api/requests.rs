@@ -51,6 +51,11 @@ fn a_stream_is_timed_and_metered_by_phase_and_has_a_receipt() -> Result<()> {
 
     let receipt = Receipt::of_generation(stream.completion(), Some(&stream.prompt().text))?;
     assert!(matches!(receipt.verify(&model, None)?, Verdict::Holds { steps: 4, .. }));
+
+    // Only the last token of a cached prompt runs again.
+    let again = conversation.respond(&request, ResponseOptions::new().energy(true))?.finish()?;
+    assert_eq!(again.hash, response.hash);
+    assert_eq!(again.timings.unwrap().energy.unwrap().prefill.unwrap().count, 1);
     Ok(())
 }
 

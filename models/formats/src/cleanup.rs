@@ -47,7 +47,10 @@ pub fn clean_up(interruption: Interruption) {
 
 /// Names a file that [`clean_up`] removes after [`Interruption::Cancelled`], and that any other ending leaves.
 pub fn remove_if_cancelled(path: &Path) {
-    REGISTRY.lock().push((path.into(), Removal::IfCancelled));
+    let mut registry = REGISTRY.lock();
+    // A long-lived process may name the same file for each of its jobs.
+    registry.retain(|(known, removal)| *removal != Removal::IfCancelled || known != path);
+    registry.push((path.into(), Removal::IfCancelled));
 }
 
 impl Removal {

@@ -193,6 +193,13 @@ impl Object {
     }
 }
 
+/// What a parser's error says, without the position that it appends. The caller may count lines from another start.
+pub fn problem_of(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    message.strip_suffix(&position).unwrap_or(&message).into()
+}
+
 /// The commas that are outside strings, which is one for nearly every value.
 fn count_commas(json: &str) -> usize {
     let mut bytes = json.bytes();

@@ -127,6 +127,8 @@ impl Batch {
         {
             self.report(prompt.number, token);
         }
+        // The next prompt has another slot or another length, so it could not use that memory.
+        self.sequences.release_prefill_memory();
     }
 
     /// One token for each of these prompts, whose slots hold all but their last token.

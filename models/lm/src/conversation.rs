@@ -38,6 +38,7 @@ impl Conversation {
         options: &GenerateOptions,
     ) -> Result<Generation<'_>> {
         let completion = Completion::new(self.model(), prompt, options)?;
+        self.sequences.invalidate_if_stale();
         self.sequences.keep_prefix(SLOT, prompt);
         Ok(Generation { conversation: self, completion })
     }

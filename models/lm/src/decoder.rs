@@ -38,6 +38,9 @@ pub trait KvCache: Send {
     ///
     /// After an error, the caller must not rely on anything in the step's slots.
     fn step(&mut self, model: &Model, step: &DecodeStep<'_>) -> Result<&Instance>;
+
+    /// Frees the working memory of past prefills. The keys and values stay.
+    fn release_prefill_memory(&mut self) {}
 }
 
 /// The work of one step.
@@ -117,7 +120,7 @@ pub(crate) fn factory_for(device: &Device) -> &'static dyn DecoderFactory {
 impl Model {
     /// Writes a model, named as for [`Self::load`], as Core ML shards in a new folder, which a `Chain` opens.
     ///
-    /// This needs the cargo feature `ane`, but no Mac.
+    /// This needs the cargo feature of the backend that runs them, but no Mac.
     pub fn export_coreml(
         model: impl AsRef<Path>,
         options: &ModelOptions,
@@ -139,7 +142,7 @@ fn export(format: &str, model: &Path, options: &ModelOptions, folder: &Path) -> 
     if folder.read_dir().map_or(true, |entries| entries.count() > 1) {
         return Err(Error::io(folder, "is in the way; give a folder that is new or empty"));
     }
-    let source = load::Source::open(model, options)?;
+    let source = load::ModelSource::open(model, options)?;
     let (network, _) = source.into_network(options, factory.default_context())?;
     factory.export(&network, options, &staging)?;
     transaction.commit()

@@ -100,4 +100,8 @@ impl KvCache for StateCache {
         instance.step()?;
         Ok(instance)
     }
+
+    fn release_prefill_memory(&mut self) {
+        self.instances.retain(|key| key.tokens == 1);
+    }
 }

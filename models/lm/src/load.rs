@@ -16,7 +16,7 @@ use crate::weights::{SafetensorsWeights, Weights};
 use crate::{ModelOptions, gguf, random};
 
 /// A model's files, found but not yet read.
-pub(crate) struct Source {
+pub(crate) struct ModelSource {
     pub(crate) folder: Folder,
     pub(crate) weights: Box<dyn Weights>,
     pub(crate) origin: Origin,
@@ -34,8 +34,8 @@ pub(crate) struct Origin {
     pub(crate) revision: Option<String>,
 }
 
-/// What is left of a [`Source`] once its weights have gone into a network.
-pub(crate) struct AssetSource {
+/// What is left of a [`ModelSource`] once its weights have gone into a network.
+pub(crate) struct AssetReader {
     folder: Folder,
     config: Config,
     origin: Origin,
@@ -55,7 +55,7 @@ pub(crate) struct Assets {
     pub(crate) origin: Origin,
 }
 
-impl Source {
+impl ModelSource {
     pub(crate) fn new(folder: Folder, weights: impl Weights + 'static) -> Self {
         Self {
             folder,
@@ -88,7 +88,7 @@ impl Source {
         self,
         options: &ModelOptions,
         default_context: usize,
-    ) -> Result<(Network, AssetSource)> {
+    ) -> Result<(Network, AssetReader)> {
         let Self { folder, mut weights, origin, extra_stops, has_byte_tokens } = self;
         with_standard_mode(|| {
             let mut config = Config::read(&folder)?;
@@ -98,12 +98,12 @@ impl Source {
             }
             let context = choose_context(&config, options, default_context)?;
             let network = Network::new(config.clone(), Parameters::frozen(weights), context)?;
-            Ok((network, AssetSource { folder, config, origin, extra_stops, has_byte_tokens }))
+            Ok((network, AssetReader { folder, config, origin, extra_stops, has_byte_tokens }))
         })
     }
 }
 
-impl AssetSource {
+impl AssetReader {
     pub(crate) fn read(&self) -> Result<Arc<Assets>> {
         let Self { folder, config, .. } = self;
         with_standard_mode(|| {

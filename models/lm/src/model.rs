@@ -11,7 +11,7 @@ use isobit_text::{Chat, Message, Prompt, Templates, Tokenizer};
 use parking_lot::Mutex;
 
 use crate::decoder::{self, Decoder, NewTokens};
-use crate::load::{Assets, Source};
+use crate::load::{Assets, ModelSource};
 use crate::lru::Lru;
 use crate::network::Network;
 use crate::sequences::PREFILL_CHUNK;
@@ -55,8 +55,8 @@ impl Model {
         options: &ModelOptions,
     ) -> Result<Self> {
         let default_context = decoder::factory_for(device).default_context();
-        let source = Source::open(model.as_ref(), options)?;
-        let (network, asset_source) = source.into_network(options, default_context)?;
+        let source = ModelSource::open(model.as_ref(), options)?;
+        let (network, asset_reader) = source.into_network(options, default_context)?;
         let files_to_hash =
             if options.for_receipts { network.parameters.files() } else { Vec::new() };
 
@@ -67,12 +67,12 @@ impl Model {
                 let hash_all = || files_to_hash.iter().all(|(_, file)| file.hash().is_ok());
                 let _ = thread::Builder::new().spawn_scoped(scope, hash_all);
             }
-            let reader = thread::Builder::new().spawn_scoped(scope, || asset_source.read());
+            let reader = thread::Builder::new().spawn_scoped(scope, || asset_reader.read());
             let assets = || match reader {
                 Ok(reader) => {
                     reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
                 }
-                Err(_) => asset_source.read(),
+                Err(_) => asset_reader.read(),
             };
             Self::new(network, assets, device, options)
         })

@@ -8,7 +8,7 @@ use isobit_formats::folder;
 use serde::{Deserialize, Serialize};
 
 use crate::graph_decoder::DEFAULT_CONTEXT;
-use crate::load::{Assets, Source};
+use crate::load::{Assets, ModelSource};
 use crate::parameters::Parameters;
 use crate::{Model, ModelOptions};
 
@@ -37,7 +37,7 @@ impl ModelFiles {
     /// The files of a model that is named as for [`Model::load`]. This needs no device.
     pub fn read(model: &Path, options: &ModelOptions) -> Result<Self> {
         let (network, assets) =
-            Source::open(model, options)?.into_network(options, DEFAULT_CONTEXT)?;
+            ModelSource::open(model, options)?.into_network(options, DEFAULT_CONTEXT)?;
         Self::new(&network.parameters, &*assets.read()?)
     }
 

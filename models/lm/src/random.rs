@@ -5,13 +5,13 @@ use isobit_formats::folder::{self, Folder};
 use isobit_ops::host::Random;
 use serde_json::json;
 
-use crate::load::Source;
+use crate::load::ModelSource;
 use crate::weights::Weights;
 
 pub(crate) const PREFIX: &str = "random:";
 
 /// The seeded model of this size, with the documents that saving it writes.
-pub(crate) fn source(name: &str) -> Result<Source> {
+pub(crate) fn source(name: &str) -> Result<ModelSource> {
     let mut config = match name {
         "tiny" => json!({
             "vocab_size": 256, "hidden_size": 160, "intermediate_size": 224, "num_hidden_layers": 2,
@@ -46,7 +46,7 @@ pub(crate) fn source(name: &str) -> Result<Source> {
     ];
     let documents = documents.map(|(file, text)| (file.into(), text));
     let folder = Folder::in_memory(format!("{PREFIX}{name}"), documents.into());
-    Ok(Source { has_byte_tokens: true, ..Source::new(folder, RandomWeights) })
+    Ok(ModelSource { has_byte_tokens: true, ..ModelSource::new(folder, RandomWeights) })
 }
 
 /// Byte-level BPE with no merges. It spells each byte that does not print as a character from U+0100 on.

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use isobit_core::{Error, Result, ensure};
+use isobit_formats::json;
 use isobit_ops::Sampling;
 use isobit_text::{Chat, Message, Prompt};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -205,7 +206,10 @@ impl Request {
 
 /// A request is usually one line of a file, whose own number the caller gives, so "line 1" would mislead.
 fn json_error(error: serde_json::Error) -> Error {
-    let message = error.to_string().replace(" line 1 column", " column");
+    let message = match error.line() {
+        1 => format!("{} at column {}", json::problem_of(&error), error.column()),
+        _ => error.to_string(),
+    };
     Error::invalid(message).with_source(error)
 }
 

@@ -77,7 +77,7 @@ pub struct Response {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Timings {
-    /// Prompt tokens a second, if a token was generated.
+    /// Prompt tokens a second, if a token was generated. Those that were already cached do not count.
     pub prefill_tok_s: Option<f64>,
     /// Generated tokens a second, if more than one was.
     pub decode_tok_s: Option<f64>,
@@ -89,7 +89,7 @@ pub struct Timings {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PhaseEnergy {
-    /// For each token of the prompt.
+    /// For each token of the prompt that was not already cached.
     pub prefill: Option<MeanEnergy>,
     /// For each generated token after the first.
     pub decode: Option<MeanEnergy>,
@@ -133,6 +133,8 @@ pub struct ResponseStream<'a> {
     generation: Generation<'a>,
     id: Option<RawJson>,
     prompt: Prompt,
+    /// The prompt's tokens that were not in the cache.
+    prefill_tokens: usize,
     meters_energy: bool,
     /// The time spent computing each phase. The caller's own time between tokens is left out.
     prefill_time: Duration,
@@ -158,8 +160,10 @@ impl Conversation {
         options: ResponseOptions,
     ) -> Result<ResponseStream<'_>> {
         let prompt = request.encode(self.model())?;
+        let generation = self.complete(&prompt.tokens, &request.options().hash(options.hash))?;
         Ok(ResponseStream {
-            generation: self.complete(&prompt.tokens, &request.options().hash(options.hash))?,
+            prefill_tokens: prompt.tokens.len() - generation.conversation.cached().len(),
+            generation,
             id: request.id.clone(),
             prompt,
             meters_energy: options.energy,
@@ -188,7 +192,6 @@ impl ResponseStream<'_> {
         for token in &mut *self {
             token?;
         }
-        let prompt_len = self.prompt.tokens.len();
         let generated = self.completion().tokens().len();
         let energy = self.meters_energy.then(|| PhaseEnergy {
             prefill: self.prefill_energy.clone(),
@@ -196,7 +199,7 @@ impl ResponseStream<'_> {
         });
         let timings = Timings {
             prefill_tok_s: (generated > 0)
-                .then(|| prompt_len as f64 / self.prefill_time.as_secs_f64()),
+                .then(|| self.prefill_tokens as f64 / self.prefill_time.as_secs_f64()),
             decode_tok_s: (generated > 1)
                 .then(|| (generated - 1) as f64 / self.decode_time.as_secs_f64()),
             energy,
@@ -217,7 +220,7 @@ impl ResponseStream<'_> {
         let token = self.generation.next().transpose()?;
         if is_prefill {
             self.prefill_time += start.elapsed();
-            self.prefill_energy = self.end_recording(self.prompt.tokens.len());
+            self.prefill_energy = self.end_recording(self.prefill_tokens);
         } else {
             self.decode_time += start.elapsed();
             if self.completion().stop().is_some() {

@@ -60,6 +60,12 @@ impl Sequences {
         }
     }
 
+    pub(crate) fn release_prefill_memory(&mut self) {
+        if let Some(cache) = &mut self.cache {
+            cache.release_prefill_memory();
+        }
+    }
+
     /// Computes the next token of a completion, after prefilling whatever its slot lacks. `None` if it has ended.
     pub(crate) fn advance(
         &mut self,

@@ -7,7 +7,7 @@ use isobit_formats::folder::Folder;
 use isobit_formats::safetensors::SafetensorsFile;
 use isobit_runtime::{Device, State};
 
-use crate::load::Source;
+use crate::load::ModelSource;
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::weights::SafetensorsWeights;
@@ -64,10 +64,10 @@ impl Model {
         device: &Device,
         options: &ModelOptions,
     ) -> Result<Self> {
-        let source = Source::new(folder, SafetensorsWeights::single(weights));
+        let source = ModelSource::new(folder, SafetensorsWeights::single(weights));
         let default_context = decoder::factory_for(device).default_context();
-        let (network, asset_source) = source.into_network(options, default_context)?;
-        let assets = asset_source.read()?;
+        let (network, asset_reader) = source.into_network(options, default_context)?;
+        let assets = asset_reader.read()?;
         // Building a graph is what finds the tensors.
         let mut g = Graph::new();
         let tokens = g.input("tokens", DType::I32, [1, 1])?;

@@ -111,7 +111,7 @@ pub(crate) fn is_guarded() -> bool {
 /// Under guarded arithmetic `body` is recorded twice, natively and then as the soft-float fallback. So it must not
 /// store, have a barrier, or set a [`Var`] that was declared outside it. Under any other arithmetic, or inside a region
 /// that is already checked, this is just `body()`.
-pub(crate) fn exactly<T: Word>(body: impl Fn() -> T) -> T {
+pub(crate) fn exact_region<T: Word>(body: impl Fn() -> T) -> T {
     if !matches!(FloatMode::current(), FloatMode::GuardEach) {
         return body();
     }

@@ -11,7 +11,7 @@
 //! | `Integer` | Soft float | Soft float |
 //!
 //! Native instructions are *fenced*: the printer hides where their operands came from, so that the driver's compiler
-//! cannot rewrite them. Kernels are written the same way for every target, and mark with [`exactly`] the regions that
+//! cannot rewrite them. Kernels are written the same way for every target, and mark with [`exact_region`] the regions that
 //! one range check should cover.
 //!
 //! | Module | Holds |
@@ -20,11 +20,11 @@
 //! | `mode` | The choice between a native instruction and soft float |
 //! | `guard` | The range check of guarded arithmetic, and why it is enough |
 //! | `soft`, `convert` | Soft float: arithmetic and casts in integer instructions |
-//! | `machine` | Rule 6 (functions), such as `exp`, on these floats |
+//! | `functions` | Rule 6 (functions), such as `exp`, on these floats |
 
 pub(crate) mod convert;
+mod functions;
 mod guard;
-mod machine;
 mod mode;
 pub(crate) mod soft;
 #[cfg(test)]
@@ -32,7 +32,7 @@ mod tests;
 mod value;
 
 pub(crate) use guard::{
-    ExponentRange, RangeTracker, Role, exactly, is_guarded, with_caller_range_check,
+    ExponentRange, RangeTracker, Role, exact_region, is_guarded, with_caller_range_check,
 };
 pub(crate) use mode::{FloatMode, FloatState, in_mode, in_soft_float};
 pub(crate) use value::F32;

@@ -1,6 +1,6 @@
 //! Whether a float operation is recorded as a native instruction or as soft float.
 
-use super::{F32, RangeTracker, Role, exactly, is_guarded};
+use super::{F32, RangeTracker, Role, exact_region, is_guarded};
 use crate::Arithmetic;
 use crate::ir::{FloatOp, Opcode, Routine};
 use crate::lang::{self, U32, Word, with_recorder};
@@ -12,9 +12,9 @@ pub(crate) enum FloatMode {
     Unfenced,
     /// Native instructions, which the driver's compiler must leave as they are.
     Fenced,
-    /// Guarded arithmetic inside [`exactly`]: fenced instructions, whose operands this tracker sees.
+    /// Guarded arithmetic inside [`exact_region`]: fenced instructions, whose operands this tracker sees.
     Tracked(RangeTracker),
-    /// Guarded arithmetic outside [`exactly`]: each operation gets a range check and a fallback of its own.
+    /// Guarded arithmetic outside [`exact_region`]: each operation gets a range check and a fallback of its own.
     GuardEach,
     /// Soft float.
     #[default]
@@ -100,6 +100,6 @@ pub(super) fn emit_float<const N: usize>(op: FloatOp, operands: [F32; N]) -> F32
             }
             native(true)
         }
-        FloatMode::GuardEach => exactly(|| emit_float(op, operands)),
+        FloatMode::GuardEach => exact_region(|| emit_float(op, operands)),
     }
 }

@@ -71,7 +71,7 @@ impl F32 {
         emit_float(FloatOp::Fma, [self, factor, addend])
     }
 
-    /// One `fma` of rule 3 (dot product), which must be inside [`exactly`](super::exactly).
+    /// One `fma` of rule 3 (dot product), which must be inside [`exact_region`](super::exact_region).
     ///
     /// Only the factors are range-checked. `sum` is +0 or the result of such steps, so it is in range if they were.
     pub(crate) fn dot_fma(self, factor: Self, sum: Self) -> Self {

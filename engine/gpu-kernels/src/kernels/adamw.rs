@@ -4,7 +4,7 @@ use isobit_core::Result;
 use isobit_ops::AdamWSettings;
 
 use super::per_element::for_each_index;
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::job::JobBuilder;
 use crate::lang::{U32, if_then};
 
@@ -27,10 +27,10 @@ pub(super) fn adamw(job: &mut JobBuilder<'_>) -> Result<()> {
             let v = second_moments.load_f32(i);
             let gradient = gradients.load_f32(i) * gradient_scale;
 
-            let m = exactly(|| (gradient - m).fma(one_minus_beta1, m));
-            let v = exactly(|| (gradient * one_minus_beta2).fma(gradient, v * beta2));
+            let m = exact_region(|| (gradient - m).fma(one_minus_beta1, m));
+            let v = exact_region(|| (gradient * one_minus_beta2).fma(gradient, v * beta2));
             let update = m / (v.sqrt() / sqrt_bias_correction2 + eps);
-            weights.store(i, exactly(|| weight * decay_factor - update * step_size));
+            weights.store(i, exact_region(|| weight * decay_factor - update * step_size));
             first_moments.store(i, m);
             second_moments.store(i, v);
         });

@@ -4,8 +4,9 @@
 //! tiles of 1024 whose scores are kept in shared memory:
 //!
 //! 1. Threads take one key each, compute its score, and keep a running maximum. The workgroup then reduces the maxima.
-//! 2. For each tile, threads turn scores into weights, `exp(score - max)`. The first warp adds the weights to the
-//!    softmax's denominator, and the whole workgroup adds `weights · V` to the output, with split-K over the keys.
+//! 2. For each tile, threads turn scores into weights, `exp(score - max)`, which the contract makes +0 below -32. The
+//!    first warp adds the weights to the softmax's denominator, and the whole workgroup adds `weights · V` to the
+//!    output, with split-K over the keys.
 //!
 //! The output is divided by the denominator at the end. With one tile, the second pass finds the scores still in shared
 //! memory. With more, it computes them again.
@@ -20,7 +21,7 @@ use isobit_ops::shape::AttentionShape;
 
 use super::dot::{DotProduct, SplitK};
 use super::segment::{MAX_TWO_LEVEL_SUM, SUM_BLOCK_LEN, Segment, WARP_SIZE, segment_size};
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::job::JobBuilder;
 use crate::lang::{
     GlobalArray, SharedArray, U32, Var, Word, barrier, for_range, if_then, param, thread_id,
@@ -56,6 +57,7 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
         let max_score = query.max_score(scores);
 
         // Second pass: the softmax's denominator, and the weighted sum of the values.
+        // With fewer keys than a warp has lanes, only part of the warp sums them.
         let warp = Segment::new(segment_size(shape.keys, WARP_SIZE));
         let split_k = SplitK::new(slice_width);
         let value_dim = param(value_dim);
@@ -114,9 +116,9 @@ impl<'a> Query<'a> {
         row: U32,
     ) -> Self {
         // `head` and `kv_head` count across the whole batch.
-        let (head, position) = row.div_rem(param(shape.queries));
+        let (head, query_index) = row.div_rem(param(shape.queries));
         let (batch, _) = head.div_rem(param(shape.heads));
-        let mask_index = batch * param(shape.queries) + position;
+        let mask_index = batch * param(shape.queries) + query_index;
         // Grouped-query attention: consecutive query heads share a KV head.
         let (kv_head, _) = head.div_rem(param(shape.group()));
         let first_kv_row = kv_head * param(shape.keys);
@@ -126,6 +128,7 @@ impl<'a> Query<'a> {
 
     /// The visible keys in the tile that starts at key `tile_start`.
     fn tile_len(&self, tile_start: U32) -> U32 {
+        // The inner `min` gives the loops over a tile a bound that `for_range` can prove.
         (self.visible_keys - tile_start).min(self.visible_keys.min(KEY_TILE))
     }
 
@@ -151,7 +154,7 @@ impl<'a> Query<'a> {
             q.into_iter().zip(k).collect()
         };
         let dot = DotProduct { iterations: vectors_per_row, unroll: vector_width, load: &load };
-        exactly(|| dot.compute() * scale)
+        exact_region(|| dot.compute() * scale)
     }
 
     /// The first pass. Gives every thread the largest score, and leaves the last tile's scores in `scores`.
@@ -182,7 +185,7 @@ impl<'a> Query<'a> {
         for_range(thread_id(), tile_len, workgroup_size(), |key| {
             let has_several_tiles = self.visible_keys.gt(KEY_TILE);
             if_then(has_several_tiles, || scores.store(key, self.score(tile_start + key)));
-            let weight = exactly(|| (scores.load(key) - max_score).apply::<CutExp>());
+            let weight = exact_region(|| (scores.load(key) - max_score).apply::<CutExp>());
             scores.store(key, weight);
         });
         barrier();

@@ -16,7 +16,7 @@
 
 use isobit_core::{BlockFormat, DType};
 
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::lang::{U32, Word};
 
 pub(super) fn words_per_block(format: BlockFormat) -> usize {
@@ -61,7 +61,7 @@ pub(super) fn dequantise_vec4(
     }
     [0, 1, 2, 3].map(|i: u32| {
         let quant = extract_byte(bytes, i.into());
-        let value = exactly(|| {
+        let value = exact_region(|| {
             let scaled = scale * to_f32_minus(quant, zero_point);
             match offset {
                 Some(offset) => scaled + offset,
@@ -161,8 +161,8 @@ impl BlockReader<'_> {
 
         let bytes = load_quants(sub_block, vector_in_sub_block);
         let dmin = self.second_f16();
-        let scale = exactly(|| self.d * to_f32_minus(scale, 0.0));
-        let offset = -exactly(|| dmin * to_f32_minus(min, 0.0));
+        let scale = exact_region(|| self.d * to_f32_minus(scale, 0.0));
+        let offset = -exact_region(|| dmin * to_f32_minus(min, 0.0));
         Quants { bytes, zero_point: 0.0, scale, offset: Some(offset) }
     }
 
@@ -176,7 +176,7 @@ impl BlockReader<'_> {
         let scale = extract_byte(scales, (self.vector >> 2) & 3) ^ 0x80;
 
         let bytes = self.nibbles(0, 16) | (top_bits << 4);
-        let scale = exactly(|| self.d * to_f32_minus(scale, 128.0));
+        let scale = exact_region(|| self.d * to_f32_minus(scale, 128.0));
         Quants { bytes, zero_point: 32.0, scale, offset: None }
     }
 }

@@ -5,7 +5,7 @@
 
 use isobit_ops::DOT_CHUNK;
 
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::lang::{
     Bool, SharedArray, U32, Var, barrier, fold_range, for_range, if_then, param, thread_id,
     workgroup_size,
@@ -35,8 +35,9 @@ impl DotProduct<'_> {
 
     fn chunk_sum(&self, chunk: U32) -> F32 {
         let first = chunk * self.iterations_per_chunk();
+        // The inner `min`, here and in `SplitK`, gives the loop a bound that `for_range` can prove.
         let count = (self.iterations - first).min(self.iterations.min(self.iterations_per_chunk()));
-        exactly(|| {
+        exact_region(|| {
             fold_range(0, count, 1, F32::ZERO, |mut sum, i| {
                 for (a, b) in (self.load)(first + i) {
                     sum = a.dot_fma(b, sum);
@@ -48,7 +49,7 @@ impl DotProduct<'_> {
 
     /// Computes the whole dot product in the current thread.
     pub(super) fn compute(&self) -> F32 {
-        exactly(|| {
+        exact_region(|| {
             fold_range(0, self.chunks(), 1, F32::ZERO, |total, chunk| total + self.chunk_sum(chunk))
         })
     }
@@ -97,7 +98,7 @@ impl SplitK {
             });
             barrier();
             if_then(in_bounds & self.is_leader(), || {
-                total.set(exactly(|| {
+                total.set(exact_region(|| {
                     fold_range(0, active_splits, 1, total.get(), |sum, split| {
                         sum + partial_sums.load((split << self.log2_outputs) + self.output)
                     })

@@ -9,7 +9,7 @@ use isobit_ops::shape::IndexMap;
 
 use super::per_element::{fill, strided_offset};
 use super::sort_key::{from_sort_key, reverse_order, to_sort_key};
-use crate::float::{F32, convert, exactly};
+use crate::float::{F32, convert, exact_region};
 use crate::job::JobBuilder;
 use crate::lang::{U32, Word};
 
@@ -35,7 +35,7 @@ pub(super) fn elementwise(job: &mut JobBuilder<'_>) -> Result<()> {
             };
             elements.push(input.load_element(index));
         }
-        exactly(|| formula(&elements))
+        exact_region(|| formula(&elements))
     })
 }
 

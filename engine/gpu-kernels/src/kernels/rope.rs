@@ -4,7 +4,7 @@ use isobit_core::Result;
 use isobit_ops::shape::IndexMap;
 
 use super::per_element::{fill, strided_offset};
-use crate::float::exactly;
+use crate::float::exact_region;
 use crate::job::JobBuilder;
 use crate::lang::param;
 
@@ -25,6 +25,6 @@ pub(super) fn rope(job: &mut JobBuilder<'_>) -> Result<()> {
         let partner = x.load_f32(is_first_half.select(i + half_dim, i - half_dim));
         let cos = cos.load_f32(table_index);
         let sin = sin.load_f32(table_index);
-        exactly(|| own * cos + is_first_half.select(-partner, partner) * sin)
+        exact_region(|| own * cos + is_first_half.select(-partner, partner) * sin)
     })
 }

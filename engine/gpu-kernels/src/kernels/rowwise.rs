@@ -8,7 +8,7 @@ use isobit_core::{Error, Result};
 use isobit_ops::functions::{CutExp, Exp, Log};
 
 use super::segment::{MAX_TWO_LEVEL_SUM, Segment, segment_size};
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::job::JobBuilder;
 use crate::lang::{GlobalArray, U32, fold_range, for_range, param, workgroup_id};
 
@@ -119,7 +119,7 @@ impl SegmentRow {
     /// Stores `value(i)` as each element `i` of the output's row.
     fn store_each(self, value: impl Fn(U32) -> F32) {
         for_range(self.segment.lane, self.stored_len, self.segment.size, |i| {
-            self.out.store(self.start + i, exactly(|| value(i)));
+            self.out.store(self.start + i, exact_region(|| value(i)));
         });
     }
 }

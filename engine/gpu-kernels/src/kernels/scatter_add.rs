@@ -8,7 +8,7 @@ use isobit_core::{DType, Result};
 use isobit_ops::shape;
 
 use super::per_element::{fill, for_each_index, load_row_index};
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::job::JobBuilder;
 use crate::lang::{GlobalArray, U32, Var, Word, for_range, if_then, param};
 
@@ -45,7 +45,7 @@ pub(super) fn scatter_add(job: &mut JobBuilder<'_>) -> Result<()> {
             if_then(is_head, || {
                 let table_index =
                     load_row_index(ids, batch_start + position, rows) * width + column;
-                let sum = exactly(|| {
+                let sum = exact_region(|| {
                     let sum = Var::new(table.load(table_index));
                     let cursor = Var::new(position);
                     // The IR has only counted loops, so the walk idles once it reaches the end of the list.

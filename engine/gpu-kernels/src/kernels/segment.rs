@@ -7,7 +7,7 @@
 
 use isobit_ops::{SUM_BLOCK, SUM_LANES};
 
-use crate::float::{F32, exactly};
+use crate::float::{F32, exact_region};
 use crate::lang::{
     SharedArray, U32, Var, Word, barrier, fold_range, for_range, if_then, param, shuffle_xor,
     target, thread_id, workgroup_size,
@@ -63,6 +63,7 @@ impl Segment {
         let has_shuffles = target().warp_shuffles;
         let shuffle_levels =
             if has_shuffles { self.log2_size.min(WARP_SIZE.ilog2()) } else { U32::ZERO };
+        // The `min` gives the loop a bound that `for_range` can prove.
         let shared_levels = self.log2_size.min(self.log2_size - shuffle_levels);
         let distance = |level: U32| self.size >> (level + 1);
 
@@ -90,8 +91,9 @@ impl Segment {
     /// which changes no sum.
     pub(super) fn block_sum(self, count: U32, value: impl Fn(U32) -> F32) -> F32 {
         let count = count.min(SUM_BLOCK_LEN);
-        let lane_sum =
-            exactly(|| fold_range(self.lane, count, WARP_SIZE, F32::ZERO, |sum, i| sum + value(i)));
+        let lane_sum = exact_region(|| {
+            fold_range(self.lane, count, WARP_SIZE, F32::ZERO, |sum, i| sum + value(i))
+        });
         self.all_reduce(lane_sum, |a, b| a + b)
     }
 

@@ -26,7 +26,7 @@ impl Bounds {
         Self { min: 0, max }
     }
 
-    const fn exactly(value: u32) -> Self {
+    const fn exact_region(value: u32) -> Self {
         Self { min: value, max: value }
     }
 }
@@ -163,9 +163,9 @@ impl Recorder {
 
     pub(super) fn bounds(&self, value: Scalar) -> Bounds {
         match value {
-            Scalar::Word(word) => Bounds::exactly(word),
+            Scalar::Word(word) => Bounds::exact_region(word),
             Scalar::Param(i) => match self.params.get(i as usize) {
-                Some(&value) => Bounds::exactly(value),
+                Some(&value) => Bounds::exact_region(value),
                 // A routine's argument has no known value.
                 None => Bounds::ANY,
             },

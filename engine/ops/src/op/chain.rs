@@ -98,9 +98,9 @@ fn build_program(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Value> 
     Ok(values[output])
 }
 
-struct Chain;
+struct FusedElementwise;
 
-impl Op for Chain {
+impl Op for FusedElementwise {
     signature!("chain", Composite, 1..=MAX_INPUTS, "program": Text);
     reads_16_bits!();
 
@@ -115,7 +115,7 @@ impl Op for Chain {
     }
 }
 
-register_op!(Chain);
+register_op!(FusedElementwise);
 
 /// Which ops a program may name is documented behaviour, and every backend's elementwise kernel must compute them all.
 #[test]

@@ -54,7 +54,8 @@ impl Schedule {
         matches!(self.graph.source(value), Ok(Source::Node(_)))
     }
 
-    /// The values that the host reads after a step: the results, and the extremes of computed indices.
+    /// The values that the host reads after a step: the results, and the smallest and largest of each tensor of indices
+    /// that was computed on the device, for its range check.
     pub(crate) fn read_by_host(&self) -> impl Iterator<Item = Value> {
         let extremes = self.index_checks.after_step.iter().map(|check| check.value);
         self.results.iter().copied().chain(extremes)

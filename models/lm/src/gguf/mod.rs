@@ -17,9 +17,9 @@ use isobit_formats::gguf::GgufFile;
 
 use self::tensors::GgufWeights;
 use crate::architecture::{self, Architecture};
-use crate::load::Source;
+use crate::load::ModelSource;
 
-pub(crate) fn source(path: &Path) -> Result<Source> {
+pub(crate) fn source(path: &Path) -> Result<ModelSource> {
     let in_file = |error: Error| error.in_file(path);
     let file = GgufFile::open(path)?;
     let metadata = &file.metadata;
@@ -29,7 +29,7 @@ pub(crate) fn source(path: &Path) -> Result<Source> {
     let mut documents = isobit_text::gguf::convert(metadata).map_err(in_file)?;
     documents.insert(folder::CONFIG.into(), config.to_string());
     let extra_stops = isobit_text::gguf::turn_ends(metadata).map_err(in_file)?;
-    Ok(Source { extra_stops, ..Source::new(Folder::in_memory(path, documents), weights) })
+    Ok(ModelSource { extra_stops, ..ModelSource::new(Folder::in_memory(path, documents), weights) })
 }
 
 fn read_architecture(metadata: &ConfigMap) -> Result<&'static Architecture> {

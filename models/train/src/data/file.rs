@@ -186,8 +186,7 @@ impl Cursor<'_> {
     /// The parser counts lines from the cursor. This gives the file's own line, and quotes the text there.
     fn syntax_error(&self, error: &serde_json::Error) -> Error {
         const QUOTED_CHARS: usize = 12;
-        let message = error.to_string();
-        let problem = message.split(" at line ").next().unwrap_or_default();
+        let problem = isobit_formats::json::problem_of(error);
         let lines_down = error.line().saturating_sub(1);
         let column = error.column();
         let place = match lines_down {

@@ -260,11 +260,14 @@ impl Run {
         let mut transaction = Transaction::default();
         let hash =
             self.trainer.stage_checkpoint(&mut transaction, &self.checkpoint_path(), &notes)?;
-        if let Some(log) = &mut self.log {
+        if let Some(log) = &self.log {
             log.stage_with_checkpoint(&mut transaction)?;
         }
         transaction.remove(&overwrite::marker_path(&self.options.output));
         transaction.commit()?;
+        if let Some(log) = &mut self.log {
+            log.mark_saved();
+        }
         Ok(hash)
     }
 

@@ -130,7 +130,7 @@ impl StatsLog {
     }
 
     /// Syncs the lines so far, and stages the changes that make them the log of the transaction's checkpoint.
-    pub(super) fn stage_with_checkpoint(&mut self, transaction: &mut Transaction) -> Result<()> {
+    pub(super) fn stage_with_checkpoint(&self, transaction: &mut Transaction) -> Result<()> {
         match self.state {
             LogState::Stream => return Ok(()),
             LogState::Next { .. } => {
@@ -139,8 +139,14 @@ impl StatsLog {
             LogState::Unsaved | LogState::Saved => {}
         }
         transaction.remove(&hidden_sibling(&self.path, UNSAVED));
-        self.state = LogState::Saved;
         self.file.sync_data().map_err(|error| Error::file(&self.path, error))
+    }
+
+    /// Records that the transaction with the checkpoint has been committed.
+    pub(super) fn mark_saved(&mut self) {
+        if !matches!(self.state, LogState::Stream) {
+            self.state = LogState::Saved;
+        }
     }
 
     /// Keeps the next run from replacing this log, though no checkpoint has its steps.

@@ -142,7 +142,7 @@ fn ensure_types_match_in_place(launch: &PlannedLaunch, i: usize) -> Result<()> {
     Ok(())
 }
 
-/// Moves each copy into state, which are the launches from `first_copy` on, as early as its dependences allow.
+/// The launches from `first_copy` on copy next values into state. This moves each as early as its dependences allow.
 ///
 /// This ends the live range of each next value early, so an optimiser that updates many tensors holds few at a time.
 fn hoist_state_copies(launches: &mut Vec<PlannedLaunch>, first_copy: usize, aliases: &Aliases) {

@@ -5,7 +5,7 @@
 
 use isobit_ops::functions::{Function, Machine};
 
-use super::{F32, exactly};
+use super::{F32, exact_region};
 use crate::lang::{Bool, U32, Word};
 
 struct ShaderMachine;
@@ -13,7 +13,7 @@ struct ShaderMachine;
 impl F32 {
     /// `F(self)`, with one range check for the whole function.
     pub(crate) fn apply<F: Function>(self) -> Self {
-        exactly(|| F::eval(&ShaderMachine, self))
+        exact_region(|| F::eval(&ShaderMachine, self))
     }
 }
 
