@@ -77,18 +77,20 @@ fn q4_0_or_q4_1<S: Simd>(simd: S, block: &[ByteRow], has_offset: bool, sink: &mu
 #[inline(always)]
 fn q5_0<S: Simd>(simd: S, block: &[ByteRow], sink: &mut impl RowSink<S>) {
     let scale = read_f16(simd, block, 0);
-    // Each group of 8 rows has one byte of fifth bits.
-    for group in 0..4 {
-        let fifth_bits = &block[2 + group];
-        let nibbles = byte_rows(block, 6 + group % 2 * 8, 8);
-        let shift = group / 2 * 4;
-        push_rows(simd, sink, 8, &scale, &NO_OFFSET, |row, column| {
-            let low = (nibbles[row][column] >> shift) & 15;
+    // The quants are unpacked in a pass of their own. Inside the GEMV's loop, their masks would spill its accumulators.
+    let mut quants = [[0; NR]; 32];
+    for (row, quants) in quants.iter_mut().enumerate() {
+        let nibbles = &block[6 + row % 16];
+        let fifth_bits = &block[2 + row / 8];
+        let shift = row / 16 * 4;
+        *quants = per_column(|column| {
+            let low = (nibbles[column] >> shift) & 15;
             // A set bit cancels the zero point. A clear bit leaves `low - 16`, which is `low | 0xf0` as a signed byte.
-            let high = if fifth_bits[column] & (1 << row) == 0 { 0xf0 } else { 0 };
+            let high = if fifth_bits[column] & (1 << (row % 8)) == 0 { 0xf0 } else { 0 };
             low | high
         });
     }
+    push_rows(simd, sink, 32, &scale, &NO_OFFSET, |row, column| quants[row][column]);
 }
 
 /// A block is the f16 values `d` and `dmin`, 12 bytes with a 6-bit scale and a 6-bit minimum for each sub-block, in
