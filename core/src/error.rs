@@ -50,7 +50,7 @@ pub enum Reason {
         /// Where it was looked for.
         path: PathBuf,
     },
-    /// A file is damaged, cut off, too large or of the wrong format.
+    /// A file is damaged, cut off, too large or of the wrong format, or lacks what was asked of it.
     #[non_exhaustive]
     BadFile {
         /// The file.
@@ -62,6 +62,14 @@ pub enum Reason {
         /// What is locked.
         path: PathBuf,
     },
+    /// Writing would replace something, such as an earlier training run, and that was not asked for.
+    #[non_exhaustive]
+    AlreadyExists {
+        /// What is in the way.
+        path: PathBuf,
+    },
+    /// The model, the data or a setting is not that of the checkpoint that is being resumed.
+    CheckpointMismatch,
     /// The host or the device could not allocate memory. A smaller job may succeed.
     OutOfMemory,
     /// The device can do no more work. Its programs and state are gone.
@@ -121,6 +129,11 @@ impl Error {
     /// An [`ErrorKind::Io`] error with [`Reason::InUse`].
     pub fn in_use(path: &Path, problem: impl fmt::Display) -> Self {
         Self::io(path, problem).with_reason(Reason::InUse { path: path.into() })
+    }
+
+    /// An [`ErrorKind::Io`] error with [`Reason::AlreadyExists`].
+    pub fn already_exists(path: &Path, problem: impl fmt::Display) -> Self {
+        Self::io(path, problem).with_reason(Reason::AlreadyExists { path: path.into() })
     }
 
     /// An [`ErrorKind::Invalid`] error with [`Reason::BadFile`].

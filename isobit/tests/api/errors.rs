@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::io;
 
 use isobit::models::{GenerateOptions, Model, ModelOptions, Receipt};
-use isobit::train::Checkpoint;
+use isobit::train::{Checkpoint, Run, RunOptions};
 use isobit::{Device, Error, ErrorKind, Reason, Result};
 
 use crate::{cpu, prompt};
@@ -50,6 +50,25 @@ fn a_missing_file_and_a_damaged_one_are_told_apart() -> Result<()> {
         let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
         assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::NotFound));
     }
+    Ok(())
+}
+
+#[test]
+fn a_run_says_that_its_folder_is_taken_or_that_it_is_not_the_checkpoints() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let data = folder.path().join("data.txt");
+    std::fs::write(&data, "some words to learn").unwrap();
+    let options = RunOptions::new(&data, folder.path().join("out"), 1)
+        .model("random:tiny")
+        .batch(1)
+        .tokens(4);
+    Run::train(&options, &cpu())?;
+
+    let reason = |options: &RunOptions| Run::open(options, &cpu()).unwrap_err().reason().cloned();
+    assert!(matches!(reason(&options), Some(Reason::AlreadyExists { .. })));
+    assert_eq!(reason(&options.clone().resume().batch(2)), Some(Reason::CheckpointMismatch));
+    std::fs::write(&data, "other words to learn").unwrap();
+    assert_eq!(reason(&options.resume()), Some(Reason::CheckpointMismatch));
     Ok(())
 }
 

@@ -82,6 +82,9 @@ fn what_safetensors_cannot_hold_is_refused_and_the_old_file_stays() -> Result<()
     assert_error(safetensors::write(&path, [("x", &x), ("x", &x)]), "two tensors are named `x`");
     assert_error(safetensors::write(&path, [("__metadata__", &x)]), "reserves the name");
     assert_eq!(safetensors::read(&path)?["x"], x);
+
+    std::fs::write(&path, [std::fs::read(&path).unwrap(), vec![0]].concat()).unwrap();
+    assert_error(safetensors::read(&path), "goes on after its last tensor");
     Ok(())
 }
 

@@ -69,6 +69,16 @@ fn a_request_survives_json_with_its_digits_and_its_order() -> Result<()> {
 }
 
 #[test]
+fn a_response_is_one_line_whatever_its_id() -> Result<()> {
+    let request =
+        Request::from_json("{\"prompt\": \"a\", \"max_tokens\": 1, \"id\": [\r\n\"\\n\"\n]}")?;
+    let json = tiny().respond(&request)?.to_json();
+    assert!(!json.contains(['\n', '\r']), "{json}");
+    assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["id"][0], "\n");
+    Ok(())
+}
+
+#[test]
 fn defaults_fill_only_what_a_request_leaves_out() -> Result<()> {
     let defaults = r#"{"seed": 1, "top_k": 2, "chat_template_kwargs": {"b": 1, "a": 1}}"#;
     let defaults = Request::from_json(defaults)?;

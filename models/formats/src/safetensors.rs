@@ -119,7 +119,14 @@ impl SafetensorsFile {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         path.metadata().map_err(|error| Error::file(path, error))?;
-        Self::new(DataFile::open(path)?, None)
+        let opened = Self::new(DataFile::open(path)?, None)?;
+        if opened.data_start + (opened.header.data_len() as u64) < opened.file.len() {
+            return Err(Error::bad_file(
+                path,
+                "goes on after its last tensor; download or copy it again",
+            ));
+        }
+        Ok(opened)
     }
 
     /// Reads the header of an open file. `max_header_bytes` replaces the format's own limit.

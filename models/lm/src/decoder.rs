@@ -140,7 +140,10 @@ fn export(format: &str, model: &Path, options: &ModelOptions, folder: &Path) -> 
     let staging = transaction.contents(folder)?;
     // The staging folder is one entry.
     if folder.read_dir().map_or(true, |entries| entries.count() > 1) {
-        return Err(Error::io(folder, "is in the way; give a folder that is new or empty"));
+        return Err(Error::already_exists(
+            folder,
+            "is in the way; give a folder that is new or empty",
+        ));
     }
     let source = load::ModelSource::open(model, options)?;
     let (network, _) = source.into_network(options, factory.default_context())?;

@@ -11,6 +11,7 @@ use isobit_formats::text::Lines;
 use isobit_runtime::{Detail, Recording};
 use serde::{Deserialize, Serialize};
 
+use crate::response::to_json_line;
 use crate::{Batch, Model, RawJson, Request, Response, ResponseOptions, Stop};
 
 /// The most lines that wait for an earlier line's answer. Past this, reading pauses.
@@ -42,9 +43,7 @@ impl LineResponse {
         match &self.result {
             Ok(response) => response.to_json(),
             Err(error) => {
-                let failure = Failure { id: &self.id, error: error.to_string(), line: self.line };
-                // Strings and numbers cannot fail.
-                serde_json::to_string(&failure).unwrap_or_default()
+                to_json_line(&Failure { id: &self.id, error: error.to_string(), line: self.line })
             }
         }
     }

@@ -113,9 +113,14 @@ impl Response {
 
     /// The response as one line of JSON.
     pub fn to_json(&self) -> String {
-        // Strings, numbers and structs of them cannot fail.
-        serde_json::to_string(self).unwrap_or_default()
+        to_json_line(self)
     }
+}
+
+/// An `id` is repeated as it was written, and any line breaks in it are only white space.
+pub(crate) fn to_json_line(value: &impl Serialize) -> String {
+    // Strings, numbers and structs of them cannot fail.
+    serde_json::to_string(value).unwrap_or_default().replace(['\n', '\r'], " ")
 }
 
 fn as_hex<S: Serializer>(hash: &Option<Hash>, serializer: S) -> Result<S::Ok, S::Error> {

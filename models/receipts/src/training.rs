@@ -127,7 +127,7 @@ impl TrainingRecord {
         if !path.is_file() {
             return Err(Error::not_found(
                 path,
-                "there is no such file; say where the run's data is",
+                "there is no such file; --data says where the run's data is",
             ));
         }
         Ok(path)

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor, ensure};
+use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor};
 use isobit_formats::folder::{Documents, Folder};
 use isobit_formats::safetensors::SafetensorsFile;
 use isobit_formats::{DataFile, Transaction};
@@ -139,7 +139,7 @@ impl Checkpoint {
         {
             return Ok(());
         }
-        let error = Error::invalid(format!(
+        let error = mismatch(format!(
             "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
             model.display()
         ));
@@ -152,12 +152,13 @@ impl Checkpoint {
         let given = settings_by_name(options, options.has_custom_loss())?;
         let show = |value: &Value| if value.is_null() { "none".into() } else { value.to_string() };
         for ((name, saved), given) in saved.iter().zip(given.values()) {
-            ensure!(
-                saved == given,
-                "the run has `{name}` {}, so it cannot resume with {}",
-                show(saved),
-                show(given)
-            );
+            if saved != given {
+                return Err(mismatch(format!(
+                    "the run has `{name}` {}, so it cannot resume with {}",
+                    show(saved),
+                    show(given)
+                )));
+            }
         }
         Ok(())
     }
@@ -175,6 +176,11 @@ impl Checkpoint {
         let stop_tokens: Vec<u32> = parse_json(self.note(STOP_TOKENS_NOTE).unwrap_or("[]"))?;
         Ok(model.with_stop_tokens(&stop_tokens))
     }
+}
+
+/// The error for resuming with something that would make it another run.
+pub(crate) fn mismatch(message: String) -> Error {
+    Error::invalid(message).with_reason(isobit_core::Reason::CheckpointMismatch)
 }
 
 impl std::fmt::Debug for Checkpoint {

@@ -86,7 +86,7 @@ impl Hub {
             let problem = format!(
                 "the model is not in the cache, and {variable} is set; unset it to download"
             );
-            return Err(Error::io(&repository.reference_path(revision), problem));
+            return Err(Error::not_found(&repository.reference_path(revision), problem));
         }
         let client = Client::new(&self.environment, id, self.backoff)?;
         let snapshot = repository.snapshot(revision, client.resolve(revision)?);

@@ -5,10 +5,11 @@
 
 use std::fmt;
 
-use isobit_core::{Error, Result, ensure};
+use isobit_core::{Error, Result};
 use isobit_ops::optim::{Clip, Optimizer};
 
 use super::ORDER_NOTE;
+use crate::checkpoint::mismatch;
 use crate::options::DEFAULT_LEARNING_RATE;
 use crate::{Checkpoint, Dataset, TrainOptions};
 
@@ -36,7 +37,9 @@ impl Hyperparameters {
         if let Some(rule) = &self.rule
             && rule != optimizer.rule()
         {
-            ensure!(checkpoint.is_none(), "the run has --optimizer {}", optimizer.rule());
+            if checkpoint.is_some() {
+                return Err(mismatch(format!("the run has --optimizer {}", optimizer.rule())));
+            }
             optimizer = default_optimizer(rule)?;
         }
         if let Some(rate) = self.learning_rate {
@@ -64,11 +67,10 @@ impl Hyperparameters {
         let Some(saved) = checkpoint.note(ORDER_NOTE) else {
             return Err(Error::invalid("the checkpoint is not from `isobit train`"));
         };
-        if let Some(given) = self.order {
-            ensure!(
-                given.to_string() == saved,
-                "the run has {saved}, so it cannot resume with {given}"
-            );
+        if let Some(given) = self.order
+            && given.to_string() != saved
+        {
+            return Err(mismatch(format!("the run has {saved}, so it cannot resume with {given}")));
         }
         Ok(DataOrder::from_note(saved))
     }

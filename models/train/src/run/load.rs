@@ -5,6 +5,7 @@ use isobit_lm::Model;
 use isobit_runtime::Device;
 
 use super::{DATA_NOTE, RunMessage, RunOptions};
+use crate::checkpoint::mismatch;
 use crate::{Checkpoint, Dataset, TrainOptions, Trainer};
 
 pub(super) fn start(
@@ -42,9 +43,7 @@ pub(super) fn resume(
     let trainer = Trainer::resume(checkpoint, &device, &options.model_options, train_options)?;
     let data = Dataset::read_again(&options.data, trainer.model(), train_options.tokens)?;
     if checkpoint.note(DATA_NOTE) != Some(&data.hash().to_string()) {
-        return Err(Error::invalid(
-            data.explain_mismatch("of the run that the checkpoint is from"),
-        ));
+        return Err(mismatch(data.explain_mismatch("of the run that the checkpoint is from")));
     }
     send_data_notes(options, &data);
     options.send(RunMessage::Status(format!("resuming after step {}", trainer.losses().len())));

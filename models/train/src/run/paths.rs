@@ -107,13 +107,13 @@ impl RunOptions {
             return Ok(());
         }
         if self.finds_another_run() {
-            return Err(Error::io(
+            return Err(Error::already_exists(
                 &self.output,
                 "holds a checkpoint; go on from it with a plain --resume, or replace it with --overwrite",
             ));
         }
         if let Some(path) = model_files_in(&self.output).next() {
-            return Err(Error::io(
+            return Err(Error::already_exists(
                 &path,
                 "is in the way; choose another folder, or use --overwrite",
             ));
