@@ -50,16 +50,15 @@ impl Chain {
             ("--hidden", self.hidden.as_deref()),
             ("--output", self.output.as_deref()),
         ])?;
-        let (file, hidden) = (
-            self.output.as_deref().map(OutputFile::new).transpose()?,
-            self.hidden.as_deref().map(read_npy).transpose()?,
-        );
-        let options = self
-            .evaluator
-            .iter()
-            .fold(DeviceOptions::new(), |options, python| options.with("evaluator", python));
-        let options =
-            self.units.iter().fold(options, |options, units| options.with("units", units));
+        let file = self.output.as_deref().map(OutputFile::new).transpose()?;
+        let hidden = self.hidden.as_deref().map(read_npy).transpose()?;
+        let mut options = DeviceOptions::new();
+        if let Some(python) = &self.evaluator {
+            options = options.with("evaluator", python);
+        }
+        if let Some(units) = &self.units {
+            options = options.with("units", units);
+        }
         let mut chain = Shards::open(&self.folder, &options)?;
         let inputs: Vec<_> = match &hidden {
             Some(rows) if rows.ty().is_empty() => {

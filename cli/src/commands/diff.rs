@@ -42,7 +42,8 @@ impl Diff {
             model.encode(DEFAULT_TEXT)?
         };
         let (graph, inputs) = model.logits_graph(&tokens)?;
-        let (device, nodes) = (model.device(), graph.nodes().len());
+        let device = model.device();
+        let nodes = graph.nodes().len();
         let divergence =
             first_divergence(&graph, &inputs, device, &self.model.device.compile(), &against)?;
 

@@ -36,7 +36,8 @@ impl Logits {
             ("--model", Some(&self.model.source.model)),
             ("-o", Some(&self.output)),
         ])?;
-        let (file, model) = (OutputFile::new(&self.output)?, self.model.load()?);
+        let file = OutputFile::new(&self.output)?;
+        let model = self.model.load()?;
         let tokens = self.prompt.ids(&model)?;
         let logits = model.logits(&tokens, self.chunk.unwrap_or(usize::MAX))?;
         file.write_npy(&logits)?;

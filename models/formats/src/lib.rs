@@ -7,7 +7,7 @@
 //! | [`text`], [`json`], `config_map` | Text and JSON as users write them |
 //! | `read` | Reading a whole file, up to a limit |
 //! | `data_file`, `file_stamp` | Reading a large file that must not change meanwhile |
-//! | `transaction`, `cleanup`, `lock` | Writing files whole or not at all, leaving nothing behind, and locking a folder |
+//! | `transaction`, `cleanup`, `lock` | Writing files whole, leaving nothing behind, and locking a folder |
 //! | [`output`], `protected` | Keeping an output from replacing an input, a model or a checkpoint |
 
 mod cleanup;

@@ -30,7 +30,8 @@ pub fn is_stream(path: &Path) -> bool {
         || standard_stream(path).is_some()
 }
 
-/// The standard stream that `path` links to. The shell may have pointed it at a file, which is then written from where the stream stands.
+/// The standard stream that `path` links to. The shell may have pointed it at a file, which is then written
+/// from where the stream stands.
 #[cfg(unix)]
 fn standard_stream(path: &Path) -> Option<File> {
     use std::os::fd::AsFd;
