@@ -28,6 +28,15 @@ pub trait Backend: Send + Sync {
     /// [`ErrorKind::Unavailable`]: crate::ErrorKind::Unavailable
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>>;
 
+    /// Opens a device without its self-test, after [`Self::open`] has refused it with [`Reason::WrongResults`]. The
+    /// conformance suite then finds which kernels are wrong.
+    ///
+    /// [`Reason::WrongResults`]: crate::Reason::WrongResults
+    #[doc(hidden)]
+    fn open_untested(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        self.open(options)
+    }
+
     /// Opens a driver that needs no hardware, whose steps can be [exported](crate::Executable::export) but not run.
     fn open_for_export(&self, _options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
         Err(Error::unsupported("it generates no code to export"))

@@ -74,6 +74,8 @@ pub enum Reason {
     OutOfMemory,
     /// The device can do no more work. Its programs and state are gone.
     DeviceLost,
+    /// The device or a plug-in's kernel was checked before use, and gave wrong results.
+    WrongResults,
 }
 
 /// An error whose message names the thing, the value and, where there is one, the remedy.

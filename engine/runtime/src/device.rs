@@ -48,6 +48,19 @@ impl Device {
         Ok(Self::new(registry, backend, options, driver))
     }
 
+    /// Opens a device that has failed its self-test, for the conformance suite.
+    #[doc(hidden)]
+    pub fn open_untested(
+        registry: &Registry,
+        backend: &str,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let implementation = registry.backend(backend)?;
+        let driver = with_standard_mode(|| implementation.open_untested(options));
+        let driver = driver.map_err(|error| error.about(backend))?;
+        Ok(Self::new(registry.ungated(), backend, options, driver))
+    }
+
     /// Opens a stand-in that needs no hardware. Its programs can be [exported](Program::export), not run.
     pub fn open_for_export(backend: &str, options: &DeviceOptions) -> Result<Self> {
         let registry = Registry::linked()?;
