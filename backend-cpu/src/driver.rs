@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use isobit_core::internal::Fence;
 use isobit_core::{
     Backend, Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Kernel,
     Launch, Result, Usage, register_backend,
@@ -9,6 +10,7 @@ use isobit_core::{
 use parking_lot::Mutex;
 
 use crate::executable::CpuExecutable;
+use crate::fence::FencePool;
 use crate::kernels::elementwise_kernels;
 use crate::launch::BoundLaunch;
 use crate::memory::{HostBuffer, PageSize, WeightArena};
@@ -34,8 +36,10 @@ impl Backend for CpuBackend {
         Isa::NAMES.map(|isa| DeviceOptions::new().with("isa", isa)).into()
     }
 
+    /// The last count is more than the cores, and more than a kernel's table of 16 threads would hold.
     fn variations(&self, device: &DeviceOptions) -> Vec<DeviceOptions> {
-        [1, 2, 3].map(|threads| device.clone().with("threads", threads)).into()
+        let crowd = (cores() + 1).clamp(17, MAX_THREADS);
+        [1, 2, 3, 4, 7, crowd].map(|threads| device.clone().with("threads", threads)).into()
     }
 
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
@@ -46,15 +50,20 @@ impl Backend for CpuBackend {
         };
         let threads = match options.get("threads") {
             Some(text) => parse_threads(text)?,
-            None => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
+            None => cores().min(MAX_THREADS),
         };
         Ok(Arc::new(CpuDriver {
             isa,
             threads,
             pool: Arc::new(Mutex::new(ThreadPool::new(threads)?)),
             weights: WeightArena::default(),
+            fences: FencePool::default(),
         }))
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn parse_threads(text: &str) -> Result<usize> {
@@ -70,6 +79,7 @@ pub(crate) struct CpuDriver {
     /// A step holds the lock while it runs, so concurrent steps take turns, each with every thread.
     pool: Arc<Mutex<ThreadPool>>,
     weights: WeightArena,
+    fences: FencePool,
 }
 
 impl Driver for CpuDriver {
@@ -93,6 +103,11 @@ impl Driver for CpuDriver {
         let mut buffer = self.weights.zeroed(bytes)?;
         fill(buffer.bytes_mut())?;
         Ok(Arc::new(buffer))
+    }
+
+    fn allocate_fenced(&self, bytes: usize, fence: Fence) -> Result<Option<Arc<dyn Buffer>>> {
+        let buffer = HostBuffer::fenced(&self.fences, bytes, fence)?;
+        Ok(buffer.map(|buffer| Arc::new(buffer) as Arc<dyn Buffer>))
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {

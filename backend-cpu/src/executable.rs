@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use isobit_core::internal::Audit;
 use isobit_core::{Executable, Result, RunContext};
 use parking_lot::Mutex;
 
@@ -60,6 +61,20 @@ impl CpuExecutable {
         pool.run(launches.len() * tasks_per_launch, next_weights, &run_task)
             .map_err(|error| error.about(launches[0].op()))
     }
+
+    /// # Safety
+    /// The duties of [`Executable::run`] are met.
+    unsafe fn run_audited(&self, pool: &mut ThreadPool, audit: Audit) -> Result<()> {
+        let threads = pool.threads();
+        for launch in &self.launches {
+            // SAFETY: as in `run_region`.
+            let run_task =
+                |task, thread| unsafe { launch.run_audited_task(task, thread, threads, audit) };
+            pool.run(launch.tasks(), WeightStream::default(), &run_task)
+                .map_err(|error| error.about(launch.op()))?;
+        }
+        Ok(())
+    }
 }
 
 /// How many launches from the start of `launches` form one region.
@@ -81,6 +96,10 @@ fn first_region_len(launches: &[BoundLaunch]) -> usize {
 impl Executable for CpuExecutable {
     unsafe fn run(&mut self, context: &mut RunContext<'_>) -> Result<()> {
         let mut pool = self.pool.lock();
+        if let Some(audit) = context.audit() {
+            // SAFETY: the caller meets the duties of `run`.
+            return unsafe { self.run_audited(&mut pool, audit) };
+        }
         // SAFETY: the caller meets the duties of `run`, and each range below is a region or a single launch.
         let mut run_region = |region| unsafe { self.run_region(&mut pool, region) };
         if context.times().is_some() {

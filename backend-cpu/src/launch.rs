@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use isobit_core::{Binding, Launch, Result, ensure};
+use isobit_core::float::with_watched_mode;
+use isobit_core::internal::Audit;
+use isobit_core::{Binding, Error, ErrorKind, Launch, Result, ensure};
 
 use crate::memory::HostBuffer;
 use crate::prefetch::WeightStream;
@@ -133,14 +135,44 @@ impl BoundLaunch {
     /// - Each task runs once.
     /// - `thread` is below the device's thread count, and no other thread is using that number.
     pub(crate) unsafe fn run_task(&self, index: usize, thread: usize) -> Result<()> {
-        let len = self.work.scratch_bytes;
-        let scratch = match &self.scratch {
-            // SAFETY: `new` checked that every thread has its part, and this part is the caller's alone.
-            Some(all) => unsafe {
-                std::slice::from_raw_parts_mut(all.start.add(thread * len), len)
-            },
-            None => &mut [],
-        };
+        // SAFETY: the caller's duty.
+        let scratch = unsafe { self.scratch_of(thread) };
         (self.work.run)(&mut Task::new(index, self, scratch))
+    }
+
+    /// Runs a task of an audited step. Its scratch memory holds only poison, and it must keep the floating-point mode.
+    ///
+    /// # Safety
+    /// As for [`Self::run_task`]. The device has `threads` threads.
+    pub(crate) unsafe fn run_audited_task(
+        &self,
+        index: usize,
+        thread: usize,
+        threads: usize,
+        audit: Audit,
+    ) -> Result<()> {
+        // Thread 0 runs most tasks of a small case. It gets the last part, so that the guard bytes see an overrun.
+        // SAFETY: the caller's duty, and each thread still has a part of its own.
+        let scratch = unsafe { self.scratch_of(threads - 1 - thread) };
+        scratch.fill(audit.poison);
+        let index = if audit.is_reversed { self.tasks() - 1 - index } else { index };
+        let (result, is_changed) =
+            with_watched_mode(|| (self.work.run)(&mut Task::new(index, self, scratch)));
+        if is_changed {
+            return Err(Error::new(ErrorKind::Device, "it left the floating-point mode changed"));
+        }
+        result
+    }
+
+    /// # Safety
+    /// `part` is below the device's thread count, and nothing else uses that part while the slice lives.
+    #[allow(clippy::mut_from_ref)]
+    unsafe fn scratch_of(&self, part: usize) -> &mut [u8] {
+        let len = self.work.scratch_bytes;
+        match &self.scratch {
+            // SAFETY: `new` checked that every thread has its part, and this part is the caller's alone.
+            Some(all) => unsafe { std::slice::from_raw_parts_mut(all.start.add(part * len), len) },
+            None => &mut [],
+        }
     }
 }

@@ -3,10 +3,12 @@
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
+use isobit_core::internal::Fence;
 use isobit_core::{Buffer, Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
+use crate::fence::{FencePool, FencedMapping};
 use crate::simd::CACHE_LINE;
 
 /// Buffers of at least this many bytes are anonymous mappings, whose pages cost nothing until they are touched. So the
@@ -28,7 +30,7 @@ pub(crate) enum PageSize {
 pub(crate) struct HostBuffer {
     start: *mut u8,
     len: usize,
-    _allocation: Arc<dyn Any + Send + Sync>,
+    allocation: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: the bytes are plain data, and the `unsafe fn`s that reach them forbid races.
@@ -43,12 +45,17 @@ impl HostBuffer {
         }
         let mut bytes = vec![0u8; len + CACHE_LINE];
         let start = bytes.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE));
-        Ok(Self { start, len, _allocation: Arc::new(bytes) })
+        Ok(Self { start, len, allocation: Arc::new(bytes) })
+    }
+
+    pub(crate) fn fenced(pool: &FencePool, len: usize, fence: Fence) -> Result<Option<Self>> {
+        let Some((mapping, start)) = pool.zeroed(len, fence)? else { return Ok(None) };
+        Ok(Some(Self { start, len, allocation: Arc::new(mapping) }))
     }
 
     fn in_mapping(mapping: Arc<MmapRaw>, offset: usize, len: usize) -> Self {
         assert!(offset + len <= mapping.len());
-        Self { start: mapping.as_mut_ptr().wrapping_add(offset), len, _allocation: mapping }
+        Self { start: mapping.as_mut_ptr().wrapping_add(offset), len, allocation: mapping }
     }
 
     /// The address of the `len` bytes at `offset`. Panics unless they lie inside the buffer.
@@ -80,9 +87,13 @@ impl Buffer for HostBuffer {
         unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
+
+    fn touched_fence(&self) -> Option<Fence> {
+        self.allocation.downcast_ref::<FencedMapping>()?.touched_fence()
+    }
 }
 
-fn map_anonymous(len: usize, pages: PageSize) -> Result<Arc<MmapRaw>> {
+pub(crate) fn map_anonymous(len: usize, pages: PageSize) -> Result<Arc<MmapRaw>> {
     let mapping = MmapOptions::new().len(len).map_anon().map_err(|_| Error::out_of_memory(len))?;
     let mapping = MmapRaw::from(mapping);
     advise(&mapping, pages);

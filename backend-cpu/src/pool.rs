@@ -89,6 +89,10 @@ impl ThreadPool {
         Ok(pool)
     }
 
+    pub(crate) fn threads(&self) -> usize {
+        self.state.queues.len()
+    }
+
     /// Calls `body` once for each task, and returns when all have finished. Threads that run out of tasks prefetch
     /// `next_weights`.
     pub(crate) fn run(

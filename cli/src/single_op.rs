@@ -18,7 +18,7 @@ pub(crate) struct SingleOp {
 }
 
 /// `SIZES[:TYPE][:constant]`.
-fn parse_operand(text: &str) -> Result<OpInput> {
+pub(crate) fn parse_operand(text: &str) -> Result<OpInput> {
     let typed = text.strip_suffix(":constant");
     let is_constant = typed.is_some();
     let typed = typed.unwrap_or(text);

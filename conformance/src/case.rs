@@ -3,121 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use isobit_core::{Attrs, Call, DType, Error, Graph, Hasher, Op, Result, Tensor};
+use isobit_core::{Error, Result};
 
+use crate::Example;
 use crate::draw::{Data, Draw};
-
-/// The inputs and attributes of one call.
-#[derive(Clone, Debug)]
-pub struct Example {
-    pub(crate) inputs: Vec<Tensor>,
-    pub(crate) attrs: Attrs,
-    constants: Vec<usize>,
-    /// Inputs that are an earlier input again, and which.
-    aliases: Vec<(usize, usize)>,
-    pub(crate) batch: Option<Batch>,
-}
-
-/// An axis along which outputs are independent.
-#[derive(Clone, Debug)]
-pub(crate) struct Batch {
-    /// Each input that has the axis, and which of its axes that is.
-    pub(crate) inputs: Vec<(usize, usize)>,
-    pub(crate) output: usize,
-}
-
-impl Example {
-    /// A call with these inputs, set at run time.
-    pub fn new(inputs: impl Into<Vec<Tensor>>) -> Self {
-        Self {
-            inputs: inputs.into(),
-            attrs: Attrs::new(),
-            constants: Vec::new(),
-            aliases: Vec::new(),
-            batch: None,
-        }
-    }
-
-    /// Sets an attribute.
-    #[must_use]
-    pub fn with(self, name: &str, value: impl Into<isobit_core::Attr>) -> Self {
-        Self { attrs: self.attrs.with(name, value), ..self }
-    }
-
-    /// Makes an input a constant, which a kernel may pack.
-    #[must_use]
-    pub fn constant(mut self, input: usize) -> Self {
-        self.constants.push(input);
-        self
-    }
-
-    /// Declares a batch axis, as `(input, axis)` pairs and an axis of the outputs. The suite then
-    /// checks that running rows alone or in chunks changes no bit.
-    #[must_use]
-    pub fn batched(self, inputs: &[(usize, usize)], output: usize) -> Self {
-        Self { batch: Some(Batch { inputs: inputs.to_vec(), output }), ..self }
-    }
-
-    fn with_some_constants(mut self, draw: &mut Draw) -> Self {
-        let certain = draw.below(self.inputs.len());
-        self.constants
-            .extend((0..self.inputs.len()).filter(|&input| input == certain || draw.below(2) == 0));
-        self
-    }
-
-    fn with_aliases(mut self) -> Self {
-        for input in 0..self.inputs.len() {
-            let ty = self.inputs[input].ty();
-            let can_alias = |&earlier: &usize| {
-                self.inputs[earlier].ty() == ty && ty.dtype().widened() == DType::F32
-            };
-            if let Some(earlier) = (0..input).find(can_alias) {
-                self.inputs[input] = self.inputs[earlier].clone();
-                self.aliases.push((input, earlier));
-                self.batch = None;
-            }
-        }
-        self
-    }
-
-    fn alias_of(&self, input: usize) -> Option<usize> {
-        self.aliases.iter().find(|&&(alias, _)| alias == input).map(|&(_, earlier)| earlier)
-    }
-
-    /// The graph of the call. Inputs and outputs are named by number.
-    pub(crate) fn graph(&self, op: &'static dyn Op) -> Result<Graph> {
-        let mut g = Graph::new();
-        let mut inputs = Vec::new();
-        for (i, tensor) in self.inputs.iter().enumerate() {
-            inputs.push(match self.alias_of(i) {
-                Some(earlier) => inputs[earlier],
-                None if self.constants.contains(&i) => g.constant(tensor.clone()),
-                None => g.input(&i.to_string(), tensor.dtype(), tensor.shape())?,
-            });
-        }
-        for (i, output) in g.apply(op, &inputs, &self.attrs)?.into_iter().enumerate() {
-            g.output(&i.to_string(), output)?;
-        }
-        Ok(g)
-    }
-
-    /// The name and the tensor of each input of [`Self::graph`].
-    pub(crate) fn feeds(&self) -> impl Iterator<Item = (String, &Tensor)> {
-        self.inputs
-            .iter()
-            .enumerate()
-            .filter(|(i, _)| !self.constants.contains(i) && self.alias_of(*i).is_none())
-            .map(|(i, tensor)| (i.to_string(), tensor))
-    }
-}
-
-/// The call of a graph that is just one node of `op`: one that reaches a kernel unchanged.
-pub(crate) fn sole_call<'a>(graph: &'a Graph, op: &str) -> Option<&'a Call> {
-    match graph.nodes() {
-        [node] if node.call().op().name() == op => Some(node.call()),
-        _ => None,
-    }
-}
 
 /// Which kinds of data a set of sizes is tried with.
 #[derive(Clone, Copy, PartialEq)]
@@ -129,6 +18,10 @@ enum Coverage {
     Model,
     /// Ordinary data.
     Limit,
+    /// Ordinary data, for kernels that are not built in and when thorough.
+    Extended,
+    /// The same, and the kinds of data that reach every range of a function.
+    Ranges,
     /// Ordinary data, only when thorough.
     Thorough,
     /// Ordinary data, in benchmarks and when thorough.
@@ -166,10 +59,9 @@ impl Cases {
                 draw,
             )
         };
-        let (op, variant) = (op.into(), variant.into());
         Self {
-            op,
-            variant,
+            op: op.into(),
+            variant: variant.into(),
             dimensions: N,
             build: Arc::new(build),
             sizes: Vec::new(),
@@ -210,6 +102,23 @@ impl Cases {
         self.add(sizes, Coverage::Limit)
     }
 
+    /// Sizes at which large dimensions meet, or which span many tasks. Built-in kernels get them in a thorough run, and
+    /// all others in a quick one too.
+    pub(crate) fn extended<const N: usize>(
+        self,
+        sizes: impl IntoIterator<Item = [usize; N]>,
+    ) -> Self {
+        self.add(sizes, Coverage::Extended)
+    }
+
+    /// As [`Self::extended`], with enough values of every magnitude to meet a narrow range that a function gets wrong.
+    pub(crate) fn ranges<const N: usize>(
+        self,
+        sizes: impl IntoIterator<Item = [usize; N]>,
+    ) -> Self {
+        self.add(sizes, Coverage::Ranges)
+    }
+
     /// Sizes too slow for any but a thorough run.
     #[must_use]
     pub fn thorough<const N: usize>(self, sizes: impl IntoIterator<Item = [usize; N]>) -> Self {
@@ -240,7 +149,12 @@ impl Cases {
 
     pub(crate) fn timed_cases(&self) -> impl Iterator<Item = Case<'_>> {
         let timed = self.sizes.iter().filter(|(_, coverage)| *coverage == Coverage::Timed);
-        timed.map(|(sizes, _)| Case { family: self, sizes: sizes.clone(), data: Data::Ordinary })
+        timed.map(|(sizes, _)| Case {
+            family: self,
+            sizes: sizes.clone(),
+            data: Data::Ordinary,
+            is_extended: false,
+        })
     }
 
     /// Also tries sizes drawn from the seed, each from 1 to its limit.
@@ -250,34 +164,40 @@ impl Cases {
     }
 
     pub(crate) fn list(&self, seed: u64, thorough: bool) -> Vec<Case<'_>> {
-        let mut draw =
-            Draw::new(seed, stream(&format!("{}/{}", self.op, self.variant)), Data::Ordinary);
-        let drawn = if self.seeded.is_empty() {
-            0
-        } else if thorough {
-            12
-        } else {
-            4
-        };
-        let mut sizes = self.sizes.clone();
-        sizes.extend((0..drawn).map(|_| {
-            (self.seeded.iter().map(|&limit| 1 + draw.below(limit)).collect(), Coverage::One)
-        }));
+        let mut draw = Draw::named(seed, &format!("{}/{}", self.op, self.variant), Data::Ordinary);
+        let mut all_sizes = self.sizes.clone();
+        if !self.seeded.is_empty() {
+            for _ in 0..if thorough { 12 } else { 4 } {
+                let sizes = self.seeded.iter().map(|&limit| 1 + draw.below(limit)).collect();
+                all_sizes.push((sizes, Coverage::One));
+            }
+        }
 
         let mut cases = Vec::new();
-        for (sizes, coverage) in sizes {
-            let kinds = match coverage {
-                Coverage::One if !thorough => &Data::ALL[draw.below(Data::ALL.len())..][..1],
-                Coverage::One | Coverage::Every => &Data::ALL[..],
-                Coverage::Model => &[Data::Sparse, Data::Ordinary],
-                Coverage::Thorough | Coverage::Timed if !thorough => &[],
-                Coverage::Limit | Coverage::Thorough | Coverage::Timed => &[Data::Ordinary],
+        for (sizes, coverage) in all_sizes {
+            let mut add = |kinds: &[Data], is_extended: bool| {
+                let is_extended = is_extended && !thorough;
+                for &data in kinds {
+                    cases.push(Case { family: self, sizes: sizes.clone(), data, is_extended });
+                }
             };
-            cases.extend(kinds.iter().map(|&data| Case {
-                family: self,
-                sizes: sizes.clone(),
-                data,
-            }));
+            match coverage {
+                Coverage::One if !thorough => {
+                    let kind = Data::ALL[draw.below(Data::ALL.len())];
+                    add(&[kind], false);
+                    if !kind.shows_order() {
+                        add(&[Data::Ordinary], true);
+                    }
+                }
+                Coverage::One | Coverage::Every => add(&Data::ALL, false),
+                Coverage::Model => add(&[Data::Sparse, Data::Ordinary], false),
+                Coverage::Extended => add(&[Data::Ordinary], true),
+                Coverage::Ranges => add(&Data::RANGES, true),
+                Coverage::Thorough | Coverage::Timed if !thorough => {}
+                Coverage::Limit | Coverage::Thorough | Coverage::Timed => {
+                    add(&[Data::Ordinary], false)
+                }
+            }
         }
         cases
     }
@@ -291,7 +211,12 @@ impl Cases {
             .map(|size| size.parse::<i32>().ok()?.try_into().ok())
             .collect::<Option<_>>()?;
         let data = Data::ALL.into_iter().find(|kind| kind.name() == data)?;
-        (sizes.len() == self.dimensions).then_some(Case { family: self, sizes, data })
+        (sizes.len() == self.dimensions).then_some(Case {
+            family: self,
+            sizes,
+            data,
+            is_extended: false,
+        })
     }
 }
 
@@ -307,11 +232,13 @@ pub(crate) struct Case<'a> {
     family: &'a Cases,
     pub(crate) sizes: Vec<usize>,
     pub(crate) data: Data,
+    /// Whether built-in kernels are spared it.
+    pub(crate) is_extended: bool,
 }
 
 impl Case<'_> {
     pub(crate) fn example(&self, seed: u64) -> Result<Example> {
-        let mut draw = Draw::new(seed, stream(&self.to_string()), self.data);
+        let mut draw = Draw::named(seed, &self.to_string(), self.data);
         let example = (self.family.build)(&self.sizes, &mut draw)?;
         Ok(match self.data {
             Data::Constant => example.with_some_constants(&mut draw),
@@ -334,10 +261,4 @@ impl fmt::Display for Case<'_> {
             self.data.name()
         )
     }
-}
-
-fn stream(name: &str) -> u32 {
-    u32::from_le_bytes(
-        Hasher::default().bytes(name.as_bytes()).finish().as_bytes().as_chunks().0[0],
-    )
 }

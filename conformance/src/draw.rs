@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use isobit_core::{BlockFormat, DType, Element, Result, Storage, Tensor, TensorType};
+use isobit_core::{BlockFormat, DType, Element, Hasher, Result, Storage, Tensor, TensorType};
 use isobit_ops::host::Random;
 
 /// A kind of data. Each aims at one kind of fault.
@@ -14,6 +14,10 @@ pub(crate) enum Data {
     Sparse,
     /// Up to ±128, where `exp` overflows and underflows.
     Wide,
+    /// Every magnitude from 2^-24 to 2^16, each as likely as another.
+    Scales,
+    /// Rows with a pattern: one special value throughout, rising, falling, or with a run of -∞ at one end.
+    Rows,
     /// Large values of both signs among small ones.
     Cancelling,
     /// Small differences on a large mean.
@@ -37,13 +41,22 @@ pub(crate) enum Data {
 }
 
 impl Data {
-    pub(crate) const ALL: [Data; 13] = {
+    pub(crate) const ALL: [Data; 15] = {
         use Data::*;
         [
-            Ordinary, Sparse, Wide, Cancelling, Offset, Tiny, Special, Edges, Ties, Bits, Constant,
-            Packed, Aliased,
+            Ordinary, Sparse, Wide, Scales, Rows, Cancelling, Offset, Tiny, Special, Edges, Ties,
+            Bits, Constant, Packed, Aliased,
         ]
     };
+
+    /// Together they cover the whole range of f32, and densely where activations lie.
+    pub(crate) const RANGES: [Data; 5] =
+        [Data::Ordinary, Data::Wide, Data::Scales, Data::Special, Data::Bits];
+
+    /// Whether nearly every sum is finite and rounded, so that another order of addition gives other bits.
+    pub(crate) fn shows_order(self) -> bool {
+        matches!(self, Data::Ordinary | Data::Constant | Data::Packed | Data::Aliased)
+    }
 
     pub(crate) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
@@ -82,6 +95,12 @@ impl Draw {
         Self { random: Random::new(seed, stream), data }
     }
 
+    /// The data of whatever has this name, such as a case.
+    pub(crate) fn named(seed: u64, name: &str, data: Data) -> Self {
+        let hash = Hasher::default().bytes(name.as_bytes()).finish();
+        Self::new(seed, u32::from_le_bytes(hash.as_bytes().as_chunks().0[0]), data)
+    }
+
     /// A number below `limit`.
     pub fn below(&mut self, limit: usize) -> usize {
         self.random.below(limit)
@@ -103,10 +122,32 @@ impl Draw {
             Storage::F16 if self.data == Data::Tiny => {
                 self.fill(shape, |draw| draw.random.uniform() / 8192.0)?.to_dtype(dtype)
             }
+            Storage::F32 | Storage::F16 | Storage::BF16 if self.data == Data::Rows => {
+                self.patterned_rows(shape)?.to_dtype(dtype)
+            }
             Storage::F32 | Storage::F16 | Storage::BF16 => {
                 self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype)
             }
         }
+    }
+
+    fn patterned_rows(&mut self, shape: &[usize]) -> Result<Tensor> {
+        let ty = TensorType::new(DType::F32, shape)?;
+        let mut values: Vec<f32> = (0..ty.len()).map(|_| self.ordinary()).collect();
+        for row in values.chunks_mut(ty.row_len().max(1)) {
+            let split = self.below(row.len());
+            match self.below(8) {
+                0 => row.fill(self.pick(&EDGES[..7])),
+                1 => row.fill(self.pick(&[0.0, -0.0, f32::NEG_INFINITY])),
+                2 => row.sort_by(f32::total_cmp),
+                3 => row.sort_by(|a, b| b.total_cmp(a)),
+                4 => row[..split].fill(f32::NEG_INFINITY),
+                5 => row[split..].fill(self.pick(&[0.0, f32::NEG_INFINITY])),
+                6 => row.iter_mut().for_each(|value| *value -= 200.0),
+                _ => {}
+            }
+        }
+        Tensor::new(shape, &values)
     }
 
     fn random_bytes(&mut self, ty: TensorType) -> Result<Tensor> {
@@ -154,7 +195,8 @@ impl Draw {
         mut element: impl FnMut(&mut Self) -> T,
     ) -> Result<Tensor> {
         let len = TensorType::new(T::DTYPE, shape)?.len();
-        Tensor::new(shape, &(0..len).map(|_| element(self)).collect::<Vec<_>>())
+        let values: Vec<T> = (0..len).map(|_| element(self)).collect();
+        Tensor::new(shape, &values)
     }
 
     fn pick<T: Copy>(&mut self, values: &[T]) -> T {
@@ -176,6 +218,10 @@ impl Draw {
             }
             Data::Sparse => 0.0,
             Data::Wide => self.random.uniform() * 128.0,
+            Data::Scales => {
+                let exponent = 127 - 24 + self.below(40) as u32;
+                f32::from_bits(self.random.word() & 0x807f_ffff | exponent << 23)
+            }
             Data::Cancelling if self.below(2) == 0 => self.pick(&[-1e8, 1e8, -4096.0, 4096.0]),
             Data::Offset => 10_000.0 + self.ordinary(),
             Data::Tiny => self.ordinary() * self.pick(&[1e-44, 1e-40, 1e-38, 1e-38, 1e-20, 1e-20]),

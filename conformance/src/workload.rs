@@ -3,8 +3,9 @@
 use isobit_core::{Cost, Kernel, Registry, Result};
 use isobit_runtime::{CompileOptions, Device, Instance};
 
-use crate::case::{Case, sole_call};
+use crate::case::Case;
 use crate::draw::Data;
+use crate::example::sole_call;
 use crate::{Cases, cases};
 
 /// One kernel, ready to run one case again and again.
@@ -66,7 +67,7 @@ pub(crate) fn workloads_among(
         return Ok(timed);
     }
     let mut others: Vec<_> = families().flat_map(|family| family.list(0, false)).collect();
-    others.retain(|case| case.data == Data::Ordinary);
+    others.retain(|case| case.data == Data::Ordinary && !case.is_extended);
     others.sort_by_key(|case| {
         std::cmp::Reverse(case.sizes.iter().fold(1usize, |n, &size| n.saturating_mul(size.max(1))))
     });

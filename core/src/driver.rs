@@ -35,6 +35,12 @@ pub trait Driver: Any + Send + Sync {
         Ok(buffer)
     }
 
+    /// Allocates zeroed memory whose one end touches a [`Fence`], if the device has such memory.
+    #[doc(hidden)]
+    fn allocate_fenced(&self, _bytes: usize, _fence: Fence) -> Result<Option<Arc<dyn Buffer>>> {
+        Ok(None)
+    }
+
     /// Prepares a whole step, so that running it can be one submission with no allocation.
     ///
     /// A backend that compiles whole graphs does so here: each launch carries its [`Call`].
@@ -57,6 +63,16 @@ pub enum Usage {
     Intermediate,
 }
 
+/// Which end of a buffer touches memory where even a read is noticed.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fence {
+    /// The fence ends where the buffer starts.
+    Before,
+    /// The fence starts at the first multiple of 64 bytes from the buffer's end.
+    After,
+}
+
 /// Memory on a device, which is freed on drop.
 pub trait Buffer: Any + Send + Sync {
     /// Copies bytes to the device.
@@ -70,6 +86,12 @@ pub trait Buffer: Any + Send + Sync {
     /// # Safety
     /// The range lies inside the buffer, and nothing writes it meanwhile.
     unsafe fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// For a buffer from [`Driver::allocate_fenced`], the side on which anything has reached a fence.
+    #[doc(hidden)]
+    fn touched_fence(&self) -> Option<Fence> {
+        None
+    }
 }
 
 /// A range of a buffer that holds one operand. Its offset is a multiple of 256.
@@ -140,12 +162,33 @@ impl Launch {
 #[derive(Default)]
 pub struct RunContext<'a> {
     times: Option<&'a mut [Duration]>,
+    audit: Option<Audit>,
+}
+
+/// How an audited step makes the most of what a kernel may not assume.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Audit {
+    /// The byte that fills all memory whose contents are unknown.
+    pub poison: u8,
+    /// Whether a launch's tasks start from the last.
+    pub is_reversed: bool,
 }
 
 impl<'a> RunContext<'a> {
     #[doc(hidden)]
     pub fn timed(times: &'a mut [Duration]) -> Self {
-        Self { times: Some(times) }
+        Self { times: Some(times), audit: None }
+    }
+
+    #[doc(hidden)]
+    pub fn audited(audit: Audit) -> Self {
+        Self { times: None, audit: Some(audit) }
+    }
+
+    #[doc(hidden)]
+    pub fn audit(&self) -> Option<Audit> {
+        self.audit
     }
 
     /// One slot for each launch's duration, if the caller wants them.

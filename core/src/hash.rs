@@ -1,6 +1,8 @@
 //! BLAKE3 hashes over an unambiguous byte layout.
 
-use std::fmt;
+use std::fs::File;
+use std::path::Path;
+use std::{fmt, io};
 
 use crate::TensorType;
 
@@ -16,6 +18,12 @@ impl Hash {
             hasher.bytes(part.as_bytes());
         }
         hasher.finish()
+    }
+
+    /// The hash of a file's bytes, as `b3sum` gives it.
+    #[doc(hidden)]
+    pub fn of_file(path: &Path) -> io::Result<Hash> {
+        Ok(Hash(blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().into()))
     }
 
     /// The 32 bytes.

@@ -139,12 +139,25 @@ pub struct Site<'a> {
     call: &'a Call,
     constants: &'a [bool],
     driver: &'a dyn Driver,
+    /// The same driver, where the node is offered by the compiler.
+    shared_driver: Option<&'a Arc<dyn Driver>>,
 }
 
 impl<'a> Site<'a> {
     #[doc(hidden)]
     pub fn new(call: &'a Call, constants: &'a [bool], driver: &'a dyn Driver) -> Self {
-        Self { call, constants, driver }
+        Self { call, constants, driver, shared_driver: None }
+    }
+
+    #[doc(hidden)]
+    pub fn shared(call: &'a Call, constants: &'a [bool], driver: &'a Arc<dyn Driver>) -> Self {
+        Self { call, constants, driver: &**driver, shared_driver: Some(driver) }
+    }
+
+    /// The open device, for running a check of this call there.
+    #[doc(hidden)]
+    pub fn shared_driver(&self) -> Option<&'a Arc<dyn Driver>> {
+        self.shared_driver
     }
 
     /// The op, its attributes and its types.

@@ -53,7 +53,8 @@ pub const CONTRACT_VERSION: u32 = 1;
 /// What the macros and the sibling crates use.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::driver::{Audit, Fence};
     pub use crate::error::panic_message;
-    pub use crate::registry::{Entry, registered_ops};
+    pub use crate::registry::{Entry, LoadedPlugin, registered_ops};
     pub use inventory::submit;
 }

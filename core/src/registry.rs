@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use crate::{Backend, DeviceOptions, Error, ErrorKind, Kernel, Op, Result, ensure};
+use crate::{Backend, DeviceOptions, Error, ErrorKind, Hash, Kernel, Op, Result, ensure};
 
 /// What a registration macro submits.
 pub enum Entry {
@@ -62,6 +63,17 @@ macro_rules! register_backend {
 /// own copy of the registry, the backend's name and the options. Plug-ins are admitted this way.
 type Gate = Arc<dyn Fn(&mut Registry, &str, &DeviceOptions) -> Result<()> + Send + Sync>;
 
+/// A shared library that added to a registry.
+#[derive(Clone, Debug)]
+pub struct LoadedPlugin {
+    /// The path as the user gave it.
+    pub path: PathBuf,
+    /// The hash of the file's bytes.
+    pub hash: Hash,
+    /// The ids of its kernels.
+    pub kernels: Vec<String>,
+}
+
 /// A set of ops, kernels and backends. All three are kept sorted, so link order never matters.
 #[derive(Clone, Default)]
 pub struct Registry {
@@ -72,6 +84,7 @@ pub struct Registry {
     /// The built-in backends whose cargo features are off.
     absent: Vec<&'static str>,
     gates: Vec<Gate>,
+    plugins: Vec<LoadedPlugin>,
 }
 
 impl std::fmt::Debug for Registry {
@@ -143,6 +156,18 @@ impl Registry {
     /// Removes the kernels for which `keep` is false.
     pub fn retain_kernels(&mut self, mut keep: impl FnMut(&dyn Kernel) -> bool) {
         self.kernels.retain(|&kernel| keep(kernel));
+    }
+
+    /// Records where some of the kernels came from.
+    #[doc(hidden)]
+    pub fn add_plugin(&mut self, plugin: LoadedPlugin) {
+        self.plugins.push(plugin);
+    }
+
+    /// The plug-ins, in the order in which they were added.
+    #[doc(hidden)]
+    pub fn plugins(&self) -> &[LoadedPlugin] {
+        &self.plugins
     }
 
     /// Adds a check that every device must pass before it opens.

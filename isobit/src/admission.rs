@@ -1,104 +1,137 @@
-//! The check that a plug-in's kernels pass on a device before it opens for a user.
+//! The checks that a plug-in's kernels pass before they compute for a user: a sample of their cases before a device
+//! opens, and each of the user's own calls before they take it.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use isobit_conformance::{Failure, Suite};
-use isobit_core::{DeviceOptions, Error, Grade, Kernel, Lowering, Registry, Result, Site};
+use isobit_conformance::{CallChecker, Failure, Suite};
+use isobit_core::{DeviceOptions, Error, Grade, Kernel, Lowering, Reason, Registry, Result, Site};
 use parking_lot::Mutex;
 
 type Kernels = Vec<&'static dyn Kernel>;
 
+/// What is known of one loaded library. None of it outlasts the process, since the library may depend on others.
 pub(crate) struct Admission {
     path: String,
+    admitted: Mutex<Vec<AdmittedDevice>>,
+}
+
+/// A backend and its options, with the kernels that its devices get in place of the plug-in's own.
+struct AdmittedDevice {
+    backend: String,
+    options: DeviceOptions,
     kernels: Kernels,
-    /// Each backend and options that have passed, with stand-ins for the kernels that took no case there.
-    passed: Mutex<Vec<(String, DeviceOptions, Kernels)>>,
 }
 
 impl Admission {
-    pub(crate) fn new(path: &Path, kernels: Kernels) -> Self {
-        Self { path: path.display().to_string(), kernels, passed: Mutex::default() }
+    pub(crate) fn new(path: &Path) -> Self {
+        Self { path: path.display().to_string(), admitted: Mutex::default() }
     }
 
-    pub(crate) fn check(
+    /// Admits those of `kernels` that are for a device, and makes each in `registry` check the calls that it takes.
+    pub(crate) fn admit(
         &self,
         registry: &mut Registry,
+        kernels: &[&'static dyn Kernel],
         backend: &str,
         options: &DeviceOptions,
     ) -> Result<()> {
-        let mut passed = self.passed.lock();
-        let place = passed
-            .iter()
-            .take_while(|known| (known.0.as_str(), &known.1) != (backend, options))
-            .count();
-        if place == passed.len() {
-            passed.push((backend.into(), options.clone(), self.run(registry, backend, options)?));
-        }
-        for &stand_in in &passed[place].2 {
-            registry.retain_kernels(|kernel| kernel.id() != stand_in.id());
-            registry.add_kernel(stand_in)?;
+        let mut own = kernels.to_vec();
+        own.retain(|kernel| kernel.backend() == backend);
+        let mut admitted = self.admitted.lock();
+        let known =
+            admitted.iter().find(|known| known.backend == backend && known.options == *options);
+        let checked = match known {
+            Some(known) => known.kernels.clone(),
+            None => {
+                let kernels = self.run(registry, &own, backend, options)?;
+                admitted.push(AdmittedDevice {
+                    backend: backend.into(),
+                    options: options.clone(),
+                    kernels: kernels.clone(),
+                });
+                kernels
+            }
+        };
+        for kernel in checked {
+            registry.retain_kernels(|other| other.id() != kernel.id());
+            registry.add_kernel(kernel)?;
         }
         Ok(())
     }
 
-    fn run(&self, registry: &Registry, backend: &str, options: &DeviceOptions) -> Result<Kernels> {
-        let mut own = self.kernels.clone();
-        own.retain(|kernel| kernel.backend() == backend);
-        let failed = Suite::new()
-            .registry(registry.clone())
-            .replay_with(["--plugin", &self.path])
-            .admit(&own, options)?;
-        let is_wrong = |failure: &&Failure| !failure.is_unreached();
-        if let Some((outcome, failure)) =
-            failed.iter().find_map(|outcome| Some((outcome, outcome.failure().filter(is_wrong)?)))
-        {
-            let (path, name, grade, failure) = (
-                &self.path,
-                &outcome.name,
-                outcome.grade,
-                failure.to_string().replace('\n', "\n  "),
-            );
-            return Err(Error::invalid(format!(
-                "{path} is refused: its kernel {backend}/{name} claims to be {grade}, and fails\n  {failure}"
-            )));
+    fn run(
+        &self,
+        registry: &Registry,
+        kernels: &[&'static dyn Kernel],
+        backend: &str,
+        options: &DeviceOptions,
+    ) -> Result<Kernels> {
+        let failed = Suite::new().registry(registry.clone()).admit(kernels, options)?;
+        let checker = Arc::new(CallChecker::new(registry, backend, options));
+        let mut checked = Vec::new();
+        for &kernel in kernels {
+            let outcome = failed.iter().find(|outcome| outcome.name == kernel.name());
+            let failure = outcome.and_then(|outcome| outcome.failure());
+            if let Some(failure) = failure.filter(|failure| !failure.is_unreached()) {
+                return Err(refusal(&self.path, kernel, failure));
+            }
+            let path = self.path.clone();
+            checked.push(CheckedKernel {
+                kernel,
+                path,
+                checker: checker.clone(),
+                is_unreached: failure.is_some(),
+            });
         }
-        own.retain(|kernel| failed.iter().any(|outcome| outcome.name == kernel.name()));
-        Ok(own
-            .into_iter()
-            .map(|kernel| &*Box::leak(Box::new(Unchecked(kernel))) as &dyn Kernel)
-            .collect())
+        Ok(checked.leak().iter().map(|kernel| kernel as &dyn Kernel).collect())
     }
 }
 
-/// A kernel that took no case on a device. It may be meant for another, so it can go on declining, but it cannot run.
-struct Unchecked(&'static dyn Kernel);
+fn refusal(path: &str, kernel: &dyn Kernel, failure: &Failure) -> Error {
+    let id = kernel.id();
+    let grade = kernel.grade();
+    let failure = failure.to_string().replace('\n', "\n  ");
+    let message =
+        format!("{path} is refused: its kernel {id} claims to be {grade}, and fails\n  {failure}");
+    Error::invalid(message).with_reason(Reason::WrongResults)
+}
 
-impl Kernel for Unchecked {
+/// A plug-in's kernel, which takes a node only once it has been right on that very call.
+struct CheckedKernel {
+    kernel: &'static dyn Kernel,
+    path: String,
+    checker: Arc<CallChecker>,
+    /// Whether it took no built-in case, as a kernel for one model's shapes may not.
+    is_unreached: bool,
+}
+
+impl Kernel for CheckedKernel {
     fn name(&self) -> &str {
-        self.0.name()
+        self.kernel.name()
     }
 
     fn backend(&self) -> &str {
-        self.0.backend()
+        self.kernel.backend()
     }
 
     fn op(&self) -> &str {
-        self.0.op()
+        self.kernel.op()
     }
 
     fn priority(&self) -> i32 {
-        self.0.priority()
+        self.kernel.priority()
     }
 
     fn grade(&self) -> Grade {
-        self.0.grade()
+        self.kernel.grade()
     }
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
-        self.0.lower(site)?;
-        Err(Error::invalid(format!(
-            "it is refused, since it takes {} but no conformance case; it must also take shapes that can be checked",
-            site.call()
-        )))
+        let lowering = self.kernel.lower(site)?;
+        match self.checker.check(self.kernel, site, self.is_unreached)? {
+            Some(failure) => Err(refusal(&self.path, self.kernel, &failure)),
+            None => Ok(lowering),
+        }
     }
 }

@@ -35,11 +35,29 @@ pub(super) fn cases() -> Vec<Cases> {
     .model_shapes(MODEL)
     .timed([[1, 3, 3, 1, 1024, 64, 64], [1, 3, 3, 128, 128, 64, 64]])
     .limits([[1, 1, 1, 1, 65_537, 2, 2], [65_536, 1, 1, 1, 1, 1, 1]])
+    .edges([5, 7, 8, 16].map(|group| [1, 2, group, 2, 35, 8, 8]))
+    // Each pair of large dimensions meets: many queries or heads, a long cache, and wide heads.
+    .limits([[1, 1, 2, 67, 600, 8, 8], [1, 1, 1, 2, 520, 160, 160]])
+    .extended([
+        [1, 1, 2, 521, 700, 16, 16],
+        [1, 3, 3, 131, 700, 64, 64],
+        [1, 3, 3, 1, 8200, 64, 64],
+        [1, 2, 4, 5, 2100, 128, 128],
+        [1, 1, 2, 70, 70, 256, 256],
+        [3, 33, 1, 2, 140, 16, 16],
+        [1, 1, 1, 1100, 1100, 4, 4],
+    ])
     .thorough([[1, 3, 3, 512, 512, 64, 64], [1, 8, 4, 3, 4097, 128, 128]])
     .up_to([2, 3, 4, 20, 200, 40, 40]);
     let ragged = Cases::new("attention", "ragged", ragged)
         .sizes([[3, 2, 3, 8, 140, 8, 24]])
         .model_shapes([[4, 3, 3, 1, 200, 64, 64]])
+        .extended([
+            [1, 3, 3, 37, 2100, 64, 64],
+            [2, 1, 2, 260, 700, 8, 8],
+            [1, 3, 3, 1, 8200, 64, 64],
+        ])
+        .ranges([[1, 2, 3, 20, 400, 64, 64]])
         .up_to([3, 2, 4, 20, 300, 20, 40]);
     let rewritten = Cases::new("attention", "rewritten", |sizes, draw| {
         let example = Example::new(qkv(sizes, draw)?);

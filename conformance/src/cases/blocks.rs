@@ -27,6 +27,7 @@ fn matmul(dtype: DType) -> Cases {
     .sizes([[2, 2, 5, 0], [13, 1, 17, 0]])
     .edges([[3, 0, 4, 0], [14, 2, 13, 1], [1, long, 31, 0], [1, 1, 33, 0], [6, 3, 65, 0]])
     .model_shapes([[1, long, 130, 0], [13, long, 70, 0]])
+    .extended([[1, long, 8257, 0], [521, long, 17, 0], [70, long, 260, 0], [2, 11 * long, 70, 0]])
     .timed(
         [1, 64]
             .map(|rows| [rows, 1024 / dtype.block_len(), 1024, 0])
@@ -45,5 +46,6 @@ fn gather(dtype: DType) -> Cases {
     })
     .sizes([[5, 2, 9]])
     .edges([[1, 1, 1], [17, 1, 20], [70, 3, 40]])
+    .extended([[4100, 3, 521]])
     .timed((dtype == TIMED[0]).then_some([1024, 32, 128]))
 }

@@ -94,6 +94,8 @@ fn flat(
     .sizes([[1031]])
     .edges((0..=130).chain(around(&[256, 1024, 4096])).map(|n| [n]))
     .limits([[65_537]])
+    .ranges([[140_003]])
+    .extended([[(1 << 20) + 70_001]])
 }
 
 /// Input number `narrow` lacks the axes that the bits of `missing` name.
@@ -114,6 +116,7 @@ fn broadcast(op: &str, name: &str, types: &'static [DType], narrow: usize) -> Ca
     })
     .edges([[2, 0, 3, 2], [2, 3, 1100, 5]])
     .model_shapes((1..8).map(|missing| [3, 5, 19, missing]).chain([[1, 31, 576, 3]]))
+    .extended((1..8).map(|missing| [3, 70, 700, missing]).chain([[1, 521, 1100, 3]]))
 }
 
 /// Up to six axes, along which any of the inputs may broadcast.
@@ -139,4 +142,5 @@ fn outer(op: &str, name: &str, types: &'static [DType]) -> Cases {
         Ok(Example::new(types.iter().enumerate().map(input).collect::<Result<Vec<_>, _>>()?))
     })
     .model_shapes([[5, 19], [40, 70]])
+    .extended([[521, 260]])
 }

@@ -37,6 +37,7 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     .edges([[2, 0, 3], [0, 4, 3], [3, 4, 0], [20, 0, 40], [33, 4, 1], [1, 1, 1]])
     .edges((1..=19).map(|m| [m, 9, 117]))
     .edges([[13, 700, 66], [200, 3, 5]])
+    .extended([[70, 260, 70], [260, 131, 9], [2, 131, 2100], [3, 2100, 35]])
     .up_to([40, 600, 90]);
 
     // The forms in which models multiply get every tail and the large shapes.
@@ -48,7 +49,18 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     let is_timed = if weights { dtype == BF16 } else { !transpose_b };
     let cases = cases.timed([[1, 576, 1536], [128, 576, 1536]].into_iter().filter(|_| is_timed));
     // Enough outputs for a GPU's largest tiles. Two chunks are needed only once.
-    let cases = cases.limits([[129, if weights && dtype == BF16 { 136 } else { 9 }, 8065]]);
+    let cases = cases.limits([[129, if weights && dtype == BF16 { 136 } else { 9 }, 8257]]);
+    // Each pair of large dimensions meets, with more than one chunk of rule 3 (dot product) in each sum.
+    let cases = cases
+        .limits([[521, 260, 9], [13, 4100, 17]])
+        .extended([
+            [1, 260, 33_000],
+            [3, 260, 8257],
+            [1030, 1100, 17],
+            [1, 16_500, 70],
+            [7, 2100, 1100],
+        ])
+        .extended([[521, 131, 1100], [131, 1540, 200]]);
     let cases = cases
         .model_shapes([[1, 576, 192], [1, 1536, 576]])
         .edges(
@@ -71,6 +83,7 @@ fn batched() -> Cases {
         Ok(Example::new([a, b]).batched(&[(0, 2)], 2))
     })
     .model_shapes((0..16).map(|missing| [7, 130, 18, missing]))
+    .extended([0, 3, 6, 12].map(|missing| [70, 260, 131, missing]))
     .up_to([20, 300, 40, 15])
 }
 

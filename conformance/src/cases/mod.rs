@@ -34,7 +34,10 @@ pub(crate) fn built_in() -> Vec<Cases> {
 pub fn case_graphs() -> Result<Vec<Graph>> {
     let (families, registry) = (built_in(), Registry::linked()?);
     let graphs = families.iter().flat_map(|family| {
-        let cases = family.list(0, false).into_iter().filter(|case| case.data == Data::Ordinary);
+        let cases = family
+            .list(0, false)
+            .into_iter()
+            .filter(|case| case.data == Data::Ordinary && !case.is_extended);
         cases.map(|case| case.example(0)?.graph(registry.op(&family.op)?))
     });
     graphs.collect()

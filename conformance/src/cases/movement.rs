@@ -118,6 +118,8 @@ fn three_axes(
         .edges(forms([2, 0, 3]))
         .edges((1..=66).chain(around(&[128, 256])).map(|n| [2, 3, n, n % 6]))
         .limits([[65_536, 2, 2, 0], [2, 2, 65_537, 2]])
+        .extended([[521, 9, 64], [3, 260, 300], [70, 67, 69]].into_iter().flat_map(forms))
+        .extended([[3, 8200, 64, 1], [3, 8200, 64, 4]])
         .thorough([[4097, 1, 4097, 2]])
         .up_to([20, 20, 70, 5])
 }
@@ -140,5 +142,6 @@ fn gather(dtype: DType, constant: bool) -> Cases {
     .model_shapes([[300, 576, 40]])
     .timed((constant && dtype == DType::BF16).then_some([1024, 1024, 128]))
     .limits([[151_936, 2, 65_537]])
+    .extended([[33_000, 70, 521], [300, 4100, 70], [2100, 576, 700]])
     .up_to([100, 100, 100])
 }

@@ -84,6 +84,7 @@ fn scatter_add(dtype: DType) -> Cases {
     .model_shapes([[300, 576, 40], [1, 300, 4]])
     .timed((dtype == DType::F32).then_some([300, 576, 512]))
     .limits([[151_936, 2, 2100]])
+    .extended([[2100, 576, 700]])
     .thorough([[500, 3, 65_537]])
     .up_to([100, 200, 100])
 }
@@ -96,6 +97,7 @@ fn mul_sum() -> Cases {
     .edges((0..=40).chain(around(&[1024])).map(|n| [2, n]))
     .timed([[128, 1536]])
     .limits([[65_536, 2], [1, 151_936]])
+    .extended([[521, 1100], [9, 33_000]])
     .up_to([40, 700])
 }
 
@@ -113,6 +115,7 @@ fn add_products() -> Cases {
     .edges(around(&[128, 256]).map(|k| [2, 5, k, 9]))
     .edges(around(&[192]).map(|m| [2, m, 3, 17]).chain(around(&[288, 576]).map(|n| [2, 7, 3, n])))
     .model_shapes([[2, 200, 100, 300]])
+    .extended([[2, 521, 131, 70], [2, 9, 260, 4100], [33, 35, 140, 35]])
     .timed([[2, 576, 128, 576]])
     .up_to([4, 60, 300, 60])
 }
@@ -128,6 +131,7 @@ fn adamw() -> Cases {
     .sizes([[67], [1031]])
     .edges((0..=40).map(|n| [n]))
     .limits([[65_537]])
+    .extended([[(1 << 20) + 70_001]])
 }
 
 fn histogram() -> Cases {

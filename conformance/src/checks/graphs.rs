@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use isobit_core::{Attrs, DType, Graph, Result, Source, Tensor, Value};
 use isobit_ops::Ops;
-use isobit_runtime::{CompileOptions, Device, State};
+use isobit_runtime::{CompileOptions, Device, Guards, State};
 
 use super::{Miss, Verdict, expect_bits};
 use crate::draw::{Data, Draw};
@@ -36,7 +36,7 @@ pub(crate) fn check_random(
 
 fn check_graph(device: &Device, reference: &Device, draw: &mut Draw, ops: usize) -> Verdict {
     let graph = random_graph(draw, ops)?;
-    let program = device.compile_with(&graph, &CompileOptions::new().audited())?;
+    let program = device.compile_with(&graph, &CompileOptions::new().audited(Guards::Bytes))?;
     let mut instance = program.instance()?;
     let mut values = HashMap::new();
     for _ in 0..STEPS {
@@ -71,7 +71,7 @@ fn check_graph(device: &Device, reference: &Device, draw: &mut Draw, ops: usize)
         values.extend(next);
 
         // SAFETY: this is the program's only instance.
-        unsafe { instance.step_audited(0xff)? };
+        unsafe { instance.step_audited(super::kernel::FIRST_RUN)? };
         let mut got = instance.outputs()?;
         for value in graph.values() {
             if let Source::State(name) = graph.source(value)? {

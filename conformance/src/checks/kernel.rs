@@ -1,122 +1,154 @@
 //! One kernel on one case.
 
 use isobit_core::float::with_hostile_mode;
-use isobit_core::{Attrs, Grade, Kernel, Precision, Result, Tensor};
-use isobit_runtime::{CompileOptions, Device, Instance};
+use isobit_core::internal::{Audit, Fence};
+use isobit_core::{Attrs, DType, Grade, Graph, Kernel, Result, Tensor};
+use isobit_runtime::{CompileOptions, Device, Guards, Instance, Program};
 
 use super::{Miss, Trial, Verdict, expect_bits};
 use crate::Errors;
-use crate::oracle::{Enclosure, Mismatch, numbers};
+use crate::oracle::numbers;
 
-/// NaN in every float type, and then zeros. An unwritten element cannot be right both times.
-const POISONS: [u8; 2] = [0xff, 0x00];
+/// Unwritten memory is NaN in every float type.
+pub(crate) const FIRST_RUN: Audit = Audit { poison: 0xff, is_reversed: false };
+/// An unwritten element cannot be right both as NaN and as zero.
+pub(crate) const SECOND_RUN: Audit = Audit { poison: 0x00, is_reversed: true };
+/// A huge float or integer, which wins the maximum that ignores both of the others.
+const HUGE_POISON: u8 = 0x7b;
 /// Past this many elements a case is there for its size, and is not also cut into parts.
 const LARGE: usize = 1 << 16;
 
-/// Checks a kernel on `device`, and again on each of its `variations`. Gives a bounded kernel's errors.
-pub(crate) fn check(
+/// A kernel, and where and how hard it is tried.
+pub(crate) struct Subject<'a> {
+    pub(crate) kernel: &'a dyn Kernel,
+    pub(crate) device: &'a Device,
+    /// Variations of the device, each with its number among them.
+    pub(crate) variations: Vec<(usize, &'a Device)>,
+    /// Whether to spend steps on faults that only a kernel with a memory of its own can have.
+    pub(crate) is_extended: bool,
+}
+
+/// Checks a kernel on a device, and again on each variation. Gives a bounded kernel's errors.
+pub(crate) fn check(subject: &Subject<'_>, trial: &Trial<'_>) -> Verdict<Errors> {
+    let &Subject { kernel, device, is_extended, .. } = subject;
+    let is_large = trial.size() > LARGE;
+    let mut instance = prepare(kernel, device, trial, Guards::Bytes)?;
+    if !is_large || is_extended {
+        run_decoy(&mut instance, trial, |_| 0)?;
+    }
+    if !is_large && is_extended {
+        run_decoy(&mut instance, trial, |len| len / 2)?;
+    }
+    let first = audited(&mut instance, FIRST_RUN)?;
+    trial.judge(kernel.grade(), "bits", &first)?;
+
+    // A large case has its second run on a variation.
+    if !is_large || is_extended || subject.variations.is_empty() {
+        vary_nans(&mut instance, trial)?;
+        let second = with_hostile_mode(|| audited(&mut instance, SECOND_RUN))?;
+        trial.judge(kernel.grade(), "repeat", &second).map_err(|miss| {
+            miss.during("with tasks in reverse, other NaNs and zeros in unwritten memory")
+        })?;
+    }
+    drop(instance);
+    for &(number, variation) in &subject.variations {
+        match check_variation(kernel, variation, number, trial) {
+            Err(Miss::Declined(_)) => {}
+            verdict => verdict.map_err(|miss| miss.during(format_args!("on {variation}")))?,
+        }
+    }
+
+    if let Grade::Bounded(precision) = kernel.grade() {
+        let expected = trial.expected()?.iter().map(numbers);
+        return Ok(Errors::between(precision.output, &first, expected));
+    }
+    if !is_large {
+        check_parts(kernel, device, trial, &first)?;
+    }
+    Ok(Errors::default())
+}
+
+/// A variation's number also chooses its fence and its order of tasks, so that a replay meets the same ones.
+fn check_variation(
+    kernel: &dyn Kernel,
+    variation: &Device,
+    number: usize,
+    trial: &Trial<'_>,
+) -> Verdict {
+    let fence = if number % 3 == 1 { Fence::Before } else { Fence::After };
+    let mut instance = prepare(kernel, variation, trial, Guards::Fenced(fence))?;
+    let audit = Audit { poison: HUGE_POISON, is_reversed: number.is_multiple_of(2) };
+    trial.judge(kernel.grade(), "threads", &audited(&mut instance, audit)?)
+}
+
+/// An audited program in which the graph's one node went to this kernel.
+pub(crate) fn compile(
     kernel: &dyn Kernel,
     device: &Device,
-    variations: &[Device],
+    graph: &Graph,
+    guards: Guards,
+) -> Verdict<Program> {
+    let id = kernel.id();
+    let options = CompileOptions::new().allow_bounded(true).pin(&id).audited(guards);
+    let program = device.compile_with(graph, &options)?;
+    if program.plan().kernels().any(|used| used == id) {
+        return Ok(program);
+    }
+    let mut reasons = program.plan().declined();
+    let own = reasons
+        .find(|reason| reason.strip_prefix(&id).is_some_and(|rest| rest.starts_with([':', ' '])));
+    Err(Miss::Declined(own.unwrap_or("the output is empty").into()))
+}
+
+/// The only instance of such a program, with its inputs set.
+pub(crate) fn prepare(
+    kernel: &dyn Kernel,
+    device: &Device,
     trial: &Trial<'_>,
-) -> Verdict<Errors> {
-    let mut instance = prepare(kernel, device, trial)?;
-    if trial.size() <= LARGE {
-        run_decoy(&mut instance, trial)?;
-    }
-    let (first, expected) = (audited(&mut instance, POISONS[0])?, trial.expected()?);
-    let enclosures = match kernel.grade() {
-        Grade::Bounded(precision) => Some((precision, trial.enclosures(precision)?)),
-        _ => None,
-    };
-    let judge = |check, got: &[Tensor]| match &enclosures {
-        Some((_, enclosures)) => expect_within(got, expected, enclosures),
-        None => expect_bits(check, got, expected),
-    };
-    judge("bits", &first)?;
-    judge("repeat", &with_hostile_mode(|| audited(&mut instance, POISONS[1]))?)?;
-    drop(instance);
-    for variation in variations {
-        let on_variation = |miss| match miss {
-            Miss::Failed(check, detail) => Miss::Failed(check, format!("on {variation}: {detail}")),
-            declined => declined,
-        };
-        let got = match prepare(kernel, variation, trial) {
-            Err(Miss::Declined(_)) => continue,
-            instance => instance.and_then(|mut instance| audited(&mut instance, POISONS[0])),
-        };
-        got.and_then(|got| judge("threads", &got)).map_err(on_variation)?;
-    }
-
-    match enclosures {
-        Some((Precision { output, .. }, _)) => {
-            Ok(Errors::between(output, &first, expected.iter().map(numbers)))
-        }
-        None if trial.size() > LARGE => Ok(Errors::default()),
-        None => check_parts(kernel, device, trial, &first).map(|()| Errors::default()),
-    }
+    guards: Guards,
+) -> Verdict<Instance> {
+    Ok(trial.instance(&compile(kernel, device, &trial.graph, guards)?)?)
 }
 
-/// An instance in which the case's one node went to this kernel.
-fn prepare(kernel: &dyn Kernel, device: &Device, trial: &Trial<'_>) -> Verdict<Instance> {
-    let options = CompileOptions::new().allow_bounded(true).pin(&kernel.id()).audited();
-    let program = device.compile_with(&trial.graph, &options)?;
-    if !program.plan().kernels().any(|used| used == kernel.id()) {
-        return Err(Miss::Declined(
-            program
-                .plan()
-                .declined()
-                .find(|reason| {
-                    reason
-                        .strip_prefix(&kernel.id())
-                        .is_some_and(|rest| rest.starts_with([':', ' ']))
-                })
-                .unwrap_or("the output is empty")
-                .into(),
-        ));
-    }
-    Ok(trial.instance(&program)?)
-}
-
-/// Steps once on zeros, which are valid indices too. A kernel that keeps anything from its first
-/// inputs is then wrong on the real ones.
-fn run_decoy(instance: &mut Instance, trial: &Trial<'_>) -> Verdict {
+/// Steps once on other inputs: of each, the first `kept(len)` bytes and then zeros, which are valid indices too. A kernel
+/// that keeps anything from earlier inputs, or knows them again by their start, is then wrong on the real ones.
+fn run_decoy(instance: &mut Instance, trial: &Trial<'_>, kept: fn(usize) -> usize) -> Verdict {
     for (name, tensor) in trial.example.feeds() {
+        let decoy = Tensor::filled_by(tensor.ty().clone(), |bytes| {
+            let kept = kept(bytes.len()) / 4 * 4;
+            bytes[..kept].copy_from_slice(&tensor.bytes()[..kept]);
+            Ok(())
+        })?;
         // An input that refuses zeros keeps its real value.
-        instance.set(&name, &Tensor::zeros(tensor.ty().clone())?).ok();
+        instance.set(&name, &decoy).ok();
     }
-    audited(instance, POISONS[0])?;
-    Ok(trial.example.feeds().try_for_each(|(name, tensor)| instance.set(&name, tensor))?)
+    audited(instance, FIRST_RUN)?;
+    Ok(trial.feed(instance)?)
 }
 
-fn audited(instance: &mut Instance, poison: u8) -> Verdict<Vec<Tensor>> {
-    // SAFETY: `prepare` made this the only instance of its program.
-    unsafe { instance.step_audited(poison) }
-        .map_err(|error| Miss::Failed("running", error.to_string()))?;
-    Ok(instance.outputs()?)
-}
-
-pub(crate) fn expect_within(
-    got: &[Tensor],
-    expected: &[Tensor],
-    enclosures: &[Enclosure],
-) -> Verdict {
-    for (output, ((got, expected), enclosure)) in
-        got.iter().zip(expected).zip(enclosures).enumerate()
-    {
-        if let Some(index) = numbers(got)
-            .into_iter()
-            .zip(enclosure)
-            .position(|(value, allowed)| !allowed.contains(value))
-        {
-            let mismatch = Mismatch { output, index, got, expected };
-            return Err(Miss::Failed(
-                "bound",
-                format!("{mismatch}; the bound allows {}", enclosure[index]),
-            ));
+/// Gives the NaNs among the inputs the other signs and payloads that an earlier kernel may leave.
+fn vary_nans(instance: &mut Instance, trial: &Trial<'_>) -> Result<()> {
+    const NANS: [u32; 3] = [0xffc0_0000, 0x7fff_ffff, 0xffc0_1234];
+    for (name, tensor) in trial.example.feeds().filter(|(_, tensor)| tensor.dtype() == DType::F32) {
+        let values = tensor.values::<f32>()?;
+        if values.iter().any(|value| value.is_nan()) {
+            let mut varied = values.to_vec();
+            let places = varied.iter_mut().filter(|value| value.is_nan());
+            for (value, &bits) in places.zip(NANS.iter().cycle()) {
+                *value = f32::from_bits(bits);
+            }
+            instance.set_values(&name, &varied)?;
         }
     }
     Ok(())
+}
+
+/// Steps the only instance of a program from [`compile`], and gives its outputs.
+pub(crate) fn audited(instance: &mut Instance, audit: Audit) -> Verdict<Vec<Tensor>> {
+    // SAFETY: the checks make one instance of each audited program.
+    unsafe { instance.step_audited(audit) }
+        .map_err(|error| Miss::Failed("running", error.to_string()))?;
+    Ok(instance.outputs()?)
 }
 
 /// The last row alone, and a chunk from the middle, have the bits that they had in the whole batch.
@@ -147,14 +179,14 @@ fn check_parts(
             example.inputs[input] = cut(&example.inputs[input], axis)?;
         }
         // A kernel may leave another batch size to another kernel, which is checked in its turn.
-        let mut instance =
-            match prepare(kernel, device, &Trial::new(trial.reference, trial.op, example)?) {
-                Err(Miss::Declined(_)) => continue,
-                instance => instance?,
-            };
+        let part = Trial::new(trial.reference, trial.op, example)?;
+        let mut instance = match prepare(kernel, device, &part, Guards::Bytes) {
+            Err(Miss::Declined(_)) => continue,
+            instance => instance?,
+        };
         let expected =
             whole.iter().map(|output| cut(output, batch.output)).collect::<Result<Vec<_>>>()?;
-        expect_bits(check, &audited(&mut instance, POISONS[0])?, &expected)?;
+        expect_bits(check, &audited(&mut instance, FIRST_RUN)?, &expected)?;
     }
     Ok(())
 }

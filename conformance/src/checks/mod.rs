@@ -3,6 +3,9 @@
 //! | Module | Checks |
 //! |---|---|
 //! | `kernel` | One kernel on one case, by its grade's oracle, and its invariance |
+//! | `together` | One kernel on several cases at once, for many steps |
+//! | `layouts` | Packed constants with equal keys have equal bytes |
+//! | `call` | One kernel on a call of a user's graph |
 //! | `reference` | The reference on one case, against f64 |
 //! | `graphs` | Random graphs and a KV cache, through the whole compiler |
 //! | `overlap` | Two threads on one device |
@@ -10,23 +13,29 @@
 //! | `gradients` | Each op's gradient, against f64 differences and its pinned hash |
 //! | `training`, `statistics` | Optimisers and statistics on small problems |
 
+pub(crate) mod call;
 pub(crate) mod gradients;
 pub(crate) mod graphs;
 pub(crate) mod kernel;
 pub(crate) mod known;
+pub(crate) mod layouts;
 pub(crate) mod overlap;
 pub(crate) mod pinned;
 pub(crate) mod reference;
 pub(crate) mod statistics;
+pub(crate) mod together;
 pub(crate) mod training;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
 
-use isobit_core::{Error, ErrorKind, Graph, Op, Precision, Result, Tensor};
+use isobit_core::{Error, ErrorKind, Grade, Graph, Op, Precision, Result, Tensor};
+use isobit_ops::bound::Interval;
 use isobit_runtime::{CompileOptions, Device, Instance, Program};
 
 use crate::Example;
-use crate::oracle::{Enclosure, Mismatch, enclose};
+use crate::oracle::{Enclosure, Mismatch, enclose, number};
 
 /// Why a check did not pass.
 pub(crate) enum Miss {
@@ -34,6 +43,18 @@ pub(crate) enum Miss {
     Declined(String),
     /// The name of the check that failed, and what it saw.
     Failed(&'static str, String),
+}
+
+impl Miss {
+    /// Says in which circumstances a failure came.
+    pub(crate) fn during(self, circumstances: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Failed(check, detail) => {
+                Self::Failed(check, format!("{circumstances}: {detail}"))
+            }
+            declined => declined,
+        }
+    }
 }
 
 /// What a check gives.
@@ -53,6 +74,34 @@ pub(crate) fn expect_bits(check: &'static str, got: &[Tensor], expected: &[Tenso
         .map_or(Ok(()), |mismatch| Err(Miss::Failed(check, mismatch.to_string())))
 }
 
+pub(crate) fn expect_within(
+    got: &[Tensor],
+    expected: &[Tensor],
+    enclosures: &[Enclosure],
+) -> Verdict {
+    for (output, enclosure) in enclosures.iter().enumerate() {
+        expect_elements_within(output, got, expected, enclosure.iter().copied().enumerate())?;
+    }
+    Ok(())
+}
+
+/// Checks the elements of one output that `allowed` gives an index and an interval for.
+pub(crate) fn expect_elements_within(
+    output: usize,
+    got: &[Tensor],
+    expected: &[Tensor],
+    allowed: impl Iterator<Item = (usize, Interval)>,
+) -> Verdict {
+    for (index, interval) in allowed {
+        if !interval.contains(number(&got[output], index)) {
+            let mismatch =
+                Mismatch { output, index, got: &got[output], expected: &expected[output] };
+            return Err(Miss::Failed("bound", format!("{mismatch}; the bound allows {interval}")));
+        }
+    }
+    Ok(())
+}
+
 /// An example with its graph and, once needed, the reference's answer.
 pub(crate) struct Trial<'a> {
     pub(crate) op: &'static dyn Op,
@@ -60,6 +109,8 @@ pub(crate) struct Trial<'a> {
     pub(crate) graph: Graph,
     pub(crate) reference: &'a Device,
     expected: OnceCell<Result<Vec<Tensor>>>,
+    /// Those that were last asked for, since the next device's kernel has the same precision.
+    enclosures: RefCell<Option<(Precision, Rc<[Enclosure]>)>>,
 }
 
 impl<'a> Trial<'a> {
@@ -68,7 +119,15 @@ impl<'a> Trial<'a> {
         op: &'static dyn Op,
         example: Example,
     ) -> Result<Self> {
-        Ok(Self { op, graph: example.graph(op)?, example, reference, expected: OnceCell::new() })
+        let graph = example.graph(op)?;
+        Ok(Self {
+            op,
+            graph,
+            example,
+            reference,
+            expected: OnceCell::new(),
+            enclosures: RefCell::default(),
+        })
     }
 
     pub(crate) fn expected(&self) -> Result<&[Tensor]> {
@@ -79,15 +138,44 @@ impl<'a> Trial<'a> {
             .map_err(|error| Error::invalid(format!("the reference failed: {error}")))
     }
 
-    pub(crate) fn enclosures(&self, precision: Precision) -> Result<Vec<Enclosure>> {
-        let feeds: std::collections::HashMap<_, _> = self.example.feeds().collect();
-        enclose(self.reference, &self.graph, &|name| feeds[name].clone(), precision)
+    pub(crate) fn enclosures(&self, precision: Precision) -> Result<Rc<[Enclosure]>> {
+        let mut last = self.enclosures.borrow_mut();
+        if let Some((_, enclosures)) = last.as_ref().filter(|(known, _)| *known == precision) {
+            return Ok(enclosures.clone());
+        }
+        let feeds: HashMap<_, _> = self.example.feeds().collect();
+        let enclosures =
+            enclose(self.reference, &self.graph, &|name| feeds[name].clone(), precision)?;
+        Ok(last.insert((precision, enclosures.into())).1.clone())
+    }
+
+    /// Judges outputs by the oracle of a grade. `check` names a failure of the exact one.
+    pub(crate) fn judge(&self, grade: Grade, check: &'static str, got: &[Tensor]) -> Verdict {
+        let expected = self.expected()?;
+        match grade {
+            Grade::Bounded(precision) => expect_within(got, expected, &self.enclosures(precision)?),
+            _ => expect_bits(check, got, expected),
+        }
     }
 
     pub(crate) fn instance(&self, program: &Program) -> Result<Instance> {
         let mut instance = program.instance()?;
-        self.example.feeds().try_for_each(|(name, tensor)| instance.set(&name, tensor))?;
+        self.feed(&mut instance)?;
         Ok(instance)
+    }
+
+    pub(crate) fn feed(&self, instance: &mut Instance) -> Result<()> {
+        for (name, tensor) in self.example.feeds() {
+            instance.set(&name, tensor)?;
+        }
+        Ok(())
+    }
+
+    /// The arithmetic operations of one step.
+    pub(crate) fn operations(&self) -> f64 {
+        let costs =
+            self.graph.nodes().iter().filter_map(|node| node.call().op().cost(node.call()).ok());
+        costs.map(|cost| cost.operations).sum()
     }
 
     pub(crate) fn run(&self, device: &Device, options: &CompileOptions) -> Result<Vec<Tensor>> {

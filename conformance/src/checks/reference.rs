@@ -2,8 +2,7 @@
 
 use isobit_core::{FloatFormat, Precision};
 
-use super::kernel::expect_within;
-use super::{Miss, Trial, Verdict};
+use super::{Miss, Trial, Verdict, expect_within};
 use crate::Errors;
 use crate::oracle::truth;
 
@@ -23,7 +22,7 @@ pub(crate) fn check(trial: &Trial<'_>) -> Verdict<Errors> {
         .filter(|_| got.iter().any(|output| !output.ty().is_empty()));
     let truths =
         truths.ok_or_else(|| Miss::Declined("f64 gives no answer to compare with".into()))?;
-    for (output, (truth, enclosure)) in truths.iter().zip(&enclosures).enumerate() {
+    for (output, (truth, enclosure)) in truths.iter().zip(enclosures.iter()).enumerate() {
         if let Some(index) =
             truth.iter().zip(enclosure).position(|(&value, allowed)| !allowed.contains(value))
         {

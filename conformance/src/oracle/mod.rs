@@ -1,11 +1,13 @@
 //! What the right answer is, and how a wrong one is described.
 
 mod bounds;
+mod excerpt;
 mod truth;
 
 use std::fmt;
 
 pub(crate) use bounds::{Enclosure, enclose};
+pub(crate) use excerpt::Excerpt;
 use isobit_core::{DType, FloatFormat, Storage, Tensor, float};
 use isobit_ops::bound::Rounding;
 pub(crate) use truth::{function, truth, truth_at};
@@ -26,7 +28,7 @@ fn bits(tensor: &Tensor, index: usize) -> u32 {
     }
 }
 
-fn number(tensor: &Tensor, index: usize) -> f64 {
+pub(crate) fn number(tensor: &Tensor, index: usize) -> f64 {
     let bits = bits(tensor, index);
     match tensor.dtype().storage() {
         Storage::F32 | Storage::Block(_) => f32::from_bits(bits).into(),

@@ -1,22 +1,32 @@
 //! What a run found.
 
+mod certificate;
+mod declines;
 mod energy;
 mod errors;
 mod markup;
 mod table;
 pub(crate) mod wire;
 
+use std::collections::BTreeMap;
+
+pub use certificate::DeviceEntry;
+pub(crate) use certificate::{Certificate, PluginEntry, Selection};
+pub(crate) use declines::Declines;
 pub use energy::{Benchmark, DeviceEnergy, Spread};
 pub use errors::Errors;
 use isobit_core::{Grade, Tensor};
 use serde_json::{Value, json};
+pub use table::LiveTable;
 
-/// The outcomes of a run. It prints as a table, followed by each skip and each failure.
+use crate::checks::Trial;
+use crate::example::sole_call;
+
+/// The outcomes of a run. It prints as a table, followed by what was declined, each skip and each failure.
 #[derive(Clone, Debug)]
 pub struct Report {
-    seed: u64,
-    /// The name and the description of each device that opened.
-    devices: Vec<(String, String)>,
+    certificate: Certificate,
+    devices: Vec<DeviceEntry>,
     outcomes: Vec<Outcome>,
     energy: Vec<DeviceEnergy>,
 }
@@ -39,6 +49,7 @@ pub struct Outcome {
     pub cases: usize,
     /// How many more it was offered and did not take.
     pub declined: usize,
+    pub(crate) declines: Declines,
     /// On ordinary data: a bounded kernel's distance from the reference, or the reference's from f64.
     #[doc(hidden)]
     pub errors: Option<Errors>,
@@ -66,7 +77,7 @@ pub struct Failure {
     pub case: String,
     /// The op with its types and attributes.
     pub call: Option<String>,
-    /// Which check failed, such as `bits`, `bound`, `repeat`, `threads`, `batch`, `chunking`, `crash` or `hang`.
+    /// Which check failed, such as `bits`, `bound`, `repeat`, `threads`, `together`, `self-test` or `crash`.
     pub check: String,
     /// What it saw.
     pub detail: String,
@@ -96,6 +107,16 @@ impl Failure {
             expected: Vec::new(),
         }
     }
+
+    /// Adds a trial's call, its inputs and the reference's outputs.
+    pub(crate) fn with_operands(self, trial: &Trial<'_>) -> Self {
+        Self {
+            call: sole_call(&trial.graph, trial.op.name()).map(ToString::to_string),
+            inputs: trial.example.inputs.clone(),
+            expected: trial.expected().map(<[_]>::to_vec).unwrap_or_default(),
+            ..self
+        }
+    }
 }
 
 impl std::fmt::Display for Failure {
@@ -123,9 +144,14 @@ impl Outcome {
             status,
             cases: 0,
             declined: 0,
+            declines: Declines::default(),
             errors: None,
             optional: false,
         }
+    }
+
+    pub(crate) fn failed(device: &str, name: &str, failure: Failure) -> Self {
+        Self::new(device, name, Status::Failed(Box::new(failure)))
     }
 
     /// The failure, if it failed.
@@ -151,9 +177,11 @@ impl Outcome {
             "name": self.name,
             "op": self.op,
             "grade": self.grade.to_string(),
+            "precision": precision(self.grade),
             "status": if self.failure().is_some() { "failed" } else if self.skip().is_some() { "skipped" } else { "passed" },
             "cases": self.cases,
             "declined": self.declined,
+            "declined_for": self.declines,
             "reason": self.skip(),
             "failure": self.failure().map(failure),
             "worst_ulps": self.errors.as_ref().map(Errors::worst_ulps),
@@ -162,17 +190,25 @@ impl Outcome {
     }
 }
 
+/// A bounded kernel's formats, as `--precision` takes them.
+fn precision(grade: Grade) -> Option<String> {
+    let Grade::Bounded(precision) = grade else { return None };
+    let formats =
+        format!("{:?},{:?},{:?}", precision.input, precision.accumulator, precision.output);
+    Some(formats.to_lowercase() + if precision.flushes { ",flush" } else { "" })
+}
+
 /// A name and, for each device, the index of its outcome.
 type Row<'a> = (&'a str, Vec<Option<usize>>);
 
 impl Report {
     pub(crate) fn new(
-        seed: u64,
-        devices: Vec<(String, String)>,
+        certificate: Certificate,
+        devices: Vec<DeviceEntry>,
         outcomes: Vec<Outcome>,
         energy: Vec<DeviceEnergy>,
     ) -> Self {
-        Self { seed, devices, outcomes, energy }
+        Self { certificate, devices, outcomes, energy }
     }
 
     /// Each device's benchmarks, if [they were asked for](crate::Suite::energy).
@@ -216,41 +252,52 @@ impl Report {
         self.is_pass() && !self.outcomes.iter().any(is_gap)
     }
 
-    /// The counts and every result, as JSON.
+    /// What was checked, by which release and on what, the counts, and every result, as JSON.
     pub fn to_json(&self) -> String {
         self.json().to_string()
     }
 
     fn json(&self) -> Value {
-        json!({
-            "contract": isobit_core::CONTRACT_VERSION,
-            "seed": self.seed,
-            "devices": self.devices.iter().cloned().collect::<std::collections::BTreeMap<_, _>>(),
-            "passed": self.passed(),
-            "failed": self.failed(),
-            "skipped": self.skipped(),
-            "results": self.outcomes.iter().map(Outcome::json).collect::<Vec<_>>(),
-            "energy": self.energy.iter().map(DeviceEnergy::json).collect::<Vec<_>>(),
-        })
+        let descriptions: BTreeMap<_, _> =
+            self.devices.iter().map(|device| (&device.name, &device.description)).collect();
+        let details: BTreeMap<_, _> =
+            self.devices.iter().map(|device| (&device.name, &device.details)).collect();
+        let mut json = self.certificate.json();
+        json["devices"] = json!(descriptions);
+        json["device_details"] = json!(details);
+        json["passed"] = self.passed().into();
+        json["failed"] = self.failed().into();
+        json["skipped"] = self.skipped().into();
+        json["results"] = self.outcomes.iter().map(Outcome::json).collect();
+        json["energy"] = self.energy.iter().map(DeviceEnergy::json).collect();
+        json
     }
 
     /// The devices that ran anything, and a row for each kernel or check.
     fn matrix(&self) -> (Vec<&str>, Vec<Row<'_>>) {
-        let shown =
-            || self.outcomes.iter().enumerate().filter(|(_, outcome)| !outcome.is_about_device());
         let mut devices: Vec<&str> = Vec::new();
-        for (_, outcome) in shown() {
-            devices
-                .extend(Some(outcome.device.as_str()).filter(|device| !devices.contains(device)));
+        for outcome in self.outcomes.iter().filter(|outcome| !outcome.is_about_device()) {
+            if !devices.contains(&outcome.device.as_str()) {
+                devices.push(&outcome.device);
+            }
         }
-        let mut rows = std::collections::BTreeMap::new();
-        for (index, outcome) in shown() {
+        let rows = rows(&self.outcomes, &devices);
+        (devices, rows)
+    }
+}
+
+/// Outcomes by op and name, with a column for each of `devices`.
+fn rows<'a>(outcomes: &'a [Outcome], devices: &[&str]) -> Vec<Row<'a>> {
+    let mut rows = BTreeMap::new();
+    for (index, outcome) in
+        outcomes.iter().enumerate().filter(|(_, outcome)| !outcome.is_about_device())
+    {
+        if let Some(column) = devices.iter().position(|&device| device == outcome.device) {
             let key = (outcome.op.is_none(), outcome.op.as_deref(), outcome.name.as_str());
-            let column = devices.iter().take_while(|&&device| device != outcome.device).count();
             rows.entry(key).or_insert_with(|| vec![None; devices.len()])[column] = Some(index);
         }
-        (devices, rows.into_iter().map(|((.., name), cells)| (name, cells)).collect())
     }
+    rows.into_iter().map(|((.., name), cells)| (name, cells)).collect()
 }
 
 /// Names come from plug-ins. Control characters would steer a terminal, and XML cannot hold them.

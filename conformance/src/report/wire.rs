@@ -4,7 +4,7 @@ use isobit_core::{DType, FloatFormat, Grade, Precision, Tensor, TensorType};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Errors, Failure, Outcome, Status};
+use super::{Declines, Errors, Failure, Outcome, Status};
 
 /// The public types implement no trait of `serde`, so that this encoding is free to change.
 #[derive(Serialize, Deserialize)]
@@ -22,6 +22,7 @@ struct SentOutcome {
     status: Status,
     cases: usize,
     declined: usize,
+    declines: Declines,
     errors: Option<Errors>,
     optional: bool,
 }

@@ -1,10 +1,21 @@
-//! The short run that a plug-in's kernels pass before they compute anything for a user.
+//! What a plug-in's kernels pass before they compute anything for a user: a short run when a device opens, and then a
+//! check of each call that they take.
 
-use isobit_core::{DeviceOptions, Kernel, Result};
+use std::collections::HashMap;
+
+use isobit_core::float::with_standard_mode;
+use isobit_core::{DeviceOptions, Error, Kernel, Registry, Result, Site};
 use isobit_runtime::Device;
+use parking_lot::Mutex;
 
-use super::{Run, Suite, Target, run_all};
-use crate::{Failure, Outcome};
+use super::replay::device_command;
+use super::run::is_built_in;
+use super::{Run, Suite, Target, guarded, run_all};
+use crate::checks::Miss;
+use crate::checks::call::CallTrial;
+use crate::checks::layouts::Layouts;
+use crate::user_call::UserCall;
+use crate::{Failure, Outcome, REFERENCE};
 
 impl Suite {
     /// Checks kernels of one backend on the device that `options` opens, and gives those that fail.
@@ -17,26 +28,16 @@ impl Suite {
             return Ok(Vec::new());
         };
         let registry = self.ungated()?;
-        let open = |options: &DeviceOptions| Device::open_in(&registry, backend, options);
-        let target = Target {
-            name: backend.into(),
-            device: open(options)?,
-            variations: registry
-                .backend(backend)?
-                .variations(options)
-                .iter()
-                .map(open)
-                .collect::<Result<_>>()?,
-        };
-        let failures = |kernels: Vec<String>, sample: bool| {
+        let target =
+            Target::open(backend, &registry, registry.backend(backend)?, options, Device::open_in)?;
+        let failures = |kernels: Vec<String>, sample: bool| -> Result<Vec<Outcome>> {
             let suite = Self { kernels, sample, ..self.clone() };
             let run = Run::new(&suite, &registry, vec![target.clone()])?;
             let mut outcomes = run_all(&run.tasks(), &|task| run.perform(task), &|_| ())?;
             outcomes.retain(|outcome| outcome.failure().is_some());
             Ok(outcomes)
         };
-        let failed: Vec<Outcome> =
-            failures(kernels.iter().map(|kernel| kernel.id()).collect(), true)?;
+        let failed = failures(kernels.iter().map(|kernel| kernel.id()).collect(), true)?;
         if failed.is_empty()
             || !failed.iter().filter_map(Outcome::failure).all(Failure::is_unreached)
         {
@@ -46,5 +47,92 @@ impl Suite {
             failed.iter().map(|outcome| format!("{backend}/{}", outcome.name)).collect(),
             false,
         )
+    }
+}
+
+/// Checks the calls that a plug-in's kernels take on one kind of device, each once.
+#[doc(hidden)]
+pub struct CallChecker {
+    /// With the kernels themselves, and no gate.
+    registry: Registry,
+    backend: String,
+    options: DeviceOptions,
+    findings: Mutex<Findings>,
+}
+
+#[derive(Default)]
+struct Findings {
+    /// The failure, if any, of each kernel on each call.
+    verdicts: HashMap<(String, Vec<String>), Option<Failure>>,
+    layouts: Layouts,
+}
+
+impl CallChecker {
+    pub fn new(registry: &Registry, backend: &str, options: &DeviceOptions) -> Self {
+        Self {
+            registry: registry.ungated(),
+            backend: backend.into(),
+            options: options.clone(),
+            findings: Mutex::default(),
+        }
+    }
+
+    /// Runs a node's call on seeded data, on the very device that it is being compiled for, and gives its failure.
+    ///
+    /// `is_unreached` says that the kernel took no case, so that this is all that will be known of it.
+    pub fn check(
+        &self,
+        kernel: &dyn Kernel,
+        site: &Site<'_>,
+        is_unreached: bool,
+    ) -> Result<Option<Failure>> {
+        let call = site.call().clone();
+        let constants = (0..call.inputs().len()).map(|input| site.is_constant(input)).collect();
+        let user_call = UserCall { call, constants };
+        let key = (kernel.id(), user_call.arguments());
+        let mut findings = self.findings.lock();
+        if let Some(verdict) = findings.verdicts.get(&key) {
+            return Ok(verdict.clone());
+        }
+
+        let driver =
+            site.shared_driver().ok_or_else(|| Error::invalid("only the compiler offers nodes"))?;
+        let device =
+            Device::new(self.registry.clone(), &self.backend, &self.options, driver.clone());
+        let reference = Device::open_in(&self.registry, REFERENCE, &DeviceOptions::new())?;
+        let shortcut = self.shortcut();
+        let trial = CallTrial::new(&user_call, &reference, 0, is_unreached);
+        let check = || trial.check(kernel, &device, shortcut.as_ref(), &mut findings.layouts);
+        let (check, detail) = match with_standard_mode(|| guarded(check)) {
+            Ok(()) => {
+                findings.verdicts.insert(key, None);
+                return Ok(None);
+            }
+            Err(Miss::Failed(check, detail)) => (check, detail),
+            Err(Miss::Declined(reason)) => {
+                ("reach", format!("it takes the node, but not the same call alone: {reason}"))
+            }
+        };
+
+        let selection = ["--kernel", &key.0].into_iter().chain(key.1.iter().map(String::as_str));
+        let selection = selection.chain(is_unreached.then_some("--thorough"));
+        let replay = device_command(&self.registry, &self.backend, &self.options, selection);
+        let failure = trial.bare_failure(check, detail, replay);
+        // An error, such as a lack of memory, may not come again.
+        if check != "running" {
+            findings.verdicts.insert(key, Some(failure.clone()));
+        }
+        Ok(Some(failure))
+    }
+
+    /// The `cpu` backend with no plug-in, if it was built.
+    fn shortcut(&self) -> Option<Device> {
+        let mut options = DeviceOptions::new();
+        if let Some(threads) = self.options.get("threads").filter(|_| self.backend == "cpu") {
+            options = options.with("threads", threads);
+        }
+        let mut registry = self.registry.clone();
+        registry.retain_kernels(|kernel| is_built_in(&self.registry, kernel));
+        Device::open_in(&registry, "cpu", &options).ok()
     }
 }

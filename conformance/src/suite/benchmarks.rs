@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use isobit_core::{Kernel, Result};
 
-use super::{Progress, Run, Target, guarded};
+use super::{Event, Observer, Progress, Run, Target, guarded};
 use crate::checks::Miss;
 use crate::report::{Benchmark, DeviceEnergy, Spread};
 use crate::workload::{Workload, workloads_among};
@@ -20,10 +20,11 @@ impl Run<'_> {
     pub(super) fn benchmark(
         &self,
         outcomes: &mut [Outcome],
-        progress: &dyn Fn(&Progress<'_>),
+        observer: &Observer<'_>,
     ) -> Result<Vec<DeviceEnergy>> {
         let total = outcomes.iter().filter(|outcome| self.passed_kernel(outcome).is_some()).count();
-        let (mut found, mut done) = (Vec::new(), 0);
+        let mut found = Vec::new();
+        let mut done = 0;
         for target in &self.targets {
             let meter = target.device.meter()?;
             let mut device = DeviceEnergy {
@@ -34,7 +35,8 @@ impl Run<'_> {
             };
             for outcome in outcomes.iter_mut().filter(|outcome| outcome.device == target.name) {
                 let Some((target, kernel)) = self.passed_kernel(outcome) else { continue };
-                progress(&Progress { name: &format!("timing {}", kernel.id()), done, total });
+                let name = format!("timing {}", kernel.id());
+                observer(Event::Started(Progress { name: &name, done, total }));
                 done += 1;
                 let timed = guarded(|| {
                     let workloads =

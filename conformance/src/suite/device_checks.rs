@@ -58,13 +58,14 @@ impl Run<'_> {
                 Outcome::new(&target.name, name, Status::Skipped(reason))
             }
             Err(Miss::Failed(check, detail)) => {
-                let failure = Failure::new(name, check, detail, self.replay(target, None, name));
-                Outcome::new(&target.name, name, Status::Failed(Box::new(failure)))
+                let failure =
+                    Failure::new(name, check, detail, self.replay(target, None, &["--case", name]));
+                Outcome::failed(&target.name, name, failure)
             }
         };
         let announced = |target: &super::Target| {
             self.announce(|| {
-                Doing::whole(&target.name, name, name, self.replay(target, None, name))
+                Doing::whole(&target.name, name, name, self.replay(target, None, &["--case", name]))
             });
             on_target(target)
         };
@@ -78,11 +79,7 @@ impl Run<'_> {
     /// Failures that no case can show: a backend with no kernels, or a kernel that no node can reach.
     pub(super) fn check_registry(&self) -> Vec<Outcome> {
         let failed = |device: &str, name: &str, detail: String| {
-            Outcome::new(
-                device,
-                name,
-                Status::Failed(Box::new(Failure::new("", "reach", detail, String::new()))),
-            )
+            Outcome::failed(device, name, Failure::new("", "reach", detail, String::new()))
         };
         let mut outcomes = Vec::new();
         for target in &self.targets {

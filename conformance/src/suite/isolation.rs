@@ -8,18 +8,21 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use isobit_core::{Error, ErrorKind, Grade, Registry, Result};
+use isobit_core::{Error, ErrorKind, Grade, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Progress, Run, Suite, Task, run_all};
+use super::{Event, Observer, Progress, Run, Suite, Task, run_all};
 use crate::report::wire::{self, Sent};
+use crate::report::{DeviceEntry, PluginEntry};
 use crate::{Failure, Outcome, Report, Status};
 
 /// Starts the lines that are ours, since a plug-in may print too.
 const MARK: &str = "\u{1}isobit ";
-/// A check of a whole device is hundreds of cases under one name.
-const WHOLE_DEVICE: u32 = 20;
+/// How many times the timeout a check gets that is hundreds of steps under one name.
+const LONG: u32 = 20;
+
+const SETTING_UP: &str = "loading, opening or closing";
 
 /// What a worker is about to run.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,7 +35,9 @@ pub(super) struct Doing {
     #[serde(with = "wire::grade")]
     pub(super) grade: Grade,
     pub(super) case: String,
+    pub(super) call: Option<String>,
     pub(super) replay: String,
+    pub(super) is_long: bool,
 }
 
 impl Doing {
@@ -45,18 +50,24 @@ impl Doing {
             kernel: None,
             grade: Grade::Exact,
             case: case.into(),
+            call: None,
             replay,
+            is_long: true,
         }
     }
 
     /// Loading, opening and closing, which no task can do without.
     fn setting_up() -> Self {
-        Self::whole("plug-in", "loading, opening or closing", "", String::new())
+        Self { is_long: false, ..Self::whole("plug-in", SETTING_UP, "", String::new()) }
     }
 
     fn failed(&self, check: &str, detail: String) -> Outcome {
         let failure = Failure::new(&self.case, check, detail, self.replay.clone());
-        let outcome = Outcome::new(&self.device, &self.row, Status::Failed(Box::new(failure)));
+        let outcome = Outcome::failed(
+            &self.device,
+            &self.row,
+            Failure { call: self.call.clone(), ..failure },
+        );
         Outcome { op: self.op.clone(), grade: self.grade, ..outcome }
     }
 }
@@ -71,10 +82,9 @@ struct Request {
 #[derive(Default, Serialize, Deserialize)]
 struct Reply {
     outcomes: Vec<Sent>,
-    devices: Vec<(String, String)>,
+    devices: Vec<DeviceEntry>,
     tasks: Vec<Task>,
-    /// The backend and the name of each kernel that is not linked.
-    loaded: Vec<[String; 2]>,
+    plugins: Vec<PluginEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -127,23 +137,18 @@ impl Suite {
             registry.retain_kernels(|kernel| {
                 culprits.iter().all(|culprit| culprit.kernel != Some(kernel.id()))
             });
-            let (targets, absent) = suite.open(&registry)?;
-            let run = Run { culprits: Some(&culprits), ..Run::new(&suite, &registry, targets)? };
-            let linked: Vec<_> =
-                Registry::linked()?.kernels().iter().map(|kernel| kernel.id()).collect();
-            let loaded = registry.kernels().iter().filter(|kernel| !linked.contains(&kernel.id()));
-            let loaded =
-                loaded.map(|kernel| [kernel.backend(), kernel.name()].map(String::from)).collect();
+            let (run, opening) = Run::open(&suite, &registry)?;
+            let run = Run { culprits: Some(&culprits), ..run };
             let reply = match task {
                 Some(task) => Reply {
                     outcomes: run.perform(&task)?.into_iter().map(Sent).collect(),
                     ..Reply::default()
                 },
                 None => run.check_names().map(|()| Reply {
-                    outcomes: absent.into_iter().map(Sent).collect(),
+                    outcomes: opening.into_iter().map(Sent).collect(),
                     devices: run.devices(),
                     tasks: run.tasks(),
-                    loaded,
+                    plugins: PluginEntry::all(&registry),
                 })?,
             };
             run.announce(Doing::setting_up);
@@ -152,83 +157,105 @@ impl Suite {
         say(&Line::Done(work().map_err(|error: Error| error.to_string())));
     }
 
-    /// [`Self::run_with_progress`], in processes that `worker` starts and that call [`Self::serve`]. A case that takes
+    /// [`Self::run_observed`], in processes that `worker` starts and that call [`Self::serve`]. A case that takes
     /// longer than `timeout` has hung. Only benchmarks, of kernels that passed, run in this process.
     #[doc(hidden)]
     pub fn run_isolated(
         &self,
         worker: impl Fn() -> Command + Sync,
         timeout: Duration,
-        progress: impl Fn(&Progress<'_>) + Sync,
+        observer: &Observer<'_>,
     ) -> Result<Report> {
-        let Reply { outcomes, devices, tasks, loaded } =
-            match ask(worker(), &Request { task: None, culprits: Vec::new() }, timeout)? {
-                Ok(reply) => reply,
-                Err(lost) => {
-                    return Ok(Report::new(self.seed, Vec::new(), vec![lost.1], Vec::new()));
-                }
-            };
+        let listing = Request { task: None, culprits: Vec::new() };
+        let Reply { outcomes, devices, tasks, plugins } = match ask(worker(), &listing, timeout)? {
+            Ok(reply) => reply,
+            Err(lost) => {
+                return Ok(Report::new(
+                    self.certificate(Vec::new()),
+                    Vec::new(),
+                    vec![lost.1],
+                    Vec::new(),
+                ));
+            }
+        };
         let mut outcomes = received(outcomes);
-        let culprits = Mutex::new(Vec::<Doing>::new());
-        let culprits = || culprits.lock();
+        observer(Event::Opened(&devices));
+        observer(Event::Finished(&outcomes));
+
+        let culprits = Mutex::new(Vec::new());
         let perform = |task: &Task| {
             let mut failures = Vec::new();
             loop {
-                let request = Request { task: Some(task.clone()), culprits: culprits().clone() };
+                let request =
+                    Request { task: Some(task.clone()), culprits: culprits.lock().clone() };
                 let (doing, failure) = match ask(worker(), &request, timeout)? {
                     Ok(reply) => return Ok([failures, received(reply.outcomes)].concat()),
                     Err(lost) => *lost,
                 };
                 failures.push(failure);
-                let others = devices
-                    .iter()
-                    .map(|(name, _)| name)
-                    .filter(|&name| *name != doing.device && doing.kernel.is_some());
-                for other in others.filter(|other| backend_of(other) == backend_of(&doing.device)) {
-                    let reason = Status::Skipped(format!("it was lost on {}", doing.device));
-                    failures.push(Outcome {
-                        op: doing.op.clone(),
-                        ..Outcome::new(other, &doing.row, reason)
-                    });
-                }
-                if doing.case.is_empty() {
+                failures.extend(skips_elsewhere(&doing, &devices));
+                if doing.row == SETTING_UP {
                     return Ok(failures);
                 }
-                culprits().push(doing);
+                culprits.lock().push(doing);
             }
         };
         // Later stages run on the kernels of earlier ones, so they wait until the culprits among those are known.
         let mut before = 0;
         for stage in tasks.chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b)) {
-            let progress = |own: &Progress<'_>| {
-                progress(&Progress { done: before + own.done, total: tasks.len(), ..*own })
+            let observer = |event: Event<'_>| match event {
+                Event::Started(own) => {
+                    observer(Event::Started(Progress {
+                        done: before + own.done,
+                        total: tasks.len(),
+                        ..own
+                    }));
+                }
+                other => observer(other),
             };
-            outcomes.extend(run_all(stage, &perform, &progress)?);
+            outcomes.extend(run_all(stage, &perform, &observer)?);
             before += stage.len();
         }
-        let is_loaded = |outcome: &Outcome| {
-            loaded.iter().any(|[backend, name]| {
-                backend == backend_of(&outcome.device) && *name == outcome.name
-            })
-        };
-        if !outcomes.iter().any(is_loaded)
-            && !tasks.iter().any(|task| matches!(task, Task::Device(_)))
-        {
-            let ids: Vec<_> = loaded.iter().map(|id| id.join("/")).collect();
-            let detail =
-                format!("this run checks none of its kernels, which are {}", ids.join(", "));
-            outcomes.push(
-                Doing::whole("plug-in", "kernels", "", String::new()).failed("reach", detail),
-            );
+        if !tasks.iter().any(|task| matches!(task, Task::Device(_))) {
+            let unchecked = unchecked(&plugins, &outcomes);
+            outcomes.extend(unchecked);
         }
+
         let mut energy = Vec::new();
         if self.energy {
             let registry = self.ungated()?;
-            energy = Run::new(self, &registry, self.open(&registry)?.0)?
-                .benchmark(&mut outcomes, &progress)?;
+            energy = Run::open(self, &registry)?.0.benchmark(&mut outcomes, observer)?;
         }
-        Ok(Report::new(self.seed, devices, outcomes, energy))
+        Ok(Report::new(self.certificate(plugins), devices, outcomes, energy))
     }
+}
+
+/// A kernel that was lost on one device is not tried on its backend's others.
+fn skips_elsewhere(lost: &Doing, devices: &[DeviceEntry]) -> Vec<Outcome> {
+    let mut skips = Vec::new();
+    for DeviceEntry { name, .. } in devices {
+        if lost.kernel.is_some()
+            && *name != lost.device
+            && backend_of(name) == backend_of(&lost.device)
+        {
+            let reason = Status::Skipped(format!("it was lost on {}", lost.device));
+            skips.push(Outcome { op: lost.op.clone(), ..Outcome::new(name, &lost.row, reason) });
+        }
+    }
+    skips
+}
+
+/// A failure, if no kernel of the plug-ins has passed or failed. The built-in kernels' passes must not stand for theirs.
+fn unchecked(plugins: &[PluginEntry], outcomes: &[Outcome]) -> Option<Outcome> {
+    let ids: Vec<&str> =
+        plugins.iter().flat_map(|plugin| &plugin.kernels).map(String::as_str).collect();
+    for outcome in outcomes.iter().filter(|outcome| !matches!(outcome.status, Status::Skipped(_))) {
+        if ids.contains(&format!("{}/{}", backend_of(&outcome.device), outcome.name).as_str()) {
+            return None;
+        }
+    }
+    let detail = format!("this run checks none of its kernels, which are {}", ids.join(", "));
+    Some(Doing::whole("plug-in", "kernels", "", String::new()).failed("reach", detail))
 }
 
 fn received(outcomes: Vec<Sent>) -> Vec<Outcome> {
@@ -255,7 +282,8 @@ fn ask(
     let _ = stdin
         .as_mut()
         .map(|stdin| writeln!(stdin, "{}", serde_json::to_string(request).unwrap_or_default()));
-    let ((send, lines), stdout) = (mpsc::channel(), child.stdout.take());
+    let (send, lines) = mpsc::channel();
+    let stdout = child.stdout.take();
     std::thread::spawn(move || {
         let texts = stdout
             .into_iter()
@@ -266,10 +294,10 @@ fn ask(
         ours.try_for_each(|line| send.send(line).ok())
     });
 
-    let (mut doing, mut reply) = (Doing::setting_up(), None);
+    let mut doing = Doing::setting_up();
+    let mut reply = None;
     let silence = loop {
-        let is_whole_device = doing.op.is_none() && !doing.case.is_empty();
-        let limit = timeout.saturating_mul(if is_whole_device { WHOLE_DEVICE } else { 1 });
+        let limit = timeout.saturating_mul(if doing.is_long { LONG } else { 1 });
         match lines.recv_timeout(limit) {
             Ok(Line::Doing(next)) => doing = next,
             Ok(Line::Done(result)) => reply = Some(result),

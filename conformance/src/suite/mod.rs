@@ -2,24 +2,35 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `run` | A suite with its devices open, and its tasks |
-//! | `op_checks`, `device_checks`, `benchmarks` | Those tasks |
-//! | `admission`, `isolation` | For plug-ins: the short run before use, and the full one in worker processes |
+//! | `devices`, `run` | Opening the devices, and cutting a run into tasks |
+//! | `op_checks`, `call_checks`, `device_checks`, `benchmarks` | Those tasks |
+//! | `export` | The same cases as test vectors, with no device |
+//! | `tally`, `replay` | A row of the report as it fills up, and the command that repeats a failure |
+//! | `admission`, `isolation` | For plug-ins: the checks before use, and the full run in worker processes |
 
 mod admission;
 mod benchmarks;
+mod call_checks;
 mod device_checks;
+mod devices;
+mod export;
 mod isolation;
 mod op_checks;
+mod replay;
 mod run;
+mod tally;
 
 use std::collections::BTreeMap;
 
-use isobit_core::{DeviceOptions, ErrorKind, Registry, Result};
-use isobit_runtime::Device;
+use isobit_core::{DeviceOptions, Graph, Registry, Result};
 
-use self::run::{Run, Target, Task, guarded, run_all};
-use crate::{Cases, Outcome, Report, Status};
+pub use self::admission::CallChecker;
+use self::devices::Target;
+pub(crate) use self::replay::command;
+pub(crate) use self::run::guarded;
+use self::run::{Run, Task, run_all};
+use crate::report::{Certificate, DeviceEntry, PluginEntry, Selection};
+use crate::{Cases, Outcome, Report};
 
 /// A conformance run. With no choices made, it checks every kernel of every backend on every device.
 ///
@@ -40,11 +51,13 @@ pub struct Suite {
     kernels: Vec<String>,
     cases: Vec<String>,
     extra: Vec<Cases>,
+    graphs: Vec<Graph>,
+    /// What the graphs are, for the report.
+    source: Option<String>,
     seed: u64,
     thorough: bool,
     sample: bool,
     energy: bool,
-    replay_with: Vec<String>,
 }
 
 /// How far a run has come.
@@ -58,6 +71,18 @@ pub struct Progress<'a> {
     /// How many there are.
     pub total: usize,
 }
+
+/// What a run says as it goes.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    /// These devices are about to be checked.
+    Opened(&'a [DeviceEntry]),
+    Started(Progress<'a>),
+    Finished(&'a [Outcome]),
+}
+
+type Observer<'a> = dyn Fn(Event<'_>) + Sync + 'a;
 
 impl Suite {
     /// Everything, with seed 0.
@@ -113,6 +138,22 @@ impl Suite {
         self
     }
 
+    /// Checks the calls that this graph makes on each device, at their own shapes, in place of the built-in cases.
+    ///
+    /// The graph's own constants are not read: each call runs on seeded data.
+    #[must_use]
+    pub fn graph(mut self, graph: &Graph) -> Self {
+        self.graphs.push(graph.clone());
+        self
+    }
+
+    /// Says in the report what the graphs are, such as a model's name.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn source(self, source: &str) -> Self {
+        Self { source: Some(source.into()), ..self }
+    }
+
     /// Seeds the data, and some of the sizes.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
@@ -137,14 +178,6 @@ impl Suite {
         Self { energy, ..self }
     }
 
-    /// Adds arguments to the command that a failure gives for running its case again, such as `--plugin PATH`.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn replay_with<'a>(mut self, arguments: impl IntoIterator<Item = &'a str>) -> Self {
-        self.replay_with.extend(arguments.into_iter().map(String::from));
-        self
-    }
-
     /// Runs it. An error means that it could not run as asked; a kernel's faults are in the report.
     pub fn run(&self) -> Result<Report> {
         self.run_with_progress(|_| ())
@@ -152,14 +185,50 @@ impl Suite {
 
     /// Runs it, calling `progress` as each op or check starts.
     pub fn run_with_progress(&self, progress: impl Fn(&Progress<'_>) + Sync) -> Result<Report> {
+        self.run_observed(&|event| {
+            if let Event::Started(started) = event {
+                progress(&started);
+            }
+        })
+    }
+
+    /// Runs it, telling `observer` each result as it comes.
+    #[doc(hidden)]
+    pub fn run_observed(&self, observer: &Observer<'_>) -> Result<Report> {
         let registry = self.ungated()?;
-        let (targets, mut outcomes) = self.open(&registry)?;
-        let run = Run::new(self, &registry, targets)?;
+        let (run, mut outcomes) = Run::open(self, &registry)?;
         run.check_names()?;
-        outcomes.extend(run_all(&run.tasks(), &|task| run.perform(task), &progress)?);
-        let energy =
-            if self.energy { run.benchmark(&mut outcomes, &progress)? } else { Vec::new() };
-        Ok(Report::new(self.seed, run.devices(), outcomes, energy))
+        let devices = run.devices();
+        observer(Event::Opened(&devices));
+        observer(Event::Finished(&outcomes));
+        outcomes.extend(run_all(&run.tasks(), &|task| run.perform(task), observer)?);
+        let energy = if self.energy { run.benchmark(&mut outcomes, observer)? } else { Vec::new() };
+        Ok(Report::new(self.certificate(PluginEntry::all(&registry)), devices, outcomes, energy))
+    }
+
+    /// The name of the level, in reports and manifests.
+    #[doc(hidden)]
+    pub fn level(&self) -> &'static str {
+        if !self.graphs.is_empty() {
+            "calls"
+        } else if self.sample {
+            "sample"
+        } else if self.thorough {
+            "thorough"
+        } else {
+            "quick"
+        }
+    }
+
+    fn certificate(&self, plugins: Vec<PluginEntry>) -> Certificate {
+        let selection = Selection {
+            backends: self.backends.clone(),
+            ops: self.ops.clone(),
+            kernels: self.kernels.clone(),
+            cases: self.cases.clone(),
+            source: self.source.clone(),
+        };
+        Certificate { level: self.level().into(), seed: self.seed, selection, plugins }
     }
 
     /// Admission would refuse the very kernels whose faults are to be reported.
@@ -169,52 +238,5 @@ impl Suite {
 
     fn wants_case(&self, name: &str) -> bool {
         self.cases.is_empty() || self.cases.iter().any(|case| case == name)
-    }
-
-    /// The devices that open, and an outcome for each that does not.
-    fn open(&self, registry: &Registry) -> Result<(Vec<Target>, Vec<Outcome>)> {
-        let every = || registry.backends().map(|backend| backend.name().to_string()).collect();
-        let (mut targets, mut absent) = (Vec::new(), Vec::new());
-        for name in if self.backends.is_empty() { every() } else { self.backends.clone() } {
-            let backend = registry.backend(&name)?;
-            let wanted = self.options.get(&name).cloned().unwrap_or_default();
-            let agrees = |device: &DeviceOptions| {
-                wanted.iter().all(|(key, value)| device.get(key).is_none_or(|own| own == value))
-            };
-            let mut devices: Vec<_> = backend.devices().into_iter().filter(agrees).collect();
-            if devices.is_empty() {
-                // Opening it gives the backend's own account of what is wrong.
-                devices.push(DeviceOptions::new());
-            }
-            let (before, mut lacking) = (targets.len(), None);
-            for own in devices {
-                let label =
-                    own.iter().fold(name.clone(), |label, (_, value)| format!("{label} {value}"));
-                let options =
-                    wanted.iter().fold(own, |options, (key, value)| options.with(key, value));
-                let open = |options: &DeviceOptions| Device::open_in(registry, &name, options);
-                match open(&options) {
-                    Ok(device) => {
-                        let variations =
-                            backend.variations(&options).iter().map(open).collect::<Result<_>>()?;
-                        targets.push(Target { name: label, device, variations });
-                    }
-                    Err(error) if error.kind() == ErrorKind::Unavailable => {
-                        absent.push(Outcome::new(
-                            &label,
-                            "device",
-                            Status::Skipped(error.to_string()),
-                        ));
-                        lacking = Some(error);
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
-            let was_asked_for = !self.backends.is_empty() || wanted != DeviceOptions::new();
-            if let Some(error) = lacking.filter(|_| targets.len() == before && was_asked_for) {
-                return Err(error);
-            }
-        }
-        Ok((targets, absent))
     }
 }

@@ -1,165 +1,140 @@
 //! Every case of one op, on every kernel that claims it.
 
-use isobit_core::{Grade, Kernel, Op, OpKind, Result};
+use isobit_core::{Kernel, Op, OpKind, Result};
+use isobit_runtime::{CompileOptions, Device};
 
 use super::isolation::Doing;
+use super::tally::{Row, Tally};
 use super::{Run, Target, guarded};
-use crate::case::{Case, sole_call};
-use crate::checks::{Miss, Trial, Verdict, kernel, reference};
+use crate::case::Case;
+use crate::checks::kernel::{self, Subject};
+use crate::checks::{Miss, Trial, Verdict, reference, together};
 use crate::draw::Data;
+use crate::example::sole_call;
 use crate::shrink::shrink;
 use crate::{Errors, Failure, Outcome, REFERENCE, Status};
 
-/// What a row of the report is about.
-#[derive(Clone, Copy)]
-enum Subject {
-    Kernel(&'static dyn Kernel),
-    /// The op on the reference, against f64.
-    Reference,
-    /// The op on a device's primitives alone.
-    Decomposed,
-}
+/// A case of up to this many operations is cheap enough to run on every variation, or many times.
+const CHEAP: f64 = (1 << 21) as f64;
+/// A decomposition's parts meet large sizes in their own cases.
+const LARGEST_DECOMPOSED: usize = 1 << 13;
+/// How many cases of a kernel are compiled together.
+const TOGETHER: usize = 8;
 
-/// A row as it fills up.
-struct Tally<'a> {
-    target: &'a Target,
-    subject: Subject,
-    cases: usize,
-    declined: usize,
-    /// Why it declined the first case that it did.
-    reason: Option<String>,
-    errors: Errors,
-    failure: Option<Failure>,
-}
+/// The cheap cases that a kernel has passed and whose data shows the order of a sum, with their operations.
+type Passed<'a> = Vec<(f64, Case<'a>)>;
 
 impl Run<'_> {
     pub(super) fn check_op(&self, op: &'static dyn Op) -> Result<Vec<Outcome>> {
-        let mut tallies: Vec<Tally<'_>> =
-            self.targets.iter().flat_map(|target| self.tallies(target, op)).collect();
+        let mut tallies = self.tallies(op, |target| self.rows(target, op));
+        let mut passed: Vec<Passed<'_>> = vec![Vec::new(); tallies.len()];
         // For each device, why it has no kernel for some case of a primitive.
         let mut gaps: Vec<Option<String>> = vec![None; self.targets.len()];
         for (number, case) in self.cases(op).into_iter().enumerate() {
-            if tallies.iter().all(|tally| tally.failure.is_some()) {
-                break;
+            let wants = |tally: &Tally<'_>| {
+                tally.failure.is_none() && (tally.is_outside || !case.is_extended)
+            };
+            if !tallies.iter().any(wants) && (!tallies.is_empty() || case.is_extended) {
+                continue;
             }
             let trial =
                 self.trial(op, &case).map_err(|error| error.about(format_args!("case {case}")))?;
-            let mut taken = vec![false; self.targets.len()];
-            for tally in
-                tallies.iter_mut().filter(|tally| tally.failure.is_none() && tally.applies(&trial))
-            {
-                // A quick run gives each case one variation, in turn.
-                let variations = &tally.target.variations[..];
-                let every =
-                    self.suite.thorough || !self.suite.cases.is_empty() || variations.is_empty();
-                self.announce(|| self.doing(tally, op, &case));
-                let verdict = tally.check(
-                    if every { variations } else { &variations[number % variations.len()..][..1] },
-                    &trial,
-                );
-                taken[self.index_of(tally.target)] |= !matches!(verdict, Err(Miss::Declined(_)));
-                self.record(tally, &case, trial.op, verdict);
+            let operations = trial.operations();
+            let mut is_taken = vec![false; self.targets.len()];
+            for (tally, passed) in tallies.iter_mut().zip(&mut passed) {
+                if !wants(tally) || !applies(tally.row, &trial) {
+                    continue;
+                }
+                let variations = self.variations(tally, number, operations);
+                let verdict = self.check_case(tally, variations, &case, &trial);
+                is_taken[tally.place] |= !matches!(verdict, Err(Miss::Declined(_)));
+                if verdict.is_ok() && case.data.shows_order() && operations <= CHEAP {
+                    passed.push((operations, case.clone()));
+                }
+                self.record(tally, &case, &trial, verdict);
             }
-            if op.kind() == OpKind::Primitive && reaches_kernels(&trial) {
-                for (gap, _) in gaps.iter_mut().zip(taken).filter(|(_, taken)| !taken) {
+            if op.kind() == OpKind::Primitive && reaches_kernels(&trial) && !case.is_extended {
+                for (gap, _) in gaps.iter_mut().zip(is_taken).filter(|(_, is_taken)| !is_taken) {
                     gap.get_or_insert_with(|| format!("no kernel takes {case}"));
                 }
             }
         }
-
-        let mut outcomes = Vec::new();
-        for (target, gap) in self.targets.iter().zip(gaps) {
-            let own = || tallies.iter().filter(|tally| std::ptr::eq(tally.target, target));
-            let has_failed = own().any(|tally| tally.failure.is_some());
-            outcomes.extend(own().filter_map(|tally| self.outcome(tally, op, &tallies)));
-            if let Some(gap) = gap.filter(|_| {
-                !has_failed && self.suite.kernels.is_empty() && target.device.backend() != REFERENCE
-            }) {
-                outcomes.push(Outcome {
-                    op: Some(op.name().into()),
-                    ..Outcome::new(
-                        &target.name,
-                        &format!("{} (coverage)", op.name()),
-                        Status::Skipped(gap),
-                    )
-                });
+        for (tally, passed) in tallies.iter_mut().zip(passed) {
+            if let Some(kernel) = tally.kernel().filter(|_| tally.failure.is_none()) {
+                tally.failure = self.check_together(tally, kernel, passed)?;
             }
         }
-        Ok(outcomes)
+        Ok(self.outcomes(op, &tallies, gaps))
     }
 
-    fn index_of(&self, target: &Target) -> usize {
-        self.targets.iter().take_while(|&other| !std::ptr::eq(other, target)).count()
-    }
-
-    fn tallies<'a>(&self, target: &'a Target, op: &dyn Op) -> Vec<Tally<'a>> {
-        let (backend, wanted) = (target.device.backend(), &self.suite.kernels);
-        let kernels = self
-            .registry
-            .kernels_for(backend, op.name())
-            .iter()
-            .filter(|kernel| wanted.is_empty() || wanted.contains(&kernel.id()));
-        let mut subjects: Vec<_> = kernels.map(|&kernel| Subject::Kernel(kernel)).collect();
-        if backend == REFERENCE {
+    fn rows(&self, target: &Target, op: &dyn Op) -> Vec<Row> {
+        let mut rows = self.kernel_rows(target, op);
+        let wants_all = self.suite.kernels.is_empty();
+        if target.device.backend() == REFERENCE {
             // Comparing the reference with itself would show nothing.
-            subjects = (wanted.is_empty() || !subjects.is_empty())
-                .then_some(Subject::Reference)
-                .into_iter()
-                .collect();
-        } else if wanted.is_empty() {
-            subjects.push(Subject::Decomposed);
+            return if wants_all || !rows.is_empty() { vec![Row::Reference] } else { Vec::new() };
         }
-        let tally = |subject| Tally {
-            target,
-            subject,
-            cases: 0,
-            declined: 0,
-            reason: None,
-            errors: Errors::default(),
-            failure: None,
-        };
-        subjects
-            .into_iter()
-            .map(tally)
-            .filter(|tally| !self.is_culprit(&target.name, &tally.row(op).0))
-            .collect()
-    }
-
-    fn doing(&self, tally: &Tally<'_>, op: &dyn Op, case: &Case<'_>) -> Doing {
-        let ((row, grade), kernel, case) =
-            (tally.row(op), tally.kernel().map(|kernel| kernel.id()), case.to_string());
-        let replay = self.replay(tally.target, kernel.as_deref(), &case);
-        Doing {
-            device: tally.target.name.clone(),
-            row,
-            op: Some(op.name().into()),
-            kernel,
-            grade,
-            case,
-            replay,
+        if wants_all {
+            rows.push(Row::Decomposed);
         }
-    }
-
-    fn cases(&self, op: &dyn Op) -> Vec<Case<'_>> {
-        let (suite, families) =
-            (self.suite, self.families.iter().filter(|family| family.op == op.name()));
-        if suite.cases.is_empty() {
-            return families.flat_map(|family| family.list(suite.seed, suite.thorough)).collect();
-        }
-        families
-            .flat_map(|family| suite.cases.iter().filter_map(|name| family.parse(name)))
-            .collect()
+        rows
     }
 
     fn trial(&self, op: &'static dyn Op, case: &Case<'_>) -> Result<Trial<'_>> {
         Trial::new(&self.reference, op, case.example(self.suite.seed)?)
     }
 
+    /// The variations for case number `number`. A quick run gives a built-in kernel one in turn. Another kernel gets all
+    /// of them on a cheap case, and the last one as well on the rest.
+    fn variations<'a>(
+        &self,
+        tally: &Tally<'a>,
+        number: usize,
+        operations: f64,
+    ) -> Vec<(usize, &'a Device)> {
+        let mut variations = every_variation(tally);
+        let count = variations.len();
+        let wants_all = self.suite.thorough
+            || !self.suite.cases.is_empty()
+            || tally.is_outside && operations <= CHEAP;
+        if !wants_all {
+            variations
+                .retain(|&(own, _)| own == number % count || tally.is_outside && own + 1 == count);
+        }
+        variations
+    }
+
+    fn check_case(
+        &self,
+        tally: &Tally<'_>,
+        variations: Vec<(usize, &Device)>,
+        case: &Case<'_>,
+        trial: &Trial<'_>,
+    ) -> Verdict<Errors> {
+        self.announce(|| {
+            let name = case.to_string();
+            let replay = self.replay_row(tally, &["--case", &name]);
+            tally.doing(name, replay)
+        });
+        let device = &tally.target.device;
+        guarded(|| match tally.row {
+            Row::Kernel(kernel) => {
+                let is_extended = tally.is_outside || self.suite.thorough;
+                kernel::check(&Subject { kernel, device, variations, is_extended }, trial)
+            }
+            Row::Reference => reference::check(trial),
+            Row::Decomposed => {
+                kernel::check_decomposed(device, trial)?;
+                Ok(Errors::default())
+            }
+        })
+    }
+
     fn record(
         &self,
         tally: &mut Tally<'_>,
         case: &Case<'_>,
-        op: &'static dyn Op,
+        trial: &Trial<'_>,
         verdict: Verdict<Errors>,
     ) {
         match verdict {
@@ -169,122 +144,202 @@ impl Run<'_> {
                 if case.data == Data::Ordinary {
                     tally.errors.merge(&errors);
                 }
-            }
-            Err(Miss::Declined(reason)) => {
-                tally.declined += 1;
-                tally.reason.get_or_insert(reason);
-            }
-            Err(Miss::Failed(check, detail)) => {
-                let fails = |case: &Case<'_>| {
-                    let trial = self.trial(op, case).ok().filter(|trial| tally.applies(trial))?;
-                    self.announce(|| self.doing(tally, op, case));
-                    match tally.check(&tally.target.variations, &trial) {
-                        Err(Miss::Failed(check, detail)) if trial.expected().is_ok() => {
-                            Some((check, detail))
-                        }
-                        _ => None,
-                    }
-                };
-                let (small, (check, detail)) = shrink(case.clone(), (check, detail), fails);
-                let (name, kernel) = (small.to_string(), tally.kernel().map(|kernel| kernel.id()));
-                let mut failure = Failure::new(
-                    &name,
-                    check,
-                    detail,
-                    self.replay(tally.target, kernel.as_deref(), &name),
-                );
-                if let Ok(trial) = self.trial(op, &small) {
-                    failure.call = sole_call(&trial.graph, op.name()).map(ToString::to_string);
-                    failure.expected = trial.expected().map(<[_]>::to_vec).unwrap_or_default();
-                    failure.inputs = trial.example.inputs;
+                if let Err(Miss::Failed(check, detail)) = self.check_layouts(tally, trial) {
+                    tally.failure = Some(self.failure_among_others(tally, case, check, detail));
                 }
-                tally.failure = Some(failure);
+            }
+            Err(Miss::Declined(reason)) => tally.decline(&reason, || case.to_string()),
+            Err(Miss::Failed(check, detail)) => {
+                tally.failure = Some(self.shrunk_failure(tally, case, check, detail))
             }
         }
     }
 
-    fn outcome(&self, tally: &Tally<'_>, op: &dyn Op, all: &[Tally<'_>]) -> Option<Outcome> {
-        // A kernel may be meant for only some of its backend's devices.
-        let id = |tally: &Tally<'_>| tally.kernel().map(|kernel| kernel.id());
-        let reached = all
-            .iter()
-            .any(|other| id(other) == id(tally) && (other.cases > 0 || other.failure.is_some()));
-        let status = match (&tally.failure, tally.subject, tally.reason.clone()) {
-            (Some(failure), ..) => Status::Failed(Box::new(failure.clone())),
-            (None, Subject::Decomposed, Some(reason)) => Status::Skipped(reason),
-            _ if tally.cases > 0 => Status::Passed,
-            (None, Subject::Decomposed, None) => return None,
-            (None, Subject::Kernel(_), reason) if self.suite.cases.is_empty() && !reached => {
-                let reason = reason.unwrap_or_else(|| {
-                    format!("`{}` has no cases; add them with `Suite::with_cases`", op.name())
-                });
-                Status::Failed(Box::new(Failure::new(
-                    "",
-                    "reach",
-                    format!("no case reaches it: {reason}"),
-                    String::new(),
-                )))
-            }
-            (.., reason) => Status::Skipped(reason.unwrap_or_else(|| "no case applies".into())),
+    fn check_layouts(&self, tally: &mut Tally<'_>, trial: &Trial<'_>) -> Verdict {
+        let is_wanted =
+            (tally.is_outside || self.suite.thorough) && !trial.example.constants.is_empty();
+        let Some(kernel) = tally.kernel().filter(|_| is_wanted) else { return Ok(()) };
+        let options = CompileOptions::new().allow_bounded(true).pin(&kernel.id());
+        guarded(|| tally.layouts.check(kernel, &tally.target.device.plan(&trial.graph, &options)?))
+    }
+
+    /// Runs a spread of the cases that a kernel has passed side by side, and a small one many times.
+    fn check_together(
+        &self,
+        tally: &Tally<'_>,
+        kernel: &dyn Kernel,
+        mut passed: Passed<'_>,
+    ) -> Result<Option<Failure>> {
+        let is_extended = tally.is_outside || self.suite.thorough;
+        // A step on any other device is a round trip.
+        let many_steps = match tally.target.device.backend() {
+            "cpu" => 1100,
+            _ if is_extended => 300,
+            _ => return Ok(None),
         };
-        let (name, grade) = tally.row(op);
-        let (op, errors) =
-            (Some(op.name().into()), (tally.errors.elements() > 0).then(|| tally.errors.clone()));
-        Some(Outcome {
-            op,
-            grade,
-            cases: tally.cases,
-            declined: tally.declined,
-            optional: tally.kernel().is_some(),
-            errors,
-            ..Outcome::new(&tally.target.name, &name, status)
+        passed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let Some(largest) = passed.len().checked_sub(1) else { return Ok(None) };
+        let mut places: Vec<usize> = (1..=TOGETHER).map(|part| part * largest / TOGETHER).collect();
+        places.dedup();
+
+        let mut trials = Vec::new();
+        for &place in &places {
+            let (operations, case) = &passed[place];
+            let steps = if place == places[0] {
+                many_steps.min((32.0 * CHEAP / operations) as usize)
+            } else if is_extended {
+                // These have several tasks, and a race between them is not lost every time.
+                30
+            } else {
+                2
+            };
+            trials.push((self.trial(tally.op, case)?, steps));
+        }
+        self.announce(|| Doing {
+            is_long: true,
+            ..tally.doing(String::new(), self.replay_all_cases(tally))
+        });
+        let mut culprit = 0;
+        let verdict = guarded(|| {
+            together::check(kernel, &tally.target.device, &trials).map_err(|(index, miss)| {
+                culprit = index;
+                miss
+            })
+        });
+        let (check, detail) = match verdict {
+            Ok(()) => return Ok(None),
+            Err(Miss::Failed(check, detail)) => (check, detail),
+            Err(Miss::Declined(reason)) => {
+                ("together", format!("it declines a case that it took before: {reason}"))
+            }
+        };
+        Ok(Some(self.failure_among_others(tally, &passed[places[culprit]].1, check, detail)))
+    }
+
+    fn shrunk_failure(
+        &self,
+        tally: &Tally<'_>,
+        case: &Case<'_>,
+        check: &'static str,
+        detail: String,
+    ) -> Failure {
+        let fails = |case: &Case<'_>| {
+            let trial =
+                self.trial(tally.op, case).ok().filter(|trial| applies(tally.row, trial))?;
+            match self.check_case(tally, every_variation(tally), case, &trial) {
+                Err(Miss::Failed(check, detail)) if trial.expected().is_ok() => {
+                    Some((check, detail))
+                }
+                _ => None,
+            }
+        };
+        let (small, (check, detail)) = shrink(case.clone(), (check, detail), fails);
+        let name = small.to_string();
+        let failure =
+            Failure::new(&name, check, detail, self.replay_row(tally, &["--case", &name]));
+        self.with_operands(failure, tally.op, &small)
+    }
+
+    /// A failure that its case alone would not show again.
+    fn failure_among_others(
+        &self,
+        tally: &Tally<'_>,
+        case: &Case<'_>,
+        check: &str,
+        detail: String,
+    ) -> Failure {
+        let failure = Failure::new(&case.to_string(), check, detail, self.replay_all_cases(tally));
+        self.with_operands(failure, tally.op, case)
+    }
+
+    fn replay_all_cases(&self, tally: &Tally<'_>) -> String {
+        let mut selection = Vec::from_iter(self.level_flag());
+        for name in &self.suite.cases {
+            selection.extend(["--case", name]);
+        }
+        self.replay_row(tally, &selection)
+    }
+
+    fn with_operands(&self, failure: Failure, op: &'static dyn Op, case: &Case<'_>) -> Failure {
+        match self.trial(op, case) {
+            Ok(trial) => failure.with_operands(&trial),
+            Err(_) => failure,
+        }
+    }
+
+    fn outcomes(
+        &self,
+        op: &dyn Op,
+        tallies: &[Tally<'_>],
+        gaps: Vec<Option<String>>,
+    ) -> Vec<Outcome> {
+        let mut outcomes = Vec::new();
+        for (place, (target, gap)) in self.targets.iter().zip(gaps).enumerate() {
+            let mut has_failed = false;
+            for tally in tallies.iter().filter(|tally| tally.place == place) {
+                has_failed |= tally.failure.is_some();
+                outcomes.extend(self.status(tally, tallies).map(|status| tally.outcome(status)));
+            }
+            let wants_coverage =
+                self.suite.kernels.is_empty() && target.device.backend() != REFERENCE;
+            if let Some(gap) = gap.filter(|_| wants_coverage && !has_failed) {
+                let name = format!("{} (coverage)", op.name());
+                let skipped = Outcome::new(&target.name, &name, Status::Skipped(gap));
+                outcomes.push(Outcome { op: Some(op.name().into()), ..skipped });
+            }
+        }
+        outcomes
+    }
+
+    /// `None` for a row with nothing to say.
+    fn status(&self, tally: &Tally<'_>, all: &[Tally<'_>]) -> Option<Status> {
+        if let Some(failure) = &tally.failure {
+            return Some(Status::Failed(Box::new(failure.clone())));
+        }
+        let reason = tally.declines.first_reason().map(String::from);
+        // A kernel may be meant for only some of its backend's devices.
+        let is_reached = all.iter().any(|other| {
+            other.kernel_id() == tally.kernel_id() && (other.cases > 0 || other.failure.is_some())
+        });
+        Some(match (tally.row, reason) {
+            (Row::Decomposed, Some(reason)) => Status::Skipped(reason),
+            _ if tally.cases > 0 => Status::Passed,
+            (Row::Decomposed, None) => return None,
+            (Row::Kernel(_), reason) if self.suite.cases.is_empty() && !is_reached => {
+                let detail = match reason {
+                    Some(reason) => format!(
+                        "no case reaches it: {reason}; if it is for particular shapes, give them with --shape or --model"
+                    ),
+                    None => format!(
+                        "`{}` has no cases; add them with `Suite::with_cases`",
+                        tally.op.name()
+                    ),
+                };
+                Status::Failed(Box::new(Failure::new("", "reach", detail, String::new())))
+            }
+            (_, reason) => Status::Skipped(reason.unwrap_or_else(|| "no case applies".into())),
         })
     }
 }
 
+fn every_variation<'a>(tally: &Tally<'a>) -> Vec<(usize, &'a Device)> {
+    tally.target.variations.iter().enumerate().collect()
+}
+
 /// Whether the case is one node with something to compute.
-fn reaches_kernels(trial: &Trial<'_>) -> bool {
+pub(super) fn reaches_kernels(trial: &Trial<'_>) -> bool {
     sole_call(&trial.graph, trial.op.name())
         .is_some_and(|call| call.outputs().iter().any(|output| !output.is_empty()))
 }
 
-impl Tally<'_> {
-    /// Its name and its oracle.
-    fn row(&self, op: &dyn Op) -> (String, Grade) {
-        match self.subject {
-            Subject::Kernel(kernel) => (kernel.name().to_string(), kernel.grade()),
-            Subject::Reference => (op.name().into(), Grade::Exact),
-            Subject::Decomposed => (format!("{} (decomposed)", op.name()), Grade::Exact),
+fn applies(row: Row, trial: &Trial<'_>) -> bool {
+    match row {
+        Row::Kernel(_) => reaches_kernels(trial),
+        Row::Reference => true,
+        Row::Decomposed => {
+            let has_parts = trial.op.kind() != OpKind::Primitive
+                || sole_call(&trial.graph, trial.op.name()).is_none();
+            has_parts && trial.size() <= LARGEST_DECOMPOSED
         }
-    }
-
-    fn kernel(&self) -> Option<&'static dyn Kernel> {
-        if let Subject::Kernel(kernel) = self.subject { Some(kernel) } else { None }
-    }
-
-    fn applies(&self, trial: &Trial<'_>) -> bool {
-        /// A decomposition's parts meet large sizes in their own cases.
-        const LARGEST_DECOMPOSED: usize = 1 << 13;
-        match self.subject {
-            Subject::Kernel(_) => reaches_kernels(trial),
-            Subject::Reference => true,
-            Subject::Decomposed => {
-                let has_parts = trial.op.kind() != OpKind::Primitive
-                    || sole_call(&trial.graph, trial.op.name()).is_none();
-                has_parts && trial.size() <= LARGEST_DECOMPOSED
-            }
-        }
-    }
-
-    fn check(&self, variations: &[isobit_runtime::Device], trial: &Trial<'_>) -> Verdict<Errors> {
-        guarded(|| match self.subject {
-            Subject::Kernel(subject) => {
-                kernel::check(subject, &self.target.device, variations, trial)
-            }
-            Subject::Reference => reference::check(trial),
-            Subject::Decomposed => {
-                kernel::check_decomposed(&self.target.device, trial).map(|()| Errors::default())
-            }
-        })
     }
 }

@@ -3,23 +3,19 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{DeviceOptions, Error, Op, OpKind, Registry, Result, ensure};
+use isobit_core::{DeviceOptions, Error, Kernel, Op, OpKind, Registry, Result, ensure};
 use isobit_runtime::Device;
 use serde::{Deserialize, Serialize};
 
+use super::call_checks::CallsByOp;
 use super::device_checks::DEVICE_CHECKS;
 use super::isolation::Doing;
-use super::{Progress, Suite};
+use super::replay::BUILT_IN_BACKENDS;
+use super::{Event, Observer, Progress, Suite, Target};
+use crate::case::Case;
+use crate::checks::{Miss, Verdict};
+use crate::report::DeviceEntry;
 use crate::{Cases, Outcome, REFERENCE, cases};
-
-/// An open device under test.
-#[derive(Clone)]
-pub(super) struct Target {
-    pub(super) name: String,
-    pub(super) device: Device,
-    /// The same device opened in ways that must not matter.
-    pub(super) variations: Vec<Device>,
-}
 
 /// A suite with its devices open.
 pub(super) struct Run<'a> {
@@ -28,6 +24,8 @@ pub(super) struct Run<'a> {
     pub(super) reference: Device,
     pub(super) targets: Vec<Target>,
     pub(super) families: Vec<Cases>,
+    /// The calls of the suite's graphs.
+    pub(super) calls: CallsByOp,
     /// In a worker process, what has crashed or hung so far.
     pub(super) culprits: Option<&'a [Doing]>,
 }
@@ -53,6 +51,14 @@ impl Task {
 }
 
 impl<'a> Run<'a> {
+    /// Opens the suite's devices, and plans its graphs there. Also gives the outcomes of doing so.
+    pub(super) fn open(suite: &'a Suite, registry: &'a Registry) -> Result<(Self, Vec<Outcome>)> {
+        let (targets, mut outcomes) = suite.open(registry)?;
+        let mut run = Self::new(suite, registry, targets)?;
+        outcomes.extend(run.collect_calls());
+        Ok((run, outcomes))
+    }
+
     pub(super) fn new(
         suite: &'a Suite,
         registry: &'a Registry,
@@ -60,21 +66,41 @@ impl<'a> Run<'a> {
     ) -> Result<Self> {
         if suite.energy {
             // A wrong energy model is found before the checks, not after them.
-            targets.iter().try_for_each(|target| target.device.meter().map(drop))?;
+            for target in &targets {
+                target.device.meter()?;
+            }
         }
         let families = cases::built_in().into_iter().chain(suite.extra.clone());
         let families =
             families.map(|family| if suite.sample { family.sample() } else { family }).collect();
         let reference = Device::open_in(registry, REFERENCE, &DeviceOptions::new())?;
-        Ok(Self { suite, registry, reference, targets, families, culprits: None })
+        Ok(Self {
+            suite,
+            registry,
+            reference,
+            targets,
+            families,
+            calls: CallsByOp::new(),
+            culprits: None,
+        })
     }
 
-    /// Each device's name and description.
-    pub(super) fn devices(&self) -> Vec<(String, String)> {
-        self.targets
-            .iter()
-            .map(|target| (target.name.clone(), target.device.info().description().into()))
-            .collect()
+    pub(super) fn devices(&self) -> Vec<DeviceEntry> {
+        self.targets.iter().map(|target| DeviceEntry::of(&target.name, &target.device)).collect()
+    }
+
+    /// The cases of an op that were asked for.
+    pub(super) fn cases(&self, op: &dyn Op) -> Vec<Case<'_>> {
+        let Suite { cases: names, seed, thorough, .. } = self.suite;
+        let mut cases = Vec::new();
+        for family in self.families.iter().filter(|family| family.op == op.name()) {
+            if names.is_empty() {
+                cases.extend(family.list(*seed, *thorough));
+            } else {
+                cases.extend(names.iter().filter_map(|name| family.parse(name)));
+            }
+        }
+        cases
     }
 
     pub(super) fn tasks(&self) -> Vec<Task> {
@@ -87,7 +113,9 @@ impl<'a> Run<'a> {
         };
         let mut tasks: Vec<_> =
             self.registry.ops().filter(|&op| self.wants_op(op)).map(task).collect();
-        if self.suite.ops.is_empty() && self.suite.kernels.is_empty() {
+        if !self.suite.graphs.is_empty() {
+            tasks.retain(|task| self.calls.contains_key(task.name()));
+        } else if self.suite.ops.is_empty() && self.suite.kernels.is_empty() {
             tasks.extend(
                 (0..DEVICE_CHECKS.len())
                     .map(Task::Device)
@@ -101,6 +129,9 @@ impl<'a> Run<'a> {
 
     pub(super) fn perform(&self, task: &Task) -> Result<Vec<Outcome>> {
         with_standard_mode(|| match *task {
+            Task::Primitive(ref op) | Task::OtherOp(ref op) if !self.suite.graphs.is_empty() => {
+                Ok(self.check_calls(self.registry.op(op)?))
+            }
             Task::Primitive(ref op) | Task::OtherOp(ref op) => self.check_op(self.registry.op(op)?),
             Task::Device(number) => Ok(self.check_devices(task.name(), DEVICE_CHECKS[number].1)),
             Task::Registry => Ok(self.check_registry()),
@@ -109,7 +140,16 @@ impl<'a> Run<'a> {
 
     /// A name that matches nothing would leave a run that checks less than was asked.
     pub(super) fn check_names(&self) -> Result<()> {
-        self.suite.ops.iter().try_for_each(|op| self.registry.op(op).map(drop))?;
+        if !self.suite.graphs.is_empty() {
+            let Suite { cases, sample, energy, .. } = self.suite;
+            ensure!(
+                cases.is_empty() && !sample && !energy,
+                "a graph's calls have no named cases, sample or benchmarks"
+            );
+        }
+        for op in &self.suite.ops {
+            self.registry.op(op)?;
+        }
         for id in &self.suite.kernels {
             let on_a_target = |backend: &str| {
                 self.targets.iter().any(|target| target.device.backend() == backend)
@@ -141,7 +181,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn wants_op(&self, op: &dyn Op) -> bool {
+    pub(super) fn wants_op(&self, op: &dyn Op) -> bool {
         let Suite { ops, kernels, cases, .. } = self.suite;
         let has_kernel = || {
             self.registry
@@ -154,55 +194,38 @@ impl<'a> Run<'a> {
             && (cases.is_empty()
                 || cases.iter().any(|case| case.split('/').next() == Some(op.name())))
     }
+}
 
-    /// The command that runs one case again.
-    pub(super) fn replay(&self, target: &Target, kernel: Option<&str>, case: &str) -> String {
-        let quote = |word: &str| {
-            let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.=".contains(c));
-            if plain { word.to_string() } else { format!("'{}'", word.replace('\'', r"'\''")) }
-        };
-        let (device, seed) = (&target.device, self.suite.seed.to_string());
-        let mut words =
-            [&self.suite.replay_with[..], &["--backend".into(), device.backend().into()]].concat();
-        for (name, value) in device.options().iter() {
-            // Only the built-in backends' options have flags of their own.
-            let has_flag = ["cpu", "wgpu", "cuda", "ane"].contains(&device.backend());
-            words.extend(if has_flag {
-                [format!("--{name}"), value.into()]
-            } else {
-                ["--option".into(), format!("{name}={value}")]
-            });
-        }
-        let rest = kernel
-            .map(|id| ["--kernel", id])
-            .into_iter()
-            .chain([["--seed", &seed], ["--case", case]])
-            .flatten();
-        words
-            .iter()
-            .map(String::as_str)
-            .chain(rest)
-            .fold("isobit conform".into(), |command, word| format!("{command} {}", quote(word)))
-    }
+/// Whether a kernel is one of isobit's own. Thorough runs have seen those, so a quick run spends less on them.
+pub(super) fn is_built_in(registry: &Registry, kernel: &dyn Kernel) -> bool {
+    let id = kernel.id();
+    let is_loaded = registry.plugins().iter().any(|plugin| plugin.kernels.contains(&id));
+    !is_loaded
+        && BUILT_IN_BACKENDS.contains(&kernel.backend())
+        && kernel.name().starts_with(kernel.op())
 }
 
 /// Runs tasks side by side, since the reference has one thread. The outcomes keep the tasks' order.
 pub(super) fn run_all(
     tasks: &[Task],
     perform: &(dyn Fn(&Task) -> Result<Vec<Outcome>> + Sync),
-    progress: &(dyn Fn(&Progress<'_>) + Sync),
+    observer: &Observer<'_>,
 ) -> Result<Vec<Outcome>> {
     /// Each may hold a gigabyte at the largest cases.
     const MAX_WORKERS: usize = 4;
     let next = AtomicUsize::new(0);
     let work = || {
-        let claim =
-            || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&done| done < tasks.len());
-        let run = |done: usize| {
-            progress(&Progress { name: tasks[done].name(), done, total: tasks.len() });
-            (done, perform(&tasks[done]))
-        };
-        std::iter::from_fn(claim).map(run).collect::<Vec<_>>()
+        let mut results = Vec::new();
+        loop {
+            let done = next.fetch_add(1, Ordering::Relaxed);
+            let Some(task) = tasks.get(done) else { return results };
+            observer(Event::Started(Progress { name: task.name(), done, total: tasks.len() }));
+            let result = perform(task);
+            if let Ok(outcomes) = &result {
+                observer(Event::Finished(outcomes));
+            }
+            results.push((done, result));
+        }
     };
     let mut results: Vec<_> = std::thread::scope(|scope| {
         let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
@@ -223,11 +246,9 @@ pub(super) fn run_all(
 }
 
 /// Runs a check, turning a backend's panic into its failure.
-pub(super) fn guarded<T>(
-    check: impl FnOnce() -> crate::checks::Verdict<T>,
-) -> crate::checks::Verdict<T> {
+pub(crate) fn guarded<T>(check: impl FnOnce() -> Verdict<T>) -> Verdict<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or_else(|panic| {
         let message = isobit_core::internal::panic_message(&*panic);
-        Err(crate::checks::Miss::Failed("running", format!("it panicked: {message}")))
+        Err(Miss::Failed("running", format!("it panicked: {message}")))
     })
 }

@@ -3,7 +3,7 @@
 mod mode;
 
 use half::{bf16, f16};
-pub use mode::{with_hostile_mode, with_standard_mode};
+pub use mode::{with_hostile_mode, with_standard_mode, with_watched_mode};
 
 /// The bits of the canonical NaN, which stands for every NaN wherever bits can be seen.
 pub const NAN_BITS: u32 = 0x7fc0_0000;

@@ -14,6 +14,24 @@ pub fn with_hostile_mode<T>(work: impl FnOnce() -> T) -> T {
     with_mode(register::HOSTILE, work)
 }
 
+/// Runs code that is not ours in the standard mode, and restores the thread's own mode whatever that code does. Also
+/// gives whether the code left the mode changed.
+#[doc(hidden)]
+pub fn with_watched_mode<T>(work: impl FnOnce() -> T) -> (T, bool) {
+    let outer = register::get();
+    let standard = outer & !register::OURS | register::STANDARD;
+    if outer & !register::FLAGS != standard {
+        return with_standard_mode(|| with_watched_mode(work));
+    }
+    // The usual case writes no register, which is slow.
+    let result = work();
+    let is_changed = register::get() & !register::FLAGS != standard;
+    if is_changed {
+        register::set(outer);
+    }
+    (result, is_changed)
+}
+
 fn with_mode<T>(wanted: u64, work: impl FnOnce() -> T) -> T {
     struct Restore(u64);
     impl Drop for Restore {
@@ -27,8 +45,8 @@ fn with_mode<T>(wanted: u64, work: impl FnOnce() -> T) -> T {
     fn opaque<T>(work: impl FnOnce() -> T) -> T {
         std::hint::black_box(std::hint::black_box(work)())
     }
-    let _restore = Restore(register::get());
-    register::set(wanted);
+    let outer = Restore(register::get());
+    register::set(outer.0 & !register::OURS | wanted);
     opaque(work)
 }
 
@@ -41,17 +59,31 @@ mod register {
     /// Adds flush-to-zero (bit 15), rounding toward zero (bits 13 and 14) and denormals-are-zero (bit 6).
     pub(super) const HOSTILE: u64 = STANDARD | 0xe040;
 
+    /// The low half of a mode is MXCSR. The high half is the x87 control word, which only C's `long double` obeys but
+    /// `fesetround` sets too. It is restored and never chosen, since each system has its own default.
+    pub(super) const OURS: u64 = 0xffff_ffff;
+    /// The sticky exception flags, which any arithmetic may set.
+    pub(super) const FLAGS: u64 = 0x3f;
+
     pub(super) fn get() -> u64 {
         let mut mxcsr = 0u32;
-        // SAFETY: stores four bytes to a local.
-        unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut mxcsr, options(nostack)) };
-        mxcsr.into()
+        let mut x87 = 0u16;
+        // SAFETY: stores four bytes and two bytes to locals of those sizes.
+        unsafe {
+            asm!("stmxcsr [{}]", in(reg) &raw mut mxcsr, options(nostack));
+            asm!("fnstcw [{}]", in(reg) &raw mut x87, options(nostack));
+        }
+        u64::from(x87) << 32 | u64::from(mxcsr)
     }
 
     pub(super) fn set(mode: u64) {
         let mxcsr = mode as u32;
-        // SAFETY: the value is a constant above or came from `get`, so no reserved bit is set.
-        unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const mxcsr, options(nostack)) };
+        let x87 = (mode >> 32) as u16;
+        // SAFETY: each value is a constant above or came from `get`, so no reserved bit is set.
+        unsafe {
+            asm!("ldmxcsr [{}]", in(reg) &raw const mxcsr, options(nostack));
+            asm!("fldcw [{}]", in(reg) &raw const x87, options(nostack));
+        }
     }
 }
 
@@ -63,6 +95,9 @@ mod register {
     pub(super) const STANDARD: u64 = 0;
     /// Flush-to-zero (bit 24) and rounding toward zero (bits 22 and 23).
     pub(super) const HOSTILE: u64 = 0x01c0_0000;
+    pub(super) const OURS: u64 = u64::MAX;
+    /// The exception flags have a register of their own.
+    pub(super) const FLAGS: u64 = 0;
 
     pub(super) fn get() -> u64 {
         let fpcr;
@@ -82,6 +117,8 @@ mod register {
 mod register {
     pub(super) const STANDARD: u64 = 0;
     pub(super) const HOSTILE: u64 = 0;
+    pub(super) const OURS: u64 = u64::MAX;
+    pub(super) const FLAGS: u64 = 0;
 
     pub(super) fn get() -> u64 {
         0
@@ -102,5 +139,16 @@ mod tests {
         let halve = || (black_box(f32::MIN_POSITIVE) * black_box(0.5)).to_bits();
         let seen = with_hostile_mode(|| [halve(), with_standard_mode(halve), halve()]);
         assert_eq!(seen, [0, 0x0040_0000, 0]);
+    }
+
+    #[test]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn a_change_of_mode_is_seen_and_undone_but_an_inexact_result_is_none() {
+        let halve = || (black_box(f32::MIN_POSITIVE) * black_box(0.5)).to_bits();
+        let spoil = || register::set(register::get() & !register::OURS | register::HOSTILE);
+        assert!(with_watched_mode(spoil).1);
+        assert_eq!(halve(), 0x0040_0000);
+        assert!(!with_watched_mode(|| black_box(black_box(1.0f32) / 3.0)).1);
+        assert_eq!(with_hostile_mode(|| with_watched_mode(halve)), (0x0040_0000, false));
     }
 }

@@ -26,11 +26,17 @@ pub(crate) fn from_status(status: Status, message: impl FnOnce() -> String) -> R
     ))
 }
 
-/// Calls a plug-in's function with room for its error.
+/// Calls a plug-in's function with room for its error. It is an error too if the function leaves the floating-point
+/// mode changed, which is then restored.
 #[cfg(feature = "load")]
 pub(crate) fn check(call: impl FnOnce(*mut c_char) -> Status) -> Result<()> {
     let mut message = [0u8; ERROR_SIZE];
-    let status = call(message.as_mut_ptr().cast());
+    let (status, is_changed) =
+        isobit_core::float::with_watched_mode(|| call(message.as_mut_ptr().cast()));
+    if is_changed {
+        let problem = "it left the floating-point mode changed; restore rounding and flushing before you return";
+        return Err(Error::new(ErrorKind::Device, problem));
+    }
     from_status(status, || {
         String::from_utf8_lossy(message.split(|&byte| byte == 0).next().unwrap_or_default()).into()
     })

@@ -118,7 +118,9 @@ impl Drop for Panicky {
 fn no_panic_crosses_the_boundary() -> Result<()> {
     static EXPORT: Export = Export::new(&[&Definition]);
     // SAFETY: the tables are our own.
-    let library = unsafe { Library::read(&*EXPORT.table().cast(), "here".as_ref())? };
+    let library = unsafe {
+        Library::read(&*EXPORT.table().cast(), "here".as_ref(), isobit_core::Hash::of_all([]))?
+    };
     let mut registry = Registry::linked()?.clone();
     registry.add_backend(library.backends[0])?;
     registry.add_kernel(library.kernels[0])?;

@@ -1,108 +1,252 @@
-//! An audited step, which catches kernels that write where they must not. The conformance suite runs these.
+//! An audited step, which catches kernels that reach where they must not. The conformance suite runs these.
 //!
-//! In an audited program, each input, constant and arena buffer has guard bytes (canaries) on both sides. Before the
-//! step, the guard bytes and the whole arena are filled with a poison byte. Afterwards, the guard bytes, the inputs and
-//! the constants must be unchanged. A kernel that reads uninitialised memory shows up too, as results that depend on
-//! the poison.
+//! In an audited program, each input, constant and arena buffer has guard bytes (canaries) on both sides, or a fence on
+//! one of them. Before the step, the guard bytes and the whole arena are filled with a poison byte. Afterwards, the
+//! guard bytes, the inputs and the constants must be unchanged, and no fence may have been touched. A kernel that reads
+//! uninitialised memory shows up too, as results that depend on the poison.
 
-use isobit_core::{Error, ErrorKind, Result, ensure};
+use std::borrow::Cow;
+use std::ops::Range;
+
+use isobit_core::internal::{Audit, Fence};
+use isobit_core::{Driver, Error, ErrorKind, Result, RunContext, Usage, ensure};
 
 use crate::Instance;
 use crate::region::Region;
 
-/// The guard bytes on each side of a buffer. This is wider than any vector or any row of a tile.
-pub(crate) const GUARD_BYTES: usize = 1024;
+/// The guard bytes on one side of a buffer. This is wider than any vector or any row of a tile.
+const GUARD_BYTES: usize = 1024;
+/// What the guard bytes hold while a constant is packed.
+const PACKING_POISON: u8 = 0xa5;
+/// Buffers are filled and compared in pieces of this size, which stay in the cache. A small buffer is one transfer.
+const PIECE_BYTES: usize = 256 << 10;
+
+/// What surrounds the buffers of an audited program.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guards {
+    /// Guard bytes on both sides.
+    Bytes,
+    /// A fence on one side, if the device has fences, and guard bytes elsewhere.
+    Fenced(Fence),
+}
+
+impl Guards {
+    /// Zeroed memory with `len` usable bytes.
+    pub(crate) fn allocate(self, driver: &dyn Driver, len: usize, usage: Usage) -> Result<Region> {
+        if let Some(region) = self.allocate_fenced(driver, len)? {
+            return Ok(region);
+        }
+        let buffer_len = len.saturating_add(2 * GUARD_BYTES);
+        let buffer = driver.allocate(buffer_len, usage)?;
+        Ok(Region { buffer, len, offset: GUARD_BYTES, buffer_len })
+    }
+
+    fn allocate_fenced(self, driver: &dyn Driver, len: usize) -> Result<Option<Region>> {
+        let Self::Fenced(fence) = self else { return Ok(None) };
+        let buffer_len = len.saturating_add(GUARD_BYTES + 63) / 64 * 64;
+        let offset = if fence == Fence::Before { 0 } else { GUARD_BYTES };
+        let buffer = driver.allocate_fenced(buffer_len, fence)?;
+        Ok(buffer.map(|buffer| Region { buffer, len, offset, buffer_len }))
+    }
+
+    /// A constant of `len` bytes, which `pack` writes.
+    pub(crate) fn upload(
+        self,
+        driver: &dyn Driver,
+        len: usize,
+        pack: &dyn Fn(&mut [u8]) -> Result<()>,
+    ) -> Result<Region> {
+        let buffer_len = len.saturating_add(2 * GUARD_BYTES);
+        let mut fenced = None;
+        let buffer = driver.upload(buffer_len, &mut |bytes| {
+            let (before, rest) = bytes.split_at_mut(GUARD_BYTES);
+            let (packed, after) = rest.split_at_mut(len);
+            before.fill(PACKING_POISON);
+            after.fill(PACKING_POISON);
+            pack(packed)?;
+            // The compiler may take it that `pack` stays inside its slice, which is what is in doubt.
+            if !std::hint::black_box([before, after])
+                .iter()
+                .all(|guard| is_all(guard, PACKING_POISON))
+            {
+                return Err(violation("wrote outside", "a constant as it packed it"));
+            }
+            fenced = self.allocate_fenced(driver, len)?;
+            if let Some(region) = &fenced {
+                // SAFETY: the region is new, so nothing else uses it.
+                unsafe { region.write(packed)? };
+            }
+            Ok(())
+        })?;
+        Ok(fenced.unwrap_or(Region { buffer, len, offset: GUARD_BYTES, buffer_len }))
+    }
+}
 
 impl Instance {
-    /// Runs a step with outputs, scratch memory and guard bytes filled with `poison`. It is an error if a guard byte,
-    /// an input or a constant changes.
+    /// Runs a step with outputs, scratch memory and guard bytes filled with poison. It is an error if a guard byte,
+    /// an input or a constant changes, or if a fence is touched.
     ///
     /// # Safety
     /// No other instance of the program steps meanwhile, since this writes to the buffers of the program's constants.
     #[doc(hidden)]
-    pub unsafe fn step_audited(&mut self, poison: u8) -> Result<()> {
-        ensure!(self.program.guard_len() > 0, "the program was not compiled to be audited");
+    pub unsafe fn step_audited(&mut self, audit: Audit) -> Result<()> {
+        ensure!(self.program.guards().is_some(), "the program was not compiled to be audited");
 
-        let mut watched = Vec::new();
-        for input in &self.inputs {
-            let name = format!("input `{}`", input.name);
-            watched.push(WatchedBuffer::read_only(&name, &input.region, &input.host_copy, poison));
-        }
+        let mut constants = Vec::new();
         for region in self.program.constants().iter().flatten().flatten() {
             let mut contents = vec![0; region.len];
             // SAFETY: only an audited step writes a constant, and the caller guarantees that no other is running.
             unsafe { region.read(&mut contents)? };
-            watched.push(WatchedBuffer::read_only("a constant", region, &contents, poison));
-        }
-        for region in &self.arena {
-            watched.push(WatchedBuffer::writable("an output or scratch memory", region, poison));
+            constants.push(contents);
         }
 
-        for buffer in &watched {
+        let mut piece = Vec::new();
+        for buffer in self.watched_buffers(&constants) {
             // SAFETY: the buffer is this instance's, which is borrowed mutably, or a constant, which the caller keeps
             // other instances away from.
-            unsafe { buffer.initialise()? };
+            unsafe { buffer.poison(audit.poison, &mut piece)? };
         }
-        self.step()?;
-        for buffer in &watched {
-            // SAFETY: as for `initialise`, and the step is over.
-            unsafe { buffer.verify()? };
+        self.execute(&mut RunContext::audited(audit))?;
+        for buffer in self.watched_buffers(&constants) {
+            // SAFETY: as for `poison`, and the step is over.
+            unsafe { buffer.verify(audit.poison, &mut piece)? };
         }
         Ok(())
     }
+
+    fn watched_buffers<'a>(
+        &'a self,
+        constants: &'a [Vec<u8>],
+    ) -> impl Iterator<Item = WatchedBuffer<'a>> {
+        let inputs = self.inputs.iter().map(|input| WatchedBuffer {
+            role: Role::Input(&input.name),
+            region: &input.region,
+            contents: Some(&input.host_copy),
+        });
+        let regions = self.program.constants().iter().flatten().flatten();
+        let constants = regions.zip(constants).map(|(region, contents)| WatchedBuffer {
+            role: Role::Constant,
+            region,
+            contents: Some(contents),
+        });
+        let arena = self.arena.iter();
+        let arena = arena.map(|region| WatchedBuffer { role: Role::Arena, region, contents: None });
+        // An input that has not been set is reported by the step.
+        let is_set = |buffer: &WatchedBuffer<'_>| {
+            buffer.contents.is_none_or(|contents| contents.len() == buffer.region.len)
+        };
+        inputs.filter(is_set).chain(constants).chain(arena)
+    }
 }
 
-/// A buffer, and the bytes that it holds when the step begins.
-struct WatchedBuffer {
-    /// What an error calls the buffer.
-    name: String,
-    region: Region,
-    is_read_only: bool,
-    /// The whole buffer, guard bytes included.
-    before: Vec<u8>,
+#[derive(Clone, Copy)]
+enum Role<'a> {
+    Input(&'a str),
+    Constant,
+    Arena,
 }
 
-impl WatchedBuffer {
-    /// A buffer that starts as poison throughout, and that kernels may write between its guards.
-    fn writable(name: &str, region: &Region, poison: u8) -> Self {
-        let before = vec![poison; region.len + 2 * region.guard_len];
-        Self { name: name.into(), region: region.clone(), is_read_only: false, before }
+struct WatchedBuffer<'a> {
+    role: Role<'a>,
+    region: &'a Region,
+    /// What the usable bytes hold, if kernels may not write them.
+    contents: Option<&'a [u8]>,
+}
+
+/// A range of a buffer, and where the usable bytes lie in that range.
+struct Piece {
+    start: usize,
+    len: usize,
+    usable: Range<usize>,
+    /// The same bytes, counted from the first usable byte of the buffer.
+    of_contents: Range<usize>,
+}
+
+impl Piece {
+    fn has_guard_bytes(&self) -> bool {
+        self.usable.len() < self.len
+    }
+}
+
+impl WatchedBuffer<'_> {
+    fn pieces(&self) -> impl Iterator<Item = Piece> {
+        let &Region { offset, len: usable_len, buffer_len, .. } = self.region;
+        (0..buffer_len).step_by(PIECE_BYTES).map(move |start| {
+            let len = PIECE_BYTES.min(buffer_len - start);
+            let in_piece = |place: usize| place.saturating_sub(start).min(len);
+            let in_contents = |place: usize| place.saturating_sub(offset).min(usable_len);
+            Piece {
+                start,
+                len,
+                usable: in_piece(offset)..in_piece(offset + usable_len),
+                of_contents: in_contents(start)..in_contents(start + len),
+            }
+        })
     }
 
-    /// A buffer that must still hold `contents` after the step.
-    fn read_only(name: &str, region: &Region, contents: &[u8], poison: u8) -> Self {
-        let mut buffer = Self { is_read_only: true, ..Self::writable(name, region, poison) };
-        buffer.before[region.guard_len..][..contents.len()].copy_from_slice(contents);
-        buffer
-    }
-
+    /// Fills the guard bytes, and all of a buffer that kernels write.
+    ///
     /// # Safety
     /// Nothing else reads or writes the buffer meanwhile.
-    unsafe fn initialise(&self) -> Result<()> {
-        // SAFETY: the range is the whole buffer, and the caller guarantees exclusive access.
-        unsafe { self.region.buffer.write(0, &self.before) }
+    unsafe fn poison(&self, poison: u8, bytes: &mut Vec<u8>) -> Result<()> {
+        for piece in
+            self.pieces().filter(|piece| self.contents.is_none() || piece.has_guard_bytes())
+        {
+            bytes.clear();
+            bytes.resize(piece.len, poison);
+            if let Some(contents) = self.contents {
+                bytes[piece.usable].copy_from_slice(&contents[piece.of_contents]);
+            }
+            // SAFETY: the piece lies inside the buffer, and the caller guarantees exclusive access.
+            unsafe { self.region.buffer.write(piece.start, bytes)? };
+        }
+        Ok(())
     }
 
-    /// An error that says where the step wrote, if it wrote where it must not.
+    /// An error that says where the step reached, if it reached where it must not.
     ///
     /// # Safety
     /// Nothing writes the buffer meanwhile.
-    unsafe fn verify(&self) -> Result<()> {
-        let mut after = vec![0; self.before.len()];
-        // SAFETY: the range is the whole buffer, and the caller guarantees that nothing writes it.
-        unsafe { self.region.buffer.read(0, &mut after)? };
-
-        let start = self.region.guard_len;
-        let end = start + self.region.len;
-        let violation = if self.before[..start] != after[..start] {
-            "wrote before the start of"
-        } else if self.before[end..] != after[end..] {
-            "wrote past the end of"
-        } else if self.is_read_only && self.before != after {
-            "changed"
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorKind::Device, format!("{violation} {}", self.name)))
+    unsafe fn verify(&self, poison: u8, bytes: &mut Vec<u8>) -> Result<()> {
+        for piece in
+            self.pieces().filter(|piece| self.contents.is_some() || piece.has_guard_bytes())
+        {
+            bytes.resize(piece.len, 0);
+            // SAFETY: the piece lies inside the buffer, and the caller guarantees that nothing writes it.
+            unsafe { self.region.buffer.read(piece.start, bytes)? };
+            if !is_all(&bytes[..piece.usable.start], poison) {
+                return Err(violation("wrote before the start of", &self.name()));
+            } else if !is_all(&bytes[piece.usable.end..], poison) {
+                return Err(violation("wrote past the end of", &self.name()));
+            } else if self.contents.is_some_and(|all| all[piece.of_contents] != bytes[piece.usable])
+            {
+                return Err(violation("changed", &self.name()));
+            }
+        }
+        match self.region.buffer.touched_fence() {
+            Some(Fence::Before) => {
+                Err(violation("read or wrote before the start of", &self.name()))
+            }
+            Some(Fence::After) => Err(violation("read or wrote past the end of", &self.name())),
+            None => Ok(()),
+        }
     }
+
+    fn name(&self) -> Cow<'static, str> {
+        match self.role {
+            Role::Input(name) => format!("input `{name}`").into(),
+            Role::Constant => "a constant".into(),
+            Role::Arena => "an output or scratch memory".into(),
+        }
+    }
+}
+
+/// It does not stop early, so that it vectorises.
+fn is_all(bytes: &[u8], value: u8) -> bool {
+    bytes.iter().fold(0, |differences, byte| differences | (byte ^ value)) == 0
+}
+
+fn violation(deed: &str, buffer: &str) -> Error {
+    Error::new(ErrorKind::Device, format!("{deed} {buffer}"))
 }

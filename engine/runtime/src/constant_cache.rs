@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use isobit_core::{Buffer, Constant, Driver, Layout, Result, TensorType};
+use isobit_core::{Buffer, Constant, Driver, Layout, Result, Tensor, TensorType};
 use parking_lot::Mutex;
 
+use crate::Guards;
 use crate::region::Region;
 
 /// The fewest insertions between two sweeps for dead entries.
@@ -22,18 +23,29 @@ pub(crate) struct ConstantOperand<'a> {
 
 impl ConstantOperand<'_> {
     /// Loads the constant, packs it and copies it into a new buffer.
-    pub(crate) fn upload(&self, driver: &dyn Driver, guard_len: usize) -> Result<Region> {
+    fn upload(&self, driver: &dyn Driver) -> Result<Region> {
         let len = self.byte_len();
-        let tensor = self.constant.load()?.reshape(self.ty.shape())?;
-        let buffer = driver.upload(len + 2 * guard_len, &mut |bytes| {
-            let bytes = &mut bytes[guard_len..][..len];
-            match self.layout {
-                Some(layout) => layout.pack(&tensor, bytes)?,
-                None => bytes.copy_from_slice(tensor.bytes()),
-            }
-            Ok(())
-        })?;
-        Ok(Region { buffer, len, guard_len })
+        let tensor = self.load()?;
+        let buffer = driver.upload(len, &mut |bytes| self.pack(&tensor, bytes))?;
+        Ok(Region::whole(buffer, len))
+    }
+
+    /// The same for an audited program. It is an error if packing writes outside the bytes that it asked for.
+    pub(crate) fn upload_guarded(&self, driver: &dyn Driver, guards: Guards) -> Result<Region> {
+        let tensor = self.load()?;
+        guards.upload(driver, self.byte_len(), &|bytes| self.pack(&tensor, bytes))
+    }
+
+    fn load(&self) -> Result<Tensor> {
+        self.constant.load()?.reshape(self.ty.shape())
+    }
+
+    fn pack(&self, tensor: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        match self.layout {
+            Some(layout) => layout.pack(tensor, bytes)?,
+            None => bytes.copy_from_slice(tensor.bytes()),
+        }
+        Ok(())
     }
 
     fn byte_len(&self) -> usize {
@@ -78,10 +90,10 @@ impl ConstantCache {
         let key = operand.cache_key();
         let mut entries = self.0.lock();
         if let Some(buffer) = entries.buffers.get(&key).and_then(Weak::upgrade) {
-            return Ok(Region { buffer, len: operand.byte_len(), guard_len: 0 });
+            return Ok(Region::whole(buffer, operand.byte_len()));
         }
         entries.sweep_if_due();
-        let region = operand.upload(driver, 0)?;
+        let region = operand.upload(driver)?;
         entries.buffers.insert(key, Arc::downgrade(&region.buffer));
         Ok(region)
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::constant_cache::ConstantCache;
 use crate::recording::ActiveLogs;
-use crate::{CompileOptions, Program};
+use crate::{CompileOptions, Plan, Program, compiler};
 
 /// A device that graphs are compiled for. Clones share its threads and its packed constants.
 #[derive(Clone)]
@@ -69,7 +69,9 @@ impl Device {
         Ok(Self::new(registry.clone(), backend, options, driver))
     }
 
-    fn new(
+    /// A device with other kernels and its own constants, on a driver that is open already.
+    #[doc(hidden)]
+    pub fn new(
         registry: Registry,
         backend: &str,
         options: &DeviceOptions,
@@ -131,6 +133,12 @@ impl Device {
         with_standard_mode(|| Program::compile(self, graph, options))
     }
 
+    /// The plan that [`Self::compile_with`] would make, with no constant packed.
+    #[doc(hidden)]
+    pub fn plan(&self, graph: &Graph, options: &CompileOptions) -> Result<Plan> {
+        with_standard_mode(|| compiler::compile(self, graph, options))
+    }
+
     /// Runs one op, by name. This compiles each time, so it suits tests and tools.
     pub fn eval(&self, op: &str, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
         let mut graph = Graph::new();
@@ -148,6 +156,10 @@ impl Device {
 
     pub(crate) fn driver(&self) -> &dyn Driver {
         &*self.0.driver
+    }
+
+    pub(crate) fn shared_driver(&self) -> &Arc<dyn Driver> {
+        &self.0.driver
     }
 
     pub(crate) fn constants(&self) -> &ConstantCache {

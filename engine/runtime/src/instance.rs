@@ -114,7 +114,7 @@ impl Instance {
         if holds_indices {
             input.mean_index = mean_index(indices());
         }
-        if input.region.guard_len > 0 {
+        if self.program.guards().is_some() {
             input.host_copy = bytes.into();
         }
         Ok(())

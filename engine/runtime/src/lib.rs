@@ -29,7 +29,7 @@
 //! | `options`, `compiler`, `plan` | The passes above, their options, and their result |
 //! | `program`, `linking`, `instance` | A plan with its constants, binding it to memory, and running it |
 //! | `state` | Tensors that stay on the device between steps |
-//! | `region`, `audit` | Device memory, and the guard bytes that catch a kernel writing out of bounds |
+//! | `region`, `audit` | Device memory, and the guards that catch a kernel reaching out of bounds |
 //! | `trace` | The hashes, time and energy of one step |
 //! | `recording`, `step_log`, `cost_model` | Recording a device's steps, and the operations and bytes of each launch |
 //! | `profile`, `timeline` | Attributing time and energy to ops, and writing them out for Perfetto |
@@ -55,11 +55,12 @@ mod testing;
 mod timeline;
 mod trace;
 
+pub use audit::Guards;
 pub use device::Device;
 pub use instance::Instance;
 pub use listing::DeviceStatus;
 pub use options::CompileOptions;
-pub use plan::Plan;
+pub use plan::{Plan, PlannedCall};
 pub use profile::{OpTime, Profile};
 pub use program::Program;
 pub use recording::{Detail, Recording};

@@ -60,7 +60,11 @@ pub(crate) fn link(
 }
 
 fn allocate(program: &Program, len: usize, usage: Usage) -> Result<Region> {
-    Region::zeroed(program.device().driver(), len, program.guard_len(), usage)
+    let driver = program.device().driver();
+    match program.guards() {
+        Some(guards) => guards.allocate(driver, len, usage),
+        None => Region::zeroed(driver, len, usage),
+    }
 }
 
 fn allocate_arena(program: &Program) -> Result<Vec<Region>> {

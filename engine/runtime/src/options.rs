@@ -1,5 +1,7 @@
 //! Options for the compiler. Of these, only allowing bounded kernels can change a result.
 
+use crate::Guards;
+
 /// How to compile a graph.
 #[derive(Clone, Debug, Default)]
 pub struct CompileOptions {
@@ -7,7 +9,7 @@ pub struct CompileOptions {
     pub(crate) pinned: Vec<String>,
     pub(crate) primitives_only: bool,
     pub(crate) trace_nodes: bool,
-    pub(crate) audited: bool,
+    pub(crate) guards: Option<Guards>,
 }
 
 impl CompileOptions {
@@ -50,10 +52,10 @@ impl CompileOptions {
         Self { trace_nodes: trace, ..self }
     }
 
-    /// Surrounds inputs, constants and arena buffers with guard bytes, for `Instance::step_audited`.
+    /// Surrounds inputs, constants and arena buffers with guards, for `Instance::step_audited`.
     #[doc(hidden)]
     #[must_use]
-    pub fn audited(self) -> Self {
-        Self { audited: true, ..self }
+    pub fn audited(self, guards: Guards) -> Self {
+        Self { guards: Some(guards), ..self }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use isobit_core::{Source, Value};
+use isobit_core::{Call, Kernel, Lowering, Source, Value};
 
 use crate::Device;
 use crate::compiler::{MemoryPlan, PlannedLaunch, Schedule};
@@ -24,6 +24,16 @@ pub(crate) struct LaunchOrigin<'a> {
     pub(crate) label: &'a str,
 }
 
+/// A launch as its kernel sees it.
+#[doc(hidden)]
+pub struct PlannedCall<'a> {
+    pub call: &'a Call,
+    /// Whether each input is a constant.
+    pub constants: Vec<bool>,
+    pub kernel: &'static dyn Kernel,
+    pub lowering: &'a Lowering,
+}
+
 impl Plan {
     pub(crate) fn new(device: &Device, schedule: Schedule, memory: MemoryPlan) -> Self {
         Self { device_name: device.to_string(), schedule, memory }
@@ -32,6 +42,19 @@ impl Plan {
     /// The id of each launch's kernel, in order.
     pub fn kernels(&self) -> impl ExactSizeIterator<Item = String> {
         self.launches().iter().map(|launch| launch.kernel.id())
+    }
+
+    /// Each launch, in order.
+    #[doc(hidden)]
+    pub fn calls(&self) -> impl Iterator<Item = PlannedCall<'_>> {
+        let is_constant =
+            |&input: &Value| matches!(self.schedule.graph.source(input), Ok(Source::Constant(_)));
+        self.launches().iter().map(move |launch| PlannedCall {
+            call: &launch.call,
+            constants: launch.inputs.iter().map(is_constant).collect(),
+            kernel: launch.kernel,
+            lowering: &launch.lowering,
+        })
     }
 
     /// Why kernels passed over nodes that they were offered. Each reason starts with the kernel's id.

@@ -6,12 +6,11 @@ use std::sync::{Arc, OnceLock};
 
 use isobit_core::{Artifact, Graph, Hash, Result, Source, Tensor, ensure};
 
-use crate::audit::GUARD_BYTES;
 use crate::compiler::{self, PlannedLaunch};
 use crate::constant_cache::ConstantOperand;
 use crate::cost_model::CostModel;
 use crate::region::Region;
-use crate::{CompileOptions, Device, Instance, Plan, State};
+use crate::{CompileOptions, Device, Guards, Instance, Plan, State};
 
 /// A compiled graph. It is immutable, and cheap to clone and share between threads.
 #[derive(Clone)]
@@ -23,7 +22,7 @@ struct CompiledGraph {
     plan: Plan,
     constants: Vec<LaunchConstants>,
     traced_node_offsets: Vec<usize>,
-    guard_len: usize,
+    guards: Option<Guards>,
     /// Hashing loads every constant, so it waits until it is asked for.
     graph_hash: OnceLock<Hash>,
     cost_model: OnceLock<Result<CostModel>>,
@@ -41,10 +40,9 @@ impl Program {
         options: &CompileOptions,
     ) -> Result<Self> {
         let plan = compiler::compile(device, graph, options)?;
-        let guard_len = if options.audited { GUARD_BYTES } else { 0 };
         let mut constants = Vec::new();
         for launch in plan.launches() {
-            constants.push(upload_constants(device, &plan, launch, guard_len)?);
+            constants.push(upload_constants(device, &plan, launch, options.guards)?);
         }
         Ok(Self(Arc::new(CompiledGraph {
             device: device.clone(),
@@ -52,7 +50,7 @@ impl Program {
             plan,
             constants,
             traced_node_offsets: traced_node_offsets(graph, options),
-            guard_len,
+            guards: options.guards,
             graph_hash: OnceLock::new(),
             cost_model: OnceLock::new(),
         })))
@@ -125,9 +123,9 @@ impl Program {
         &self.0.traced_node_offsets
     }
 
-    /// The guard bytes on each side of a buffer, which are 0 unless the program is audited.
-    pub(crate) fn guard_len(&self) -> usize {
-        self.0.guard_len
+    /// What surrounds each buffer, if the program is audited.
+    pub(crate) fn guards(&self) -> Option<Guards> {
+        self.0.guards
     }
 
     /// The cost model, which the first call builds.
@@ -141,7 +139,7 @@ fn upload_constants(
     device: &Device,
     plan: &Plan,
     launch: &PlannedLaunch,
-    guard_len: usize,
+    guards: Option<Guards>,
 ) -> Result<LaunchConstants> {
     let mut regions = Vec::new();
     for (i, input) in launch.typed_inputs().enumerate() {
@@ -151,10 +149,9 @@ fn upload_constants(
         };
         let operand = ConstantOperand { constant, ty: input.ty, layout: launch.lowering.layout(i) };
         // An audited step writes to the guard bytes, so an audited program shares its constants with no other.
-        let region = if guard_len > 0 {
-            operand.upload(device.driver(), guard_len)?
-        } else {
-            device.constants().get_or_upload(device.driver(), &operand)?
+        let region = match guards {
+            Some(guards) => operand.upload_guarded(device.driver(), guards)?,
+            None => device.constants().get_or_upload(device.driver(), &operand)?,
         };
         regions.push(Some(region));
     }

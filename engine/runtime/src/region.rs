@@ -9,25 +9,26 @@ use isobit_core::{Binding, Buffer, Driver, Result, Tensor, TensorType, Usage};
 pub(crate) struct Region {
     pub(crate) buffer: Arc<dyn Buffer>,
     pub(crate) len: usize,
-    /// The guard bytes before the usable bytes, and again after them. Only [audited](crate::audit) programs have any.
-    pub(crate) guard_len: usize,
+    /// Where the usable bytes start. Only [audited](crate::audit) programs have guard bytes before them.
+    pub(crate) offset: usize,
+    /// The size of the whole buffer, with its guard bytes.
+    pub(crate) buffer_len: usize,
 }
 
 impl Region {
-    pub(crate) fn zeroed(
-        driver: &dyn Driver,
-        len: usize,
-        guard_len: usize,
-        usage: Usage,
-    ) -> Result<Self> {
-        let buffer = driver.allocate(len.saturating_add(2 * guard_len), usage)?;
-        Ok(Self { buffer, len, guard_len })
+    /// All `len` bytes of a buffer.
+    pub(crate) fn whole(buffer: Arc<dyn Buffer>, len: usize) -> Self {
+        Self { buffer, len, offset: 0, buffer_len: len }
+    }
+
+    pub(crate) fn zeroed(driver: &dyn Driver, len: usize, usage: Usage) -> Result<Self> {
+        Ok(Self::whole(driver.allocate(len, usage)?, len))
     }
 
     /// The first `len` usable bytes, as an operand of a launch.
     pub(crate) fn binding(&self, len: usize) -> Binding {
         assert!(len <= self.len, "the plan gave a value too little memory");
-        Binding::new(self.buffer.clone(), self.guard_len, len)
+        Binding::new(self.buffer.clone(), self.offset, len)
     }
 
     /// Copies `bytes` to the start of the region.
@@ -37,7 +38,7 @@ impl Region {
     pub(crate) unsafe fn write(&self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= self.len);
         // SAFETY: the assertion keeps the range inside the buffer, and the caller guarantees exclusive access.
-        unsafe { self.buffer.write(self.guard_len, bytes) }
+        unsafe { self.buffer.write(self.offset, bytes) }
     }
 
     /// Fills `bytes` from the start of the region.
@@ -47,7 +48,7 @@ impl Region {
     pub(crate) unsafe fn read(&self, bytes: &mut [u8]) -> Result<()> {
         assert!(bytes.len() <= self.len);
         // SAFETY: the assertion keeps the range inside the buffer, and the caller guarantees that nothing writes it.
-        unsafe { self.buffer.read(self.guard_len, bytes) }
+        unsafe { self.buffer.read(self.offset, bytes) }
     }
 
     /// Copies a tensor of this type from the start of the region to the host.

@@ -175,7 +175,7 @@ impl State {
             ensure!(existing.ty == *ty, "state `{name}` is {}, not {ty}", existing.ty);
             return Ok(existing.region.clone());
         }
-        let region = Region::zeroed(self.device.driver(), ty.byte_len(), 0, Usage::State)?;
+        let region = Region::zeroed(self.device.driver(), ty.byte_len(), Usage::State)?;
         tensors.insert(name.into(), StateTensor { ty: ty.clone(), region: region.clone() });
         Ok(region)
     }

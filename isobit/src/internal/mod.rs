@@ -6,6 +6,7 @@
 //! | `calibration` | Fitting the energy estimate to a meter |
 //! | `export`, `stale_exports` | Writing a backend's code into a folder |
 //! | `failures` | Saving the cases that a conformance run failed |
+//! | `vectors` | Conformance cases as files, and judging another program's outputs |
 
 mod calibration;
 mod export;
@@ -13,15 +14,19 @@ mod failures;
 mod model_bench;
 mod op_bench;
 mod stale_exports;
+mod vectors;
 
 pub use calibration::{Calibration, calibrate};
 pub use export::Export;
 pub use failures::save_failures;
-pub use isobit_conformance::{FUNCTIONS, Workload, support_table, sweep, workloads};
+pub use isobit_conformance::{
+    Event, FUNCTIONS, LiveTable, Workload, support_table, sweep, workloads,
+};
 pub use isobit_energy::{Activity, Window};
 pub use isobit_formats as files;
 pub use model_bench::{ModelBench, Phase, PhaseResult};
 pub use op_bench::{OpGraph, OpInput, Runner, TimeRange, random_tensor, time_interleaved};
+pub use vectors::{Judging, export_vectors, judge_vectors};
 
 /// Sorts some values, and gives their median.
 fn median(values: &mut [f64]) -> f64 {

@@ -207,25 +207,32 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
 
 /// Adds the file that [`write()`] would write to a transaction.
 pub fn stage(transaction: &mut Transaction, path: &Path, tensor: &Tensor) -> Result<()> {
+    transaction.file(path, |out| encode(out, tensor))
+}
+
+/// Writes the bytes of that file.
+pub fn encode(out: &mut dyn Write, tensor: &Tensor) -> io::Result<()> {
     let shape: Vec<u64> = tensor.shape().iter().map(|&size| size as u64).collect();
     let bytes = tensor.bytes();
-    transaction.file(path, |out| match tensor.dtype().storage() {
-        Storage::F16 => {
-            encode(out, &shape, bytes.as_chunks().0.iter().copied().map(half::f16::from_le_bytes))
-        }
+    match tensor.dtype().storage() {
+        Storage::F16 => encode_values(
+            out,
+            &shape,
+            bytes.as_chunks().0.iter().copied().map(half::f16::from_le_bytes),
+        ),
         Storage::I32 => {
-            encode(out, &shape, bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes))
+            encode_values(out, &shape, bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes))
         }
-        Storage::Bool => encode(out, &shape, bytes.iter().map(|&byte| byte != 0)),
+        Storage::Bool => encode_values(out, &shape, bytes.iter().map(|&byte| byte != 0)),
         Storage::F32 | Storage::BF16 | Storage::Block(_) => {
             let widened = tensor.to_dtype(DType::F32).map_err(io::Error::other)?;
             let words = widened.bytes().as_chunks().0;
-            encode(out, &shape, words.iter().copied().map(f32::from_le_bytes))
+            encode_values(out, &shape, words.iter().copied().map(f32::from_le_bytes))
         }
-    })
+    }
 }
 
-fn encode<T: npyz::AutoSerialize>(
+fn encode_values<T: npyz::AutoSerialize>(
     out: &mut dyn Write,
     shape: &[u64],
     values: impl Iterator<Item = T>,

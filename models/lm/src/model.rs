@@ -78,6 +78,18 @@ impl Model {
         })
     }
 
+    /// The graphs of the steps that decode, read a short prompt, and read a full chunk of a long one. No weight is read.
+    #[doc(hidden)]
+    pub fn step_graphs(model: impl AsRef<Path>, options: &ModelOptions) -> Result<Vec<Graph>> {
+        /// Odd, and past the few rows that kernels treat as decoding.
+        const SHORT_PROMPT: usize = 37;
+        let source = ModelSource::open(model.as_ref(), options)?;
+        let (network, _) = source.into_network(options, crate::graph_decoder::DEFAULT_CONTEXT)?;
+        let step_graph =
+            |tokens: usize| network.step_graph(tokens.min(network.context), &Head::greedy());
+        [1, SHORT_PROMPT, PREFILL_CHUNK].into_iter().map(step_graph).collect()
+    }
+
     /// `assets` is called once the weights are on the device.
     pub(crate) fn new(
         network: Network,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use isobit_core::float::with_standard_mode;
 use isobit_core::{Backend, DeviceOptions, Driver, Result};
 
 use super::device::LoadedDriver;
@@ -34,7 +35,7 @@ fn collect(list: impl FnOnce(AddOptions, Opaque)) -> Vec<DeviceOptions> {
         unsafe { (*found.cast::<Vec<DeviceOptions>>()).extend(options::read(words)) };
     }
     let mut found = Vec::new();
-    list(add, (&raw mut found).cast());
+    with_standard_mode(|| list(add, (&raw mut found).cast()));
     found
 }
 

@@ -40,6 +40,7 @@ pub(super) fn lower(lowered: Arc<Lowered>, site: &Site<'_>) -> Result<Lowering> 
         };
         // SAFETY: the operands are those of the call that was lowered.
         check(|error| unsafe { run(lowered.table.state, &table, error) })
+            .map_err(|error| error.about(&lowered.kernel))
     });
     work.with_scratch(room).lower(site)
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use isobit_core::float::with_standard_mode;
 use isobit_core::{
     Buffer, DeviceInfo, Driver, EnergyCounter, Executable, Hardware, Launch, Result, Usage,
 };
@@ -18,8 +19,10 @@ pub(super) struct Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: nothing that was made from it is left.
-        self.table.close.inspect(|close| unsafe { close(self.table.state) });
+        if let Some(close) = self.table.close {
+            // SAFETY: nothing that was made from it is left.
+            with_standard_mode(|| unsafe { close(self.table.state) });
+        }
     }
 }
 
@@ -118,11 +121,10 @@ impl Buffer for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: steps hold their buffers, so none uses it.
-        self.device
-            .table
-            .deallocate
-            .inspect(|deallocate| unsafe { deallocate(self.device.table.state, self.handle) });
+        if let Some(deallocate) = self.device.table.deallocate {
+            // SAFETY: steps hold their buffers, so none uses it.
+            with_standard_mode(|| unsafe { deallocate(self.device.table.state, self.handle) });
+        }
     }
 }
 

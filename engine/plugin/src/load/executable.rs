@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use isobit_core::float::with_standard_mode;
 use isobit_core::{Binding, Executable, Launch, Result, RunContext};
 use parking_lot::{Condvar, Mutex};
 
@@ -97,12 +98,21 @@ impl Executable for PluginExecutable {
             done: Some(done),
             ..Table::empty()
         };
-        // SAFETY: the caller's duties are the header's promises, and `run` lasts until the wait is over.
-        check(|error| unsafe { submit(self.device.table.state, self.handle, &run, error) })?;
-        let Completion { result, came } = &*self.completion;
-        let mut result = result.lock();
-        came.wait_while(&mut result, |result| result.is_none());
-        result.take().transpose()?;
+        let mut is_started = false;
+        let submitted = check(|error| {
+            // SAFETY: the caller's duties are the header's promises, and `run` lasts until the wait is over.
+            let status = unsafe { submit(self.device.table.state, self.handle, &run, error) };
+            is_started = status == 0;
+            status
+        });
+        // A step that has started must end, even if submitting it broke a rule.
+        let mut finished = Ok(());
+        if is_started {
+            let mut result = self.completion.result.lock();
+            self.completion.came.wait_while(&mut result, |result| result.is_none());
+            finished = result.take().unwrap_or(Ok(()));
+        }
+        submitted.and(finished)?;
         for (time, nanoseconds) in times.into_iter().flatten().zip(&mut self.nanoseconds) {
             *time = Duration::from_nanos(std::mem::take(nanoseconds));
         }
@@ -112,10 +122,9 @@ impl Executable for PluginExecutable {
 
 impl Drop for PluginExecutable {
     fn drop(&mut self) {
-        // SAFETY: it is not running, and its launches are dropped after this.
-        self.device
-            .table
-            .unlink
-            .inspect(|unlink| unsafe { unlink(self.device.table.state, self.handle) });
+        if let Some(unlink) = self.device.table.unlink {
+            // SAFETY: it is not running, and its launches are dropped after this.
+            with_standard_mode(|| unsafe { unlink(self.device.table.state, self.handle) });
+        }
     }
 }

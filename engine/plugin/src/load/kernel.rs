@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use isobit_core::float::with_standard_mode;
 use isobit_core::{
     Backend, Error, Grade, Kernel, Layout, Lowering, Precision, Result, Site, Tensor, TensorType,
     ensure,
@@ -27,6 +28,8 @@ pub(super) struct LoadedKernel {
 /// What a kernel filled in, which is given back when nothing needs it.
 pub(super) struct Lowered {
     pub(super) table: abi::Lowering,
+    /// The id of the kernel, for errors.
+    pub(super) kernel: String,
     /// The site that it was made for. A task is shown its call again.
     pub(super) site: abi::Site,
     _arena: Arena,
@@ -36,8 +39,10 @@ pub(super) struct Lowered {
 
 impl Drop for Lowered {
     fn drop(&mut self) {
-        // SAFETY: `lower` succeeded, and this is the last use of the state.
-        self.table.release.inspect(|release| unsafe { release(self.table.state) });
+        if let Some(release) = self.table.release {
+            // SAFETY: `lower` succeeded, and this is the last use of the state.
+            with_standard_mode(|| unsafe { release(self.table.state) });
+        }
     }
 }
 
@@ -87,7 +92,8 @@ impl LoadedKernel {
         let lower = required(self.table.lower, "lower")?;
         // SAFETY: the site and the lowering are whole, and the device is open.
         check(|error| unsafe { lower(self.table.data, &offered, &mut table, error) })?;
-        Ok(Arc::new(Lowered { table, site: offered, _arena: arena, _device: device }))
+        let kernel = format!("{}/{}", self.backend, self.name);
+        Ok(Arc::new(Lowered { table, kernel, site: offered, _arena: arena, _device: device }))
     }
 }
 
@@ -166,10 +172,12 @@ impl Layout for Packing {
     }
 
     fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()> {
-        let (pack, Lowered { table, site, .. }) =
-            (required(self.table.pack, "pack")?, &*self.lowered);
-        let (from, to) = (tensor.bytes().as_ptr().cast(), packed.as_mut_ptr().cast());
+        let pack = required(self.table.pack, "pack")?;
+        let Lowered { table, kernel, site, .. } = &*self.lowered;
+        let from = tensor.bytes().as_ptr().cast();
+        let to = packed.as_mut_ptr().cast();
         // SAFETY: the tensor has its input's type, and `packed` has the bytes that were asked for.
         check(|error| unsafe { pack(table.state, site.call, self.table.input, from, to, error) })
+            .map_err(|error| error.about(kernel))
     }
 }

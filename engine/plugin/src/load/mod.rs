@@ -20,7 +20,8 @@ mod kernel;
 
 use std::path::{Path, PathBuf};
 
-use isobit_core::{Backend, Error, Kernel, Result, ensure};
+use isobit_core::float::with_standard_mode;
+use isobit_core::{Backend, Error, Hash, Kernel, Result, ensure};
 
 use self::backend::LoadedBackend;
 use self::kernel::LoadedKernel;
@@ -31,6 +32,8 @@ use crate::{ABI_VERSION, abi};
 pub struct Library {
     /// Where it is.
     pub path: PathBuf,
+    /// The hash of the file's bytes when it was loaded.
+    pub hash: Hash,
     /// Its own backends.
     pub backends: Vec<&'static dyn Backend>,
     /// Its kernels, for those and for built-in backends.
@@ -47,15 +50,22 @@ impl Library {
         if !whole.is_file() {
             return Err(Error::io(path, "is not a file; give a shared library"));
         }
+        let hash = Hash::of_file(&whole).map_err(|error| Error::file(path, error))?;
+        // A library that was linked with `-ffast-math` turns on flushing as it loads.
         // SAFETY: the caller's duty.
-        unsafe { entry(&whole).and_then(|table| Self::read(table, path)) }
+        with_standard_mode(|| unsafe { Self::read(entry(&whole)?, path, hash) })
             .map_err(|error| error.in_file(path))
     }
 
     /// # Safety
     /// As for [`Self::open`].
-    pub(crate) unsafe fn read(table: &'static abi::Plugin, path: &Path) -> Result<Self> {
-        let mut library = Self { path: path.into(), backends: Vec::new(), kernels: Vec::new() };
+    pub(crate) unsafe fn read(
+        table: &'static abi::Plugin,
+        path: &Path,
+        hash: Hash,
+    ) -> Result<Self> {
+        let mut library =
+            Self { path: path.into(), hash, backends: Vec::new(), kernels: Vec::new() };
         // SAFETY: the caller's duty.
         unsafe {
             if let Ok(reason) = abi::text(table.error, "") {

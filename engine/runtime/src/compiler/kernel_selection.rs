@@ -59,7 +59,7 @@ impl<'a> KernelSelector<'a> {
             .iter()
             .map(|&input| matches!(graph.source(input), Ok(Source::Constant(_))))
             .collect();
-        let site = Site::new(call, &is_constant, self.device.driver());
+        let site = Site::shared(call, &is_constant, self.device.shared_driver());
 
         let mut selection = Selection::default();
         for kernel in self.candidates(call)? {

@@ -1,0 +1,116 @@
+//! The part of a large product that is furthest from the exact result.
+//!
+//! An interval costs about a thousand times what its multiply-adds do. So at a user's sizes, every element is compared
+//! with the exact result, and intervals are computed for the rows and columns that differ most. On seeded data all
+//! elements have bounds of about one width, so an element that is outside its own is among those.
+
+use isobit_core::{Result, Tensor, TensorType};
+
+use crate::Example;
+
+const MATMUL_ROWS: usize = 8;
+const MATMUL_COLUMNS: usize = 32;
+const ATTENTION_QUERIES: usize = 2;
+
+/// A smaller call whose outputs are some of a larger one's.
+pub(crate) struct Excerpt {
+    pub(crate) example: Example,
+    /// For each element of its output, the index in the larger output.
+    pub(crate) elements: Vec<usize>,
+}
+
+/// An axis along which outputs are independent. Axes are counted back from the end, so the last is 1.
+struct Independent {
+    output_axis: usize,
+    /// Each input that has the axis, and which of its axes that is.
+    inputs: Vec<(usize, usize)>,
+    kept: usize,
+}
+
+impl Excerpt {
+    /// `None` for an op whose intervals cost no more than a pass over its elements.
+    pub(crate) fn of_worst(
+        op: &str,
+        whole: &Example,
+        got: &Tensor,
+        exact: &Tensor,
+    ) -> Result<Option<Self>> {
+        let axes = match op {
+            "matmul" => {
+                let rows = if whole.attrs.get("transpose_a")? { 1 } else { 2 };
+                let columns = if whole.attrs.get("transpose_b")? { 2 } else { 1 };
+                vec![
+                    Independent { output_axis: 2, inputs: vec![(0, rows)], kept: MATMUL_ROWS },
+                    Independent {
+                        output_axis: 1,
+                        inputs: vec![(1, columns)],
+                        kept: MATMUL_COLUMNS,
+                    },
+                ]
+            }
+            "attention" => {
+                vec![Independent {
+                    output_axis: 2,
+                    inputs: vec![(0, 2), (3, 1)],
+                    kept: ATTENTION_QUERIES,
+                }]
+            }
+            _ => return Ok(None),
+        };
+
+        let mut example = whole.clone();
+        let numbers: Vec<i32> = (0..got.ty().len() as i32).collect();
+        let mut elements = Tensor::new(got.shape(), &numbers)?;
+        for Independent { output_axis, inputs, kept } in axes {
+            let places = worst_places(got, exact, output_axis, kept)?;
+            elements = take(&elements, output_axis, &places)?;
+            for (input, axis) in inputs {
+                example.inputs[input] = take(&example.inputs[input], axis, &places)?;
+            }
+        }
+        let elements = elements.values::<i32>()?.iter().map(|&index| index as usize).collect();
+        Ok(Some(Self { example, elements }))
+    }
+}
+
+/// The `count` places along an axis that hold the largest differences.
+fn worst_places(
+    got: &Tensor,
+    exact: &Tensor,
+    axis_from_end: usize,
+    count: usize,
+) -> Result<Vec<usize>> {
+    let axis = got.shape().len() - axis_from_end;
+    let inner: usize = got.shape()[axis + 1..].iter().product();
+    let mut worst = vec![0.0f32; got.shape()[axis]];
+    let runs = got.values::<f32>()?.chunks(inner).zip(exact.values::<f32>()?.chunks(inner));
+    for (place, (got, exact)) in (0..worst.len()).cycle().zip(runs) {
+        for (got, exact) in
+            got.iter().zip(exact).filter(|(got, exact)| got.to_bits() != exact.to_bits())
+        {
+            let difference = (got - exact).abs();
+            worst[place] =
+                worst[place].max(if difference.is_nan() { f32::INFINITY } else { difference });
+        }
+    }
+    let mut places: Vec<usize> = (0..worst.len()).collect();
+    places.sort_by(|&a, &b| worst[b].total_cmp(&worst[a]));
+    places.truncate(count);
+    Ok(places)
+}
+
+/// The slices at these places along an axis, in the tensor's own type.
+fn take(tensor: &Tensor, axis_from_end: usize, places: &[usize]) -> Result<Tensor> {
+    let mut shape = tensor.shape().to_vec();
+    let axis = shape.len() - axis_from_end;
+    let len = std::mem::replace(&mut shape[axis], places.len());
+    let outer: usize = shape[..axis].iter().product();
+    let slice_bytes = tensor.bytes().len() / (outer * len).max(1);
+    let mut bytes = Vec::new();
+    for run in 0..outer {
+        for place in places {
+            bytes.extend(&tensor.bytes()[(run * len + place) * slice_bytes..][..slice_bytes]);
+        }
+    }
+    Tensor::from_bytes(TensorType::new(tensor.dtype(), shape)?, &bytes)
+}
