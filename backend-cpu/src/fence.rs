@@ -16,9 +16,10 @@ use crate::simd::CACHE_LINE;
 
 /// A multiple of every page size that Linux has by default.
 const FENCE_BYTES: usize = 64 << 10;
-/// The room between the fences of a mapping that is kept for reuse, since mapping costs more than most cases.
-const POOLED_BYTES: usize = 2 * FENCE_BYTES;
+/// The most that a pool keeps for reuse. Mapping memory and touching it first costs more than most cases do.
+const POOLED_BYTES: usize = 32 << 20;
 
+/// The least recently used comes first.
 type FreeMappings = Mutex<Vec<Arc<MmapRaw>>>;
 
 #[derive(Default)]
@@ -38,14 +39,17 @@ impl FencePool {
         len: usize,
         fence: Fence,
     ) -> Result<Option<(FencedMapping, *mut u8)>> {
-        let room =
-            (len.saturating_add(FENCE_BYTES - 1) / FENCE_BYTES * FENCE_BYTES).max(POOLED_BYTES);
+        let room = match len {
+            ..=POOLED_BYTES => len.next_power_of_two().max(FENCE_BYTES),
+            _ => len.saturating_add(FENCE_BYTES - 1) / FENCE_BYTES * FENCE_BYTES,
+        };
+        let mapping_len = room.saturating_add(2 * FENCE_BYTES);
         loop {
-            let reused = if room == POOLED_BYTES { self.0.lock().pop() } else { None };
+            let reused = self.take(mapping_len);
             let is_new = reused.is_none();
             let mapping = match reused {
                 Some(mapping) => mapping,
-                None => map_anonymous(room.saturating_add(2 * FENCE_BYTES), PageSize::Base)?,
+                None => map_anonymous(mapping_len, PageSize::Base)?,
             };
             let offset = match fence {
                 Fence::Before => FENCE_BYTES,
@@ -63,6 +67,12 @@ impl FencePool {
             }
         }
     }
+
+    fn take(&self, mapping_len: usize) -> Option<Arc<MmapRaw>> {
+        let mut free = self.0.lock();
+        let place = free.iter().rposition(|mapping| mapping.len() == mapping_len)?;
+        Some(free.remove(place))
+    }
 }
 
 impl FencedMapping {
@@ -73,9 +83,13 @@ impl FencedMapping {
 
 impl Drop for FencedMapping {
     fn drop(&mut self) {
-        let is_pooled = self.mapping.len() == POOLED_BYTES + 2 * FENCE_BYTES;
-        if is_pooled && let Some(pool) = self.pool.upgrade() {
-            pool.lock().push(self.mapping.clone());
+        let Some(pool) = self.pool.upgrade().filter(|_| self.mapping.len() < POOLED_BYTES) else {
+            return;
+        };
+        let mut free = pool.lock();
+        free.push(self.mapping.clone());
+        while free.iter().map(|mapping| mapping.len()).sum::<usize>() > POOLED_BYTES {
+            free.remove(0);
         }
     }
 }

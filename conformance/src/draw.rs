@@ -16,8 +16,10 @@ pub(crate) enum Data {
     Wide,
     /// Every magnitude from 2^-24 to 2^16, each as likely as another.
     Scales,
-    /// Rows with a pattern: one special value throughout, rising, falling, or with a run of -∞ at one end.
+    /// Rows with a pattern: one special value throughout, sorted, huge, tiny, or with a run of -∞ or 0 at one end.
     Rows,
+    /// Values that rise evenly through ±128, so that neighbours take one branch and round thresholds are met exactly.
+    Ramp,
     /// Large values of both signs among small ones.
     Cancelling,
     /// Small differences on a large mean.
@@ -41,17 +43,24 @@ pub(crate) enum Data {
 }
 
 impl Data {
-    pub(crate) const ALL: [Data; 15] = {
+    pub(crate) const ALL: [Data; 16] = {
         use Data::*;
         [
-            Ordinary, Sparse, Wide, Scales, Rows, Cancelling, Offset, Tiny, Special, Edges, Ties,
-            Bits, Constant, Packed, Aliased,
+            Ordinary, Sparse, Wide, Scales, Rows, Ramp, Cancelling, Offset, Tiny, Special, Edges,
+            Ties, Bits, Constant, Packed, Aliased,
         ]
     };
 
     /// Together they cover the whole range of f32, and densely where activations lie.
-    pub(crate) const RANGES: [Data; 5] =
-        [Data::Ordinary, Data::Wide, Data::Scales, Data::Special, Data::Bits];
+    pub(crate) const RANGES: [Data; 7] = [
+        Data::Ordinary,
+        Data::Wide,
+        Data::Scales,
+        Data::Rows,
+        Data::Ramp,
+        Data::Special,
+        Data::Bits,
+    ];
 
     /// Whether nearly every sum is finite and rounded, so that another order of addition gives other bits.
     pub(crate) fn shows_order(self) -> bool {
@@ -63,7 +72,7 @@ impl Data {
     }
 }
 
-const EDGES: [f32; 16] = [
+pub(crate) const EDGES: [f32; 16] = [
     0.0,
     -0.0,
     f32::INFINITY,
@@ -125,29 +134,51 @@ impl Draw {
             Storage::F32 | Storage::F16 | Storage::BF16 if self.data == Data::Rows => {
                 self.patterned_rows(shape)?.to_dtype(dtype)
             }
+            Storage::F32 | Storage::F16 | Storage::BF16 if self.data == Data::Ramp => {
+                self.ramp(shape)?.to_dtype(dtype)
+            }
             Storage::F32 | Storage::F16 | Storage::BF16 => {
                 self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype)
             }
         }
     }
 
+    /// The rows take the patterns in turn.
     fn patterned_rows(&mut self, shape: &[usize]) -> Result<Tensor> {
+        const PATTERNS: usize = 21;
         let ty = TensorType::new(DType::F32, shape)?;
         let mut values: Vec<f32> = (0..ty.len()).map(|_| self.ordinary()).collect();
-        for row in values.chunks_mut(ty.row_len().max(1)) {
+        let first = self.below(PATTERNS);
+        for (number, row) in values.chunks_mut(ty.row_len().max(1)).enumerate() {
             let split = self.below(row.len());
-            match self.below(8) {
-                0 => row.fill(self.pick(&EDGES[..7])),
-                1 => row.fill(self.pick(&[0.0, -0.0, f32::NEG_INFINITY])),
-                2 => row.sort_by(f32::total_cmp),
-                3 => row.sort_by(|a, b| b.total_cmp(a)),
-                4 => row[..split].fill(f32::NEG_INFINITY),
-                5 => row[split..].fill(self.pick(&[0.0, f32::NEG_INFINITY])),
-                6 => row.iter_mut().for_each(|value| *value -= 200.0),
-                _ => {}
+            let mut map =
+                |change: fn(f32) -> f32| row.iter_mut().for_each(|value| *value = change(*value));
+            match (first + number) % PATTERNS {
+                0 => map(|value| value - 200.0),
+                1 => map(|value| value * 1e18),
+                2 => map(|value| -1e37 * (1.0 + value.abs())),
+                3 => map(|value| value * 1e-22),
+                4 => row.sort_by(f32::total_cmp),
+                5 => row.sort_by(|a, b| b.total_cmp(a)),
+                6 => row[..split].fill(f32::NEG_INFINITY),
+                7 => row[split..].fill(f32::NEG_INFINITY),
+                8 => row[split..].fill(0.0),
+                9 => {}
+                pattern => row.fill(EDGES[pattern - 10]),
             }
         }
         Tensor::new(shape, &values)
+    }
+
+    /// It starts anywhere, and wraps from 128 to -128. The step is the power of two at which it goes round once.
+    fn ramp(&mut self, shape: &[usize]) -> Result<Tensor> {
+        let len = TensorType::new(DType::F32, shape)?.len();
+        let period = 1 << len.clamp(256, 1 << 24).ilog2();
+        let mut place = self.below(period);
+        self.fill(shape, |_| {
+            place = (place + 1) % period;
+            place as f32 * (256.0 / period as f32) - 128.0
+        })
     }
 
     fn random_bytes(&mut self, ty: TensorType) -> Result<Tensor> {

@@ -15,9 +15,12 @@ const BUDGET: f64 = 6e8;
 /// What drawing an element, or comparing one, costs in operations.
 const ELEMENT_COST: f64 = 30.0;
 /// The first ones are essential, and the rest come in the order of their worth.
-const KINDS: [Data; 12] = {
+const KINDS: [Data; 13] = {
     use Data::*;
-    [Ordinary, Scales, Wide, Special, Ties, Rows, Sparse, Cancelling, Tiny, Offset, Edges, Bits]
+    [
+        Ordinary, Scales, Ramp, Wide, Special, Ties, Rows, Sparse, Cancelling, Tiny, Offset, Edges,
+        Bits,
+    ]
 };
 const ESSENTIAL_KINDS: usize = 2;
 /// Where a long prompt's second chunk starts.

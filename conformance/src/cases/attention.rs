@@ -67,6 +67,9 @@ pub(super) fn cases() -> Vec<Cases> {
         spread,
         causal,
         ragged,
+        Cases::new("attention", "thresholds", thresholds)
+            .limits([[1, 1, 1, 1, 260, 1, 260]])
+            .extended([[1, 1, 3, 1, 260, 64, 64], [1, 1, 2, 70, 260, 64, 64]]),
         ranked(),
         rewritten.sizes([[1, 2, 2, 5, 7, 6, 3], [2, 1, 2, 5, 7, 6, 3], [2, 1, 1, 7, 5, 6, 3]]),
     ]
@@ -134,6 +137,21 @@ fn ragged(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
     let visible = draw.indices(&[batch * queries], 0..=used as i32)?;
     let example = example([q, stale(k)?, stale(v)?], visible.values()?, sizes)?;
     Ok(example.with("scale", [1.0, 0.05, -0.4][draw.below(3)]))
+}
+
+/// Scores that fall from 0 in steps of ½, so that they meet every round threshold exactly. Each column of the values
+/// starts at a later key, so that the least weights are not lost beside the others.
+fn thresholds(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
+    let [.., keys, size, width] = sizes;
+    let [q, k, v] = qkv(sizes, draw)?;
+    let rewrite = |tensor: Tensor, value: &dyn Fn(usize) -> f32| {
+        Tensor::new(tensor.shape(), &(0..tensor.ty().len()).map(value).collect::<Vec<_>>())
+    };
+    let q = rewrite(q, &|i| if i % size == 0 { 1.0 } else { 0.0 })?;
+    let k = rewrite(k, &|i| (i / size % keys) as f32 / -2.0)?;
+    let v =
+        rewrite(v, &|i| if i / width % keys >= i % width * (keys / width) { 1.0 } else { 0.0 })?;
+    Ok(example([q, k, v], &causal(sizes), sizes)?.with("scale", 1.0))
 }
 
 /// Equal scores, and one nonzero value in each column, spread over the keys. Nothing cancels, so even

@@ -1,6 +1,8 @@
 use isobit_core::DType::{self, BF16, Bool, F16, F32, I32};
+use isobit_core::Tensor;
 
-use super::{PAST_THE_GRID, any_shape, around, part_of, ranks};
+use super::{PAST_THE_GRID, any_shape, around, broadcast_pair, part_of, patterns, ranks};
+use crate::draw::EDGES;
 use crate::{Cases, Example};
 
 /// Ops, and the input types that each is tried with.
@@ -36,6 +38,17 @@ const CHAINS: &[(&str, &[DType], &str)] = &[
     ("integers", &[I32, I32], "mul_high(0,1);bitwise_xor(2,0);less(3,1)"),
 ];
 
+/// Programs of two inputs that a kernel for the gate must not take for its own.
+const NEAR_GATES: &[(&str, &str)] = &[
+    ("gate-then", "silu(0);mul(2,1);neg(3)"),
+    ("gate-after", "neg(0);silu(2);mul(3,1)"),
+    ("gate-swapped", "silu(1);mul(2,0)"),
+    ("gate-own", "silu(0);mul(2,0);add(3,1)"),
+    ("gate-added", "silu(0);add(2,1)"),
+    ("gate-sigmoid", "sigmoid(0);mul(2,1)"),
+    ("gate-gelu", "gelu(0,approximate=tanh);mul(2,1)"),
+];
+
 pub(super) fn cases() -> Vec<Cases> {
     let mut all = Vec::new();
     for &(ops, signatures) in SIGNATURES {
@@ -56,11 +69,22 @@ pub(super) fn cases() -> Vec<Cases> {
                     .map(|narrow| broadcast(op, name, types, narrow)),
             );
             all.push(ranked(op, name, types, |example| example));
-            all.extend((types.len() > 1).then(|| outer(op, name, types)));
+            if types.len() > 1 {
+                all.extend([outer(op, name, types), every_broadcast(op, name, types)]);
+            }
+            if types.len() > 1 && name == "f32" {
+                all.push(special_scalar(op, types));
+            }
         }
     }
     for &(name, types, program) in CHAINS {
         all.push(flat("chain", name, types, move |example| example.with("program", program)));
+    }
+    for &(name, program) in NEAR_GATES {
+        let near = Cases::new("chain", name, move |[n], draw| {
+            Ok(Example::new([draw.floats(&[n])?, draw.floats(&[n])?]).with("program", program))
+        });
+        all.push(near.model_shapes([[67]]));
     }
     all.push(ranked("chain", "gate", CHAINS[0].1, |example| example.with("program", CHAINS[0].2)));
     all.push(flat("gelu", "tanh", &[F32], |example| example.with("approximate", "tanh")));
@@ -132,6 +156,37 @@ fn ranked(op: &str, name: &str, types: &'static [DType], finish: fn(Example) -> 
         )))
     })
     .model_shapes(ranks(0))
+}
+
+/// Every way in which four axes can broadcast.
+fn every_broadcast(op: &str, name: &str, types: &'static [DType]) -> Cases {
+    Cases::new(op, &format!("{name}-patterns"), move |[pattern], draw| {
+        let shapes = broadcast_pair(4, pattern);
+        let input = |(input, &dtype): (usize, _)| draw.tensor(dtype, &shapes[input % 2]);
+        Ok(Example::new(types.iter().enumerate().map(input).collect::<Result<Vec<_>, _>>()?))
+    })
+    .extended(patterns(4))
+}
+
+/// One input is a scalar that tempts a kernel to a shortcut, such as 0, 1 or 2. The others hold every special value.
+fn special_scalar(op: &str, types: &'static [DType]) -> Cases {
+    let scalars = [&EDGES[..], &[2.0, 0.5, 3.0, 10.0]].concat();
+    let sizes: Vec<_> = (0..types.len())
+        .filter(|&input| types[input] == F32)
+        .flat_map(|input| (0..scalars.len()).map(move |scalar| [input, scalar]))
+        .collect();
+    Cases::new(op, "f32-scalar", move |[place, scalar], draw| {
+        let mut inputs = Vec::new();
+        for (input, &dtype) in types.iter().enumerate() {
+            inputs.push(match dtype {
+                F32 if input == place => Tensor::scalar(scalars[scalar % scalars.len()]),
+                F32 => Tensor::new([67], &[&EDGES[..], draw.floats(&[51])?.values()?].concat())?,
+                _ => draw.tensor(dtype, &[67])?,
+            });
+        }
+        Ok(Example::new(inputs))
+    })
+    .extended(sizes)
 }
 
 /// Columns against rows, so that every input broadcasts.

@@ -1,6 +1,6 @@
 use isobit_core::DType::{self, BF16, F16, F32};
 
-use super::{any_shape, around, part_of, ranks};
+use super::{any_shape, around, broadcast_pair, part_of, patterns, ranks};
 use crate::{Cases, Example};
 
 pub(super) fn cases() -> Vec<Cases> {
@@ -11,7 +11,7 @@ pub(super) fn cases() -> Vec<Cases> {
         }
     }
     all.extend([F32, F16, BF16].map(batched_forms));
-    all.extend([batched(), ranked(), vectors()]);
+    all.extend([batched(), broadcast(), ranked(), vectors()]);
     all
 }
 
@@ -37,6 +37,8 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     .edges([[2, 0, 3], [0, 4, 3], [3, 4, 0], [20, 0, 40], [33, 4, 1], [1, 1, 1]])
     .edges((1..=19).map(|m| [m, 9, 117]))
     .edges([[13, 700, 66], [200, 3, 5]])
+    // A square constant has one type in both orientations, which its layout's key must tell apart.
+    .extended([[1, 64, 64], [37, 64, 64], [131, 64, 64]])
     .extended([[70, 260, 70], [260, 131, 9], [2, 131, 2100], [3, 2100, 35]])
     .up_to([40, 600, 90]);
 
@@ -85,6 +87,18 @@ fn batched() -> Cases {
     .model_shapes((0..16).map(|missing| [7, 130, 18, missing]))
     .extended([0, 3, 6, 12].map(|missing| [70, 260, 131, missing]))
     .up_to([20, 300, 40, 15])
+}
+
+/// Every way in which four batch axes can broadcast.
+fn broadcast() -> Cases {
+    Cases::new("matmul", "broadcast", |[pattern], draw| {
+        let [a, b] = broadcast_pair(4, pattern);
+        Ok(Example::new([
+            draw.floats(&[a, vec![3, 7]].concat())?,
+            draw.floats(&[b, vec![7, 5]].concat())?,
+        ]))
+    })
+    .extended(patterns(4))
 }
 
 /// Batches in each of the four orientations, as `q · kᵀ` and gradients have them.

@@ -59,6 +59,23 @@ fn any_shape(rank: usize, draw: &mut Draw) -> Result<Vec<usize>> {
     Ok((0..rank).map(|_| [1, 2, 2, 3, 3, 4][draw.below(6)]).collect())
 }
 
+/// Shapes of this rank for two operands, with each axis in both or in one alone, as the base-3 digits of `pattern` say.
+fn broadcast_pair(rank: usize, mut pattern: usize) -> [Vec<usize>; 2] {
+    let mut shapes = [Vec::new(), Vec::new()];
+    for size in [2, 3, 2, 5, 3].into_iter().take(rank) {
+        for (operand, shape) in shapes.iter_mut().enumerate() {
+            shape.push(if pattern % 3 == operand + 1 { 1 } else { size });
+        }
+        pattern /= 3;
+    }
+    shapes
+}
+
+/// Each pattern of [`broadcast_pair`].
+fn patterns(rank: u32) -> impl Iterator<Item = [usize; 1]> {
+    (0..3usize.pow(rank)).map(|pattern| [pattern])
+}
+
 /// A shape that broadcasts to `shape`: some sizes are 1, and some leading axes are gone.
 fn part_of(shape: &[usize], draw: &mut Draw) -> Vec<usize> {
     let dropped = draw.below(2) * draw.below(shape.len() + 1);

@@ -71,7 +71,33 @@ pub(super) fn cases() -> Vec<Cases> {
         ]);
     }
     all.extend(["transpose", "broadcast_to", "slice", "concat", "write"].map(ranked));
+    all.extend([every_permutation(), every_broadcast()]);
     all
+}
+
+/// Every order of five axes, by its number in the factorial system.
+fn every_permutation() -> Cases {
+    Cases::new("transpose", "orders", |[mut number], draw| {
+        let mut left: Vec<usize> = (0..5).collect();
+        let mut axes = Vec::new();
+        for count in (1..=5).rev() {
+            axes.push(left.remove(number % count));
+            number /= count;
+        }
+        Ok(Example::new([draw.floats(&[2, 3, 2, 9, 8])?]).with("axes", &axes[..]))
+    })
+    .extended((0..120).map(|number| [number]))
+}
+
+/// Every choice of five axes to repeat.
+fn every_broadcast() -> Cases {
+    Cases::new("broadcast_to", "patterns", |[missing], draw| {
+        let shape = [2, 3, 2, 5, 9];
+        let from: [usize; 5] =
+            std::array::from_fn(|axis| if missing >> axis & 1 == 1 { 1 } else { shape[axis] });
+        Ok(Example::new([draw.floats(&from)?]).with("shape", &shape[..]))
+    })
+    .extended((1..32).map(|missing| [missing]))
 }
 
 /// Up to six axes, in any order or along any of them.

@@ -36,6 +36,10 @@ pub(super) fn cases() -> Vec<Cases> {
         spread("softmax", f32::NEG_INFINITY),
         spread("log_softmax", f32::NEG_INFINITY),
     ]);
+    all.extend(
+        ["max", "min", "argmax", "softmax", "log_softmax"].map(|op| peaks(op, |example| example)),
+    );
+    all.push(peaks("top_k", |example| example.with("k", 3)));
     for op in ["sum", "max", "argmax"] {
         let several = move |[a, b, c]: [usize; 3], draw: &mut Draw| {
             Ok(Example::new([draw.floats(&[a, b, c])?])
@@ -77,7 +81,7 @@ pub(super) fn cases() -> Vec<Cases> {
             .with("top_k", 4)
             .with("top_p", 1.0))
     }));
-    all.extend([rope(), random_bits()]);
+    all.extend([rope(), rope_broadcast(), random_bits()]);
     for (variant, temperature, top_k, top_p) in [
         ("greedy", 0.0, 0, 1.0),
         ("all", 0.8, 0, 1.0),
@@ -138,6 +142,20 @@ fn spread(op: &str, nothing: f32) -> Cases {
     .limits([[2, 576], [2, 49_152]])
 }
 
+/// Rows whose extreme is their last element, their first, or between. The longest passes the largest vocabularies.
+fn peaks(op: &'static str, finish: fn(Example) -> Example) -> Cases {
+    Cases::new(op, "peaks", move |[rows, n], draw| {
+        let mut values = draw.floats(&[rows, n])?.values::<f32>()?.to_vec();
+        for (number, row) in values.chunks_mut(n.max(1)).enumerate() {
+            let place = [n - 1, 0, n - 1 - draw.below(n.min(64)), draw.below(n)][number % 4];
+            row[place] = if op == "min" { -120.0 } else { 120.0 };
+        }
+        Ok(finish(Example::new([Tensor::new([rows, n], &values)?])))
+    })
+    .limits([[4, 1100]])
+    .extended([[8, 9000], [1, 49_152], [1, 270_001], [4, 270_001]])
+}
+
 /// Up to six axes, of which the last has an even size.
 fn ranked(
     op: &str,
@@ -188,6 +206,16 @@ fn rope() -> Cases {
     .limits([[1, 1, 65_536, 1]])
     .extended([[1, 9, 521, 32], [2, 33, 70, 64], [2, 3, 9, 300], [1, 3, 1100, 32]])
     .up_to([3, 5, 20, 70])
+}
+
+/// Every way in which the tables can broadcast. The axes are of one size, so that none can be known by its size.
+fn rope_broadcast() -> Cases {
+    Cases::new("rope", "broadcast", |[missing], draw| {
+        let [a, b, c] = [0, 1, 2].map(|axis| if missing >> axis & 1 == 1 { 1 } else { 3 });
+        let table = [a, b, c, 8];
+        Ok(Example::new([draw.floats(&[3, 3, 3, 16])?, draw.floats(&table)?, draw.floats(&table)?]))
+    })
+    .limits((0..8).map(|missing| [missing]))
 }
 
 fn random_bits() -> Cases {

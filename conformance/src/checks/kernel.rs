@@ -34,10 +34,10 @@ pub(crate) fn check(subject: &Subject<'_>, trial: &Trial<'_>) -> Verdict<Errors>
     let is_large = trial.size() > LARGE;
     let mut instance = prepare(kernel, device, trial, Guards::Bytes)?;
     if !is_large || is_extended {
-        run_decoy(&mut instance, trial, |_| 0)?;
+        run_decoy(&mut instance, trial, |tensor| Tensor::zeros(tensor.ty().clone()))?;
     }
-    if !is_large && is_extended {
-        run_decoy(&mut instance, trial, |len| len / 2)?;
+    if is_extended {
+        run_decoy(&mut instance, trial, near_miss)?;
     }
     let first = audited(&mut instance, FIRST_RUN)?;
     trial.judge(kernel.grade(), "bits", &first)?;
@@ -110,20 +110,33 @@ pub(crate) fn prepare(
     Ok(trial.instance(&compile(kernel, device, &trial.graph, guards)?)?)
 }
 
-/// Steps once on other inputs: of each, the first `kept(len)` bytes and then zeros, which are valid indices too. A kernel
-/// that keeps anything from earlier inputs, or knows them again by their start, is then wrong on the real ones.
-fn run_decoy(instance: &mut Instance, trial: &Trial<'_>, kept: fn(usize) -> usize) -> Verdict {
+/// Steps once on other inputs. A kernel that keeps anything from them is then wrong on the real ones.
+fn run_decoy(
+    instance: &mut Instance,
+    trial: &Trial<'_>,
+    decoy: fn(&Tensor) -> Result<Tensor>,
+) -> Verdict {
     for (name, tensor) in trial.example.feeds() {
-        let decoy = Tensor::filled_by(tensor.ty().clone(), |bytes| {
-            let kept = kept(bytes.len()) / 4 * 4;
-            bytes[..kept].copy_from_slice(&tensor.bytes()[..kept]);
-            Ok(())
-        })?;
-        // An input that refuses zeros keeps its real value.
-        instance.set(&name, &decoy).ok();
+        // An input of indices that refuses its decoy keeps its real value.
+        instance.set(&name, &decoy(tensor)?).ok();
     }
     audited(instance, FIRST_RUN)?;
     Ok(trial.feed(instance)?)
+}
+
+/// What a kernel might take for the same input one step earlier: positions are one less, and other data has the same
+/// first half.
+fn near_miss(tensor: &Tensor) -> Result<Tensor> {
+    if let Ok(positions) = tensor.values::<i32>() {
+        let earlier: Vec<i32> =
+            positions.iter().map(|&position| position - i32::from(position > 0)).collect();
+        return Tensor::new(tensor.shape(), &earlier);
+    }
+    Tensor::filled_by(tensor.ty().clone(), |bytes| {
+        let kept = bytes.len() / 8 * 4;
+        bytes[..kept].copy_from_slice(&tensor.bytes()[..kept]);
+        Ok(())
+    })
 }
 
 /// Gives the NaNs among the inputs the other signs and payloads that an earlier kernel may leave.

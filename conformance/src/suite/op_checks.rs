@@ -20,6 +20,10 @@ const CHEAP: f64 = (1 << 21) as f64;
 const LARGEST_DECOMPOSED: usize = 1 << 13;
 /// How many cases of a kernel are compiled together.
 const TOGETHER: usize = 8;
+/// More nodes than a large model's programs give one kernel.
+const CROWD: usize = 2100;
+/// From about this many operations, kernels divide their work.
+const SEVERAL_TASKS: f64 = 8192.0;
 
 /// The cheap cases that a kernel has passed and whose data shows the order of a sum, with their operations.
 type Passed<'a> = Vec<(f64, Case<'a>)>;
@@ -178,33 +182,40 @@ impl Run<'_> {
             _ => return Ok(None),
         };
         passed.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let Some(largest) = passed.len().checked_sub(1) else { return Ok(None) };
-        let mut places: Vec<usize> = (1..=TOGETHER).map(|part| part * largest / TOGETHER).collect();
-        places.dedup();
+        let mut places = spread(0..passed.len(), TOGETHER);
+        let Some(&smallest) = places.first() else { return Ok(None) };
+        if is_extended {
+            // These may have several tasks, or a path of their own, and a race is not lost every time.
+            let first_large = passed.partition_point(|&(operations, _)| operations < SEVERAL_TASKS);
+            places.extend(spread(first_large..passed.len(), 4 * TOGETHER));
+            places.sort();
+            places.dedup();
+        }
 
         let mut trials = Vec::new();
         for &place in &places {
             let (operations, case) = &passed[place];
-            let steps = if place == places[0] {
-                many_steps.min((32.0 * CHEAP / operations) as usize)
-            } else if is_extended {
-                // These have several tasks, and a race between them is not lost every time.
-                30
-            } else {
-                2
+            let most = match place {
+                _ if place == smallest => many_steps,
+                _ if is_extended => 300,
+                _ => 2,
             };
-            trials.push((self.trial(tally.op, case)?, steps));
+            let affordable = (4.0 * CHEAP / operations) as usize;
+            trials.push((self.trial(tally.op, case)?, most.min(affordable)));
         }
+        let crowd = if is_extended { CROWD } else { 0 };
         self.announce(|| Doing {
             is_long: true,
             ..tally.doing(String::new(), self.replay_all_cases(tally))
         });
         let mut culprit = 0;
         let verdict = guarded(|| {
-            together::check(kernel, &tally.target.device, &trials).map_err(|(index, miss)| {
-                culprit = index;
-                miss
-            })
+            together::check(kernel, &tally.target.device, &trials, crowd).map_err(
+                |(index, miss)| {
+                    culprit = index;
+                    miss
+                },
+            )
         });
         let (check, detail) = match verdict {
             Ok(()) => return Ok(None),
@@ -320,6 +331,15 @@ impl Run<'_> {
             (_, reason) => Status::Skipped(reason.unwrap_or_else(|| "no case applies".into())),
         })
     }
+}
+
+/// Up to `count` places, evenly spaced, of which the last is the range's.
+fn spread(range: std::ops::Range<usize>, count: usize) -> Vec<usize> {
+    let Some(span) = range.len().checked_sub(1) else { return Vec::new() };
+    let mut places: Vec<usize> =
+        (1..=count).map(|part| range.start + part * span / count).collect();
+    places.dedup();
+    places
 }
 
 fn every_variation<'a>(tally: &Tally<'a>) -> Vec<(usize, &'a Device)> {

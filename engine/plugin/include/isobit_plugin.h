@@ -9,7 +9,7 @@
  * - Text is UTF-8 and ends in a zero byte. Names are letters, digits, '-' and '_'.
  * - What the host passes lasts only for that call, unless its comment says otherwise. The side that allocates frees.
  * - Any function may be called from any thread, and several at once. None may throw or unwind.
- * - Calls come in the standard floating-point mode, which they must leave as it is.
+ * - Calls come in the standard floating-point mode. The host restores it after each, and one that left it changed fails.
  */
 #ifndef ISOBIT_PLUGIN_H
 #define ISOBIT_PLUGIN_H
@@ -102,7 +102,7 @@ static inline const IsobitAttr *isobit_attr(const IsobitCall *call, const char *
 /* A node that is offered to a kernel. Its shapes are valid, and at least one output has elements. */
 typedef struct IsobitSite {
     size_t size;
-    const IsobitCall *call;
+    const IsobitCall *call; /* If `lower` succeeds, this and all that it points to last until `release`. */
     void *device;   /* For your own backend, IsobitDevice.state. */
     size_t threads; /* For cpu. An exact kernel's results never depend on it. */
 } IsobitSite;
@@ -117,7 +117,8 @@ typedef struct IsobitLayout {
     IsobitStatus (*pack)(void *state, const IsobitCall *call, size_t input, const void *tensor, void *packed, char *error);
 } IsobitLayout;
 
-/* One task of a launch on cpu. Memory is aligned to 64, unless it has no bytes. Indices in it are in range. */
+/* One task of a launch on cpu. Memory is aligned to 64, unless it has no bytes, and nothing past it may be read.
+ * Indices in it are in range, and a NaN may have any sign and payload. */
 typedef struct IsobitTask {
     size_t size;
     size_t index;

@@ -16,6 +16,8 @@ use crate::region::Region;
 
 /// The guard bytes on one side of a buffer. This is wider than any vector or any row of a tile.
 const GUARD_BYTES: usize = 1024;
+/// From this size, guard bytes have a fence behind them, since a device reuses fenced memory and maps any other anew.
+const LEAST_FENCED_BYTES: usize = 32 << 10;
 /// What the guard bytes hold while a constant is packed.
 const PACKING_POISON: u8 = 0xa5;
 /// Buffers are filled and compared in pieces of this size, which stay in the cache. A small buffer is one transfer.
@@ -43,11 +45,15 @@ impl Guards {
     }
 
     fn allocate_fenced(self, driver: &dyn Driver, len: usize) -> Result<Option<Region>> {
-        let Self::Fenced(fence) = self else { return Ok(None) };
-        let buffer_len = len.saturating_add(GUARD_BYTES + 63) / 64 * 64;
-        let offset = if fence == Fence::Before { 0 } else { GUARD_BYTES };
+        let (fence, before, after) = match self {
+            Self::Bytes if len < LEAST_FENCED_BYTES => return Ok(None),
+            Self::Bytes => (Fence::After, GUARD_BYTES, GUARD_BYTES),
+            Self::Fenced(Fence::Before) => (Fence::Before, 0, GUARD_BYTES),
+            Self::Fenced(Fence::After) => (Fence::After, GUARD_BYTES, 0),
+        };
+        let buffer_len = len.saturating_add(before + after + 63) / 64 * 64;
         let buffer = driver.allocate_fenced(buffer_len, fence)?;
-        Ok(buffer.map(|buffer| Region { buffer, len, offset, buffer_len }))
+        Ok(buffer.map(|buffer| Region { buffer, len, offset: before, buffer_len }))
     }
 
     /// A constant of `len` bytes, which `pack` writes.
@@ -58,28 +64,34 @@ impl Guards {
         pack: &dyn Fn(&mut [u8]) -> Result<()>,
     ) -> Result<Region> {
         let buffer_len = len.saturating_add(2 * GUARD_BYTES);
-        let mut fenced = None;
-        let buffer = driver.upload(buffer_len, &mut |bytes| {
-            let (before, rest) = bytes.split_at_mut(GUARD_BYTES);
-            let (packed, after) = rest.split_at_mut(len);
-            before.fill(PACKING_POISON);
-            after.fill(PACKING_POISON);
-            pack(packed)?;
-            // The compiler may take it that `pack` stays inside its slice, which is what is in doubt.
-            if !std::hint::black_box([before, after])
-                .iter()
-                .all(|guard| is_all(guard, PACKING_POISON))
-            {
-                return Err(violation("wrote outside", "a constant as it packed it"));
-            }
-            fenced = self.allocate_fenced(driver, len)?;
-            if let Some(region) = &fenced {
-                // SAFETY: the region is new, so nothing else uses it.
-                unsafe { region.write(packed)? };
-            }
-            Ok(())
-        })?;
-        Ok(fenced.unwrap_or(Region { buffer, len, offset: GUARD_BYTES, buffer_len }))
+        let Some(region) = self.allocate_fenced(driver, len)? else {
+            let buffer =
+                driver.upload(buffer_len, &mut |bytes| pack_between_guards(bytes, pack))?;
+            return Ok(Region { buffer, len, offset: GUARD_BYTES, buffer_len });
+        };
+        let mut words: Vec<u32> = bytemuck::allocation::try_zeroed_vec(buffer_len.div_ceil(4))
+            .map_err(|()| Error::out_of_memory(buffer_len))?;
+        let staged = &mut bytemuck::cast_slice_mut(&mut words)[..buffer_len];
+        pack_between_guards(staged, pack)?;
+        // SAFETY: the region is new, so nothing else uses it.
+        unsafe { region.write(&staged[GUARD_BYTES..][..len])? };
+        Ok(region)
+    }
+}
+
+/// Calls `pack` on all of `bytes` but the guard bytes at each end, which it must leave alone.
+fn pack_between_guards(bytes: &mut [u8], pack: &dyn Fn(&mut [u8]) -> Result<()>) -> Result<()> {
+    let (before, rest) = bytes.split_at_mut(GUARD_BYTES);
+    let (packed, after) = rest.split_at_mut(rest.len() - GUARD_BYTES);
+    before.fill(PACKING_POISON);
+    after.fill(PACKING_POISON);
+    // The compiler would take it that `pack` stays inside its slice, which is what is in doubt.
+    let guards = std::hint::black_box([before, after]);
+    pack(packed)?;
+    if std::hint::black_box(guards).iter().all(|guard| is_all(guard, PACKING_POISON)) {
+        Ok(())
+    } else {
+        Err(violation("wrote outside", "a constant as it packed it"))
     }
 }
 
