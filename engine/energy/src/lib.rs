@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `figure`, `energy` | A number with its [`Source`], and the [`Energy`] of a stretch of time |
-//! | `mean` | The energy of a token, a step or a call |
+//! | `mean`, `median` | The energy of a token, a step or a call, and the middle of repeated measurements |
 //! | `meter`, `options`, `status` | Which counters cover a device, and when an estimate stands in |
 //! | `counters` | RAPL, NVML and `powermetrics` |
 //! | `gauge`, `zone` | Watching counters: their period, their wraps and their faults |
@@ -17,6 +17,7 @@ mod figure;
 mod fit;
 mod gauge;
 mod mean;
+mod median;
 mod meter;
 mod options;
 mod small_file;
@@ -28,6 +29,7 @@ pub use energy::{Energy, Part, Power};
 pub use figure::{Joules, Source, Watts};
 pub use fit::Fit;
 pub use mean::MeanEnergy;
+pub use median::median;
 pub use meter::{Meter, Window};
 pub use options::MeterOptions;
 pub use status::MeterStatus;

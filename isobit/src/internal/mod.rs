@@ -27,9 +27,3 @@ pub use isobit_formats as files;
 pub use model_bench::{ModelBench, Phase, PhaseResult};
 pub use op_bench::{OpGraph, OpInput, Runner, TimeRange, random_tensor, time_interleaved};
 pub use vectors::{Judging, export_vectors, judge_vectors};
-
-/// Sorts some values, and gives their median.
-fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
-}

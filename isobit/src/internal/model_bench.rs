@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::median;
+use isobit_energy::median;
+
 use crate::energy::{Detail, Joules, MeanEnergy};
 use crate::models::{Batch, Conversation, GenerateOptions, Model};
 use crate::{Error, Random, Result};
@@ -98,7 +99,7 @@ impl ModelBench {
         let tokens = rates.len() * phase.tokens;
         let energy = recording
             .and_then(|recording| MeanEnergy::new(recording.finish().energy, tokens, "token"));
-        Ok(PhaseResult { tokens_per_second: median(&mut rates), energy })
+        Ok(PhaseResult { tokens_per_second: median(&mut rates).unwrap_or_default(), energy })
     }
 
     /// Splits `total` among op kinds. Timing each launch slows a GPU, so the run that this takes gives only proportions.

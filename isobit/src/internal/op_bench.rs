@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::median;
+use isobit_energy::median;
+
 use crate::extend::{Call, OpKind};
 use crate::{
     Attrs, CompileOptions, Constant, DType, Device, Error, Graph, Random, Result, Tensor,
@@ -119,7 +120,7 @@ pub fn time_interleaved(
         }
     }
     let summarise = |mut times: Vec<f64>| {
-        let median = median(&mut times);
+        let median = median(&mut times).unwrap_or_default();
         TimeRange { median, least: times[0], most: times[times.len() - 1] }
     };
     Ok(times.into_iter().map(summarise).collect())

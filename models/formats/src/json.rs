@@ -1,11 +1,11 @@
-//! JSON as the user wrote it.
+//! JSON as the user wrote it, and how results write hashes and floats.
 //!
 //! A chat template prints tools and their arguments, so the order of keys and the digits of a long integer decide
 //! tokens. `serde_json::Value` keeps neither unless features are turned on for the user's whole program.
 
 use std::collections::HashSet;
 
-use isobit_core::{Error, Result, ensure};
+use isobit_core::{Error, Hash, Result, ensure};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -30,6 +30,20 @@ pub enum Json {
 /// The fields of an object in their order. No name is there twice.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Object(pub Vec<(String, Json)>);
+
+/// For `serialize_with`: writes a hash, or an optional one, as hexadecimal text.
+pub fn as_hex<S: Serializer>(
+    hash: &(impl Into<Option<Hash>> + Copy),
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let hash: Option<Hash> = (*hash).into();
+    hash.map(|hash| hash.to_string()).serialize(serializer)
+}
+
+/// For `serialize_with`: most readers of JSON parse into an f64, which then holds each value exactly.
+pub fn as_f64<S: Serializer>(values: &[f32], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(values.iter().map(|&value| f64::from(value)))
+}
 
 impl Json {
     /// Parses a text. A key that is given twice is an error.

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use isobit_core::{Hash, Result};
 use isobit_energy::MeanEnergy;
+use isobit_formats::json::{as_f64, as_hex};
 use isobit_runtime::{Detail, Recording};
 use isobit_text::Prompt;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use crate::{Completion, Conversation, Generation, Model, RawJson, Request, Stop, Token};
 
@@ -121,15 +122,6 @@ impl Response {
 pub(crate) fn to_json_line(value: &impl Serialize) -> String {
     // Strings, numbers and structs of them cannot fail.
     serde_json::to_string(value).unwrap_or_default().replace(['\n', '\r'], " ")
-}
-
-fn as_hex<S: Serializer>(hash: &Option<Hash>, serializer: S) -> Result<S::Ok, S::Error> {
-    hash.map(|hash| hash.to_string()).serialize(serializer)
-}
-
-/// Most readers of JSON parse into an f64, which then holds each value exactly.
-fn as_f64<S: Serializer>(values: &[f32], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(values.iter().map(|&value| f64::from(value)))
 }
 
 /// An iterator over the tokens of a response, which times them as they are computed.

@@ -28,7 +28,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use isobit_core::{ErrorKind, Hash, Result};
-use isobit_energy::MeanEnergy;
+use isobit_energy::{MeanEnergy, median};
 use isobit_formats::{FolderLock, Transaction};
 use isobit_runtime::{Detail, Device, Recording};
 
@@ -196,7 +196,7 @@ impl Run {
             energy: self.energy.clone(),
             hash,
             losses: self.trainer.losses().to_vec(),
-            seconds_per_step: summary::median(&mut self.step_seconds),
+            seconds_per_step: median(&mut self.step_seconds),
         })
     }
 

@@ -2,7 +2,8 @@
 
 use isobit_core::Hash;
 use isobit_energy::MeanEnergy;
-use serde::{Serialize, Serializer};
+use isobit_formats::json::{as_f64, as_hex};
+use serde::Serialize;
 
 /// What a finished [`Run`](super::Run) gives. In JSON it is what `isobit train --json` prints.
 ///
@@ -30,24 +31,4 @@ impl RunSummary {
         // Strings, numbers and structs of them cannot fail.
         serde_json::to_string(self).unwrap_or_default()
     }
-}
-
-fn as_hex<S: Serializer>(hash: &Hash, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(hash)
-}
-
-/// Most readers of JSON parse into an f64, which then holds each value exactly.
-fn as_f64<S: Serializer>(values: &[f32], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(values.iter().map(|&value| f64::from(value)))
-}
-
-/// Sorts the values, and gives their median if there are any.
-pub(super) fn median(values: &mut [f64]) -> Option<f64> {
-    if values.is_empty() {
-        return None;
-    }
-    values.sort_by(f64::total_cmp);
-    let lower = values[(values.len() - 1) / 2];
-    let upper = values[values.len() / 2];
-    Some((lower + upper) / 2.0)
 }
