@@ -61,11 +61,13 @@ pub struct Power {
 impl Energy {
     /// Its mean power.
     pub fn power(&self) -> Power {
-        let parts = self
-            .parts
-            .iter()
-            .map(|part| (part.name.clone(), part.joules.over(self.time)))
-            .collect();
+        let mut parts = BTreeMap::new();
+        for Part { name, .. } in &self.parts {
+            // A backend's counter may have the name of another part.
+            let named = self.parts.iter().filter(|part| part.name == *name);
+            let joules: Joules = named.map(|part| part.joules).sum();
+            parts.insert(name.clone(), joules.over(self.time));
+        }
         Power { total: self.total.over(self.time), parts }
     }
 }

@@ -30,8 +30,9 @@ impl Meter {
         let own = |energy: &Energy| {
             let counted: Vec<_> =
                 energy.parts.iter().filter(|part| part.meter.as_deref() == Some(name)).collect();
-            if counted.is_empty() {
-                let reason = energy.parts.last().and_then(|part| part.unavailable.as_deref());
+            // The worker's part is the last, and may be an estimate even when its meter gave the others.
+            let reason = energy.parts.last().and_then(|part| part.unavailable.as_deref());
+            if counted.is_empty() || reason.is_some() {
                 return Err(about(unavailable(reason.unwrap_or("a sample is from another"))));
             }
             let others = supply.covers.iter().filter(|&&other| other != processor);

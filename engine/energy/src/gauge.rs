@@ -9,7 +9,7 @@ use isobit_core::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::zone::{Role, Tally, Zone};
-use crate::{Joules, Part, Source, unavailable};
+use crate::{Joules, Part, Processor, Source, unavailable};
 
 /// A window's ends may each miss a period, so this many keep the error near 2%.
 pub(crate) const PERIODS: u32 = 50;
@@ -47,9 +47,12 @@ struct Shared {
 }
 
 /// What a gauge found between two readings.
+#[derive(Default)]
 pub(crate) struct Found {
     pub(crate) parts: Vec<Part>,
     pub(crate) apart: Vec<Part>,
+    /// The processors that have to be estimated, and why.
+    pub(crate) unmetered: Vec<(Processor, Error)>,
 }
 
 impl Gauge {
@@ -90,12 +93,7 @@ impl Gauge {
     /// The names of the zones that are added, and whether any is a model's output.
     pub(crate) fn describe(&self) -> (Vec<String>, bool) {
         let zones = self.shared.zones.lock();
-        let added = || {
-            zones.iter().filter(|zone| {
-                zone.role == Role::Needed
-                    || zone.role == Role::Optional && zone.tally.microjoules > 0
-            })
-        };
+        let added = || zones.iter().filter(|zone| zone.is_added());
         let names = added().map(|zone| zone.counter.name().into()).collect();
         (names, added().any(|zone| zone.counter.is_modelled()))
     }
@@ -104,8 +102,15 @@ impl Gauge {
         self.shared.poll()
     }
 
-    /// What each zone gained from `start` to `end`, which were `time` apart, or why that is unknown.
-    pub(crate) fn between(&self, start: &[Tally], end: &[Tally], time: Duration) -> Result<Found> {
+    /// What each zone gained from `start` to `end`, which were `time` apart, or why that is unknown. `busy` is the
+    /// processor that ran launches meanwhile, if any did.
+    pub(crate) fn between(
+        &self,
+        start: &[Tally],
+        end: &[Tally],
+        time: Duration,
+        busy: Option<Processor>,
+    ) -> Result<Found> {
         let name = self.name();
         let unknown = || {
             unavailable(format!(
@@ -118,7 +123,7 @@ impl Gauge {
                 "{time:.1?} is too short for {name}; run for {needed:.1?} or more"
             )));
         }
-        let mut found = Found { parts: Vec::new(), apart: Vec::new() };
+        let mut found = Found::default();
         for (zone, (start, end)) in self.shared.zones.lock().iter().zip(start.iter().zip(end)) {
             let (name, gained) =
                 (zone.counter.name(), end.microjoules.wrapping_sub(start.microjoules));
@@ -130,12 +135,22 @@ impl Gauge {
                 meter: Some(self.name().into()),
                 unavailable: None,
             };
-            match (zone.role, start.faults == end.faults, gained > 0) {
-                (Role::Apart, true, true) => found.apart.push(part),
-                (Role::Apart, ..) | (Role::Optional, true, false) => {}
-                (_, false, _) => return Err(unavailable(&zone.fault)),
-                (_, _, false) => return Err(self.shared.kind.stuck(name, time)),
-                _ => found.parts.push(part),
+            let kept_count = start.faults == end.faults;
+            match zone.role {
+                Role::Apart if kept_count && gained > 0 => found.apart.push(part),
+                Role::Apart => {}
+                _ if !kept_count => return Err(unavailable(&zone.fault)),
+                _ if !zone.is_added() => {}
+                _ if gained > 0 => found.parts.push(part),
+                Role::PowerGated(processor) if busy == Some(processor) => {
+                    let meter = self.name();
+                    let reason = format!(
+                        "{meter} gave 0 W for {name} while it worked; set the estimate's coefficients for it"
+                    );
+                    found.unmetered.push((processor, unavailable(reason)));
+                }
+                Role::PowerGated(_) => found.parts.push(part),
+                Role::Needed | Role::Optional => return Err(self.shared.kind.stuck(name, time)),
             }
         }
         Ok(found)

@@ -195,24 +195,30 @@ impl Window {
 
     /// The energy since it began. `activity` is for the parts that have to be estimated.
     pub fn energy(&self, activity: Activity) -> Energy {
-        let (time, ends) = (self.elapsed(), self.meter.read());
-        let (mut parts, mut apart) = (Vec::new(), Vec::new());
+        let time = self.elapsed();
+        let ends = self.meter.read();
+        let busy = (activity != Activity::default()).then_some(self.meter.0.worker.0);
+        let mut parts = Vec::new();
+        let mut apart = Vec::new();
         for (supply, (start, end)) in
             self.meter.0.supplies.iter().zip(self.tallies.iter().zip(ends))
         {
             let gauge = supply.gauge.as_ref().map_err(Clone::clone);
-            let found =
-                gauge.and_then(|gauge| gauge.between(start, &end, time)).unwrap_or_else(|reason| {
-                    let estimate = |&processor: &Processor| Part {
-                        name: processor.name().into(),
-                        joules: self.meter.estimate_one(processor, time, &activity),
-                        meter: None,
-                        unavailable: Some(reason.to_string()),
-                    };
-                    Found { parts: supply.covers.iter().map(estimate).collect(), apart: Vec::new() }
-                });
+            let found = gauge.and_then(|gauge| gauge.between(start, &end, time, busy));
+            let found = found.unwrap_or_else(|reason| {
+                let unmetered = supply.covers.iter().map(|&processor| (processor, reason.clone()));
+                Found { unmetered: unmetered.collect(), ..Found::default() }
+            });
             parts.extend(found.parts);
             apart.extend(found.apart);
+            for (processor, reason) in found.unmetered {
+                parts.push(Part {
+                    name: processor.name().into(),
+                    joules: self.meter.estimate_one(processor, time, &activity),
+                    meter: None,
+                    unavailable: Some(reason.to_string()),
+                });
+            }
         }
         let total = parts.iter().map(|part| part.joules).sum();
         Energy { total, parts, apart, started: self.started, time, activity }

@@ -1,10 +1,12 @@
 //! One counter, turned into a total that never wraps.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use isobit_core::{EnergyCounter, Result};
 
+use crate::Processor;
 use crate::gauge::Kind;
 
 /// More than any one zone draws. It sets how soon a counter could wrap, and tells a wrap from a reset.
@@ -15,8 +17,10 @@ const MOST_WATTS: f64 = 2000.0;
 pub(crate) enum Role {
     /// Added, and must advance.
     Needed,
-    /// Added if it advances. Some machines list a `dram` zone that stays at 0.
+    /// As `Needed`, once it has advanced. Some machines list a `dram` zone that stays at 0.
     Optional,
+    /// Added. This processor draws nothing while it is switched off, but must advance when it works.
+    PowerGated(Processor),
     /// Shown, and not added.
     Apart,
 }
@@ -37,6 +41,8 @@ pub(crate) struct Zone {
     pub(crate) tally: Tally,
     /// Why it last lost count.
     pub(crate) fault: String,
+    /// Set by a meter that finds, as it reads, that another zone includes this one.
+    pub(crate) included_elsewhere: Arc<AtomicBool>,
 }
 
 impl Zone {
@@ -50,7 +56,21 @@ impl Zone {
             moved: Instant::now(),
             tally: Tally::default(),
             fault: String::new(),
+            included_elsewhere: Arc::default(),
         })
+    }
+
+    /// Whether standing still is a fault, whatever the device is doing.
+    pub(crate) fn must_advance(&self) -> bool {
+        self.role == Role::Needed || self.role == Role::Optional && self.tally.microjoules > 0
+    }
+
+    /// Whether it is one of the parts of a total.
+    pub(crate) fn is_added(&self) -> bool {
+        match self.role {
+            Role::PowerGated(_) => !self.included_elsewhere.load(Relaxed),
+            _ => self.must_advance(),
+        }
     }
 
     /// The soonest that it could pass its whole range.
@@ -74,7 +94,7 @@ impl Zone {
             self.moved = now;
         }
         match gained {
-            Ok(0) if self.role == Role::Needed && now - self.moved > kind.patience => {
+            Ok(0) if self.must_advance() && now - self.moved > kind.patience => {
                 self.lose_count(kind.stuck(self.counter.name(), now - self.moved).to_string());
             }
             Ok(gained) => self.tally.microjoules = self.tally.microjoules.wrapping_add(gained),

@@ -179,6 +179,24 @@ fn every_package_must_advance_but_memory_need_not() {
 }
 
 #[test]
+fn memory_that_has_advanced_is_never_left_out_of_a_total() {
+    let memory = "intel-rapl:0:0";
+    let tree = Tree::new(&[(PACKAGE, "package-0"), (memory, "dram")], Some(RANGE));
+    let meter = tree.meter(PACKAGE, 0);
+    let energy = during(&meter, || [PACKAGE, memory].iter().for_each(|id| tree.set(id, 1_000_000)));
+    assert_eq!(energy.total.to_string(), "2.00 J measured");
+    expect_unavailable(&during(&meter, || tree.set(PACKAGE, 2_000_000)), "dram did not move");
+}
+
+#[test]
+fn a_zone_without_a_name_is_not_left_out_of_a_total() {
+    let tree = Tree::new(&[(PACKAGE, "package-0"), ("intel-rapl:1", "package-1")], Some(RANGE));
+    std::fs::remove_file(tree.file("intel-rapl:1", "name")).unwrap();
+    let energy = during(&tree.meter(PACKAGE, 0), || tree.set(PACKAGE, 1_000_000));
+    expect_unavailable(&energy, "intel-rapl:1/name cannot be read");
+}
+
+#[test]
 fn an_unreadable_counter_is_unavailable_with_the_remedy() {
     let tree = Tree::package(Some(RANGE));
     let file = tree.file(PACKAGE, "energy_uj");
@@ -294,6 +312,84 @@ fn powermetrics_gives_the_chips_in_use_and_is_labelled_an_estimate() {
         &during(&meter, || file.lock().unwrap().as_file().set_len(0).unwrap()),
         "began its file again",
     );
+}
+
+/// A second of work.
+fn work() -> Activity {
+    Activity::new(Duration::from_secs(1), Cost::new(1e12, 1e9))
+}
+
+/// Runs `check` on a meter that follows a `powermetrics` whose every sample has these lines.
+fn with_powermetrics(hardware: Hardware, lines: &str, check: impl FnOnce(&Meter) + Send) {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let options = MeterOptions::new().powermetrics(file.path()).model(EnergyModel::default());
+    let meter = Meter::open(&DeviceInfo::new("a Mac").on(hardware), &options).unwrap();
+    let sample = format!("*** Sampled system activity (now) (1.00ms elapsed) ***\n{lines}");
+    std::thread::scope(|scope| {
+        let checking = scope.spawn(|| check(&meter));
+        while !checking.is_finished() {
+            file.write_all(sample.as_bytes()).unwrap();
+            sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+fn while_doing(meter: &Meter, activity: Activity) -> Energy {
+    let time = meter.shortest_window();
+    let window = meter.start();
+    sleep(time);
+    window.energy(activity)
+}
+
+#[test]
+fn a_chip_that_works_at_0_watts_is_estimated_and_one_that_rests_is_not() {
+    for (hardware, name, lines) in [
+        (Hardware::NeuralEngine, "ane", "CPU Power: 2000 mW\nANE Power: 0 mW\n"),
+        (Hardware::IntegratedGpu, "gpu", "CPU Power: 2000 mW\n"),
+    ] {
+        with_powermetrics(hardware, lines, |meter| {
+            let energy = while_doing(meter, work());
+            let [cpu, chip] = &energy.parts[..] else { panic!("{energy}") };
+            assert_eq!((cpu.meter.as_deref(), chip.meter.as_deref()), (Some("powermetrics"), None));
+            assert!(chip.name == name && chip.joules.value() > 0.5, "{energy}");
+            assert!(chip.to_string().contains(&format!("gave 0 W for {name} while it worked")));
+            assert_eq!(energy.total.value(), cpu.joules.value() + chip.joules.value());
+
+            let error = meter.fit(&[energy.clone(), energy.clone(), energy]).unwrap_err();
+            assert!(error.to_string().contains("gave 0 W"), "{error}");
+            let resting = while_doing(meter, Activity::default());
+            assert_eq!(figures(&resting.parts)[1], (name, 0.0));
+        });
+    }
+}
+
+#[test]
+fn an_intel_macs_gpu_is_inside_its_package() {
+    let lines = "Intel energy model derived package power (CPUs+GT+SA): 1.25W\n";
+    with_powermetrics(Hardware::IntegratedGpu, lines, |meter| {
+        let energy = while_doing(meter, work());
+        assert!(energy.parts.len() == 1 && energy.parts[0].meter.is_some(), "{energy}");
+    });
+}
+
+#[test]
+fn a_backends_counter_that_stops_while_its_device_works_is_estimated() {
+    let own = Arc::new(Own::default());
+    let meter =
+        Tree::new(&[], None).open(&DeviceInfo::new("a board").with_energy_counter(own.clone()));
+    let meter = calibrated(meter, |count| own.0.store(count, Relaxed));
+    let energy = while_doing(&meter, work());
+    assert!(energy.parts[1].to_string().contains("board did not move"), "{energy}");
+    assert_eq!(energy.total, meter.estimate(energy.time, work()));
+}
+
+#[test]
+fn parts_that_share_a_name_are_both_in_the_power() {
+    let meter = Tree::new(&[], None).open(&DeviceInfo::new("a board"));
+    let mut energy = while_doing(&meter, work());
+    energy.parts[1].name = "cpu".into();
+    let power = energy.power();
+    assert_eq!(power.parts["cpu"], power.total);
 }
 
 /// A board that draws 20 W at rest, and whatever is added to it.

@@ -1,8 +1,12 @@
 //! The management library. It lists the devices backwards, as a real one may, and their counters step every 10 ms.
+//! A counter that is polled faster than that fails from then on.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::device::{NAME, pci_address, write_text};
 use super::{Handle, Out};
@@ -12,6 +16,10 @@ const UNINITIALIZED: u32 = 1;
 const INVALID_ARGUMENT: u32 = 2;
 const NOT_SUPPORTED: u32 = 3;
 const NOT_FOUND: u32 = 6;
+const UNKNOWN: u32 = 999;
+
+/// When each device's counter was last polled, or `None` once that was too soon.
+static POLLED: Mutex<BTreeMap<Handle, Option<Instant>>> = Mutex::new(BTreeMap::new());
 
 static STARTED: LazyLock<Option<(EmulatorSettings, Instant)>> =
     LazyLock::new(|| Some((EmulatorSettings::from_environment().ok()?, Instant::now())));
@@ -95,6 +103,15 @@ pub extern "C" fn nvmlDeviceGetTotalEnergyConsumption(
     millijoules: Out<u64>,
 ) -> u32 {
     answer(millijoules, |settings, start| {
+        let mut polled = POLLED.lock();
+        let is_in_time = match polled.get(&device) {
+            Some(last) => last.is_some_and(|last| last.elapsed() >= Duration::from_millis(10)),
+            None => true,
+        };
+        polled.insert(device, is_in_time.then(Instant::now));
+        if !is_in_time {
+            return Err(UNKNOWN);
+        }
         let milliseconds = start.elapsed().as_millis() as u64 / 10 * 10;
         (settings.watts > 0)
             .then(|| settings.watts * device as u64 * milliseconds)

@@ -1,17 +1,42 @@
 //! NVIDIA's energy counter, which covers a whole board. Its power reading is not used: on A100 and H100 that
 //! samples only a quarter of the time.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use isobit_core::{EnergyCounter, Error, Result};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
+use parking_lot::Mutex;
 
 use crate::gauge::{Gauge, Kind};
 use crate::unavailable;
 use crate::zone::{Role, Zone};
+
+/// The least time between two queries of a board, since each takes time from the driver that is being measured.
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+
+/// A board's last reading, and when the query for it ended.
+type LastReading = Mutex<Option<(Result<u64>, Instant)>>;
+
+/// By NVML's index. All the meters of a board share one, so more meters or threads make no more queries.
+static LAST_READINGS: Mutex<BTreeMap<u32, Arc<LastReading>>> = Mutex::new(BTreeMap::new());
+
+/// Calls `query`, unless the board's last reading is younger than [`SHORTEST_POLL`].
+fn rate_limited(index: u32, query: impl FnOnce() -> Result<u64>) -> Result<u64> {
+    let last = LAST_READINGS.lock().entry(index).or_default().clone();
+    let mut last = last.lock();
+    if let Some((reading, time)) = &*last
+        && time.elapsed() < SHORTEST_POLL
+    {
+        return reading.clone();
+    }
+    let reading = query();
+    *last = Some((reading.clone(), Instant::now()));
+    reading
+}
 
 struct Board {
     library: Nvml,
@@ -73,7 +98,33 @@ impl EnergyCounter for Board {
     }
 
     fn read(&self) -> Result<u64> {
-        let device = self.library.device_by_index(self.index).map_err(failed)?;
-        Ok(device.total_energy_consumption().map_err(failed)?.saturating_mul(1000))
+        rate_limited(self.index, || {
+            let device = self.library.device_by_index(self.index).map_err(failed)?;
+            Ok(device.total_energy_consumption().map_err(failed)?.saturating_mul(1000))
+        })
     }
+}
+
+#[test]
+fn a_board_is_queried_at_most_every_10_ms_by_all_threads_even_when_it_fails() {
+    let queries = Mutex::new(Vec::new());
+    let query = || {
+        let mut queries = queries.lock();
+        queries.push(Instant::now());
+        if queries.len() % 2 == 0 { Err(unavailable("lost")) } else { Ok(1) }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                while queries.lock().len() < 5 {
+                    let _ = rate_limited(0, query);
+                    std::thread::yield_now();
+                }
+            });
+        }
+    });
+    for pair in queries.lock().windows(2) {
+        assert!(pair[1] - pair[0] >= Duration::from_millis(10), "{pair:?}");
+    }
+    assert_eq!(rate_limited(1, || Ok(7)).unwrap(), 7, "another board has its own reading");
 }

@@ -5,6 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use isobit_core::{EnergyCounter, Result};
@@ -26,6 +27,8 @@ struct Parser {
     /// The length of the present sample, and which processors it has given. Two samplers both give the GPU.
     sample: Option<(f64, [bool; 3])>,
     microjoules: [f64; 3],
+    /// Set on an Intel Mac, which gives one figure for the package and its GPU.
+    cpu_includes_gpu: Arc<AtomicBool>,
 }
 
 impl Parser {
@@ -50,7 +53,11 @@ impl Parser {
         }
         let (label, power) = line.split_once(':')?;
         let processor = match label {
-            "CPU Power" | "Intel energy model derived package power (CPUs+GT+SA)" => Processor::Cpu,
+            "CPU Power" => Processor::Cpu,
+            "Intel energy model derived package power (CPUs+GT+SA)" => {
+                self.cpu_includes_gpu.store(true, Relaxed);
+                Processor::Cpu
+            }
             "GPU Power" => Processor::Gpu,
             "ANE Power" => Processor::Ane,
             _ => return None,
@@ -132,9 +139,14 @@ impl EnergyCounter for Counter {
 fn gauge(feed: Feed, parser: Arc<Mutex<Parser>>, covers: &[Processor]) -> Result<Gauge> {
     let feed = Arc::new(Mutex::new(feed));
     let zone = |&processor| {
-        // A GPU or a Neural Engine that is switched off draws nothing.
-        let role = if processor == Processor::Cpu { Role::Needed } else { Role::Optional };
-        Zone::new(Arc::new(Counter { processor, feed: feed.clone(), parser: parser.clone() }), role)
+        let role =
+            if processor == Processor::Cpu { Role::Needed } else { Role::PowerGated(processor) };
+        let counter = Counter { processor, feed: feed.clone(), parser: parser.clone() };
+        let mut zone = Zone::new(Arc::new(counter), role)?;
+        if processor == Processor::Gpu {
+            zone.included_elsewhere = parser.lock().cpu_includes_gpu.clone();
+        }
+        Ok(zone)
     };
     // What it reads may be published only every 2 seconds.
     let kind = Kind { name: "powermetrics", patience: Duration::from_secs(3), if_stuck: REMEDY };

@@ -84,6 +84,12 @@ pub(super) fn open(root: &Path) -> Result<Gauge> {
                 name
             }
             (Some(name), Some(parent)) if name == "dram" => format!("{parent}/dram"),
+            (None, _) if id.contains(':') => {
+                return Err(unavailable(format!(
+                    "{} cannot be read, so a package may be missing from the total; make it readable",
+                    folder.join("name").display()
+                )));
+            }
             _ => continue,
         };
         let range = number(&folder.join("max_energy_range_uj")).ok().filter(|&range| range > 0);
