@@ -39,7 +39,7 @@ impl SingleOp {
     pub(crate) fn graph(
         &self,
         copies: u32,
-        constant: fn(TensorType) -> Result<Tensor>,
+        constant: fn(TensorType, usize) -> Result<Tensor>,
     ) -> Result<Option<OpGraph>> {
         let attrs = self.settings.attrs()?;
         let Some(op) = &self.op else {

@@ -59,17 +59,11 @@ impl Bench {
             ("--model", Some(&self.model.source.model)),
             ("--trace", self.meter.trace_path()),
         ])?;
-        match self.op.graph()? {
-            Some(op) => self.op.run(
-                &op,
-                &self.model.device,
-                &self.meter,
-                self.repeat,
-                self.seconds,
-                self.json,
-            )?,
-            None => self.run_model()?,
+        if let Some(op) = self.op.graph()? {
+            let device = &self.model.device;
+            return self.op.run(&op, device, &self.meter, self.repeat, self.seconds, self.json);
         }
+        self.run_model()?;
         Ok(ExitCode::SUCCESS)
     }
 

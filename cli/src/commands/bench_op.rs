@@ -1,11 +1,11 @@
 //! `bench --op`: one op, interleaved with peers.
 
+use std::process::ExitCode;
 use std::time::Duration;
 
 use isobit::energy::MeanEnergy;
-use isobit::extend::shape::MatmulShape;
 use isobit::internal::{OpGraph, Runner, random_tensor, time_interleaved};
-use isobit::{CompileOptions, Cost, Device, Error, Result};
+use isobit::{CompileOptions, Cost, Device, Error, Instance, Result};
 use serde_json::json;
 
 use crate::device_options::DeviceArgs;
@@ -43,6 +43,41 @@ struct Contender {
     run: Runner,
     /// The work of one copy.
     cost: Cost,
+    /// For cuBLAS, how its result compares with ours.
+    comparison: Option<Comparison>,
+}
+
+/// How far a peer's result is from ours.
+pub(crate) struct Comparison {
+    /// The peer's version and file.
+    pub(crate) library: String,
+    /// The largest difference in an element, over the norms of the row and the column that made it.
+    pub(crate) difference: f64,
+    /// The most that rounding explains.
+    pub(crate) tolerance: f64,
+}
+
+impl Comparison {
+    fn agrees(&self) -> bool {
+        self.difference <= self.tolerance
+    }
+
+    fn to_json(&self) -> serde_json::Value {
+        json!({
+            "library": self.library, "difference": self.difference, "tolerance": self.tolerance,
+            "agrees": self.agrees(),
+        })
+    }
+}
+
+impl std::fmt::Display for Comparison {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { library, difference, tolerance } = self;
+        write!(
+            f,
+            "differs from ours by {difference:.1e}, and rounding allows {tolerance:.1e} ({library})"
+        )
+    }
 }
 
 impl BenchOp {
@@ -59,16 +94,25 @@ impl BenchOp {
         rounds: u32,
         min_time: Duration,
         json: bool,
-    ) -> Result<()> {
+    ) -> Result<ExitCode> {
         let call = op.call()?;
         let cost = call.op().cost(call)?;
         let device = meter.prepare(args.open()?)?;
-        let (run, bounded) = op.runner(&device, &args.compile())?;
-        let name = if bounded.is_empty() { "exact" } else { "bounded" };
-        let mut contenders = vec![Contender { name, run, cost }];
+        let (mut ours, bounded) = op.instance(&device, &args.compile())?;
+        let mut contenders = Vec::new();
+        let mut disagreeing = Vec::new();
         for &peer in &self.against {
-            contenders.push(self.peer(peer, &device, op, cost)?);
+            let peer = self.peer(peer, &device, op, cost, &mut ours)?;
+            match peer.comparison {
+                Some(comparison) if !comparison.agrees() => {
+                    disagreeing.push((peer.name, comparison))
+                }
+                _ => contenders.push(peer),
+            }
         }
+        let name = if bounded.is_empty() { "exact" } else { "bounded" };
+        let run = Box::new(move || ours.step());
+        contenders.insert(0, Contender { name, run, cost, comparison: None });
         let mut runners: Vec<&mut Runner> =
             contenders.iter_mut().map(|contender| &mut contender.run).collect();
         let times = time_interleaved(&mut runners, rounds, self.copies)?;
@@ -95,13 +139,21 @@ impl BenchOp {
             if !results.is_empty() {
                 text += &format!("   ours takes {ratio:.2} times as long");
             }
+            if let Some(comparison) = &contender.comparison {
+                text += &format!("\n  {comparison}");
+            }
             if let Some(energy) = &energy {
                 text += &format!("\n{energy}").replace('\n', "\n  ");
             }
             results.push(json!({
                 "name": contender.name, "seconds": time.median, "least": time.least, "most": time.most,
                 "gb_s": gb_s, "gflop_s": gflop_s, "our_time_over_its": ratio, "energy": energy,
+                "comparison": contender.comparison.as_ref().map(Comparison::to_json),
             }));
+        }
+        for (name, comparison) in &disagreeing {
+            text += &format!("\n{name:<12} FAILED, and was not timed: it {comparison}");
+            results.push(json!({ "name": name, "comparison": comparison.to_json() }));
         }
         if let Some(trace) = meter.trace(&device)? {
             (contenders[0].run)()?;
@@ -109,7 +161,15 @@ impl BenchOp {
         }
         let object =
             json!({ "call": call.to_string(), "device": device.to_string(), "results": results });
-        output::print_line(if json { object.to_string() } else { text })
+        output::print_line(if json { object.to_string() } else { text })?;
+        if disagreeing.is_empty() {
+            return Ok(ExitCode::SUCCESS);
+        }
+        output::note(
+            "cuBLAS did not compute our product; if `isobit conform --backend cuda --op matmul` passes, \
+             unset NVIDIA_TF32_OVERRIDE, or name another library in ISOBIT_CUBLAS",
+        );
+        Ok(ExitCode::FAILURE)
     }
 
     /// Interleaved rounds are too short for a meter, so each contender then has a window of its own.
@@ -124,13 +184,23 @@ impl BenchOp {
         Ok(MeanEnergy::new(energy, steps * self.copies as usize, "call"))
     }
 
-    fn peer(&self, peer: Peer, device: &Device, op: &OpGraph, cost: Cost) -> Result<Contender> {
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    fn peer(
+        &self,
+        peer: Peer,
+        device: &Device,
+        op: &OpGraph,
+        cost: Cost,
+        ours: &mut Instance,
+    ) -> Result<Contender> {
         if let Peer::Relaxed = peer {
-            let (run, bounded) = op.runner(device, &CompileOptions::new().allow_bounded(true))?;
+            let options = CompileOptions::new().allow_bounded(true);
+            let (mut instance, bounded) = op.instance(device, &options)?;
             if bounded.is_empty() {
                 return Err(Error::invalid(format!("{device} has no bounded kernel for this op")));
             }
-            return Ok(Contender { name: "relaxed", run, cost });
+            let run = Box::new(move || instance.step());
+            return Ok(Contender { name: "relaxed", run, cost, comparison: None });
         }
         #[cfg(feature = "cuda")]
         if device.backend() == "cuda" {
@@ -138,28 +208,15 @@ impl BenchOp {
             let gpu = crate::vendor::Gpu::open(index.unwrap_or(0))?;
             if let Peer::Memcpy = peer {
                 let run = gpu.copy(cost.bytes as usize / 2 * self.copies as usize)?;
-                return Ok(Contender { name: "memcpy", run, cost: Cost::new(0.0, cost.bytes) });
+                let cost = Cost::new(0.0, cost.bytes);
+                return Ok(Contender { name: "memcpy", run, cost, comparison: None });
             }
             let allows_tf32 = matches!(peer, Peer::CublasTf32);
-            let run = gpu.matmul(plain_matmul_sizes(op)?, self.copies, allows_tf32)?;
-            return Ok(Contender {
-                name: if allows_tf32 { "cublas-tf32" } else { "cublas" },
-                run,
-                cost,
-            });
+            let product = crate::vendor::Product::of(op, ours)?;
+            let (run, comparison) = gpu.matmul(&product, self.copies, allows_tf32)?;
+            let name = if allows_tf32 { "cublas-tf32" } else { "cublas" };
+            return Ok(Contender { name, run, cost, comparison: Some(comparison) });
         }
         Err(Error::invalid("cublas, cublas-tf32 and memcpy are peers only for --backend cuda"))
     }
-}
-
-/// M, K and N.
-#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-fn plain_matmul_sizes(op: &OpGraph) -> Result<[usize; 3]> {
-    let call = op.call()?;
-    if call.op().name() == "matmul"
-        && let MatmulShape { batches: 1, m, k, n, .. } = MatmulShape::of(call)?
-    {
-        return Ok([m, k, n]);
-    }
-    Err(Error::invalid("cuBLAS is a peer only for a matmul with no batch axes"))
 }

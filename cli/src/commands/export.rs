@@ -72,7 +72,7 @@ impl Export {
         }
         let device = Device::open_for_export(backend, &device_options)?;
         let options = CompileOptions::new().allow_bounded(self.allow_bounded);
-        if let Some(op) = self.single.graph(1, Tensor::zeros)? {
+        if let Some(op) = self.single.graph(1, |ty, _| Tensor::zeros(ty))? {
             Files::program(&device.compile_with(&op.graph, &options)?)
         } else if self.all {
             Files::all_kernels(&device, &options)
@@ -83,7 +83,10 @@ impl Export {
 
     #[cfg(feature = "ane")]
     fn write_shards(&self) -> Result<Vec<PathBuf>> {
-        if self.all || self.arithmetic.is_some() || self.single.graph(1, Tensor::zeros)?.is_some() {
+        if self.all
+            || self.arithmetic.is_some()
+            || self.single.graph(1, |ty, _| Tensor::zeros(ty))?.is_some()
+        {
             return Err(isobit::Error::invalid(
                 "coreml exports only whole models, so it takes no --all, --op or --arithmetic",
             ));

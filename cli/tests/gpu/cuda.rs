@@ -8,11 +8,11 @@ use crate::{devices, expect_error, isobit, json, model_hashes};
 
 const GENERATE: &str = "generate hi --model random:tiny --backend cuda --max-tokens";
 
-struct Driver(TempDir);
+pub(crate) struct Driver(TempDir);
 
 impl Driver {
     /// Cargo builds the emulator beside this test. Under its own name it never hides a real driver.
-    fn emulated() -> Self {
+    pub(crate) fn emulated() -> Self {
         Self::from(std::env::current_exe().unwrap().with_file_name("libisobit_cuda_emulator.so"))
     }
 
@@ -23,7 +23,12 @@ impl Driver {
         Self(folder)
     }
 
-    fn isobit(&self, line: &str) -> Command {
+    /// The folder that the loader is told to search.
+    pub(crate) fn folder(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
+    pub(crate) fn isobit(&self, line: &str) -> Command {
         let mut command = isobit(line);
         command.env("LD_LIBRARY_PATH", self.0.path());
         command.envs([("VK_ICD_FILENAMES", "/dev/null"), ("VK_DRIVER_FILES", "/dev/null")]);
@@ -181,6 +186,7 @@ fn nvml_meters_the_gpu_in_use_unless_it_has_no_counter() {
         assert_eq!(energy["total"]["source"], "estimated");
         (energy["parts"][1].clone(), energy["seconds"].as_f64().unwrap())
     };
+    // The emulator's counter fails for good if it is ever polled twice within 10 ms.
     let (gpu, seconds) = parts(&[]);
     let watts = gpu["joules"].as_f64().unwrap() / seconds;
     assert!(gpu["source"] == "measured" && (watts - 200.0).abs() < 20.0, "{gpu} in {seconds} s");

@@ -1,6 +1,8 @@
 //! The GPU backends as a script sees them. The ignored tests need a wgpu adapter, and fail without one.
 
 #[cfg(target_os = "linux")]
+mod cublas;
+#[cfg(target_os = "linux")]
 mod cuda;
 mod export;
 mod wgpu;

@@ -45,9 +45,9 @@ pub fn calibrate(
         ];
         let load = OpGraph::new(op, &operands, &Attrs::new(), 1, random_tensor)?;
         let call = load.call()?;
-        let (mut run, _) = load.runner(device, options)?;
-        run()?;
-        let (_, energy) = meter.repeat(TIME_PER_LOAD, call.op().cost(call)?, run)?;
+        let (mut instance, _) = load.instance(device, options)?;
+        instance.step()?;
+        let (_, energy) = meter.repeat(TIME_PER_LOAD, call.op().cost(call)?, || instance.step())?;
         samples.push(energy);
     }
     let fit = meter.fit(&samples)?;

@@ -6,7 +6,7 @@ use isobit_energy::median;
 
 use crate::extend::{Call, OpKind};
 use crate::{
-    Attrs, CompileOptions, Constant, DType, Device, Error, Graph, Random, Result, Tensor,
+    Attrs, CompileOptions, Constant, DType, Device, Error, Graph, Instance, Random, Result, Tensor,
     TensorType,
 };
 
@@ -25,38 +25,39 @@ pub struct OpInput {
 #[derive(Debug)]
 pub struct OpGraph {
     pub graph: Graph,
-    inputs: Vec<(String, TensorType)>,
+    operands: Vec<OpInput>,
+    /// The name of each input of the graph, and which operand it is.
+    inputs: Vec<(String, usize)>,
 }
 
 impl OpGraph {
-    /// `constant` gives the value of each constant operand, when a device packs it.
+    /// `constant` gives the value of each constant operand, from its type and its position, when a device packs it.
     pub fn new(
         op: &str,
         operands: &[OpInput],
         attrs: &Attrs,
         copies: u32,
-        constant: fn(TensorType) -> Result<Tensor>,
+        constant: fn(TensorType, usize) -> Result<Tensor>,
     ) -> Result<Self> {
         let mut graph = Graph::new();
         let mut inputs = Vec::new();
         for copy in 0..copies {
             let mut values = Vec::new();
-            for OpInput { ty, is_constant } in operands.iter().cloned() {
+            for (position, OpInput { ty, is_constant }) in operands.iter().cloned().enumerate() {
                 if is_constant {
-                    values.push(
-                        graph.constant(Constant::lazy(ty.clone(), move || constant(ty.clone()))),
-                    );
+                    let value = Constant::lazy(ty.clone(), move || constant(ty.clone(), position));
+                    values.push(graph.constant(value));
                 } else {
                     let name = inputs.len().to_string();
                     values.push(graph.input(&name, ty.dtype(), ty.shape())?);
-                    inputs.push((name, ty));
+                    inputs.push((name, position));
                 }
             }
             for (index, output) in graph.apply_named(op, &values, attrs)?.into_iter().enumerate() {
                 graph.output(&format!("{copy}.{index}"), output)?;
             }
         }
-        Ok(Self { graph, inputs })
+        Ok(Self { graph, operands: operands.into(), inputs })
     }
 
     /// The op's own call. The graph builder may have put casts before it, and reshapes around it.
@@ -67,27 +68,38 @@ impl OpGraph {
             .ok_or_else(|| Error::invalid("the op computes nothing at these shapes"))
     }
 
-    /// A runner of all the copies on [random](random_tensor) inputs, and the bounded kernels that it uses.
-    pub fn runner(
+    /// The [random](random_tensor) value of an operand, which is the same in every copy.
+    pub fn operand(&self, position: usize) -> Result<Tensor> {
+        random_tensor(self.operands[position].ty.clone(), position)
+    }
+
+    /// An instance of all the copies with their [operands](Self::operand) set, and the bounded kernels that it uses.
+    pub fn instance(
         &self,
         device: &Device,
         options: &CompileOptions,
-    ) -> Result<(Runner, Vec<String>)> {
+    ) -> Result<(Instance, Vec<String>)> {
         let program = device.compile_with(&self.graph, options)?;
         let mut instance = program.instance()?;
-        for (name, ty) in &self.inputs {
-            instance.set(name, &random_tensor(ty.clone())?)?;
+        for (name, position) in &self.inputs {
+            instance.set(name, &self.operand(*position)?)?;
         }
-        Ok((Box::new(move || instance.step()), program.plan().bounded_kernels()))
+        Ok((instance, program.plan().bounded_kernels()))
+    }
+
+    /// Steps such an instance, and gives the first output of its first copy.
+    pub fn result(instance: &mut Instance) -> Result<Tensor> {
+        instance.step()?;
+        instance.get("0.0")
     }
 }
 
-/// Floats are uniform in [-1, 1). Integers are zero, which is a valid index.
-pub fn random_tensor(ty: TensorType) -> Result<Tensor> {
+/// Floats are uniform in [-1, 1), and differ from stream to stream. Integers are zero, which is a valid index.
+pub fn random_tensor(ty: TensorType, stream: usize) -> Result<Tensor> {
     if ty.dtype().widened() != DType::F32 {
         return Tensor::zeros(ty);
     }
-    let mut random = Random::new(0, 0);
+    let mut random = Random::new(0, stream as u32);
     let tensor = Tensor::filled_by(TensorType::new(DType::F32, ty.shape())?, |bytes| {
         bytes.as_chunks_mut().0.fill_with(|| random.uniform().to_le_bytes());
         Ok(())
