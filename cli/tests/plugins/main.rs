@@ -2,7 +2,10 @@
 #![cfg(unix)]
 
 mod backends;
+mod calls;
+mod families;
 mod loading;
+mod vectors;
 mod verdicts;
 
 use std::path::Path;
@@ -31,20 +34,26 @@ impl Folder {
             .args(flags)
             .arg("-I")
             .arg(folder.0.path())
-            .arg(source.as_ref());
+            .arg(source.as_ref())
+            .arg("-lm");
         assert!(cc.arg("-o").arg(folder.0.path().join("plugin.so")).status().unwrap().success());
         folder
     }
 
-    /// The exit code, stdout and stderr.
-    fn run(&self, line: &str) -> (i32, String, String) {
+    fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_isobit"));
         command.envs([
             ("VK_ICD_FILENAMES", "/dev/null"),
             ("VK_DRIVER_FILES", "/dev/null"),
             ("ISOBIT_POWERCAP", "."),
         ]);
-        let output = command.current_dir(self.0.path()).args(line.split(' ')).output().unwrap();
+        command.current_dir(self.0.path()).args(line.split(' '));
+        command
+    }
+
+    /// The exit code, stdout and stderr.
+    fn run(&self, line: &str) -> (i32, String, String) {
+        let output = self.command(line).output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         (output.status.code().unwrap_or(-1), stdout, stderr)

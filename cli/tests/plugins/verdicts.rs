@@ -59,20 +59,6 @@ fn a_kernel_is_held_to_the_grade_that_it_claims() {
 }
 
 #[test]
-fn a_kernel_that_takes_no_case_never_computes() {
-    let only = |size| {
-        format!(
-            "-DON_LOWER=if (n != {size}) return isobit_fail(ISOBIT_UNSUPPORTED, error, \"size\")"
-        )
-    };
-    let folder = Folder::with(FAULTY, &[&only(777_777), "-DON_RUN=abort()"]);
-    folder.json(&format!("{NEG} 8"), 0);
-    folder.expect_error(&format!("{NEG} 777777 --plugin plugin.so"), "but no conformance case");
-    // This size is only among the cases that the short run leaves out.
-    Folder::with(FAULTY, &[&only(4097)]).json(&format!("{NEG} 4097"), 0);
-}
-
-#[test]
 fn admission_reaches_large_sizes_and_packed_constants() {
     let packs_nothing = "-DON_LOWER=static IsobitLayout l = {sizeof l, 0, \"k\", 1 << 20, pack_nothing}; \
         static const IsobitLayout *all = &l; lowering->layouts = &all, lowering->layout_count = site->call->inputs[0]->is_constant";

@@ -1,5 +1,6 @@
 //! The kit itself: it passes what is right, and fails what is not.
 
+mod calls;
 mod honest;
 mod planted;
 mod reports;

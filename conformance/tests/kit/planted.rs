@@ -182,6 +182,53 @@ const ROUNDING: &[(&str, &str, Compute)] = &[
     ("the wrong zero", "relu", |l| l.map(|x| if x < 0.0 { 0.0 } else { x })),
 ];
 
+/// Faults that only rare data or a rare form of call shows.
+const RARE: &[(&str, &str, Compute)] = &[
+    ("16-bit steps", "argmax", |l| {
+        let index = |bits: &f32| f32::from_bits(bits.to_bits() % (1 << 17));
+        l.right().iter().map(index).collect()
+    }),
+    ("a maximum that starts at -1e30", "max", |l| {
+        l.right().iter().map(|&y| if y.is_finite() { y.max(-1e30) } else { y }).collect()
+    }),
+    ("a cut one score early", "attention", |l| {
+        l.change::<f32>(1, |i, old| if old[i] == -32.0 { -33.0 } else { old[i] }).right()
+    }),
+    ("a shortcut for 8 saturated lanes", "silu", |l| {
+        let mut y = l.right();
+        for (x, y) in l.floats(0).chunks_exact(8).zip(y.chunks_exact_mut(8)) {
+            if x.iter().all(|&x| x > 16.0) {
+                y.copy_from_slice(x);
+            }
+        }
+        y
+    }),
+    ("adding a scalar zero copies", "add", |l| {
+        if l.inputs[1].shape().is_empty() && l.floats(1) == [0.0] {
+            l.map(|x| x)
+        } else {
+            l.right()
+        }
+    }),
+    ("another order past 8192 columns", "matmul", |l| {
+        let s = MatmulShape::of(l.call).unwrap();
+        if s.n > 8192 && s.k > 128 && s.m < 4 { l.matmul(one_chain) } else { l.right() }
+    }),
+    ("another order past 512 rows", "matmul", |l| {
+        let s = MatmulShape::of(l.call).unwrap();
+        if s.m > 512 && s.k > 128 { l.matmul(one_chain) } else { l.right() }
+    }),
+    ("a second task that forgets its offset", "abs", |l| {
+        let y = l.right();
+        (0..y.len()).map(|i| y[i % (1 << 20)]).collect()
+    }),
+];
+
+#[test]
+fn every_rare_fault_fails_in_a_quick_run() {
+    assert_each_fails_by_name(&plant(RARE, Grade::Exact));
+}
+
 fn plant(faults: &[(&str, &'static str, Compute)], grade: Grade) -> Vec<Shadow> {
     faults.iter().map(|&(name, op, compute)| Shadow::new(name, op, grade, compute)).collect()
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use isobit_conformance::Suite;
-use isobit_core::{Backend, DeviceOptions, Driver, Error, ErrorKind, Grade, Registry, Result};
+use isobit_core::{
+    Backend, DeviceOptions, Driver, Error, ErrorKind, Grade, Reason, Registry, Result,
+};
 
 use crate::shadow::{Shadow, outcome, suite};
 
@@ -59,7 +61,7 @@ fn a_kernel_that_no_case_reaches_fails() {
     let report = suite(&[Shadow { takes: |_| false, ..wrong_from_37("picky") }]).run().unwrap();
     assert_eq!(
         outcome(&report, "picky").failure().unwrap().detail,
-        "no case reaches it: cpu/picky: not this call"
+        "no case reaches it: not this call; if it is for particular shapes, give them with --shape or --model"
     );
 }
 
@@ -77,6 +79,54 @@ impl Backend for Bare {
             _ => Registry::linked()?.backend("reference")?.open(options),
         }
     }
+}
+
+/// The `cpu` backend, but it fails its self-test.
+struct Spoiled;
+
+impl Backend for Spoiled {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn open(&self, _: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        Err(Error::new(ErrorKind::Unavailable, "it gives wrong bits")
+            .with_reason(Reason::WrongResults))
+    }
+
+    fn open_untested(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        Registry::linked()?.backend("cpu")?.open(options)
+    }
+}
+
+#[test]
+fn a_device_that_fails_its_self_test_is_a_failure_and_its_kernels_are_checked() -> Result<()> {
+    let linked = Registry::linked()?;
+    let mut registry = Registry::default();
+    registry.add_backend(linked.backend("reference")?)?;
+    registry.add_backend(&Spoiled)?;
+    for op in linked.ops() {
+        registry.add_op(op)?;
+    }
+    for &kernel in linked.kernels().iter().filter(|kernel| kernel.op() == "neg") {
+        // The reference has brought some of its own.
+        registry.add_kernel(kernel).ok();
+    }
+    registry.add_kernel(Box::leak(Box::new(wrong_from_37("faulty"))))?;
+
+    let report = Suite::new()
+        .registry(registry)
+        .kernel("cpu/neg")
+        .kernel("cpu/faulty")
+        .sample(true)
+        .run()?;
+    assert_eq!(outcome(&report, "self-test").failure().unwrap().detail, "cpu: it gives wrong bits");
+    assert!(
+        outcome(&report, "faulty").failure().is_some() && outcome(&report, "neg").cases > 0,
+        "{report}"
+    );
+    assert_eq!((report.passed(), report.failed(), report.skipped()), (1, 2, 0));
+    Ok(())
 }
 
 #[test]

@@ -194,7 +194,8 @@ impl Conform {
         let [op] = &self.op[..] else { return Err(Error::invalid("--shape goes with one --op")) };
         let operands =
             self.shape.iter().map(|text| parse_operand(text)).collect::<Result<Vec<_>>>()?;
-        let op = OpGraph::new(op, &operands, &self.settings.attrs()?, 1, Tensor::zeros)?;
+        let op =
+            OpGraph::new(op, &operands, &self.settings.attrs()?, 1, |ty, _| Tensor::zeros(ty))?;
         let call = op.call()?;
         if call.outputs().iter().all(|output| output.is_empty()) {
             return Err(Error::invalid(format!("{call} has no elements to compute")));
