@@ -16,6 +16,7 @@ use isobit_core::{
 };
 pub use sequences::add_sequence_gradients;
 
+use crate::op::formula::decompose_to_differentiate;
 use crate::{Ops, shape};
 
 /// Decompositions nested deeper than this are taken to be circular.
@@ -148,7 +149,7 @@ impl BackwardPass {
         }
 
         let first_node = g.nodes().len();
-        let outputs = g.decompose(node.call(), &inputs)?;
+        let outputs = decompose_to_differentiate(g, node.call(), &inputs)?;
         let nodes = first_node..g.nodes().len();
         let mut nested = Self::new(g, nodes.clone(), &leaves);
         for (output, decomposed_output) in node.outputs().iter().zip(outputs) {

@@ -2,6 +2,7 @@
 //!
 //! That function is the decomposition and also the shape rule: building it in a scratch graph gives the output types.
 
+use std::any::Any;
 use std::ops::RangeInclusive;
 
 use super::prelude::*;
@@ -19,6 +20,7 @@ pub(super) struct Formula {
     discrete: bool,
     cost: fn(&Call) -> Cost,
     body: FormulaBody,
+    differentiated_body: Option<FormulaBody>,
 }
 
 impl Formula {
@@ -36,6 +38,7 @@ impl Formula {
             discrete: false,
             cost: Cost::of_one_pass,
             body,
+            differentiated_body: None,
         }
     }
 
@@ -55,6 +58,11 @@ impl Formula {
 
     pub(super) const fn with_cost(self, cost: fn(&Call) -> Cost) -> Self {
         Self { cost, ..self }
+    }
+
+    /// Gives autograd a decomposition of its own, with the same bits.
+    pub(super) const fn with_differentiated_body(self, body: FormulaBody) -> Self {
+        Self { differentiated_body: Some(body), ..self }
     }
 
     /// Marks an op that counts things, for which even a bounded kernel must give the reference's result.
@@ -112,6 +120,19 @@ impl Op for Formula {
 }
 
 register_bound!(Formula);
+
+/// Appends the decomposition of `call` that autograd differentiates, and gives the values that stand for its outputs.
+pub(crate) fn decompose_to_differentiate(
+    g: &mut Graph,
+    call: &Call,
+    inputs: &[Value],
+) -> Result<Vec<Value>> {
+    let op: &dyn Any = call.op();
+    match op.downcast_ref::<Formula>().and_then(|formula| formula.differentiated_body) {
+        Some(body) => body(g, call, inputs),
+        None => g.decompose(call, inputs),
+    }
+}
 
 /// Adds a graph input for each of a call's inputs, named by its number.
 pub(super) fn declare_inputs(g: &mut Graph, call: &Call) -> Result<Vec<Value>> {

@@ -67,7 +67,7 @@ mod concat;
 mod copy;
 mod cumsum;
 pub(crate) mod elementwise;
-mod formula;
+pub(crate) mod formula;
 mod function;
 mod function_gradient;
 mod gather;

@@ -190,4 +190,6 @@ impl<'a> Lowerer<'a> {
 }
 
 #[cfg(test)]
+mod add_products_tests;
+#[cfg(test)]
 mod tests;
