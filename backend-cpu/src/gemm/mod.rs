@@ -61,6 +61,9 @@
 //! | `quantised`, `dequantise` | Packing and GEMV for GGUF blocks, and the bits of each block format |
 //! | `transpose` | The blocked transpose that packing uses |
 
+// A new storage type or block format must not compile until every match here handles it.
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 mod dequantise;
 mod format;
 mod macrokernel;

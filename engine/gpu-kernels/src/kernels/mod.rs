@@ -22,6 +22,9 @@
 //! | `sort_key` | Rule 7 (order) as unsigned integers |
 //! | `registration` | Which kernel computes which op, exactly or relaxed |
 
+// A new storage type or block format must not compile until every match here handles it.
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 mod adamw;
 mod attention;
 mod cumsum;
