@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::defects::Defects;
 use crate::error::{Error, Result, error, require};
 use crate::kernel::Kernel;
 use crate::memory::Memory;
@@ -84,15 +85,20 @@ pub(crate) struct Context {
     fault: OnceLock<Error>,
     /// On hardware the host may not learn of a fault until it next synchronises, so the emulator reports it no sooner.
     fault_is_reported: AtomicBool,
+    pub(crate) defects: Defects,
+    /// Whether work is being dropped, which lasts until a stream is synchronised.
+    pub(crate) is_aborting: AtomicBool,
 }
 
 impl Context {
-    pub(crate) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize, defects: Defects) -> Self {
         Self {
             memory: Memory::new(capacity),
             objects: Mutex::default(),
             fault: OnceLock::new(),
             fault_is_reported: AtomicBool::new(false),
+            defects,
+            is_aborting: AtomicBool::new(false),
         }
     }
 
@@ -154,7 +160,10 @@ impl Context {
     }
 
     fn run(&self, work: &Work) -> Result {
-        if self.fault.get().is_some() {
+        if self.defects.aborts_at(work) {
+            self.is_aborting.store(true, Relaxed);
+        }
+        if self.fault.get().is_some() || self.is_aborting.load(Relaxed) {
             return Ok(());
         }
         match (work.run(&self.memory), work) {

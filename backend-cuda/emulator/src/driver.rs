@@ -57,11 +57,8 @@ impl Driver {
 
     pub(crate) fn retain(&self, ordinal: i32) -> Result<usize> {
         let device = self.device(ordinal)?;
-        device
-            .primary
-            .lock()
-            .get_or_insert_with(|| (Arc::new(Context::new(self.settings.memory)), 0))
-            .1 += 1;
+        let new = || Context::new(self.settings.memory, self.settings.defects_of(ordinal));
+        device.primary.lock().get_or_insert_with(|| (Arc::new(new()), 0)).1 += 1;
         Ok(device.context_handle)
     }
 

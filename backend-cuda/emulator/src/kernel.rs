@@ -113,6 +113,8 @@ pub(crate) enum Arithmetic {
     FloatDivide,
     FloatSqrt,
     FloatFma,
+    /// No PTX decodes to this. It is a [defect](crate::defects).
+    UnfusedFma,
     FloatNegate,
     FloatAbs,
     IntegerToFloat {

@@ -13,6 +13,7 @@
 //! |---|---|
 //! | `api` | The exported C functions |
 //! | `settings` | The `ISOBIT_EMULATOR_*` environment variables |
+//! | `defects` | Wrong compilation and silent aborts, on request |
 //! | `driver` | Initialisation, devices and the current context |
 //! | `context` | What a context owns, and its sticky fault |
 //! | `stream` | Streams and their captures |
@@ -32,11 +33,16 @@
 //! | `ISOBIT_EMULATOR_CAPABILITY` | The compute capability, which limits `.target` | 75 |
 //! | `ISOBIT_EMULATOR_DEVICES` | The number of devices | 1 |
 //! | `ISOBIT_EMULATOR_JIT_ERROR` | Text with which every module load fails | |
+//! | `ISOBIT_EMULATOR_UNFUSED` | An entry, such as `isobit_exp`, in which `fma` rounds its product first | |
+//! | `ISOBIT_EMULATOR_UNFUSED_INDEX` | The only `fma` of that entry that does so, counted from 0 | All |
+//! | `ISOBIT_EMULATOR_ABORT` | An entry, `upload`, `download` or `fill`. It and all work up to the next wait are dropped, with no error | |
+//! | `ISOBIT_EMULATOR_DEFECTIVE_DEVICE` | The only device that has those defects | All |
 //! | `ISOBIT_EMULATOR_LOG` | A file that gains a line with the name of each call | |
 //! | `ISOBIT_EMULATOR_WATTS` | The power of device 0, of which device n draws n + 1 times. With 0 there is no energy counter | 100 |
 
 mod api;
 mod context;
+mod defects;
 mod driver;
 mod error;
 mod kernel;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::str::FromStr;
 
+use crate::defects::Defects;
 use crate::error::{Result, error};
 
 pub(crate) struct EmulatorSettings {
@@ -14,6 +15,9 @@ pub(crate) struct EmulatorSettings {
     pub(crate) devices: u8,
     pub(crate) watts: u64,
     pub(crate) jit_error: Option<String>,
+    defects: Defects,
+    /// The only device that has the defects, if not all do.
+    defective_device: Option<i32>,
     log: Option<File>,
 }
 
@@ -30,8 +34,15 @@ impl EmulatorSettings {
             devices: number("ISOBIT_EMULATOR_DEVICES", 1)?,
             watts: number("ISOBIT_EMULATOR_WATTS", 100)?,
             jit_error: env::var("ISOBIT_EMULATOR_JIT_ERROR").ok(),
+            defects: Defects::from_environment()?,
+            defective_device: optional_number("ISOBIT_EMULATOR_DEFECTIVE_DEVICE")?,
             log,
         })
+    }
+
+    pub(crate) fn defects_of(&self, device: i32) -> Defects {
+        let has_them = self.defective_device.is_none_or(|only| only == device);
+        if has_them { self.defects.clone() } else { Defects::default() }
     }
 
     pub(crate) fn log_call(&self, name: &str) -> Result {
@@ -54,6 +65,11 @@ impl EmulatorSettings {
 }
 
 fn number<T: FromStr>(name: &str, default: T) -> Result<T> {
-    let Ok(text) = env::var(name) else { return Ok(default) };
-    text.parse().map_err(|_| error!(InvalidValue, "{name}={text} is not a number in range"))
+    Ok(optional_number(name)?.unwrap_or(default))
+}
+
+pub(crate) fn optional_number<T: FromStr>(name: &str) -> Result<Option<T>> {
+    let Ok(text) = env::var(name) else { return Ok(None) };
+    let number = text.parse();
+    number.map(Some).map_err(|_| error!(InvalidValue, "{name}={text} is not a number in range"))
 }

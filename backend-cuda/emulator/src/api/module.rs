@@ -47,7 +47,8 @@ export! {
         give(module, || {
             let (module, mut functions) = (new_handle(), HashMap::new());
             let mut objects = context.objects();
-            for kernel in kernels? {
+            for mut kernel in kernels? {
+                context.defects.miscompile(&mut kernel);
                 let name = kernel.name.clone();
                 let function = Function { kernel: Arc::new(kernel), module };
                 functions.insert(name, objects.functions.add(function));

@@ -1,6 +1,7 @@
 //! Streams, graphs and events.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::{Handle, Out, context, context_outside_capture, give};
@@ -31,6 +32,7 @@ export! {
     fn cuStreamSynchronize(stream: Handle) {
         let context = context_outside_capture("synchronising")?;
         context.objects().streams.refuse_if_capturing(stream, "synchronising")?;
+        context.is_aborting.store(false, Relaxed);
         context.synchronize()
     }
 

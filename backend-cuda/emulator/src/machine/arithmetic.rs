@@ -93,6 +93,7 @@ pub(super) fn compute(op: A, operands: &[u32; 6], rows: &mut [Row], mask: Mask) 
         A::FloatSqrt => each_lane!(|a| canonical(float(a).sqrt())),
         // `mul_add` rounds once whether or not the processor has an instruction for it.
         A::FloatFma => each_lane!(|a, b, c| canonical(float(a).mul_add(float(b), float(c)))),
+        A::UnfusedFma => each_lane!(|a, b, c| canonical(float(a) * float(b) + float(c))),
         // PTX leaves the NaN that these two give unspecified, so a payload must not survive.
         A::FloatNegate => each_lane!(|a| canonical(-float(a))),
         A::FloatAbs => each_lane!(|a| canonical(float(a).abs())),
