@@ -1,6 +1,7 @@
 //! A device's primary context, and handles that are given back when they are dropped.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::sys::{self, CUresult};
 use isobit_core::Result;
@@ -11,6 +12,8 @@ use crate::library::{check, get};
 pub(crate) struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
+    /// Whether a submission has stopped before its end, with no error from the driver.
+    pub(crate) has_dropped_work: AtomicBool,
 }
 
 // SAFETY: the driver's handles may be used from any thread on which their context is current.
@@ -24,7 +27,7 @@ impl Context {
         let handle = unsafe {
             get("opening the GPU", |handle| sys::cuDevicePrimaryCtxRetain(handle, device))?
         };
-        Ok(Arc::new(Self { device, handle }))
+        Ok(Arc::new(Self { device, handle, has_dropped_work: false.into() }))
     }
 
     /// Runs driver calls with this context current, and then puts back the caller's own.
@@ -89,34 +92,5 @@ impl<T: Copy> Drop for Owned<T> {
         // SAFETY: the handle is live, and all work is waited for before its owner returns. It fails only
         // after a fault, when the whole context is beyond use.
         let _ = self.context.enter(|| check("freeing", unsafe { (self.destroy)(self.handle) }));
-    }
-}
-
-pub(crate) type Stream = Owned<sys::CUstream>;
-
-impl Stream {
-    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the call writes a stream.
-        unsafe {
-            context.own(
-                "creating a stream",
-                |stream| sys::cuStreamCreate(stream, flags),
-                sys::cuStreamDestroy_v2,
-            )
-        }
-    }
-
-    /// Queues work and waits for it.
-    pub(crate) fn run(
-        &self,
-        doing: &str,
-        work: impl FnOnce(sys::CUstream) -> Result<()>,
-    ) -> Result<()> {
-        self.context.enter(|| {
-            let queued = work(self.handle);
-            // SAFETY: the stream is live.
-            queued.and(check(doing, unsafe { sys::cuStreamSynchronize(self.handle) }))
-        })
     }
 }

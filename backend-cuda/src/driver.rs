@@ -7,21 +7,23 @@ use cudarc::driver::sys::{self, CUdevice_attribute};
 use isobit_core::{
     Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch, Result, Usage,
 };
-use isobit_gpu_kernels::self_test;
+use isobit_gpu_kernels::{Dispatch, Job, failed_self_test, self_test};
 
 use crate::context::Context;
-use crate::library::{check, device_count, get, unavailable};
+use crate::library::{check, device_count, driver_version, get, unavailable};
 use crate::memory::Heap;
-use crate::module::Modules;
+use crate::module::{Function, Modules};
 use crate::step::CudaStep;
+use crate::stream::Stream;
 
 const OLDEST_CAPABILITY: i32 = 75;
 
 pub(crate) struct Gpu {
-    context: Arc<Context>,
-    heap: Arc<Heap>,
-    modules: Modules,
+    pub(crate) context: Arc<Context>,
+    pub(crate) heap: Arc<Heap>,
+    pub(crate) modules: Modules,
     info: DeviceInfo,
+    has_self_tests: bool,
 }
 
 /// A device, its name and its compute capability.
@@ -50,7 +52,7 @@ fn hardware(device: sys::CUdevice, name: &str) -> Hardware {
 }
 
 impl Gpu {
-    pub(crate) fn open(options: &DeviceOptions) -> Result<Self> {
+    pub(crate) fn open(options: &DeviceOptions, has_self_tests: bool) -> Result<Self> {
         options.expect_only(&["device"])?;
         let wanted = options.get("device").unwrap_or("0");
         let index: u16 = wanted
@@ -64,21 +66,42 @@ impl Gpu {
             )));
         }
         let (device, name, capability) = identify(index.into()).map_err(unavailable)?;
-        let description = format!("{name}, sm_{capability}, GPU {index}");
+        let (major, minor) = driver_version().map_err(unavailable)?;
+        let description =
+            format!("{name}, sm_{capability}, driver for CUDA {major}.{minor}, GPU {index}");
         if capability < OLDEST_CAPABILITY {
             return Err(unavailable(format!(
                 "{name}: sm_{capability} is too old; sm_{OLDEST_CAPABILITY} or later is needed"
             )));
         }
-        Self::new(device, DeviceInfo::new(&description).on(hardware(device, &name)))
-            .map_err(|error| unavailable(error.about(description)))
+        let info = DeviceInfo::new(&description).on(hardware(device, &name));
+        Self::new(device, info, has_self_tests).map_err(|error| error.about(description))
     }
 
-    fn new(device: sys::CUdevice, info: DeviceInfo) -> Result<Self> {
-        let context = Context::new(device)?;
-        let (heap, modules) = (Heap::new(&context)?, Modules::new(&context)?);
-        let gpu = Self { context, heap, modules, info };
-        self_test(&gpu, crate::TARGET).map(|()| gpu)
+    fn new(device: sys::CUdevice, info: DeviceInfo, has_self_tests: bool) -> Result<Self> {
+        let context = Context::new(device).map_err(unavailable)?;
+        // From here on the GPU is there, so an error is its failure and not its absence.
+        let modules = Modules::new(&context).map_err(failed_self_test)?;
+        let copies = Stream::new(&context, &modules.finish).map_err(failed_self_test)?;
+        let gpu = Self { context, heap: Heap::new(copies), modules, info, has_self_tests };
+        if has_self_tests {
+            self_test(&gpu, crate::TARGET)?;
+        }
+        Ok(gpu)
+    }
+
+    /// An error unless `function`, which is the shader of one of a job's dispatches, passes its self-test.
+    pub(crate) fn ensure_tested(
+        &self,
+        function: &Function,
+        job: &Job,
+        dispatch: &Dispatch,
+    ) -> Result<()> {
+        if !self.has_self_tests {
+            return Ok(());
+        }
+        let outcome = function.test.ensure_passed(self, &|sample| self.link(sample), job, dispatch);
+        outcome.map_err(|error| error.about(self.info.description()))
     }
 }
 
@@ -92,6 +115,6 @@ impl Driver for Gpu {
     }
 
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(CudaStep::link(&self.context, &self.heap, &self.modules, &launches)?))
+        Ok(Box::new(CudaStep::link(self, &launches)?))
     }
 }

@@ -7,6 +7,8 @@
 //! | `driver` | Opening a device, and the self-test |
 //! | `context`, `memory` | What a device owns, and buffers |
 //! | `module`, `step` | Compiled kernels, and a step as a CUDA graph |
+//! | `stream` | Submitting work, and the proof that it finished |
+//! | `signature` | The parameters of a user's PTX |
 
 mod context;
 mod driver;
@@ -14,7 +16,9 @@ mod library;
 mod memory;
 mod module;
 mod ptx;
+mod signature;
 mod step;
+mod stream;
 
 use std::sync::{Arc, LazyLock};
 
@@ -47,12 +51,16 @@ impl Backend for Cuda {
     }
 
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
-        Ok(Arc::new(driver::Gpu::open(options)?))
+        Ok(Arc::new(driver::Gpu::open(options, true)?))
+    }
+
+    fn open_untested(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        Ok(Arc::new(driver::Gpu::open(options, false)?))
     }
 
     fn open_for_export(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
         options.expect_only(&[])?;
-        let extra_files = &[("transfer.ptx", module::TRANSFER)];
+        let extra_files = &[("finish.ptx", module::FINISH), ("transfer.ptx", module::TRANSFER)];
         Ok(Arc::new(Exporter { target: TARGET, extension: "ptx", print: ptx::print, extra_files }))
     }
 

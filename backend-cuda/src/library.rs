@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUresult};
 use isobit_core::{Error, ErrorKind, Reason, Result};
 
 /// CUDA 12.0, which has every function that is called.
-const OLDEST_DRIVER: i32 = 12_000;
+const OLDEST_DRIVER: i32 = 12;
 
 /// The errors after which, according to `cuda.h`, all further work in the process fails.
 const STICKY_ERRORS: [CUresult; 12] = [
@@ -66,6 +66,14 @@ pub(crate) fn device_count() -> Result<i32> {
     COUNT.clone()
 }
 
+/// The major and minor number of the newest CUDA that the driver supports. The library must have been loaded.
+pub(crate) fn driver_version() -> Result<(i32, i32)> {
+    // SAFETY: the call writes the integer.
+    let version =
+        unsafe { get("asking the driver's version", |version| sys::cuDriverGetVersion(version))? };
+    Ok((version / 1000, version % 1000 / 10))
+}
+
 fn start() -> Result<i32> {
     // SAFETY: loading the driver has no preconditions, and each call writes the integer that it is given.
     unsafe {
@@ -78,10 +86,8 @@ fn start() -> Result<i32> {
         if sys::culib().get::<*const ()>(b"cuDriverGetVersion\0").is_err() {
             return Err(unavailable("the libcuda that was found is not NVIDIA's driver"));
         }
-        let version =
-            get("asking the driver's version", |version| sys::cuDriverGetVersion(version))?;
-        if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+        let (major, minor) = driver_version()?;
+        if major < OLDEST_DRIVER {
             return Err(unavailable(format!(
                 "the NVIDIA driver is for CUDA {major}.{minor}, and 12.0 is needed; update it to release 525 or later"
             )));

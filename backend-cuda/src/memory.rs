@@ -11,8 +11,9 @@ use cudarc::driver::sys;
 use isobit_core::{Buffer, Result, Usage};
 use parking_lot::Mutex;
 
-use crate::context::{Context, Owned, Stream};
+use crate::context::{Context, Owned};
 use crate::library::{check, get};
+use crate::stream::Stream;
 
 /// The largest buffer that is staged. Each takes one slot of this size, on the host and on the device.
 const SLOT_BYTES: usize = 4096;
@@ -25,11 +26,31 @@ pub(crate) struct Heap {
     free: Mutex<Vec<Slot>>,
 }
 
+/// Host memory that kernels can reach.
+pub(crate) struct Pinned {
+    pub(crate) host: Owned<*mut c_void>,
+    /// The memory's address on the device.
+    pub(crate) mapped: sys::CUdeviceptr,
+}
+
+impl Pinned {
+    pub(crate) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let doing = "cannot pin host memory";
+        // SAFETY: each call writes an address, and the second is given memory that was allocated as mapped.
+        unsafe {
+            let pin = |address| sys::cuMemHostAlloc(address, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP);
+            let host = context.own(doing, pin, sys::cuMemFreeHost)?;
+            let mapped = context.enter(|| {
+                get(doing, |mapped| sys::cuMemHostGetDevicePointer_v2(mapped, host.handle, 0))
+            })?;
+            Ok(Self { host, mapped })
+        }
+    }
+}
+
 struct Slab {
     device: Owned<sys::CUdeviceptr>,
-    host: Owned<*mut c_void>,
-    /// The host memory's address on the device.
-    mapped: sys::CUdeviceptr,
+    staging: Pinned,
 }
 
 struct Slot {
@@ -39,20 +60,20 @@ struct Slot {
 
 impl Slot {
     fn host(&self, offset: usize) -> *mut u8 {
-        self.slab.host.handle.cast::<u8>().wrapping_add(self.offset + offset)
+        self.slab.staging.host.handle.cast::<u8>().wrapping_add(self.offset + offset)
     }
 }
 
 impl Heap {
-    pub(crate) fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { copies: Stream::new(context)?, free: Mutex::default() }))
+    pub(crate) fn new(copies: Stream) -> Arc<Self> {
+        Arc::new(Self { copies, free: Mutex::default() })
     }
 
     fn zeroed(&self, bytes: usize) -> Result<Owned<sys::CUdeviceptr>> {
         let doing = format!("cannot allocate {bytes} bytes on the GPU");
         // SAFETY: the first call writes the address of `bytes` bytes, which the second fills.
         unsafe {
-            let memory = self.copies.context.own(
+            let memory = self.copies.context().own(
                 &doing,
                 |address| sys::cuMemAlloc_v2(address, bytes),
                 sys::cuMemFree_v2,
@@ -69,17 +90,9 @@ impl Heap {
         if let Some(slot) = free.pop() {
             return Ok(slot);
         }
-        let (context, bytes, doing) =
-            (&self.copies.context, SLOT_BYTES * SLOTS_IN_SLAB, "cannot pin host memory");
-        // SAFETY: each call writes an address, and the second is given memory that was allocated as mapped.
-        let slab = unsafe {
-            let pin = |address| sys::cuMemHostAlloc(address, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP);
-            let host = context.own(doing, pin, sys::cuMemFreeHost)?;
-            let mapped = context.enter(|| {
-                get(doing, |mapped| sys::cuMemHostGetDevicePointer_v2(mapped, host.handle, 0))
-            })?;
-            Arc::new(Slab { device: self.zeroed(bytes)?, host, mapped })
-        };
+        let bytes = SLOT_BYTES * SLOTS_IN_SLAB;
+        let staging = Pinned::new(self.copies.context(), bytes)?;
+        let slab = Arc::new(Slab { device: self.zeroed(bytes)?, staging });
         free.extend(
             (1..SLOTS_IN_SLAB).map(|index| Slot { slab: slab.clone(), offset: index * SLOT_BYTES }),
         );
@@ -125,7 +138,7 @@ impl Memory {
     /// The device's address for the staging buffer in host memory, if there is one.
     pub(crate) fn staging_address(&self) -> Option<u64> {
         let Placement::Staged(slot) = &self.placement else { return None };
-        Some(slot.slab.mapped + slot.offset as u64)
+        Some(slot.slab.staging.mapped + slot.offset as u64)
     }
 }
 

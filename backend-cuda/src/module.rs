@@ -1,26 +1,32 @@
 //! Kernels that the driver has compiled, kept for as long as the device is open.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUjit_option};
 use isobit_core::{Error, Result};
-use isobit_gpu_kernels::Code;
 use isobit_gpu_kernels::ir::Shader;
+use isobit_gpu_kernels::{Code, ShaderTest};
 use parking_lot::Mutex;
 
 use crate::context::{Context, Owned};
 use crate::library::get;
 use crate::ptx;
+use crate::signature::Signature;
 
 /// The kernel that copies between staging buffers and the device, and the threads in its blocks.
 pub(crate) const TRANSFER: &str = include_str!("transfer.ptx");
 pub(crate) const TRANSFER_THREADS: u32 = 64;
+/// The kernel that ends every submission.
+pub(crate) const FINISH: &str = include_str!("finish.ptx");
 
 pub(crate) struct Function {
     _module: Owned<sys::CUmodule>,
     pub(crate) handle: sys::CUfunction,
+    /// Only the functions of recorded shaders use this.
+    pub(crate) test: ShaderTest,
 }
 
 // SAFETY: as for `Context`.
@@ -59,17 +65,24 @@ impl Function {
                     sys::cuModuleGetFunction(function, module.handle, name.as_ptr())
                 })
             })?;
-            Ok(Arc::new(Self { _module: module, handle }))
+            Ok(Arc::new(Self { _module: module, handle, test: ShaderTest::default() }))
         }
     }
+}
+
+/// PTX that a user's kernel supplies.
+struct UserCode {
+    function: Arc<Function>,
+    signature: Signature,
 }
 
 pub(crate) struct Modules {
     context: Arc<Context>,
     pub(crate) transfer: Arc<Function>,
+    pub(crate) finish: Arc<Function>,
     compiled: Mutex<HashMap<Shader, Arc<Function>>>,
-    /// PTX that users' kernels supply, by its text and its entry.
-    user_code: Mutex<HashMap<[String; 2], Arc<Function>>>,
+    /// The key is the text and the entry.
+    user_code: Mutex<HashMap<[String; 2], UserCode>>,
 }
 
 impl Modules {
@@ -78,18 +91,24 @@ impl Modules {
         Ok(Self {
             context: context.clone(),
             transfer,
+            finish: Function::compile(context, FINISH, "isobit_finish")?,
             compiled: Mutex::default(),
             user_code: Mutex::default(),
         })
     }
 
-    pub(crate) fn of_code(&self, code: &Code) -> Result<Arc<Function>> {
-        let (mut known, key) = (self.user_code.lock(), [code.text.clone(), code.entry.clone()]);
-        let function = known
-            .get(&key)
-            .cloned()
-            .map_or_else(|| Function::compile(&self.context, &code.text, &code.entry), Ok)?;
-        Ok(known.entry(key).or_insert(function).clone())
+    /// The function of a user's code. It is an error unless it takes `operands` pointers and the code's parameters.
+    pub(crate) fn of_code(&self, code: &Code, operands: usize) -> Result<Arc<Function>> {
+        let mut known = self.user_code.lock();
+        let compiled = match known.entry([code.text.clone(), code.entry.clone()]) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(UserCode {
+                function: Function::compile(&self.context, &code.text, &code.entry)?,
+                signature: Signature::of(&code.text, &code.entry)?,
+            }),
+        };
+        compiled.signature.check(&code.entry, operands, code.params.len())?;
+        Ok(compiled.function.clone())
     }
 
     pub(crate) fn get(&self, shader: &Shader) -> Result<Arc<Function>> {

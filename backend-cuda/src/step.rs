@@ -1,61 +1,20 @@
 //! A linked step: its kernels, captured once as a CUDA graph.
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
-use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
 use isobit_core::{Binding, Buffer, Executable, Launch, Result, RunContext, Usage};
-use isobit_gpu_kernels::{Code, Job};
+use isobit_gpu_kernels::{Code, Payload};
 
-use crate::context::{Context, Owned, Stream};
+use crate::context::Owned;
+use crate::driver::Gpu;
 use crate::library::{check, get};
 use crate::memory::{Heap, Memory};
-use crate::module::{Function, Modules, TRANSFER_THREADS};
+use crate::module::{Modules, TRANSFER_THREADS};
+use crate::stream::{KernelLaunch, Stream, queue};
 
 const RUNNING: &str = "running a step";
-
-/// The arguments of one `cuLaunchKernel`.
-struct KernelLaunch {
-    function: Arc<Function>,
-    blocks: [u32; 3],
-    threads: [u32; 3],
-    addresses: Vec<u64>,
-    /// The array that is the kernel's last argument, unless it is empty.
-    params: Vec<u32>,
-}
-
-/// # Safety
-/// The context is current, and the calls' memory is live and as their kernels expect it.
-unsafe fn queue<'a>(
-    calls: impl IntoIterator<Item = &'a KernelLaunch>,
-    stream: sys::CUstream,
-) -> Result<()> {
-    calls.into_iter().try_for_each(|call| {
-        let addresses =
-            call.addresses.iter().map(|address| ptr::from_ref(address).cast::<c_void>());
-        let params = (!call.params.is_empty()).then_some(call.params.as_ptr().cast());
-        let mut arguments: Vec<_> = addresses.chain(params).map(<*const _>::cast_mut).collect();
-        let (function, arguments) = (call.function.handle, arguments.as_mut_ptr());
-        // SAFETY: the caller's duty. The driver copies the arguments, which are those that the entry declares.
-        check("launching a kernel", unsafe {
-            sys::cuLaunchKernel(
-                function,
-                call.blocks[0],
-                call.blocks[1],
-                call.blocks[2],
-                call.threads[0],
-                call.threads[1],
-                call.threads[2],
-                0,
-                stream,
-                arguments,
-                ptr::null_mut(),
-            )
-        })
-    })
-}
 
 pub(crate) struct CudaStep {
     graph: Owned<sys::CUgraphExec>,
@@ -69,12 +28,8 @@ pub(crate) struct CudaStep {
 }
 
 impl CudaStep {
-    pub(crate) fn link(
-        context: &Arc<Context>,
-        heap: &Arc<Heap>,
-        modules: &Modules,
-        launches: &[Launch],
-    ) -> Result<Self> {
+    pub(crate) fn link(gpu: &Gpu, launches: &[Launch]) -> Result<Self> {
+        let Gpu { context, heap, modules, .. } = gpu;
         let mut used = BTreeMap::new();
         let mut linked = Vec::new();
         for launch in launches {
@@ -83,23 +38,29 @@ impl CudaStep {
                 Ok(used.entry(memory.address()).or_insert(memory).address()
                     + binding.offset() as u64)
             };
-            if let Ok(code) = launch.lowering.payload::<Code>() {
-                linked.push(vec![KernelLaunch {
-                    function: modules.of_code(&code)?,
-                    blocks: code.groups,
-                    threads: code.threads,
-                    addresses: Code::operands(launch)
-                        .map(|(binding, _)| address(binding))
-                        .collect::<Result<_>>()?,
-                    params: code.params.clone(),
-                }]);
-                continue;
-            }
+            let job = match Payload::of(launch, crate::TARGET)? {
+                Payload::Job(job) => job,
+                Payload::Code(lowered) => {
+                    let code = lowered.code();
+                    let addresses = Code::operands(launch).map(|(binding, _)| address(binding));
+                    let addresses = addresses.collect::<Result<Vec<_>>>()?;
+                    let function = modules.of_code(code, addresses.len());
+                    linked.push(vec![KernelLaunch {
+                        function: function.map_err(|error| error.about(&launch.call))?,
+                        blocks: code.groups,
+                        threads: code.threads,
+                        addresses,
+                        params: code.params.clone(),
+                    }]);
+                    continue;
+                }
+            };
             let mut calls = Vec::new();
-            for dispatch in &launch.lowering.payload::<Job>()?.dispatches {
+            for dispatch in &job.dispatches {
                 let addresses =
                     dispatch.buffers.iter().map(|operand| address(operand.binding(launch)?));
                 let function = modules.get(&dispatch.shader)?;
+                gpu.ensure_tested(&function, &job, dispatch)?;
                 let mut params = dispatch.params.clone();
                 params.resize(dispatch.shader.param_words().max(1), 0);
                 calls.push(KernelLaunch {
@@ -114,11 +75,9 @@ impl CudaStep {
         }
         let mut memory: Vec<_> = used.into_values().collect();
         let transfers = transfers(heap, modules, &mut memory)?;
-        let stream = Stream::new(context)?;
-        let graph = capture(
-            &stream,
-            transfers[0].iter().chain(linked.iter().flatten()).chain(&transfers[1]),
-        )?;
+        let stream = Stream::new(context, &modules.finish)?;
+        let calls = transfers[0].iter().chain(linked.iter().flatten()).chain(&transfers[1]);
+        let graph = capture(&stream.raw, calls.chain([&stream.finish]))?;
         Ok(Self { graph, stream, transfers, launches: linked, _memory: memory })
     }
 }
@@ -157,7 +116,7 @@ fn transfers(
 }
 
 fn capture<'a>(
-    stream: &Stream,
+    stream: &Owned<sys::CUstream>,
     calls: impl Iterator<Item = &'a KernelLaunch>,
 ) -> Result<Owned<sys::CUgraphExec>> {
     let (context, doing) = (&stream.context, "building a CUDA graph");
@@ -181,7 +140,7 @@ fn capture<'a>(
 impl Executable for CudaStep {
     unsafe fn run(&mut self, run: &mut RunContext<'_>) -> Result<()> {
         if run.times().is_none() {
-            return self.stream.run(RUNNING, |stream| {
+            return self.stream.run_with_own_finish(RUNNING, |stream| {
                 // SAFETY: the caller guarantees what the kernels need of their buffers, and the graph's memory is live.
                 check(RUNNING, unsafe { sys::cuGraphLaunch(self.graph.handle, stream) })
             });

@@ -57,7 +57,9 @@ fn find(names: &[String], wanted: &str) -> Result<usize, String> {
 pub(crate) fn describe(info: &AdapterInfo) -> String {
     let software = if info.device_type == DeviceType::Cpu { "software" } else { "" };
     let api = format!("{:?}", info.backend);
-    let parts = [&info.name, &info.driver_info, &api, software];
+    // Vulkan gives a driver's name and then its version. DX12 gives the version as the name, and Metal gives neither.
+    let driver = format!("{} {}", info.driver, info.driver_info);
+    let parts = [&info.name, driver.trim(), &api, software];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
 }
 
@@ -95,6 +97,21 @@ fn an_adapter_is_metered_as_the_chip_that_runs_it() {
     ));
     assert_eq!(found(DeviceType::IntegratedGpu, 0x8086, "0000:00:02.0"), Hardware::IntegratedGpu);
     assert_eq!(found(DeviceType::DiscreteGpu, 0x1002, "0000:03:00.0"), Hardware::Other);
+}
+
+#[test]
+fn a_description_has_the_drivers_name_and_version() {
+    let described = |backend, driver: &str, driver_info: &str| {
+        describe(&AdapterInfo {
+            name: "A GPU".into(),
+            driver: driver.into(),
+            driver_info: driver_info.into(),
+            ..AdapterInfo::new(DeviceType::DiscreteGpu, backend)
+        })
+    };
+    assert_eq!(described(wgpu::Backend::Vulkan, "radv", "Mesa 26"), "A GPU, radv Mesa 26, Vulkan");
+    assert_eq!(described(wgpu::Backend::Dx12, "32.0.15.6094", ""), "A GPU, 32.0.15.6094, Dx12");
+    assert_eq!(described(wgpu::Backend::Metal, "", ""), "A GPU, Metal");
 }
 
 #[test]

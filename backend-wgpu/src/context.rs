@@ -1,9 +1,12 @@
 //! An open device: submitting work, and turning what goes wrong into errors.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use isobit_core::{Error, ErrorKind, Reason, Result};
+use parking_lot::Mutex;
+
+use crate::completion::Completion;
 
 /// Uploads wait in host memory until the next submission. Past this many bytes, they get a submission of their own.
 const MAX_STAGED_BYTES: usize = 64 << 20;
@@ -14,10 +17,39 @@ pub(crate) struct Context {
     pub(crate) limits: wgpu::Limits,
     /// Why the device can no longer be used.
     lost: Arc<OnceLock<String>>,
-    staged: AtomicUsize,
+    completion: Completion,
+    /// It is locked from a submission until its proof, so no work runs after work that was lost.
+    pub(crate) progress: Mutex<Progress>,
     /// A counter of the steps that have recorded their next commands in advance. Each holds a clone.
     pub(crate) prerecorded: Arc<()>,
-    pub(crate) submissions: AtomicUsize,
+    /// The part of each submission that is dropped, as a device may drop it.
+    #[cfg(test)]
+    pub(crate) dropped: Mutex<Option<Part>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    /// The bytes that have been written since the last submission.
+    staged: usize,
+    pub(crate) submissions: u32,
+}
+
+/// The command buffers of a submission, in order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Part {
+    Writes,
+    Pass,
+    Copies,
+}
+
+/// A recorded compute pass, which ends with its part of the proof of completion.
+pub(crate) struct RecordedPass(wgpu::CommandBuffer);
+
+/// A range of a buffer, to be copied to the start of a staging buffer that is then mapped.
+pub(crate) struct Readback<'a> {
+    pub(crate) from: &'a wgpu::Buffer,
+    pub(crate) range: Range<usize>,
+    pub(crate) staging: wgpu::Buffer,
 }
 
 fn failure(message: impl Into<String>) -> Error {
@@ -54,13 +86,16 @@ impl Context {
             on_error.get_or_init(|| explain(&error));
         }));
         Ok(Self {
+            // An error in this goes to the handler above, and so to the first use of the device.
+            completion: Completion::new(&device),
             device,
             queue,
             limits,
             lost,
-            staged: 0.into(),
+            progress: Mutex::default(),
             prerecorded: Arc::default(),
-            submissions: 0.into(),
+            #[cfg(test)]
+            dropped: Mutex::default(),
         })
     }
 
@@ -102,19 +137,31 @@ impl Context {
     /// Queues a write of whole words, which happens before the next submission's commands.
     pub(crate) fn write(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         for (i, piece) in bytes.chunks(MAX_STAGED_BYTES).enumerate() {
-            self.checked(|| {
-                self.queue.write_buffer(buffer, (offset + i * MAX_STAGED_BYTES) as u64, piece)
-            })?;
-            if self.staged.fetch_add(piece.len(), Ordering::Relaxed) + piece.len()
-                >= MAX_STAGED_BYTES
-            {
-                self.wait(self.submit(Vec::new())?, &[])?;
+            let start = (offset + i * MAX_STAGED_BYTES) as u64;
+            let mut progress = self.progress.lock();
+            if self.runs(Part::Writes) {
+                self.checked(|| self.queue.write_buffer(buffer, start, piece))?;
+            }
+            progress.staged += piece.len();
+            if progress.staged >= MAX_STAGED_BYTES {
+                drop(progress);
+                self.submit_and_wait(None, &[], || ())?;
             }
         }
         Ok(())
     }
 
-    pub(crate) fn record(
+    #[cfg(not(test))]
+    fn runs(&self, _: Part) -> bool {
+        true
+    }
+
+    #[cfg(test)]
+    fn runs(&self, part: Part) -> bool {
+        *self.dropped.lock() != Some(part)
+    }
+
+    fn record(
         &self,
         commands: impl FnOnce(&mut wgpu::CommandEncoder),
     ) -> Result<wgpu::CommandBuffer> {
@@ -125,21 +172,71 @@ impl Context {
         })
     }
 
-    pub(crate) fn submit(
+    pub(crate) fn record_pass(
         &self,
-        commands: Vec<wgpu::CommandBuffer>,
-    ) -> Result<wgpu::SubmissionIndex> {
-        self.staged.store(0, Ordering::Relaxed);
-        self.submissions.fetch_add(1, Ordering::Relaxed);
-        self.checked(|| self.queue.submit(commands))?.ok_or_else(|| lost("it refuses work"))
+        dispatches: impl FnOnce(&mut wgpu::ComputePass<'_>),
+    ) -> Result<RecordedPass> {
+        let commands = self.record(|encoder| {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            dispatches(&mut pass);
+            self.completion.end_pass(&mut pass);
+        })?;
+        Ok(RecordedPass(commands))
+    }
+
+    /// Submits the queued writes, `pass` and the readbacks, runs `meanwhile`, and waits.
+    ///
+    /// Unless all of that is proved to have run, the device is lost: its state may be half updated.
+    pub(crate) fn submit_and_wait(
+        &self,
+        pass: Option<RecordedPass>,
+        readbacks: &[&Readback<'_>],
+        meanwhile: impl FnOnce(),
+    ) -> Result<()> {
+        let copies = self.record(|encoder| {
+            for Readback { from, range, staging } in readbacks {
+                let size = range.len() as u64;
+                encoder.copy_buffer_to_buffer(from, range.start as u64, staging, 0, size);
+            }
+            self.completion.end_copies(encoder);
+        })?;
+        let has_pass = pass.is_some();
+        let mut commands = Vec::new();
+        commands.extend(pass.filter(|_| self.runs(Part::Pass)).map(|pass| pass.0));
+        commands.extend(self.runs(Part::Copies).then_some(copies));
+        let mut to_map: Vec<_> = readbacks.iter().map(|readback| &readback.staging).collect();
+        to_map.push(&self.completion.staging);
+
+        let mut progress = self.progress.lock();
+        progress.staged = 0;
+        progress.submissions = progress.submissions.wrapping_add(1);
+        let number = progress.submissions;
+        let run = || {
+            let submission = self.checked(|| {
+                if self.runs(Part::Writes) {
+                    self.completion.end_writes(&self.queue, number);
+                }
+                self.queue.submit(commands)
+            })?;
+            let submission = submission.ok_or_else(|| lost("it refuses work"))?;
+            meanwhile();
+            self.wait(submission, &to_map)?;
+            self.checked(|| self.completion.has_arrived(number, has_pass))
+        };
+        match run() {
+            Ok(true) => Ok(()),
+            Ok(false) => {
+                Err(lost(self.lost.get_or_init(|| "it stopped work before its end".into())))
+            }
+            Err(error) => {
+                self.lost.get_or_init(|| error.to_string());
+                Err(error)
+            }
+        }
     }
 
     /// Waits for a submission, and maps buffers that it filled.
-    pub(crate) fn wait(
-        &self,
-        submission: wgpu::SubmissionIndex,
-        to_map: &[&wgpu::Buffer],
-    ) -> Result<()> {
+    fn wait(&self, submission: wgpu::SubmissionIndex, to_map: &[&wgpu::Buffer]) -> Result<()> {
         let (sender, mapped) = mpsc::channel();
         let polled = self.checked(|| {
             for (buffer, sender) in to_map.iter().zip(std::iter::repeat(sender)) {

@@ -6,12 +6,16 @@
 //! | `adapter` | Finding and choosing an adapter |
 //! | `driver` | Opening one: the probe, the choice of arithmetic and the self-test |
 //! | `context`, `memory` | Submissions and errors, and buffers |
-//! | `pipeline`, `step` | Compiled shaders, and a linked step |
+//! | `completion` | The proof that a submission ran to its end |
+//! | `pipeline`, `dispatch` | Compiled shaders, and testing each before its first use |
+//! | `step` | A linked step |
 //! | `code` | WGSL that a user's kernel supplies |
 
 mod adapter;
 mod code;
+mod completion;
 mod context;
+mod dispatch;
 mod driver;
 mod memory;
 mod pipeline;
@@ -43,7 +47,11 @@ impl Backend for Wgpu {
     }
 
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
-        Ok(Arc::new(Gpu::open(options)?))
+        Ok(Arc::new(Gpu::open(options, true)?))
+    }
+
+    fn open_untested(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
+        Ok(Arc::new(Gpu::open(options, false)?))
     }
 
     fn open_for_export(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
@@ -65,7 +73,7 @@ impl Backend for Wgpu {
 }
 
 fn target(site: &Site<'_>) -> Result<Target> {
-    site.driver::<Gpu>().map(Gpu::target).or_else(|_| Ok(site.driver::<Exporter>()?.target))
+    site.driver::<Gpu>().map(|gpu| gpu.target).or_else(|_| Ok(site.driver::<Exporter>()?.target))
 }
 
 register_backend!(Wgpu);

@@ -7,7 +7,7 @@ use isobit_core::{Buffer, Error, ErrorKind, Result, Usage};
 use parking_lot::{Mutex, MutexGuard};
 use wgpu::BufferUsages;
 
-use crate::context::Context;
+use crate::context::{Context, Readback, RecordedPass};
 
 /// Buffers and bindings are padded to this size, since a shader may read their last bytes with a 16-byte load.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -63,37 +63,22 @@ impl Mirror {
 
 /// A range of a buffer on its way to a mirror.
 pub(crate) struct Fetch<'a> {
-    from: &'a wgpu::Buffer,
-    range: Range<usize>,
-    staging: wgpu::Buffer,
+    readback: Readback<'a>,
     mirror: MutexGuard<'a, Mirror>,
 }
 
-/// Submits `commands` with the copies after them, runs `meanwhile`, and waits.
+/// Submits `pass` with the copies after it, runs `meanwhile`, and waits.
 pub(crate) fn submit_and_fetch(
     context: &Context,
-    mut commands: Vec<wgpu::CommandBuffer>,
+    pass: Option<RecordedPass>,
     fetches: &mut [Fetch<'_>],
     meanwhile: impl FnOnce(),
 ) -> Result<()> {
-    if !fetches.is_empty() {
-        commands.push(context.record(|encoder| {
-            for Fetch { from, range, staging, .. } in &*fetches {
-                encoder.copy_buffer_to_buffer(
-                    from,
-                    range.start as u64,
-                    staging,
-                    0,
-                    range.len() as u64,
-                );
-            }
-        })?);
-    }
-    let submission = context.submit(commands)?;
-    meanwhile();
-    context.wait(submission, &fetches.iter().map(|fetch| &fetch.staging).collect::<Vec<_>>())?;
-    for Fetch { range, staging, mirror, .. } in fetches {
-        (mirror.holds, mirror.staging) = (Some(range.clone()), Some(staging.clone()));
+    let readbacks: Vec<_> = fetches.iter().map(|fetch| &fetch.readback).collect();
+    context.submit_and_wait(pass, &readbacks, meanwhile)?;
+    for Fetch { readback, mirror } in fetches {
+        mirror.holds = Some(readback.range.clone());
+        mirror.staging = Some(readback.staging.clone());
     }
     Ok(())
 }
@@ -124,7 +109,7 @@ impl Memory {
         let (range, uses) = (whole_words(range), BufferUsages::MAP_READ | BufferUsages::COPY_DST);
         let reused = mirror.staging.take().filter(|staging| staging.size() >= range.len() as u64);
         let staging = reused.map_or_else(|| self.context.buffer(range.len() as u64, uses), Ok)?;
-        Ok(Fetch { from: &self.buffer, range, staging, mirror })
+        Ok(Fetch { readback: Readback { from: &self.buffer, range, staging }, mirror })
     }
 
     /// Prepares for a step that will write a result to `range`. Gives the readback to submit with the step, if the
@@ -148,7 +133,7 @@ impl Memory {
             return Ok(());
         }
         let mut fetches = [self.fetch(mirror, &range)?];
-        submit_and_fetch(&self.context, Vec::new(), &mut fetches, || ())?;
+        submit_and_fetch(&self.context, None, &mut fetches, || ())?;
         let [Fetch { mut mirror, .. }] = fetches;
         mirror.copy_to(&range, bytes)?;
         // Steps keep only their outputs' mirrors current.

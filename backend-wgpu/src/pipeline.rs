@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use isobit_core::Result;
+use isobit_gpu_kernels::ShaderTest;
 use isobit_gpu_kernels::ir::Shader;
 use parking_lot::Mutex;
 
@@ -17,7 +18,13 @@ pub(crate) struct Pipeline {
     pub(crate) layout: wgpu::BindGroupLayout,
 }
 
-type Slot = Arc<OnceLock<Pipeline>>;
+/// A recorded shader that has been compiled.
+pub(crate) struct CompiledShader {
+    pub(crate) pipeline: Pipeline,
+    pub(crate) test: ShaderTest,
+}
+
+type Slot = Arc<OnceLock<Arc<CompiledShader>>>;
 
 #[derive(Default)]
 pub(crate) struct Pipelines {
@@ -26,25 +33,31 @@ pub(crate) struct Pipelines {
 }
 
 impl Pipelines {
+    #[cfg(test)]
+    pub(crate) fn count(&self) -> usize {
+        self.recorded.lock().values().map(HashMap::len).sum()
+    }
+
     pub(crate) fn get(
         &self,
         context: &Context,
         shader: &Shader,
-        paging: Paging,
-    ) -> Result<Pipeline> {
+        paging: &Paging,
+    ) -> Result<Arc<CompiledShader>> {
         let slot = {
             let mut all = self.recorded.lock();
-            let known = all.get(shader).and_then(|by_paging| by_paging.get(&paging)).cloned();
+            let known = all.get(shader).and_then(|by_paging| by_paging.get(paging)).cloned();
             known.unwrap_or_else(|| {
                 all.entry(shader.clone()).or_default().entry(paging.clone()).or_default().clone()
             })
         };
         // Compiling takes long, so it happens outside the lock.
-        if let Some(pipeline) = slot.get() {
-            return Ok(pipeline.clone());
+        if let Some(compiled) = slot.get() {
+            return Ok(compiled.clone());
         }
-        let compiled = compile(context, shader, &paging)
+        let pipeline = compile(context, shader, paging)
             .map_err(|error| error.about(format_args!("compiling `{}`", shader.name)))?;
+        let compiled = Arc::new(CompiledShader { pipeline, test: ShaderTest::default() });
         Ok(slot.get_or_init(|| compiled).clone())
     }
 }

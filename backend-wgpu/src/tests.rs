@@ -1,20 +1,19 @@
 //! What the conformance kit cannot see. The ignored tests need an adapter, and fail without one.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use isobit_backend_reference as _;
 use isobit_core::{
-    Backend, DType, DeviceOptions, Driver, Error, ErrorKind, Graph, Kernel, Reason, Registry,
-    Result, Tensor, Usage,
+    Attrs, Backend, DType, DeviceInfo, DeviceOptions, Driver, Error, ErrorKind, Graph, Kernel,
+    Reason, Registry, Result, Tensor, Usage,
 };
-use isobit_gpu_kernels::{Arithmetic, Target, probe, self_test};
+use isobit_gpu_kernels::{Arithmetic, Target, failed_self_test, probe, self_test};
 use isobit_lm::{GenerateOptions, Model};
 use isobit_ops::host::Random;
 use isobit_ops::{Ops, Sampling};
 use isobit_runtime::Device;
 
-use crate::context::Context;
+use crate::context::{Context, Part};
 use crate::driver::{Gpu, choose};
 use crate::{NAME, Wgpu, adapter};
 
@@ -38,7 +37,17 @@ impl Backend for Opened {
 fn open(limit: impl FnOnce(&mut wgpu::Limits)) -> Result<(Device, Arc<Gpu>)> {
     let mut context = Context::new(&adapter::choose(None)?)?;
     limit(&mut context.limits);
-    let (gpu, mut registry) = (Arc::new(Gpu::new(context, "test", None)?), Registry::default());
+    device_of(Gpu::new(context, DeviceInfo::new("test"), None, true)?)
+}
+
+/// A device with no self-tests, which is quick to open.
+fn untested_gpu() -> Result<Gpu> {
+    Gpu::open(&DeviceOptions::new(), false)
+}
+
+fn device_of(gpu: Gpu) -> Result<(Device, Arc<Gpu>)> {
+    let gpu = Arc::new(gpu);
+    let mut registry = Registry::default();
     Registry::linked()?.ops().try_for_each(|op| registry.add_op(op))?;
     registry.add_backend(Box::leak(Box::new(Opened(gpu.clone()))))?;
     Ok((Device::open_in(&registry, NAME, &DeviceOptions::new())?, gpu))
@@ -58,9 +67,13 @@ fn the_fastest_arithmetic_that_passes_is_chosen_and_none_is_a_refusal() {
     use Arithmetic::{Guarded, Integer};
     let choice = |wanted, objection, passing: &[Arithmetic]| {
         let test = |arithmetic| {
-            if passing.contains(&arithmetic) { Ok(()) } else { Err(Error::invalid("wrong bits")) }
+            if passing.contains(&arithmetic) {
+                Ok(())
+            } else {
+                Err(failed_self_test(Error::invalid("wrong bits")))
+            }
         };
-        choose(wanted, objection, test).map_err(|error| (error.kind(), error.to_string()))
+        choose(wanted, objection, test)
     };
     assert_eq!(choice(None, None, &[Guarded, Integer]).unwrap().0, Guarded);
     assert_eq!(choice(Some(Integer), None, &[Guarded, Integer]).unwrap().0, Integer);
@@ -73,10 +86,14 @@ fn the_fastest_arithmetic_that_passes_is_chosen_and_none_is_a_refusal() {
         Ok((Integer, "integer only, since wrong bits".into()))
     );
     for refusal in [choice(None, None, &[]), choice(Some(Guarded), None, &[Integer])] {
-        assert!(
-            matches!(refusal, Err((ErrorKind::Unavailable, reason)) if reason.contains("wrong bits"))
-        );
+        let error = refusal.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        assert_eq!(error.reason(), Some(&Reason::WrongResults));
+        assert!(error.to_string().contains("wrong bits"), "{error}");
     }
+    // What the probe refuses has computed nothing wrong.
+    let error = choice(Some(Guarded), Some("no fma"), &[Integer]).unwrap_err();
+    assert_eq!((error.kind(), error.reason()), (ErrorKind::Unavailable, None));
 }
 
 #[test]
@@ -84,7 +101,7 @@ fn the_fastest_arithmetic_that_passes_is_chosen_and_none_is_a_refusal() {
 fn the_self_test_alone_rejects_what_the_probe_objects_to() -> Result<()> {
     let (_, gpu) = open(|_| ())?;
     let (findings, test) =
-        (probe(&*gpu)?, |arithmetic| self_test(&*gpu, Target { arithmetic, ..gpu.target() }));
+        (probe(&*gpu)?, |arithmetic| self_test(&*gpu, Target { arithmetic, ..gpu.target }));
     assert_eq!(
         test(Arithmetic::Guarded).is_ok(),
         findings.why_guarded_is_inexact().is_none(),
@@ -165,7 +182,7 @@ fn a_loop_past_the_drivers_cap_is_refused_and_never_cut_short() -> Result<()> {
     let running = g.cumsum(ones, 0)?;
     let last = g.slice(running, 0, -1, i64::MAX)?;
     g.output("last", last)?;
-    match gpu.target().loop_cap {
+    match gpu.target.loop_cap {
         Some(_) => {
             assert!(device.compile(&g).unwrap_err().to_string().contains("stops loops at 65535"))
         }
@@ -179,7 +196,7 @@ fn a_loop_past_the_drivers_cap_is_refused_and_never_cut_short() -> Result<()> {
 fn a_decode_step_is_one_submission_with_its_sampling_and_its_results() -> Result<()> {
     let (device, gpu) = open(|_| ())?;
     let mut conversation = Model::load("random:tiny", &device)?.conversation();
-    let submissions = || gpu.context.submissions.load(Ordering::Relaxed);
+    let submissions = || gpu.context.progress.lock().submissions;
     for hash in [false, true] {
         let sampling = Sampling::temperature(0.8).top_k(9).top_p(0.9);
         let options =
@@ -233,5 +250,99 @@ fn exhausted_memory_and_a_lost_device_are_errors() -> Result<()> {
         );
     }
     assert!(instance.get("y").is_err());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_submission_that_silently_loses_any_part_loses_the_device() -> Result<()> {
+    let mut g = Graph::new();
+    let x = g.input("x", DType::I32, [100])?;
+    let y = g.neg(x)?;
+    g.output("y", y)?;
+    // The first output is too large to come back with its step, so reading it is a submission with no pass.
+    for (part, is_in_step) in
+        [(Part::Writes, true), (Part::Pass, true), (Part::Copies, true), (Part::Copies, false)]
+    {
+        let (device, gpu) = device_of(untested_gpu()?)?;
+        let mut instance = device.compile(&g)?.instance()?;
+        instance.set_values("x", &[1; 100])?;
+        instance.step()?;
+
+        *gpu.context.dropped.lock() = Some(part);
+        let error = if is_in_step {
+            instance.set_values("x", &[2; 100])?;
+            instance.step().unwrap_err()
+        } else {
+            instance.get("y").unwrap_err()
+        };
+        assert_eq!(error.reason(), Some(&Reason::DeviceLost), "{part:?}");
+        assert!(error.to_string().contains("stopped work before its end"), "{error}");
+        *gpu.context.dropped.lock() = None;
+        assert_eq!(instance.step().unwrap_err().reason(), Some(&Reason::DeviceLost));
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_device_that_cannot_finish_its_checks_has_failed_and_is_not_absent() -> Result<()> {
+    let context = Context::new(&adapter::choose(None)?)?;
+    *context.dropped.lock() = Some(Part::Pass);
+    let error = Gpu::new(context, DeviceInfo::new("test"), None, true).err().unwrap();
+    assert_eq!(
+        (error.kind(), error.reason()),
+        (ErrorKind::Unavailable, Some(&Reason::WrongResults))
+    );
+    Ok(())
+}
+
+/// A driver that splits every `fma` stands in for one that passed the probe and splits only this one.
+#[test]
+#[ignore = "needs an adapter"]
+fn a_shader_that_splits_its_fma_runs_in_integers_or_is_refused() -> Result<()> {
+    let inputs = [uniform(&[99])?, uniform(&[1])?, uniform(&[98, 1])?];
+    let expected = Device::open("reference")?.eval("fma", &inputs, &Attrs::new());
+    for may_fall_back in [true, false] {
+        let mut gpu = untested_gpu()?;
+        let splits = !probe(&gpu)?.fuses_fma;
+        gpu.target.arithmetic = Arithmetic::Guarded;
+        gpu.has_self_tests = true;
+        gpu.may_fall_back = may_fall_back;
+        let (device, _) = device_of(gpu)?;
+        let result = device.eval("fma", &inputs, &Attrs::new());
+        if splits && !may_fall_back {
+            let error = result.unwrap_err();
+            assert_eq!(error.reason(), Some(&Reason::WrongResults));
+            assert!(error.to_string().contains("the kernel `fma`"), "{error}");
+        } else {
+            assert_eq!(result, expected);
+            let note = "in integers, after a failed self-test: fma".to_string();
+            assert_eq!(device.info().details().contains(&note), splits);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_shader_is_tested_once_for_each_paging_and_with_no_other_pipeline() -> Result<()> {
+    let mut context = Context::new(&adapter::choose(None)?)?;
+    context.limits.max_storage_buffer_binding_size = 1 << 16;
+    let mut gpu = Gpu::new(context, DeviceInfo::new("test"), None, false)?;
+    gpu.has_self_tests = true;
+    let (device, gpu) = device_of(gpu)?;
+    let counts = || (gpu.pipelines.count(), gpu.context.progress.lock().submissions);
+    // Linking submits nothing but the tests, and the longer operands have two pages.
+    for (len, is_new) in [(20_000, true), (30_000, false), (5, true), (6, false)] {
+        let mut g = Graph::new();
+        let x = g.input("x", DType::F32, [len])?;
+        let y = g.mul(x, x)?;
+        g.output("y", y)?;
+        let before = counts();
+        device.compile(&g)?.instance()?;
+        let after = counts();
+        assert_eq!((after.0 - before.0, after.1 > before.1), (is_new.into(), is_new), "{len}");
+    }
     Ok(())
 }

@@ -105,7 +105,7 @@ fn one_op_exports_at_its_shapes_and_bad_ones_are_errors() {
         "ptx --op matmul --shape 1x576 --shape 1536x576:bf16:constant --set transpose_b=true",
     );
     let kernels: Vec<_> = files.keys().map(|name| name.split(['-', '.']).next().unwrap()).collect();
-    assert_eq!(kernels, ["launches", "matmul_split", "transfer"]);
+    assert_eq!(kernels, ["finish", "launches", "matmul_split", "transfer"]);
     for (line, words) in [
         ("--op matmul --shape 2x3 --shape 2x3", "inner sizes differ"),
         ("--op neg --shape 2xthree", "--shape takes sizes"),

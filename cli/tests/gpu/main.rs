@@ -4,7 +4,11 @@
 mod cublas;
 #[cfg(target_os = "linux")]
 mod cuda;
+#[cfg(target_os = "linux")]
+mod defects;
 mod export;
+#[cfg(target_os = "linux")]
+mod lowerings;
 mod wgpu;
 
 use std::process::Command;

@@ -1,6 +1,6 @@
 //! PTX or WGSL that a user's kernel supplies, in place of a recorded shader.
 
-use isobit_core::{Binding, Launch, Lowering, Result, ensure};
+use isobit_core::{Binding, Call, Launch, Lowering, Result, Site, ensure};
 
 /// What a kernel of the `cuda` or `wgpu` backend can lower to: one launch of its own PTX or WGSL.
 ///
@@ -8,7 +8,7 @@ use isobit_core::{Binding, Launch, Lowering, Result, ensure};
 /// there is any.
 ///
 /// - A PTX entry takes a `.u64` pointer for each operand. If there are parameters, its last argument is one
-///   `.align 4 .b8` array of them.
+///   `.align 4 .b8` array of them. An entry that takes anything else is refused.
 /// - A WGSL shader uses bind group 0. The parameters are a uniform buffer at binding 0, and the operands are storage
 ///   buffers from binding 1. Inputs are `read`, and the other operands are `read_write`.
 #[derive(Clone, Debug)]
@@ -48,7 +48,14 @@ impl Code {
     }
 
     /// The lowering for the kernel to return. An empty grid, or more than 1000 parameters, is an error.
-    pub fn lower(self) -> Result<Lowering> {
+    ///
+    /// The lowering runs only as the node of `site`.
+    ///
+    /// # Safety
+    /// PTX runs with no checks, and can reach the host's pinned memory. So for this node, with the scratch memory and
+    /// the layouts that the kernel adds to the lowering, it must read only its operands, and write only its outputs and
+    /// its scratch memory. WGSL is checked, and has no such duty.
+    pub unsafe fn lower(self, site: &Site<'_>) -> Result<Lowering> {
         ensure!(
             !self.groups.contains(&0),
             "the groups are {:?}; an unused axis has 1",
@@ -59,7 +66,7 @@ impl Code {
             "there are more than {} parameters",
             Self::MAX_PARAMS
         );
-        Ok(Lowering::new(self))
+        Ok(Lowering::new(LoweredCode { code: self, call: site.call().clone() }))
     }
 
     /// A launch's operands in binding order, each with whether the code may write it.
@@ -68,5 +75,24 @@ impl Code {
         let read_only = launch.inputs.iter().skip(launch.call.op().in_place());
         let writable = launch.outputs.iter().chain(&launch.scratch);
         read_only.map(|input| (input, false)).chain(writable.map(|output| (output, true)))
+    }
+}
+
+/// The payload of [`Code::lower`], which safe code cannot make.
+#[derive(Debug)]
+pub struct LoweredCode {
+    code: Code,
+    call: Call,
+}
+
+impl LoweredCode {
+    /// The code.
+    pub fn code(&self) -> &Code {
+        &self.code
+    }
+
+    /// The node that the code was lowered for.
+    pub(crate) fn call(&self) -> &Call {
+        &self.call
     }
 }

@@ -9,7 +9,7 @@ use isobit_core::{
 };
 
 use crate::ir::Shader;
-use crate::{Code, Job, Target};
+use crate::{Payload, Target};
 
 /// The driver that a GPU backend's [`Backend::open_for_export`](isobit_core::Backend::open_for_export) gives.
 ///
@@ -56,16 +56,21 @@ impl Driver for Exporter {
             files.insert(name.to_string(), text.to_string());
         }
         let mut listing = String::new();
-        for Launch { call, lowering, .. } in launches {
+        for launch in &launches {
+            let Launch { call, lowering, .. } = launch;
             listing += &format!("{call}, with {} bytes of scratch\n", lowering.scratch());
-            if let Ok(code) = lowering.payload::<Code>() {
-                let name = self.file_name("outside", &code.text);
-                listing +=
-                    &format!("  {name}: {:?} groups, params {:?}\n", code.groups, code.params);
-                files.insert(name, code.text.clone());
-                continue;
-            }
-            for dispatch in &lowering.payload::<Job>()?.dispatches {
+            let job = match Payload::of(launch, self.target)? {
+                Payload::Job(job) => job,
+                Payload::Code(lowered) => {
+                    let code = lowered.code();
+                    let name = self.file_name("outside", &code.text);
+                    listing +=
+                        &format!("  {name}: {:?} groups, params {:?}\n", code.groups, code.params);
+                    files.insert(name, code.text.clone());
+                    continue;
+                }
+            };
+            for dispatch in &job.dispatches {
                 let shader = &dispatch.shader;
                 let text = (self.print)(shader);
                 let name = self.file_name(&shader.name, &text);

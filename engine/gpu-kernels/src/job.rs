@@ -1,17 +1,81 @@
 //! What a kernel lowers a node to: a sequence of dispatches.
 
-use isobit_core::{Binding, Call, DType, Error, Launch, Lowering, Result, Site, TensorType};
+use std::sync::Arc;
 
-use crate::Target;
+use isobit_core::{
+    Binding, Call, DType, Driver, Error, Launch, Layout, Lowering, Result, Site, TensorType, ensure,
+};
+
 use crate::ir::{MAX_PARAMS, Shader};
 use crate::kernels::PanelLayout;
 use crate::lang::{self, GlobalArray};
+use crate::payload::ensure_same_call;
+use crate::{Arithmetic, Target};
+
+/// Adds the dispatches for a node to its job.
+pub(crate) type BuildJob = fn(&mut JobBuilder<'_>) -> Result<()>;
 
 /// The payload of a GPU kernel's [`Lowering`].
 #[derive(Debug)]
 pub struct Job {
     /// The dispatches, in order. Each must see the stores of the dispatches before it.
     pub dispatches: Vec<Dispatch>,
+    /// The node that the job was made for, and which of its inputs are constants.
+    pub(crate) call: Call,
+    pub(crate) constants: Vec<bool>,
+    scratch_bytes: usize,
+    packed_constant: Option<(usize, PanelLayout)>,
+    /// How a registered kernel made the job. The jobs of the probe and the self-tests have none.
+    pub(crate) recipe: Option<Recipe>,
+}
+
+/// What it takes to make a job like another, for other sizes or another arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Recipe {
+    pub(crate) build: BuildJob,
+    /// The device, with the arithmetic of its exact kernels.
+    pub(crate) target: Target,
+    pub(crate) is_relaxed: bool,
+}
+
+impl Job {
+    /// An error unless the launch has the node, the device and the memory that the job was made for.
+    pub(crate) fn ensure_made_for(&self, launch: &Launch, target: Target) -> Result<()> {
+        ensure_same_call(&self.call, launch)?;
+        let call = &self.call;
+        if let Some(recipe) = self.recipe {
+            ensure!(recipe.target == target, "{call}: its lowering was made for another device");
+        }
+        let scratch_bytes = launch.scratch.as_ref().map_or(0, Binding::byte_len);
+        ensure!(
+            scratch_bytes >= self.scratch_bytes,
+            "{call}: its lowering needs {} bytes of scratch memory, not {scratch_bytes}",
+            self.scratch_bytes
+        );
+        for (input, (ty, binding)) in call.inputs().iter().zip(&launch.inputs).enumerate() {
+            let layout = self.packed_constant.filter(|&(packed, _)| packed == input);
+            let bytes = layout.map_or(ty.byte_len(), |(_, layout)| layout.byte_len(ty));
+            // A layout can be added to a lowering but not replaced, so one that is there as expected is ours.
+            let has_layout = launch.lowering.layout(input).is_some();
+            ensure!(
+                has_layout == layout.is_some() && binding.byte_len() >= bytes,
+                "{call}: its lowering was made for another layout of input {input}"
+            );
+        }
+        Ok(())
+    }
+
+    /// The same launch in integer arithmetic, for a device on which a guarded shader has failed its self-test.
+    pub fn in_integer_arithmetic(&self, driver: &dyn Driver, launch: &Launch) -> Result<Arc<Self>> {
+        let mut recipe = self.recipe.ok_or_else(|| Error::invalid("no kernel made the job"))?;
+        recipe.target.arithmetic = Arithmetic::Integer;
+        let site = Site::new(&self.call, &self.constants, driver);
+        let mut builder = JobBuilder::new(&site, recipe.target);
+        (recipe.build)(&mut builder)?;
+        let job = builder.finish(Some(recipe)).payload::<Self>()?;
+        job.ensure_made_for(launch, recipe.target)?;
+        Ok(job)
+    }
 }
 
 /// One run of a shader on a grid of workgroups.
@@ -59,6 +123,8 @@ pub(crate) struct JobBuilder<'a> {
     site: &'a Site<'a>,
     pub(crate) call: &'a Call,
     pub(crate) target: Target,
+    /// Whether the node stands in for a larger one in a self-test, and so need not keep the device busy.
+    pub(crate) is_sample: bool,
     dispatches: Vec<Dispatch>,
     scratch_words: usize,
     /// The index and layout of a constant input that the runtime is to pack.
@@ -71,6 +137,7 @@ impl<'a> JobBuilder<'a> {
             site,
             call: site.call(),
             target,
+            is_sample: false,
             dispatches: Vec::new(),
             scratch_words: 0,
             packed_constant: None,
@@ -146,9 +213,17 @@ impl<'a> JobBuilder<'a> {
         Ok(())
     }
 
-    pub(crate) fn finish(self) -> Lowering {
-        let job = Job { dispatches: self.dispatches };
-        let mut lowering = Lowering::new(job).with_scratch(4 * self.scratch_words);
+    pub(crate) fn finish(self, recipe: Option<Recipe>) -> Lowering {
+        let scratch_bytes = 4 * self.scratch_words;
+        let job = Job {
+            constants: (0..self.call.inputs().len()).map(|input| self.is_constant(input)).collect(),
+            dispatches: self.dispatches,
+            call: self.call.clone(),
+            scratch_bytes,
+            packed_constant: self.packed_constant,
+            recipe,
+        };
+        let mut lowering = Lowering::new(job).with_scratch(scratch_bytes);
         if let Some((input, layout)) = self.packed_constant {
             lowering = lowering.with_layout(input, layout);
         }

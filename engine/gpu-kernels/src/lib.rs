@@ -13,7 +13,8 @@
 //! | `target` | What a device can do |
 //! | `job` | The dispatches that a kernel lowers a node to |
 //! | `code` | PTX or WGSL that a user supplies |
-//! | `check` | The probe of a device's float arithmetic, and the self-test |
+//! | `payload` | The check that a job or a user's code was made for the launch that has it |
+//! | `check` | The probe of a device's float arithmetic, and the self-tests |
 //! | `export` | A driver that writes shaders to files instead of running them |
 
 mod check;
@@ -24,11 +25,13 @@ pub mod ir;
 mod job;
 mod kernels;
 mod lang;
+mod payload;
 mod target;
 
-pub use check::{ProbeResults, probe, self_test};
-pub use code::Code;
+pub use check::{Link, ProbeResults, ShaderTest, failed_self_test, probe, self_test};
+pub use code::{Code, LoweredCode};
 pub use export::Exporter;
 pub use job::{Dispatch, Job, LaunchBuffer};
 pub use kernels::GpuKernel;
+pub use payload::Payload;
 pub use target::{Arithmetic, Target};

@@ -195,6 +195,6 @@ fn run_elementwise(
         let inputs = [0, 1, 2].map(|index| job.input(index));
         let out = job.output(0);
         fill(&mut job, "probe", out, |i| element(inputs, i))?;
-        Ok(job.finish())
+        Ok(job.finish(None))
     })
 }

@@ -1,6 +1,6 @@
 //! The self-test: a few real kernels run on the device, and must give the hashes of the reference backend's results.
 
-use isobit_core::{Attrs, DType, Driver, Error, ErrorKind, Kernel, Result, Tensor};
+use isobit_core::{Attrs, DType, Driver, Error, ErrorKind, Kernel, Reason, Result, Site, Tensor};
 use isobit_ops::host::Random;
 
 use super::{build_call, run_launch};
@@ -67,19 +67,27 @@ fn cases() -> Result<Vec<SelfTestCase>> {
     ])
 }
 
-/// Runs a few exact kernels, lowered for `target`. Wrong bits are an [`ErrorKind::Unavailable`] error.
+/// The error for a device that gave wrong bits while it opened, or could not finish the checks.
+///
+/// The device is there and does not work, so the error has [`Reason::WrongResults`].
+pub fn failed_self_test(cause: Error) -> Error {
+    Error::new(ErrorKind::Unavailable, cause.to_string()).with_reason(Reason::WrongResults)
+}
+
+/// Runs a few exact kernels, lowered for `target`. Every error is a [`failed_self_test`].
 pub fn self_test(driver: &dyn Driver, target: Target) -> Result<()> {
     // These kernels are not registered, and `lower_for` is given the target, so neither argument here is used.
     let kernels = GpuKernel::exact("", |_| Ok(Target::default()));
     for case in cases()? {
         let call = build_call(case.op, &case.inputs, &case.attrs)?;
         for kernel in kernels.iter().filter(|kernel| kernel.op() == case.op) {
-            let output =
-                run_launch(driver, &call, &case.inputs, |site| kernel.lower_for(site, target))?;
+            let lower = |site: &Site<'_>| kernel.lower_for(site, target);
+            let output = run_launch(driver, &call, &case.inputs, lower)
+                .map_err(|error| failed_self_test(error.about("the self-test did not finish")))?;
             if !output.hash().to_string().starts_with(case.hash_prefix) {
                 let message =
                     format!("in the self-test, {call} does not give the reference's bits");
-                return Err(Error::new(ErrorKind::Unavailable, message));
+                return Err(failed_self_test(Error::invalid(message)));
             }
         }
     }
@@ -88,7 +96,6 @@ pub fn self_test(driver: &dyn Driver, target: Target) -> Result<()> {
 
 #[test]
 fn the_hashes_are_those_of_the_reference() -> Result<()> {
-    use isobit_backend_reference as _;
     let reference = isobit_runtime::Device::open("reference")?;
     for case in cases()? {
         let outputs = reference.eval(case.op, &case.inputs, &case.attrs)?;

@@ -1,7 +1,8 @@
 //! The list of kernels that a GPU backend registers.
 
 use isobit_core::{
-    Call, DType, Error, FloatFormat, Grade, Kernel, Lowering, Precision, Result, Site,
+    Call, DType, Error, FloatFormat, Grade, Kernel, Lowering, Precision, Registry, Result, Site,
+    ensure,
 };
 use isobit_ops::{chain, elementwise_ops};
 
@@ -9,11 +10,9 @@ use super::{
     adamw, attention, cumsum, elementwise, histogram, matmul, movement, random, reduce, rope,
     rowwise, scatter_add, top_k,
 };
-use crate::job::JobBuilder;
+use crate::job::{BuildJob, JobBuilder, Recipe};
+use crate::payload::is_same_op;
 use crate::{Arithmetic, Target};
-
-/// Adds the dispatches for a node to its job.
-type BuildJob = fn(&mut JobBuilder<'_>) -> Result<()>;
 
 /// The kernel for each op besides the [`elementwise_ops`], which all have [`elementwise::elementwise`].
 const KERNELS: &[(&str, BuildJob)] = &[
@@ -103,14 +102,11 @@ impl GpuKernel {
             .collect()
     }
 
-    pub(crate) fn lower_for(&self, site: &Site<'_>, mut target: Target) -> Result<Lowering> {
-        if self.relaxed {
-            check_can_relax(site.call())?;
-            target.arithmetic = Arithmetic::Relaxed;
-        }
+    /// Lowers a node of the self-test, which tries targets before the device has one.
+    pub(crate) fn lower_for(&self, site: &Site<'_>, target: Target) -> Result<Lowering> {
         let mut job = JobBuilder::new(site, target);
         (self.build)(&mut job)?;
-        Ok(job.finish())
+        Ok(job.finish(None))
     }
 }
 
@@ -153,6 +149,22 @@ impl Kernel for GpuKernel {
     }
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
-        self.lower_for(site, (self.target)(site)?)
+        // The shaders trust the shape rule and the index checks of the built-in op, and anyone can call this method.
+        let call = site.call();
+        ensure!(
+            is_same_op(call.op(), Registry::linked()?.op(self.op)?),
+            "`{}/{}` lowers only the built-in op `{}`, not {call}",
+            self.backend,
+            self.name,
+            self.op
+        );
+        let target = (self.target)(site)?;
+        let mut job = JobBuilder::new(site, target);
+        if self.relaxed {
+            check_can_relax(call)?;
+            job.target.arithmetic = Arithmetic::Relaxed;
+        }
+        (self.build)(&mut job)?;
+        Ok(job.finish(Some(Recipe { build: self.build, target, is_relaxed: self.relaxed })))
     }
 }

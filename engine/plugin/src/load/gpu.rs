@@ -1,12 +1,12 @@
 //! A plug-in's PTX or WGSL as work for a GPU backend.
 
-use isobit_core::{Lowering, Result};
+use isobit_core::{Lowering, Result, Site};
 use isobit_gpu_kernels::Code;
 
 use super::kernel::Lowered;
 use crate::abi;
 
-pub(super) fn lower(lowered: &Lowered) -> Result<Lowering> {
+pub(super) fn lower(lowered: &Lowered, site: &Site<'_>) -> Result<Lowering> {
     // SAFETY: the lowering has not been released.
     let code = unsafe {
         let table = abi::table(lowered.table.code)?;
@@ -18,5 +18,7 @@ pub(super) fn lower(lowered: &Lowered) -> Result<Lowering> {
         .with_threads(table.threads)
         .with_params(abi::slice(table.params, table.param_count)?)
     };
-    Ok(code.lower()?.with_scratch(lowered.table.scratch_bytes))
+    // SAFETY: a plug-in is native code that the user chose to load, and answers for its GPU code as for the rest.
+    let lowering = unsafe { code.lower(site)? };
+    Ok(lowering.with_scratch(lowered.table.scratch_bytes))
 }

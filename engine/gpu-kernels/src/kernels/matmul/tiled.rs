@@ -52,9 +52,10 @@ impl Tiling {
 
     fn choose(job: &JobBuilder<'_>, matmul: &Matmul) -> Self {
         let exceeds_medium = matmul.shape.m.min(matmul.shape.n) > Self::MEDIUM.tile_size as usize;
+        let saturates = job.is_sample || Self::LARGE.workgroups(matmul) >= SATURATING_WORKGROUPS;
         if !job.target.large_tiles {
             Self::PORTABLE
-        } else if exceeds_medium && Self::LARGE.workgroups(matmul) >= SATURATING_WORKGROUPS {
+        } else if exceeds_medium && saturates {
             Self::LARGE
         } else {
             Self::MEDIUM
