@@ -134,7 +134,7 @@ impl Kernel for LoadedKernel {
             #[cfg(feature = "cpu")]
             "cpu" => super::cpu::lower(lowered.clone(), site)?,
             #[cfg(feature = "gpu")]
-            "cuda" | "wgpu" => super::gpu::lower(&lowered)?,
+            "cuda" | "wgpu" => super::gpu::lower(&lowered, site)?,
             other => return Err(Error::invalid(format!("`{other}` is not the built-in backend"))),
         };
         // SAFETY: what a lowering points to lasts until it is released, which `Packing` holds off.
