@@ -96,6 +96,26 @@ openblas() {
     [[ $status == 2 && $refusal == *"cpu/openblas claims to be exact"*"case: matmul/"* ]]
 }
 
+c_matmul() {
+    local plugin=target/matrix/matmul.so
+    c_plugin matmul.c $plugin -O3 -march=native -ffp-contract=off -lm
+    conform --plugin $plugin --backend cpu --isa scalar --kernel cpu/my-matmul
+    same_hash --plugin $plugin
+}
+
+# NumPy's matmul is within the bound of f32, and is not exact.
+numpy_vectors() {
+    local vectors=target/matrix/vectors status=0 report
+    venv numpy numpy==2.4.6
+    rm -rf $vectors
+    conform --op matmul --sample --export $vectors
+    "$tools/numpy/bin/python" examples/test-vectors/numpy_matmul.py $vectors
+    conform --judge $vectors --precision f32
+    report=$(conform --judge $vectors) || status=$?
+    echo "$report"
+    [[ $status == 1 && $report == *"bits: output 0"* ]]
+}
+
 gpu_example() {
     local plugin=target/matrix/gpu.so trace=target/matrix/gpu.json
     LD_LIBRARY_PATH=$(emulated_cuda debug/deps)

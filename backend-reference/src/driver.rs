@@ -36,6 +36,10 @@ impl Kernel for Primitive {
         0
     }
 
+    fn is_built_in(&self) -> bool {
+        true
+    }
+
     fn lower(&self, _: &Site<'_>) -> Result<Lowering> {
         Ok(Lowering::new(*self))
     }

@@ -28,6 +28,12 @@ pub trait Kernel: Send + Sync {
         Grade::Exact
     }
 
+    /// Whether the kernel is one of isobit's own, on which a quick conformance run spends less.
+    #[doc(hidden)]
+    fn is_built_in(&self) -> bool {
+        false
+    }
+
     /// Describes the launch for a concrete node.
     ///
     /// An [`Error::unsupported`] with the reason declines the node, and the runtime offers it to the

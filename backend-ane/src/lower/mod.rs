@@ -133,6 +133,10 @@ impl Kernel for OpLowering {
         Grade::Bounded(Precision::uniform(FloatFormat::F16).flushing())
     }
 
+    fn is_built_in(&self) -> bool {
+        true
+    }
+
     /// The whole step becomes one program when it is linked.
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
         self.check(site.call())?;

@@ -76,6 +76,10 @@ impl Kernel for CpuKernel {
         self.priority
     }
 
+    fn is_built_in(&self) -> bool {
+        true
+    }
+
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
         let has_blocks = site.call().inputs().iter().any(|ty| ty.dtype().is_block());
         if has_blocks && !self.is_quantised {

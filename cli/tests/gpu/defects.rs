@@ -146,3 +146,40 @@ fn a_step_that_silently_stops_is_an_error_and_loses_the_device() {
         Ok(())
     });
 }
+
+#[test]
+fn conform_fails_a_gpu_that_gives_wrong_bits_and_goes_on_to_name_the_kernel() {
+    let driver = crate::cuda::Driver::emulated();
+    let conform = |spoiled: &str, selection: &str| {
+        let mut command = driver.isobit(&format!("conform --backend cuda {selection}"));
+        command.envs([
+            ("ISOBIT_EMULATOR_DEVICES", "2"),
+            ("ISOBIT_EMULATOR_DEFECTIVE_DEVICE", "0"),
+            ("ISOBIT_EMULATOR_UNFUSED", spoiled),
+        ]);
+        let report = crate::json(&mut command, 1);
+        let rows = report["results"].as_array().unwrap().iter();
+        let row = |row: &serde_json::Value| {
+            format!("{} {} {}", row["device"], row["name"], row["status"])
+        };
+        rows.map(row).collect::<Vec<_>>().join("; ").replace('"', "")
+    };
+    let relu = "--case relu/f32/9/ordinary";
+    assert_eq!(
+        conform("isobit_matmul_split", relu),
+        "cuda 0 self-test failed; cuda 0 relu passed; cuda 0 relu (decomposed) passed; cuda 1 relu passed; \
+         cuda 1 relu (decomposed) passed"
+    );
+    assert_eq!(
+        conform(
+            "isobit_matmul_split",
+            "--device 0 --kernel cuda/matmul --case matmul/f32/1x131x83/ordinary"
+        ),
+        "cuda 0 self-test failed; cuda 0 matmul failed"
+    );
+    // This kernel is tested at its first use, and not as the device opens.
+    assert_eq!(
+        conform("isobit_exp", "--kernel cuda/exp --case exp/f32/9/sparse"),
+        "cuda 0 exp failed; cuda 1 exp passed"
+    );
+}

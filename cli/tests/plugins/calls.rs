@@ -6,7 +6,7 @@ use crate::{FAULTY, Folder, NEG, rows};
 
 const MATMUL: &str = include_str!("../../../examples/c-kernels/matmul.c");
 const MATMUL_FLAGS: [&str; 3] = ["-O3", "-march=native", "-ffp-contract=off"];
-const TINY: &str = "generate hi --model random:tiny --max-tokens 4 --no-energy";
+const TINY: &str = "generate hi --model random:tiny --max-tokens 4";
 /// No built-in case has this many elements.
 const ONLY_THERE: &str = "-DON_RUN=if (n == 777777) y[700000] ^= 1";
 

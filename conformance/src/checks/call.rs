@@ -9,6 +9,7 @@ use super::kernel::{FIRST_RUN, SECOND_RUN, audited, compile};
 use super::layouts::Layouts;
 use super::{Miss, Trial, Verdict, expect_bits, expect_elements_within};
 use crate::Failure;
+use crate::example::sole_call;
 use crate::oracle::Excerpt;
 use crate::user_call::{Round, UserCall};
 
@@ -182,10 +183,11 @@ pub(crate) fn judge(trial: &Trial<'_>, grade: Grade, got: &[Tensor], exact: &[Te
     if got == exact {
         return Ok(());
     }
-    let Some(excerpt) = Excerpt::of_worst(trial.op.name(), &trial.example, &got[0], &exact[0])?
-    else {
-        return trial.judge(grade, "bits", got);
+    let excerpt = match sole_call(&trial.graph, trial.op.name()) {
+        Some(call) => Excerpt::of_worst(call, &trial.example, &got[0], &exact[0])?,
+        None => None,
     };
+    let Some(excerpt) = excerpt else { return trial.judge(grade, "bits", got) };
     let enclosures =
         Trial::new(trial.reference, trial.op, excerpt.example)?.enclosures(precision)?;
     let allowed = excerpt.elements.into_iter().zip(enclosures[0].iter().copied());

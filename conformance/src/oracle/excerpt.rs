@@ -1,10 +1,10 @@
 //! The part of a large product that is furthest from the exact result.
 //!
-//! An interval costs about a thousand times what its multiply-adds do. So at a user's sizes, every element is compared
+//! An interval costs some hundred times what its multiply-adds do. So at a user's sizes, every element is compared
 //! with the exact result, and intervals are computed for the rows and columns that differ most. On seeded data all
 //! elements have bounds of about one width, so an element that is outside its own is among those.
 
-use isobit_core::{Result, Tensor, TensorType};
+use isobit_core::{Call, Result, Tensor, TensorType};
 
 use crate::Example;
 
@@ -30,15 +30,15 @@ struct Independent {
 impl Excerpt {
     /// `None` for an op whose intervals cost no more than a pass over its elements.
     pub(crate) fn of_worst(
-        op: &str,
+        call: &Call,
         whole: &Example,
         got: &Tensor,
         exact: &Tensor,
     ) -> Result<Option<Self>> {
-        let axes = match op {
+        let axes = match call.op().name() {
             "matmul" => {
-                let rows = if whole.attrs.get("transpose_a")? { 1 } else { 2 };
-                let columns = if whole.attrs.get("transpose_b")? { 2 } else { 1 };
+                let rows = if call.attr("transpose_a")? { 1 } else { 2 };
+                let columns = if call.attr("transpose_b")? { 2 } else { 1 };
                 vec![
                     Independent { output_axis: 2, inputs: vec![(0, rows)], kept: MATMUL_ROWS },
                     Independent {

@@ -115,7 +115,9 @@ impl Report {
             super::energy::write_table(text, &self.energy)?;
         }
         let mut shown = Vec::new();
-        for Outcome { name, declines, .. } in &self.outcomes {
+        // The reference's rows decline whatever f64 cannot check, which is nobody's choice.
+        let of_kernels = self.outcomes.iter().filter(|outcome| outcome.device != crate::REFERENCE);
+        for Outcome { name, declines, .. } in of_kernels {
             // A kernel usually declines alike on every device.
             if declines.0.is_empty() || shown.contains(&(name, declines)) {
                 continue;

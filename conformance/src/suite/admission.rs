@@ -9,7 +9,6 @@ use isobit_runtime::Device;
 use parking_lot::Mutex;
 
 use super::replay::device_command;
-use super::run::is_built_in;
 use super::{Run, Suite, Target, guarded, run_all};
 use crate::checks::Miss;
 use crate::checks::call::CallTrial;
@@ -125,14 +124,14 @@ impl CallChecker {
         Ok(Some(failure))
     }
 
-    /// The `cpu` backend with no plug-in, if it was built.
+    /// The `cpu` backend with only its own kernels, if it was built.
     fn shortcut(&self) -> Option<Device> {
         let mut options = DeviceOptions::new();
         if let Some(threads) = self.options.get("threads").filter(|_| self.backend == "cpu") {
             options = options.with("threads", threads);
         }
         let mut registry = self.registry.clone();
-        registry.retain_kernels(|kernel| is_built_in(&self.registry, kernel));
+        registry.retain_kernels(|kernel| kernel.is_built_in());
         Device::open_in(&registry, "cpu", &options).ok()
     }
 }

@@ -5,7 +5,7 @@ use isobit_core::{DeviceOptions, Registry};
 use super::{Run, Target};
 
 /// The backends whose options have flags of their own.
-pub(super) const BUILT_IN_BACKENDS: [&str; 4] = ["cpu", "wgpu", "cuda", "ane"];
+const BUILT_IN_BACKENDS: [&str; 4] = ["cpu", "wgpu", "cuda", "ane"];
 
 impl Run<'_> {
     /// `selection` says what to run, such as `--case` and a name.

@@ -3,14 +3,13 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{DeviceOptions, Error, Kernel, Op, OpKind, Registry, Result, ensure};
+use isobit_core::{DeviceOptions, Error, Op, OpKind, Registry, Result, ensure};
 use isobit_runtime::Device;
 use serde::{Deserialize, Serialize};
 
 use super::call_checks::CallsByOp;
 use super::device_checks::DEVICE_CHECKS;
 use super::isolation::Doing;
-use super::replay::BUILT_IN_BACKENDS;
 use super::{Event, Observer, Progress, Suite, Target};
 use crate::case::Case;
 use crate::checks::{Miss, Verdict};
@@ -194,15 +193,6 @@ impl<'a> Run<'a> {
             && (cases.is_empty()
                 || cases.iter().any(|case| case.split('/').next() == Some(op.name())))
     }
-}
-
-/// Whether a kernel is one of isobit's own. Thorough runs have seen those, so a quick run spends less on them.
-pub(super) fn is_built_in(registry: &Registry, kernel: &dyn Kernel) -> bool {
-    let id = kernel.id();
-    let is_loaded = registry.plugins().iter().any(|plugin| plugin.kernels.contains(&id));
-    !is_loaded
-        && BUILT_IN_BACKENDS.contains(&kernel.backend())
-        && kernel.name().starts_with(kernel.op())
 }
 
 /// Runs tasks side by side, since the reference has one thread. The outcomes keep the tasks' order.

@@ -3,7 +3,6 @@
 use isobit_core::{Grade, Kernel, Op};
 
 use super::isolation::Doing;
-use super::run::is_built_in;
 use super::{Run, Target};
 use crate::checks::layouts::Layouts;
 use crate::report::Declines;
@@ -57,7 +56,7 @@ impl Run<'_> {
                     target,
                     op,
                     row,
-                    is_outside: matches!(row, Row::Kernel(kernel) if !is_built_in(self.registry, kernel)),
+                    is_outside: matches!(row, Row::Kernel(kernel) if !kernel.is_built_in()),
                     cases: 0,
                     declines: Declines::default(),
                     errors: Errors::default(),

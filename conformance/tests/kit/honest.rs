@@ -45,7 +45,7 @@ fn outside_matmul(l: &mut Launch<'_>) -> Vec<f32> {
 #[test]
 fn a_matmul_from_an_outside_crate_passes_as_bounded_and_fails_as_exact() {
     let kernels = [("bounded", BOUNDED), ("exact", Grade::Exact)]
-        .map(|(name, grade)| Shadow::new(name, "matmul", grade, outside_matmul));
+        .map(|(name, grade)| Shadow::new(name, "matmul", grade, outside_matmul).sparing());
     let report = suite(&kernels).run().unwrap();
     let (bounded, exact) = (outcome(&report, "bounded"), outcome(&report, "exact"));
     assert!(bounded.failure().is_none() && bounded.cases > 2000, "{report}");
@@ -135,10 +135,9 @@ fn other_formulas_and_narrower_formats_pass_when_declared() {
             l.rows().flat_map(normalise).collect()
         }),
     ];
-    let report = suite(
-        &kernels
-            .map(|(op, grade, compute)| Shadow::new(&format!("honest {op}"), op, grade, compute)),
-    )
+    let report = suite(&kernels.map(|(op, grade, compute)| {
+        Shadow::new(&format!("honest {op}"), op, grade, compute).sparing()
+    }))
     .run()
     .unwrap();
     assert_eq!(report.passed(), kernels.len(), "{report}");

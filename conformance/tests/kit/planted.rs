@@ -263,7 +263,9 @@ fn every_fault_beyond_rounding_fails_as_bounded() {
 
 #[test]
 fn a_change_of_rounding_passes_as_bounded() {
-    let report = suite(&plant(ROUNDING, BOUNDED)).run().unwrap();
+    let report = suite(&Vec::from_iter(plant(ROUNDING, BOUNDED).into_iter().map(Shadow::sparing)))
+        .run()
+        .unwrap();
     assert_eq!(report.passed(), ROUNDING.len(), "{report}");
 }
 

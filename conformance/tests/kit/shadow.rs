@@ -102,6 +102,15 @@ impl Shadow {
             compute,
         }
     }
+
+    /// Declines large calls. A shadow is a hundred times slower than a kernel, and one that passes gets every case.
+    pub(crate) fn sparing(self) -> Self {
+        let takes = |call: &Call| {
+            let operations = call.op().cost(call).map_or(0.0, |cost| cost.operations);
+            call.inputs()[0].dtype() == DType::F32 && operations < 2e6
+        };
+        Self { takes, ..self }
+    }
 }
 
 impl Kernel for Shadow {

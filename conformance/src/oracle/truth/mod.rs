@@ -131,8 +131,11 @@ fn chain(program: &str, x: &[Array], from: DType, output: &Tensor) -> Option<Vec
     for link in program.split(';') {
         let (op, words) = link.strip_suffix(')')?.split_once('(')?;
         let operands = words.split(',').filter_map(|word| values.get(word.parse::<usize>().ok()?));
-        let result =
-            elementwise(op, &operands.cloned().collect::<Vec<_>>(), &Attrs::new(), from, output)?;
+        let mut attrs = Attrs::new();
+        for (name, value) in words.split(',').filter_map(|word| word.split_once('=')) {
+            attrs = attrs.with(name, value);
+        }
+        let result = elementwise(op, &operands.cloned().collect::<Vec<_>>(), &attrs, from, output)?;
         values.push(Array { shape: output.shape().to_vec(), values: result });
     }
     values.pop().map(|last| last.values)

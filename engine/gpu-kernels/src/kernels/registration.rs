@@ -148,6 +148,10 @@ impl Kernel for GpuKernel {
         }
     }
 
+    fn is_built_in(&self) -> bool {
+        true
+    }
+
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
         // The shaders trust the shape rule and the index checks of the built-in op, and anyone can call this method.
         let call = site.call();

@@ -141,16 +141,33 @@ fn add_rounding_down(a: f64, b: f64) -> f64 {
 impl std::ops::Mul for Interval {
     type Output = Self;
 
+    #[inline]
     fn mul(self, other: Self) -> Self {
-        if self.is_nan() || other.is_nan() {
-            return Self::NAN;
-        }
         let corners = [
             self.low * other.low,
             self.low * other.high,
             self.high * other.low,
             self.high * other.high,
         ];
+        // A matmul's bound is hundreds of millions of these, and nearly all are finite. An infinite end, or the empty
+        // range of NaN, would make this sum infinite or NaN.
+        let [a, b, c, d] = corners;
+        if !(a + b + c + d).is_finite() {
+            return self.unbounded_product(other, corners);
+        }
+        let least = |x: f64, y: f64| if x < y { x } else { y };
+        let most = |x: f64, y: f64| if x > y { x } else { y };
+        let product = Self::new(least(least(a, b), least(c, d)), most(most(a, b), most(c, d)));
+        product.or_nan(self.nan || other.nan)
+    }
+}
+
+impl Interval {
+    /// The product, given the products of the ends, whatever those are.
+    fn unbounded_product(self, other: Self, corners: [f64; 4]) -> Self {
+        if self.is_nan() || other.is_nan() {
+            return Self::NAN;
+        }
         let mut product = Self::point(corners[0]);
         for corner in corners {
             product = product.hull(Self::point(corner));
@@ -166,6 +183,23 @@ impl std::ops::Mul for Interval {
             }
         }
         product.or_nan(self.nan || other.nan)
+    }
+}
+
+#[test]
+fn the_quick_product_is_the_general_one() {
+    let ends = [f64::NEG_INFINITY, -1e300, -3.0, -0.0, 0.0, 0.5, 2.0, 1e300, f64::INFINITY];
+    let mut intervals = vec![Interval::NAN];
+    for (place, &low) in ends.iter().enumerate() {
+        for &high in &ends[place..] {
+            intervals.extend([Interval::new(low, high), Interval::new(low, high).or_nan(true)]);
+        }
+    }
+    for &a in &intervals {
+        for &b in &intervals {
+            let corners = [a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high];
+            assert_eq!(a * b, a.unbounded_product(b, corners), "{a} times {b}");
+        }
     }
 }
 

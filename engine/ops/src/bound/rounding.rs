@@ -97,15 +97,20 @@ impl Rounding {
         // The sum of the terms' infinite ends and NaNs.
         let mut unbounded = Interval::point(0.0);
         for term in terms {
-            if term.nan || term.magnitude().is_infinite() {
-                unbounded = unbounded + term.map(|end| if end.is_finite() { 0.0 } else { end });
-                all_integers = false;
+            if !term.nan && term.low.is_finite() && term.high.is_finite() {
+                lows.add(term.low);
+                highs.add(term.high);
+                nonzero_terms += f64::from(term.low != 0.0 || term.high != 0.0);
+                all_integers =
+                    all_integers && term.low == term.high && term.low == term.low as i64 as f64;
+                continue;
             }
+            unbounded = unbounded + term.map(|end| if end.is_finite() { 0.0 } else { end });
+            all_integers = false;
             // An infinite end is already in `unbounded`, so the other end stands in for it.
             lows.add(first_finite([term.low, term.high]));
             highs.add(first_finite([term.high, term.low]));
             nonzero_terms += f64::from(term.magnitude() > 0.0);
-            all_integers &= term.low == term.high && term.low == term.low as i64 as f64;
         }
         if all_integers && (lows.positive + lows.negative) * self.epsilon <= 2.0 {
             return Interval::point(lows.positive - lows.negative);
@@ -141,12 +146,12 @@ struct SignedTotals {
 }
 
 impl SignedTotals {
+    /// Both totals get an addition, since a branch on the sign of a term cannot be predicted.
+    #[inline]
     fn add(&mut self, term: f64) {
-        if term < 0.0 {
-            self.negative += term.abs();
-        } else {
-            self.positive += term.abs();
-        }
+        let positive = if term > 0.0 { term } else { 0.0 };
+        self.positive += positive;
+        self.negative += positive - term;
     }
 }
 
