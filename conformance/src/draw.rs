@@ -20,6 +20,8 @@ pub(crate) enum Data {
     Rows,
     /// Values that rise evenly through ±128, so that neighbours take one branch and round thresholds are met exactly.
     Ramp,
+    /// Long runs of zeros, of small integers and of ordinary values, so that no part of a tensor is like the rest.
+    Patchy,
     /// Large values of both signs among small ones.
     Cancelling,
     /// Small differences on a large mean.
@@ -43,21 +45,22 @@ pub(crate) enum Data {
 }
 
 impl Data {
-    pub(crate) const ALL: [Data; 16] = {
+    pub(crate) const ALL: [Data; 17] = {
         use Data::*;
         [
-            Ordinary, Sparse, Wide, Scales, Rows, Ramp, Cancelling, Offset, Tiny, Special, Edges,
-            Ties, Bits, Constant, Packed, Aliased,
+            Ordinary, Sparse, Wide, Scales, Rows, Ramp, Patchy, Cancelling, Offset, Tiny, Special,
+            Edges, Ties, Bits, Constant, Packed, Aliased,
         ]
     };
 
     /// Together they cover the whole range of f32, and densely where activations lie.
-    pub(crate) const RANGES: [Data; 7] = [
+    pub(crate) const RANGES: [Data; 8] = [
         Data::Ordinary,
         Data::Wide,
         Data::Scales,
         Data::Rows,
         Data::Ramp,
+        Data::Patchy,
         Data::Special,
         Data::Bits,
     ];
@@ -137,6 +140,9 @@ impl Draw {
             Storage::F32 | Storage::F16 | Storage::BF16 if self.data == Data::Ramp => {
                 self.ramp(shape)?.to_dtype(dtype)
             }
+            Storage::F32 | Storage::F16 | Storage::BF16 if self.data == Data::Patchy => {
+                self.patches(shape)?.to_dtype(dtype)
+            }
             Storage::F32 | Storage::F16 | Storage::BF16 => {
                 self.fill(shape, |draw| draw.float(row))?.to_dtype(dtype)
             }
@@ -163,9 +169,26 @@ impl Draw {
                 6 => row[..split].fill(f32::NEG_INFINITY),
                 7 => row[split..].fill(f32::NEG_INFINITY),
                 8 => row[split..].fill(0.0),
-                9 => {}
+                9 => row[split / 4..split].fill(f32::NEG_INFINITY),
                 pattern => row.fill(EDGES[pattern - 10]),
             }
+        }
+        Tensor::new(shape, &values)
+    }
+
+    /// The first patch is up to half of the tensor, and never ordinary. The last is ordinary.
+    fn patches(&mut self, shape: &[usize]) -> Result<Tensor> {
+        let len = TensorType::new(DType::F32, shape)?.len();
+        let mut values: Vec<f32> = (0..len).map(|_| self.ordinary()).collect();
+        let mut start = 0;
+        let mut end = len / 4 + self.below(len / 4 + 1);
+        while end < len {
+            let is_zero = self.below(2) == 0;
+            for value in &mut values[start..end] {
+                *value = if is_zero { 0.0 } else { value.round() };
+            }
+            start = end + 1 + self.below(len / 6);
+            end = start + self.below(len / 6);
         }
         Tensor::new(shape, &values)
     }

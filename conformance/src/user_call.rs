@@ -8,6 +8,7 @@
 use isobit_core::{Call, IndexRange, Result, Tensor, TensorType};
 
 use crate::Example;
+use crate::cases::with_sink;
 use crate::draw::{Data, Draw};
 
 /// The operations that each part of a series may cost.
@@ -15,11 +16,11 @@ const BUDGET: f64 = 6e8;
 /// What drawing an element, or comparing one, costs in operations.
 const ELEMENT_COST: f64 = 30.0;
 /// The first ones are essential, and the rest come in the order of their worth.
-const KINDS: [Data; 13] = {
+const KINDS: [Data; 14] = {
     use Data::*;
     [
-        Ordinary, Scales, Ramp, Wide, Special, Ties, Rows, Sparse, Cancelling, Tiny, Offset, Edges,
-        Bits,
+        Ordinary, Scales, Ramp, Wide, Patchy, Special, Ties, Rows, Sparse, Cancelling, Tiny,
+        Offset, Edges, Bits,
     ]
 };
 const ESSENTIAL_KINDS: usize = 2;
@@ -181,6 +182,12 @@ impl<'a> Source<'a> {
             example.inputs[range.input()] = Tensor::new(ty.shape(), &run)?;
             let cost = self.cost(&example)?;
             let is_essential = number < essential.len();
+            let is_attention =
+                self.call.op().name() == "attention" && !self.constants[..3].contains(&true);
+            if is_essential && is_attention {
+                let example = with_sink(example.clone(), end as usize, self.call.attr("scale")?)?;
+                rounds.push(Round { name: format!("sink-to-{end}"), example, is_essential });
+            }
             if is_essential || spent + cost <= BUDGET {
                 spent += cost;
                 rounds.push(Round { name: format!("indices-to-{end}"), example, is_essential });

@@ -37,10 +37,18 @@ impl Admission {
         options: &DeviceOptions,
     ) -> Result<()> {
         let mut own = kernels.to_vec();
-        own.retain(|kernel| kernel.backend() == backend);
+        // The user may have taken some out of the registry again.
+        let is_registered =
+            |kernel: &dyn Kernel| registry.kernels().iter().any(|other| other.id() == kernel.id());
+        own.retain(|&kernel| kernel.backend() == backend && is_registered(kernel));
+        let ids =
+            |kernels: &[&dyn Kernel]| Vec::from_iter(kernels.iter().map(|kernel| kernel.id()));
         let mut admitted = self.admitted.lock();
-        let known =
-            admitted.iter().find(|known| known.backend == backend && known.options == *options);
+        let known = admitted.iter().find(|known| {
+            known.backend == backend
+                && known.options == *options
+                && ids(&known.kernels) == ids(&own)
+        });
         let checked = match known {
             Some(known) => known.kernels.clone(),
             None => {

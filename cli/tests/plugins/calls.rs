@@ -79,6 +79,29 @@ fn a_refused_call_replays_and_leaves_other_calls_alone() {
 }
 
 #[test]
+fn a_program_gets_the_reason_and_can_take_the_wrong_kernel_out() -> isobit::Result<()> {
+    use isobit::{DType, Device, DeviceOptions, Graph, Ops, Reason};
+
+    let folder = Folder::with(FAULTY, &[ONLY_THERE]);
+    let mut registry = isobit::extend::Registry::linked()?.clone();
+    // SAFETY: the kernel keeps the header's rules, but for its result.
+    unsafe { isobit::plugins::Plugin::load(folder.0.path().join("plugin.so")) }?
+        .add_to(&mut registry)?;
+    let mut g = Graph::new();
+    let x = g.input("x", DType::F32, [777_777])?;
+    let y = g.neg(x)?;
+    g.output("y", y)?;
+
+    let refusal =
+        Device::open_in(&registry, "cpu", &DeviceOptions::new())?.compile(&g).unwrap_err();
+    assert_eq!(refusal.reason(), Some(&Reason::WrongResults), "{refusal}");
+    registry.retain_kernels(|kernel| kernel.id() != "cpu/my-neg");
+    let program = Device::open_in(&registry, "cpu", &DeviceOptions::new())?.compile(&g)?;
+    assert_eq!(Vec::from_iter(program.plan().kernels()), ["cpu/neg"]);
+    Ok(())
+}
+
+#[test]
 fn a_bounded_kernels_call_is_judged_by_its_bound() {
     let bounded =
         ".lower = lower, .bounded = &(const IsobitPrecision){sizeof(IsobitPrecision), 1, 1, 1},";

@@ -104,6 +104,15 @@ fn a_kernel_may_assume_no_order_of_tasks_and_nothing_of_scratch_memory_or_nans()
         "bits",
         "output 0 at [0]",
     );
+    let trusts_scratch =
+        "-DON_RUN=void **tag = task->scratch; if (*tag == node) y[0] ^= 1; *tag = node";
+    assert_fails(
+        &["-DON_LOWER=lowering->scratch_bytes = 8", trusts_scratch],
+        "repeat",
+        "after a step on similar inputs",
+    );
+    let keeps_address = "-DON_RUN=if (!node->calls) node->calls = (size_t)y; if (node->calls != (size_t)y) y[0] ^= 1";
+    assert_fails(&[keeps_address], "repeat", "in other buffers");
     let one_nan = "-DON_RUN=for (size_t i = 0; i < n; i++) if (x[i] > 0xff800000u) y[i] = 0";
     assert_fails(&[one_nan], "repeat", "other NaNs");
 }

@@ -66,7 +66,7 @@ fn every_type_and_attribute_survives_the_files() {
 #[test]
 fn an_answer_is_graded_as_exact_or_within_its_precision() {
     let vectors = Vectors::new(
-        "--op matmul --shape 40x300 --shape 70x300:bf16:constant --set transpose_b=true",
+        "--op matmul --shape 140x300 --shape 270x300:bf16:constant --set transpose_b=true",
     );
     vectors.change_output(0, f32::next_up);
     let exact = vectors.judge("", 1);
@@ -84,6 +84,20 @@ fn an_answer_is_graded_as_exact_or_within_its_precision() {
         "bound"
     );
     vectors.judge("--precision bf16,f32,bf16,flush", 0);
+}
+
+#[test]
+fn a_small_value_that_is_wrong_is_not_hidden_by_the_rounding_of_large_ones() {
+    let vectors = Vectors::new("--op matmul --shape 300x128 --shape 128x300:constant --thorough");
+    let rows_case =
+        vectors.cases.iter().position(|case| case["name"] == "matmul/call/0/rows").unwrap();
+    vectors.change_output(rows_case, |value| match value.abs() {
+        1e15..1e30 => value.next_up(),
+        1e-30..1e-15 => 1000.0,
+        _ => value,
+    });
+    let report = vectors.judge("--precision f32 --case matmul/call/0/rows", 1);
+    assert_eq!(rows(&report, "matmul")[0]["failure"]["check"], "bound");
 }
 
 #[test]
@@ -134,7 +148,8 @@ fn what_cannot_be_used_is_refused_by_name() {
     folder.expect_error("conform --export w --op exp --backend cpu", "cannot be used with");
     folder.expect_error("conform --judge v --op log", "has no case of `log`");
     folder.expect_error("conform --judge v --precision f64", "give one of f32");
-    folder.expect_error("conform --precision f32", "--judge");
+    folder.expect_error("conform --op relu --sample --precision f32", "--judge");
+    folder.expect_error("conform --op relu --sample --context 5", "--model");
     folder.expect_error("conform --op sum --set axis=0", "--set goes with --op and --shape");
     folder.expect_error("conform --op exp --op log --shape 4", "one --op");
 

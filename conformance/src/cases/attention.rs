@@ -67,6 +67,14 @@ pub(super) fn cases() -> Vec<Cases> {
         spread,
         causal,
         ragged,
+        Cases::new("attention", "sink", sink).limits([[1, 1, 2, 2, 700, 8, 8]]).extended([
+            [1, 1, 3, 1, 700, 64, 64],
+            [1, 1, 1, 70, 700, 64, 64],
+            [1, 1, 1, 1, 4200, 16, 16],
+        ]),
+        Cases::new("attention", "padded", padded)
+            .limits([[1, 1, 1, 70, 70, 4, 4]])
+            .extended([[1, 1, 2, 200, 200, 16, 16], [2, 1, 1, 400, 400, 64, 64]]),
         Cases::new("attention", "thresholds", thresholds)
             .limits([[1, 1, 1, 1, 260, 1, 260]])
             .extended([[1, 1, 3, 1, 260, 64, 64], [1, 1, 2, 70, 260, 64, 64]]),
@@ -152,6 +160,51 @@ fn thresholds(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
     let v =
         rewrite(v, &|i| if i / width % keys >= i % width * (keys / width) { 1.0 } else { 0.0 })?;
     Ok(example([q, k, v], &causal(sizes), sizes)?.with("scale", 1.0))
+}
+
+fn sink(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
+    let [.., keys, _, _] = sizes;
+    with_sink(example(qkv(sizes, draw)?, &causal(sizes), sizes)?.with("scale", 0.125), keys, 0.125)
+}
+
+/// Gives an example of ordinary data the scores of a trained model: the first key takes nearly all the weight and has
+/// no value, and the scores of the next `span` keys fall from 12 to 32 below its own. Weights far below an ULP of the
+/// total then decide the result.
+pub(crate) fn with_sink(mut example: Example, span: usize, scale: f32) -> Result<Example> {
+    let key_shape = example.inputs[1].shape();
+    let keys = key_shape[key_shape.len() - 2];
+    let depth =
+        |key: usize| if key == 0 { 0.0 } else { 12.0 + 20.0 * key as f32 / span.max(1) as f32 };
+    for (input, tensor) in example.inputs.iter_mut().enumerate().take(3) {
+        let mut values = tensor.values::<f32>()?.to_vec();
+        for (number, row) in values.chunks_mut(tensor.ty().row_len().max(1)).enumerate() {
+            match input {
+                0 => {
+                    row.iter_mut().for_each(|value| *value /= 16.0);
+                    row[0] = 1.0 / scale;
+                }
+                1 => row[0] = -depth(number % keys),
+                _ if number % keys == 0 => row.fill(0.0),
+                // Later values are larger, so that every key counts.
+                _ => row.iter_mut().for_each(|value| {
+                    *value *= (1u32 << (depth(number % keys).min(32.0) as u32 - 12)) as f32
+                }),
+            }
+        }
+        *tensor = Tensor::new(tensor.shape(), &values)?;
+    }
+    Ok(example)
+}
+
+/// Whole tiles of queries see no key, as padding does: at the end of one sequence, and at the start of the next.
+fn padded(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
+    let [_, _, _, queries, ..] = sizes;
+    let mut visible = causal(sizes);
+    for (sequence, counts) in visible.chunks_mut(queries.max(1)).enumerate() {
+        let padding = if sequence % 2 == 0 { queries / 3..queries } else { 0..queries * 2 / 3 };
+        counts[padding].fill(0);
+    }
+    example(qkv(sizes, draw)?, &visible, sizes)
 }
 
 /// Equal scores, and one nonzero value in each column, spread over the keys. Nothing cancels, so even

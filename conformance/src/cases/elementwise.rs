@@ -141,6 +141,10 @@ fn broadcast(op: &str, name: &str, types: &'static [DType], narrow: usize) -> Ca
     .edges([[2, 0, 3, 2], [2, 3, 1100, 5]])
     .model_shapes((1..8).map(|missing| [3, 5, 19, missing]).chain([[1, 31, 576, 3]]))
     .extended((1..8).map(|missing| [3, 70, 700, missing]).chain([[1, 521, 1100, 3]]))
+    // Rows of every length, with a value for each row or for each column.
+    .extended(
+        (1..=130).map(|n| [1, 35, n, 3 + n % 2]).chain((1..=130).map(|n| [1, 9, n, 4 - n % 2])),
+    )
 }
 
 /// Up to six axes, along which any of the inputs may broadcast.

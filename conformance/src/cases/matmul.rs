@@ -37,6 +37,7 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     .edges([[2, 0, 3], [0, 4, 3], [3, 4, 0], [20, 0, 40], [33, 4, 1], [1, 1, 1]])
     .edges((1..=19).map(|m| [m, 9, 117]))
     .edges([[13, 700, 66], [200, 3, 5]])
+    .ranges([[1, 300, 131], [37, 260, 70]])
     // A square constant has one type in both orientations, which its layout's key must tell apart.
     .extended([[1, 64, 64], [37, 64, 64], [131, 64, 64]])
     .extended([[70, 260, 70], [260, 131, 9], [2, 131, 2100], [3, 2100, 35]])

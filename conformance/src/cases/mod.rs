@@ -10,6 +10,7 @@ mod training;
 
 use isobit_core::{Graph, Registry, Result};
 
+pub(crate) use self::attention::with_sink;
 use crate::draw::Data;
 use crate::{Cases, Draw};
 

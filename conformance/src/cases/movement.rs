@@ -71,8 +71,17 @@ pub(super) fn cases() -> Vec<Cases> {
         ]);
     }
     all.extend(["transpose", "broadcast_to", "slice", "concat", "write"].map(ranked));
-    all.extend([every_permutation(), every_broadcast()]);
+    all.extend([every_permutation(), every_broadcast(), many_parts()]);
     all
+}
+
+/// More inputs than a word has bits, of which some are empty.
+fn many_parts() -> Cases {
+    Cases::new("concat", "many", |[count, axis], draw| {
+        let part = |number: usize| draw.floats(&resized([2, 3, 5], axis, number % 7 % 4));
+        Ok(Example::new((0..count).map(part).collect::<Result<Vec<_>>>()?).with("axis", axis % 3))
+    })
+    .extended([34, 70, 260].into_iter().flat_map(|count| [[count, 0], [count, 2]]))
 }
 
 /// Every order of five axes, by its number in the factorial system.

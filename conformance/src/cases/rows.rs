@@ -6,6 +6,9 @@ use isobit_core::{Result, Tensor, TensorType};
 use super::{any_shape, around, part_of, ranks};
 use crate::{Cases, Draw, Example};
 
+const HIDDEN_SIZES: [usize; 14] =
+    [64, 128, 384, 512, 576, 768, 896, 960, 1024, 1536, 2048, 3072, 4096, 5120];
+
 pub(super) fn cases() -> Vec<Cases> {
     let mut all = Vec::new();
     let along: [(&[&str], &[DType]); 3] = [
@@ -65,6 +68,10 @@ pub(super) fn cases() -> Vec<Cases> {
         let k = [n, n.min(1), n.min(40), draw.below(n + 1)][draw.below(4)];
         Ok(Example::new([draw.floats(&[rows, n])?]).with("k", k))
     }));
+    let long_top_k = Cases::new("top_k", "long", |[rows, n, k], draw| {
+        Ok(Example::new([draw.floats(&[rows, n])?]).with("k", k))
+    });
+    all.push(long_top_k.ranges([8, 40, 64, 300].map(|k| [2, 49_152, k])));
     all.push(other_axis("top_k", F32, |example| example.with("k", 1)));
     all.push(ranked("top_k", |shape, draw| Ok(Example::new([draw.floats(shape)?]).with("k", 2))));
     all.push(ranked("rope", |shape, draw| {
@@ -124,7 +131,10 @@ fn rows(
         .limits([[65_536, 2], [1, 151_936]])
         .limits([[67, 1100]])
         .extended([[521, 1100], [9, 33_000], [70, 4100], [4100, 67]])
-        .ranges([[70, 576], [3, 9000]])
+        .ranges([[70, 576], [21, 36_000]])
+        // Decoding has one row, and kernels have paths for the usual widths.
+        .ranges(HIDDEN_SIZES.map(|n| [1, n]))
+        .extended(HIDDEN_SIZES.map(|n| [37, n]).into_iter().chain((1..=70).map(|n| [1, n])))
         .thorough([[512, 1536], [65_537, 33], [2, (1 << 21) + 1]])
         .up_to([40, 700])
 }

@@ -84,7 +84,7 @@ fn scatter_add(dtype: DType) -> Cases {
     .model_shapes([[300, 576, 40], [1, 300, 4]])
     .timed((dtype == DType::F32).then_some([300, 576, 512]))
     .limits([[151_936, 2, 2100]])
-    .extended([[2100, 576, 700]])
+    .extended([[2100, 576, 700], [10, 576, 64], [3, 1100, 700]])
     .thorough([[500, 3, 65_537]])
     .up_to([100, 200, 100])
 }

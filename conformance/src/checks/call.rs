@@ -5,13 +5,16 @@ use std::cell::{OnceCell, RefCell};
 use isobit_core::{FloatFormat, Grade, Kernel, Precision, Result, Tensor};
 use isobit_runtime::{Device, Guards, Instance};
 
-use super::kernel::{FIRST_RUN, SECOND_RUN, audited, compile};
+use super::kernel::{FIRST_RUN, SECOND_RUN, audited, compile, step};
 use super::layouts::Layouts;
 use super::{Miss, Trial, Verdict, expect_bits, expect_elements_within};
 use crate::Failure;
 use crate::example::sole_call;
 use crate::oracle::Excerpt;
 use crate::user_call::{Round, UserCall};
+
+/// Up to this many operations, every element's interval is computed.
+const WHOLE_INTERVALS: f64 = (1 << 24) as f64;
 
 /// A user's call, and its examples once they are needed. Several kernels can share the reference's answers.
 pub(crate) struct CallTrial<'a> {
@@ -172,11 +175,6 @@ fn feed_changes(
     Ok(())
 }
 
-fn step(instance: &mut Instance) -> Verdict<Vec<Tensor>> {
-    instance.step().map_err(|error| Miss::Failed("running", error.to_string()))?;
-    Ok(instance.outputs()?)
-}
-
 /// Judges outputs at a user's sizes, where the interval of every element of a product would take minutes.
 pub(crate) fn judge(trial: &Trial<'_>, grade: Grade, got: &[Tensor], exact: &[Tensor]) -> Verdict {
     let Grade::Bounded(precision) = grade else { return expect_bits("bits", got, exact) };
@@ -184,8 +182,10 @@ pub(crate) fn judge(trial: &Trial<'_>, grade: Grade, got: &[Tensor], exact: &[Te
         return Ok(());
     }
     let excerpt = match sole_call(&trial.graph, trial.op.name()) {
-        Some(call) => Excerpt::of_worst(call, &trial.example, &got[0], &exact[0])?,
-        None => None,
+        Some(call) if trial.operations() > WHOLE_INTERVALS => {
+            Excerpt::of_worst(call, &trial.example, &got[0], &exact[0])?
+        }
+        _ => None,
     };
     let Some(excerpt) = excerpt else { return trial.judge(grade, "bits", got) };
     let enclosures =

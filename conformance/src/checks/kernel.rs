@@ -32,15 +32,19 @@ pub(crate) struct Subject<'a> {
 pub(crate) fn check(subject: &Subject<'_>, trial: &Trial<'_>) -> Verdict<Errors> {
     let &Subject { kernel, device, is_extended, .. } = subject;
     let is_large = trial.size() > LARGE;
-    let mut instance = prepare(kernel, device, trial, Guards::Bytes)?;
+    let program = compile(kernel, device, &trial.graph, Guards::Bytes)?;
+    let mut instance = trial.instance(&program)?;
     if !is_large || is_extended {
-        run_decoy(&mut instance, trial, |tensor| Tensor::zeros(tensor.ty().clone()))?;
-    }
-    if is_extended {
-        run_decoy(&mut instance, trial, near_miss)?;
+        set_decoy(&mut instance, trial, |tensor| Tensor::zeros(tensor.ty().clone()))?;
+        audited(&mut instance, FIRST_RUN)?;
+        trial.feed(&mut instance)?;
     }
     let first = audited(&mut instance, FIRST_RUN)?;
     trial.judge(kernel.grade(), "bits", &first)?;
+    if is_extended {
+        let verdict = check_unaudited(kernel, &program, trial);
+        verdict.map_err(|miss| miss.during("in other buffers, after a step on similar inputs"))?;
+    }
 
     // A large case has its second run on a variation.
     if !is_large || is_extended || subject.variations.is_empty() {
@@ -100,7 +104,7 @@ pub(crate) fn compile(
     Err(Miss::Declined(own.unwrap_or("the output is empty").into()))
 }
 
-/// The only instance of such a program, with its inputs set.
+/// An instance of such a program, with its inputs set.
 pub(crate) fn prepare(
     kernel: &dyn Kernel,
     device: &Device,
@@ -110,18 +114,26 @@ pub(crate) fn prepare(
     Ok(trial.instance(&compile(kernel, device, &trial.graph, guards)?)?)
 }
 
-/// Steps once on other inputs. A kernel that keeps anything from them is then wrong on the real ones.
-fn run_decoy(
+/// Steps as a user would, in a second instance, with scratch memory and outputs as the previous step left them.
+fn check_unaudited(kernel: &dyn Kernel, program: &Program, trial: &Trial<'_>) -> Verdict {
+    let mut instance = trial.instance(program)?;
+    set_decoy(&mut instance, trial, near_miss)?;
+    step(&mut instance)?;
+    trial.feed(&mut instance)?;
+    trial.judge(kernel.grade(), "repeat", &step(&mut instance)?)
+}
+
+/// Sets other inputs. A kernel that keeps anything from a step on them is then wrong on the real ones.
+fn set_decoy(
     instance: &mut Instance,
     trial: &Trial<'_>,
     decoy: fn(&Tensor) -> Result<Tensor>,
-) -> Verdict {
+) -> Result<()> {
     for (name, tensor) in trial.example.feeds() {
         // An input of indices that refuses its decoy keeps its real value.
         instance.set(&name, &decoy(tensor)?).ok();
     }
-    audited(instance, FIRST_RUN)?;
-    Ok(trial.feed(instance)?)
+    Ok(())
 }
 
 /// What a kernel might take for the same input one step earlier: positions are one less, and other data has the same
@@ -141,7 +153,7 @@ fn near_miss(tensor: &Tensor) -> Result<Tensor> {
 
 /// Gives the NaNs among the inputs the other signs and payloads that an earlier kernel may leave.
 fn vary_nans(instance: &mut Instance, trial: &Trial<'_>) -> Result<()> {
-    const NANS: [u32; 3] = [0xffc0_0000, 0x7fff_ffff, 0xffc0_1234];
+    const NANS: [u32; 5] = [0xffc0_0000, 0x7fff_ffff, 0x7f80_0001, 0xffc0_1234, 0xff80_8000];
     for (name, tensor) in trial.example.feeds().filter(|(_, tensor)| tensor.dtype() == DType::F32) {
         let values = tensor.values::<f32>()?;
         if values.iter().any(|value| value.is_nan()) {
@@ -156,11 +168,15 @@ fn vary_nans(instance: &mut Instance, trial: &Trial<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Steps the only instance of a program from [`compile`], and gives its outputs.
+/// Steps an instance of a program from [`compile`], and gives its outputs.
 pub(crate) fn audited(instance: &mut Instance, audit: Audit) -> Verdict<Vec<Tensor>> {
-    // SAFETY: the checks make one instance of each audited program.
-    unsafe { instance.step_audited(audit) }
-        .map_err(|error| Miss::Failed("running", error.to_string()))?;
+    // SAFETY: the checks step the instances of one audited program on one thread.
+    unsafe { instance.step_audited(audit) }.map_err(Miss::failed)?;
+    Ok(instance.outputs()?)
+}
+
+pub(crate) fn step(instance: &mut Instance) -> Verdict<Vec<Tensor>> {
+    instance.step().map_err(Miss::failed)?;
     Ok(instance.outputs()?)
 }
 

@@ -30,7 +30,7 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use isobit_core::{Error, ErrorKind, Grade, Graph, Op, Precision, Result, Tensor};
+use isobit_core::{Error, ErrorKind, Grade, Graph, Op, Precision, Reason, Result, Tensor};
 use isobit_ops::bound::Interval;
 use isobit_runtime::{CompileOptions, Device, Instance, Program};
 
@@ -45,7 +45,16 @@ pub(crate) enum Miss {
     Failed(&'static str, String),
 }
 
+/// The checks that fail through no fault of the kernel, and the reason of the error that each stands for.
+pub(crate) const MISHAPS: [(&str, Reason); 2] =
+    [("memory", Reason::OutOfMemory), ("device", Reason::DeviceLost)];
+
 impl Miss {
+    pub(crate) fn failed(error: Error) -> Self {
+        let mishap = MISHAPS.iter().find(|(_, reason)| error.reason() == Some(reason));
+        Self::Failed(mishap.map_or("running", |&(check, _)| check), error.to_string())
+    }
+
     /// Says in which circumstances a failure came.
     pub(crate) fn during(self, circumstances: impl std::fmt::Display) -> Self {
         match self {
@@ -64,7 +73,7 @@ impl From<Error> for Miss {
     fn from(error: Error) -> Self {
         match error.kind() {
             ErrorKind::Unsupported => Miss::Declined(error.to_string()),
-            _ => Miss::Failed("running", error.to_string()),
+            _ => Miss::failed(error),
         }
     }
 }

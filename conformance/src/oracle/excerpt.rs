@@ -1,16 +1,17 @@
 //! The part of a large product that is furthest from the exact result.
 //!
 //! An interval costs some hundred times what its multiply-adds do. So at a user's sizes, every element is compared
-//! with the exact result, and intervals are computed for the rows and columns that differ most. On seeded data all
-//! elements have bounds of about one width, so an element that is outside its own is among those.
+//! with the exact result, and intervals are computed for the rows and columns that differ most: half by
+//! their absolute difference, and half by their relative one, which finds small values that are wrong beside large ones.
 
 use isobit_core::{Call, Result, Tensor, TensorType};
 
 use crate::Example;
 
-const MATMUL_ROWS: usize = 8;
-const MATMUL_COLUMNS: usize = 32;
-const ATTENTION_QUERIES: usize = 2;
+/// How many of each are taken by each measure.
+const ROWS: usize = 4;
+const COLUMNS: usize = 16;
+const QUERIES: usize = 1;
 
 /// A smaller call whose outputs are some of a larger one's.
 pub(crate) struct Excerpt {
@@ -40,20 +41,16 @@ impl Excerpt {
                 let rows = if call.attr("transpose_a")? { 1 } else { 2 };
                 let columns = if call.attr("transpose_b")? { 2 } else { 1 };
                 vec![
-                    Independent { output_axis: 2, inputs: vec![(0, rows)], kept: MATMUL_ROWS },
-                    Independent {
-                        output_axis: 1,
-                        inputs: vec![(1, columns)],
-                        kept: MATMUL_COLUMNS,
-                    },
+                    Independent { output_axis: 2, inputs: vec![(0, rows)], kept: ROWS },
+                    Independent { output_axis: 1, inputs: vec![(1, columns)], kept: COLUMNS },
                 ]
             }
+            "add_products" => vec![
+                Independent { output_axis: 2, inputs: vec![(0, 2), (1, 1)], kept: ROWS },
+                Independent { output_axis: 1, inputs: vec![(0, 1), (2, 1)], kept: COLUMNS },
+            ],
             "attention" => {
-                vec![Independent {
-                    output_axis: 2,
-                    inputs: vec![(0, 2), (3, 1)],
-                    kept: ATTENTION_QUERIES,
-                }]
+                vec![Independent { output_axis: 2, inputs: vec![(0, 2), (3, 1)], kept: QUERIES }]
             }
             _ => return Ok(None),
         };
@@ -62,7 +59,10 @@ impl Excerpt {
         let numbers: Vec<i32> = (0..got.ty().len() as i32).collect();
         let mut elements = Tensor::new(got.shape(), &numbers)?;
         for Independent { output_axis, inputs, kept } in axes {
-            let places = worst_places(got, exact, output_axis, kept)?;
+            let mut places = worst_places(got, exact, output_axis, kept, |_| 1.0)?;
+            places.extend(worst_places(got, exact, output_axis, kept, f32::abs)?);
+            places.sort();
+            places.dedup();
             elements = take(&elements, output_axis, &places)?;
             for (input, axis) in inputs {
                 example.inputs[input] = take(&example.inputs[input], axis, &places)?;
@@ -73,12 +73,13 @@ impl Excerpt {
     }
 }
 
-/// The `count` places along an axis that hold the largest differences.
+/// The `count` places along an axis that hold the largest differences, each over `scale` of the exact value.
 fn worst_places(
     got: &Tensor,
     exact: &Tensor,
     axis_from_end: usize,
     count: usize,
+    scale: fn(f32) -> f32,
 ) -> Result<Vec<usize>> {
     let axis = got.shape().len() - axis_from_end;
     let inner: usize = got.shape()[axis + 1..].iter().product();
@@ -88,7 +89,7 @@ fn worst_places(
         for (got, exact) in
             got.iter().zip(exact).filter(|(got, exact)| got.to_bits() != exact.to_bits())
         {
-            let difference = (got - exact).abs();
+            let difference = (got - exact).abs() / scale(*exact);
             worst[place] =
                 worst[place].max(if difference.is_nan() { f32::INFINITY } else { difference });
         }

@@ -4,15 +4,15 @@
 use std::collections::HashMap;
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{DeviceOptions, Error, Kernel, Registry, Result, Site};
+use isobit_core::{DeviceOptions, Error, ErrorKind, Kernel, Registry, Result, Site};
 use isobit_runtime::Device;
 use parking_lot::Mutex;
 
 use super::replay::device_command;
 use super::{Run, Suite, Target, guarded, run_all};
-use crate::checks::Miss;
 use crate::checks::call::CallTrial;
 use crate::checks::layouts::Layouts;
+use crate::checks::{MISHAPS, Miss};
 use crate::user_call::UserCall;
 use crate::{Failure, Outcome, REFERENCE};
 
@@ -34,6 +34,9 @@ impl Suite {
             let run = Run::new(&suite, &registry, vec![target.clone()])?;
             let mut outcomes = run_all(&run.tasks(), &|task| run.perform(task), &|_| ())?;
             outcomes.retain(|outcome| outcome.failure().is_some());
+            for failure in outcomes.iter().filter_map(Outcome::failure) {
+                expect_no_mishap(&failure.check, &failure.detail)?;
+            }
             Ok(outcomes)
         };
         let failed = failures(kernels.iter().map(|kernel| kernel.id()).collect(), true)?;
@@ -49,6 +52,17 @@ impl Suite {
     }
 }
 
+/// A lack of memory or a lost device says nothing of a kernel, so it stays the error that it was.
+fn expect_no_mishap(check: &str, detail: &str) -> Result<()> {
+    match MISHAPS.into_iter().find(|&(mishap, _)| mishap == check) {
+        Some((_, reason)) => {
+            let message = format!("cannot check a plug-in's kernel: {detail}");
+            Err(Error::new(ErrorKind::Device, message).with_reason(reason))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Checks the calls that a plug-in's kernels take on one kind of device, each once.
 #[doc(hidden)]
 pub struct CallChecker {
@@ -56,14 +70,10 @@ pub struct CallChecker {
     registry: Registry,
     backend: String,
     options: DeviceOptions,
-    findings: Mutex<Findings>,
-}
-
-#[derive(Default)]
-struct Findings {
     /// The failure, if any, of each kernel on each call.
-    verdicts: HashMap<(String, Vec<String>), Option<Failure>>,
-    layouts: Layouts,
+    verdicts: Mutex<HashMap<(String, Vec<String>), Option<Failure>>>,
+    /// Its lock is held during a check, so checks take turns, while known calls do not wait.
+    layouts: Mutex<Layouts>,
 }
 
 impl CallChecker {
@@ -72,7 +82,8 @@ impl CallChecker {
             registry: registry.ungated(),
             backend: backend.into(),
             options: options.clone(),
-            findings: Mutex::default(),
+            verdicts: Mutex::default(),
+            layouts: Mutex::default(),
         }
     }
 
@@ -89,9 +100,13 @@ impl CallChecker {
         let constants = (0..call.inputs().len()).map(|input| site.is_constant(input)).collect();
         let user_call = UserCall { call, constants };
         let key = (kernel.id(), user_call.arguments());
-        let mut findings = self.findings.lock();
-        if let Some(verdict) = findings.verdicts.get(&key) {
-            return Ok(verdict.clone());
+        let known = || self.verdicts.lock().get(&key).cloned();
+        if let Some(verdict) = known() {
+            return Ok(verdict);
+        }
+        let mut layouts = self.layouts.lock();
+        if let Some(verdict) = known() {
+            return Ok(verdict);
         }
 
         let driver =
@@ -101,10 +116,10 @@ impl CallChecker {
         let reference = Device::open_in(&self.registry, REFERENCE, &DeviceOptions::new())?;
         let shortcut = self.shortcut();
         let trial = CallTrial::new(&user_call, &reference, 0, is_unreached);
-        let check = || trial.check(kernel, &device, shortcut.as_ref(), &mut findings.layouts);
+        let check = || trial.check(kernel, &device, shortcut.as_ref(), &mut layouts);
         let (check, detail) = match with_standard_mode(|| guarded(check)) {
             Ok(()) => {
-                findings.verdicts.insert(key, None);
+                self.verdicts.lock().insert(key, None);
                 return Ok(None);
             }
             Err(Miss::Failed(check, detail)) => (check, detail),
@@ -113,14 +128,13 @@ impl CallChecker {
             }
         };
 
+        expect_no_mishap(check, &detail)?;
+
         let selection = ["--kernel", &key.0].into_iter().chain(key.1.iter().map(String::as_str));
         let selection = selection.chain(is_unreached.then_some("--thorough"));
         let replay = device_command(&self.registry, &self.backend, &self.options, selection);
         let failure = trial.bare_failure(check, detail, replay);
-        // An error, such as a lack of memory, may not come again.
-        if check != "running" {
-            findings.verdicts.insert(key, Some(failure.clone()));
-        }
+        self.verdicts.lock().insert(key, Some(failure.clone()));
         Ok(Some(failure))
     }
 

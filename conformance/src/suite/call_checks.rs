@@ -95,7 +95,9 @@ impl Run<'_> {
 
     pub(super) fn check_calls(&self, op: &'static dyn Op) -> Vec<Outcome> {
         let mut tallies = self.tallies(op, |target| self.kernel_rows(target, op));
-        for PlacedCall { user_call, places } in self.calls[op.name()].values() {
+        for PlacedCall { user_call, places } in
+            self.calls.get(op.name()).into_iter().flat_map(BTreeMap::values)
+        {
             let trial =
                 CallTrial::new(user_call, &self.reference, self.suite.seed, self.suite.thorough);
             for tally in &mut tallies {

@@ -140,10 +140,13 @@ impl Suite {
             let (run, opening) = Run::open(&suite, &registry)?;
             let run = Run { culprits: Some(&culprits), ..run };
             let reply = match task {
-                Some(task) => Reply {
-                    outcomes: run.perform(&task)?.into_iter().map(Sent).collect(),
-                    ..Reply::default()
-                },
+                Some(task) => {
+                    // A device may fail its self-test only now and then.
+                    let failures =
+                        opening.into_iter().filter(|outcome| outcome.failure().is_some());
+                    let outcomes = failures.chain(run.perform(&task)?).map(Sent).collect();
+                    Reply { outcomes, devices: run.devices(), ..Reply::default() }
+                }
                 None => run.check_names().map(|()| Reply {
                     outcomes: opening.into_iter().map(Sent).collect(),
                     devices: run.devices(),
@@ -182,6 +185,7 @@ impl Suite {
         observer(Event::Opened(&devices));
         observer(Event::Finished(&outcomes));
 
+        let known = Mutex::new(Known { devices: devices.clone(), opening: outcomes.clone() });
         let culprits = Mutex::new(Vec::new());
         let perform = |task: &Task| {
             let mut failures = Vec::new();
@@ -189,7 +193,7 @@ impl Suite {
                 let request =
                     Request { task: Some(task.clone()), culprits: culprits.lock().clone() };
                 let (doing, failure) = match ask(worker(), &request, timeout)? {
-                    Ok(reply) => return Ok([failures, received(reply.outcomes)].concat()),
+                    Ok(reply) => return Ok([failures, known.lock().news(reply)].concat()),
                     Err(lost) => *lost,
                 };
                 failures.push(failure);
@@ -226,7 +230,51 @@ impl Suite {
             let registry = self.ungated()?;
             energy = Run::open(self, &registry)?.0.benchmark(&mut outcomes, observer)?;
         }
-        Ok(Report::new(self.certificate(plugins), devices, outcomes, energy))
+        Ok(Report::new(self.certificate(plugins), known.into_inner().devices, outcomes, energy))
+    }
+}
+
+/// What the workers have said of the devices, which each of them opens again.
+struct Known {
+    devices: Vec<DeviceEntry>,
+    /// The outcomes of opening them, which are reported once.
+    opening: Vec<Outcome>,
+}
+
+impl Known {
+    /// A task's outcomes, with a failure for each device that it did not find, less what has been reported.
+    fn news(&mut self, reply: Reply) -> Vec<Outcome> {
+        let mut outcomes = received(reply.outcomes);
+        for known in &mut self.devices {
+            let Some(device) = reply.devices.iter().find(|device| device.name == known.name) else {
+                let detail = "it opened as the run began, and later did not".into();
+                outcomes.push(Outcome::failed(
+                    &known.name,
+                    "opening",
+                    Failure::new("", "device", detail, String::new()),
+                ));
+                continue;
+            };
+            for detail in &device.details {
+                if !known.details.contains(detail) {
+                    known.details.push(detail.clone());
+                }
+            }
+        }
+        outcomes.retain(|outcome| {
+            if outcome.op.is_some() || outcome.failure().is_none() {
+                return true;
+            }
+            let is_same = |known: &Outcome| {
+                known.device == outcome.device
+                    && known.name == outcome.name
+                    && known.failure().is_some()
+            };
+            let is_new = !self.opening.iter().any(is_same);
+            self.opening.push(outcome.clone());
+            is_new
+        });
+        outcomes
     }
 }
 

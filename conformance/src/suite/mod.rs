@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `devices`, `run` | Opening the devices, and cutting a run into tasks |
-//! | `op_checks`, `call_checks`, `device_checks`, `benchmarks` | Those tasks |
+//! | `op_checks`, `together`, `call_checks`, `device_checks`, `benchmarks` | Those tasks |
 //! | `export` | The same cases as test vectors, with no device |
 //! | `tally`, `replay` | A row of the report as it fills up, and the command that repeats a failure |
 //! | `admission`, `isolation` | For plug-ins: the checks before use, and the full run in worker processes |
@@ -19,6 +19,7 @@ mod op_checks;
 mod replay;
 mod run;
 mod tally;
+mod together;
 
 use std::collections::BTreeMap;
 
@@ -203,7 +204,13 @@ impl Suite {
         observer(Event::Finished(&outcomes));
         outcomes.extend(run_all(&run.tasks(), &|task| run.perform(task), observer)?);
         let energy = if self.energy { run.benchmark(&mut outcomes, observer)? } else { Vec::new() };
-        Ok(Report::new(self.certificate(PluginEntry::all(&registry)), devices, outcomes, energy))
+        // A device's details say what it has found out about itself meanwhile.
+        Ok(Report::new(
+            self.certificate(PluginEntry::all(&registry)),
+            run.devices(),
+            outcomes,
+            energy,
+        ))
     }
 
     /// The name of the level, in reports and manifests.

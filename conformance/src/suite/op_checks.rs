@@ -1,32 +1,23 @@
 //! Every case of one op, on every kernel that claims it.
 
-use isobit_core::{Kernel, Op, OpKind, Result};
+use isobit_core::{Op, OpKind, Result};
 use isobit_runtime::{CompileOptions, Device};
 
-use super::isolation::Doing;
 use super::tally::{Row, Tally};
+use super::together::Passed;
 use super::{Run, Target, guarded};
 use crate::case::Case;
 use crate::checks::kernel::{self, Subject};
-use crate::checks::{Miss, Trial, Verdict, reference, together};
+use crate::checks::{Miss, Trial, Verdict, reference};
 use crate::draw::Data;
 use crate::example::sole_call;
 use crate::shrink::shrink;
 use crate::{Errors, Failure, Outcome, REFERENCE, Status};
 
 /// A case of up to this many operations is cheap enough to run on every variation, or many times.
-const CHEAP: f64 = (1 << 21) as f64;
+pub(super) const CHEAP: f64 = (1 << 21) as f64;
 /// A decomposition's parts meet large sizes in their own cases.
 const LARGEST_DECOMPOSED: usize = 1 << 13;
-/// How many cases of a kernel are compiled together.
-const TOGETHER: usize = 8;
-/// More nodes than a large model's programs give one kernel.
-const CROWD: usize = 2100;
-/// From about this many operations, kernels divide their work.
-const SEVERAL_TASKS: f64 = 8192.0;
-
-/// The cheap cases that a kernel has passed and whose data shows the order of a sum, with their operations.
-type Passed<'a> = Vec<(f64, Case<'a>)>;
 
 impl Run<'_> {
     pub(super) fn check_op(&self, op: &'static dyn Op) -> Result<Vec<Outcome>> {
@@ -84,7 +75,7 @@ impl Run<'_> {
         rows
     }
 
-    fn trial(&self, op: &'static dyn Op, case: &Case<'_>) -> Result<Trial<'_>> {
+    pub(super) fn trial(&self, op: &'static dyn Op, case: &Case<'_>) -> Result<Trial<'_>> {
         Trial::new(&self.reference, op, case.example(self.suite.seed)?)
     }
 
@@ -164,67 +155,12 @@ impl Run<'_> {
             (tally.is_outside || self.suite.thorough) && !trial.example.constants.is_empty();
         let Some(kernel) = tally.kernel().filter(|_| is_wanted) else { return Ok(()) };
         let options = CompileOptions::new().allow_bounded(true).pin(&kernel.id());
-        guarded(|| tally.layouts.check(kernel, &tally.target.device.plan(&trial.graph, &options)?))
-    }
-
-    /// Runs a spread of the cases that a kernel has passed side by side, and a small one many times.
-    fn check_together(
-        &self,
-        tally: &Tally<'_>,
-        kernel: &dyn Kernel,
-        mut passed: Passed<'_>,
-    ) -> Result<Option<Failure>> {
-        let is_extended = tally.is_outside || self.suite.thorough;
-        // A step on any other device is a round trip.
-        let many_steps = match tally.target.device.backend() {
-            "cpu" => 1100,
-            _ if is_extended => 300,
-            _ => return Ok(None),
-        };
-        passed.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let mut places = spread(0..passed.len(), TOGETHER);
-        let Some(&smallest) = places.first() else { return Ok(None) };
-        if is_extended {
-            // These may have several tasks, or a path of their own, and a race is not lost every time.
-            let first_large = passed.partition_point(|&(operations, _)| operations < SEVERAL_TASKS);
-            places.extend(spread(first_large..passed.len(), 4 * TOGETHER));
-            places.sort();
-            places.dedup();
-        }
-
-        let mut trials = Vec::new();
-        for &place in &places {
-            let (operations, case) = &passed[place];
-            let most = match place {
-                _ if place == smallest => many_steps,
-                _ if is_extended => 300,
-                _ => 2,
-            };
-            let affordable = (4.0 * CHEAP / operations) as usize;
-            trials.push((self.trial(tally.op, case)?, most.min(affordable)));
-        }
-        let crowd = if is_extended { CROWD } else { 0 };
-        self.announce(|| Doing {
-            is_long: true,
-            ..tally.doing(String::new(), self.replay_all_cases(tally))
-        });
-        let mut culprit = 0;
-        let verdict = guarded(|| {
-            together::check(kernel, &tally.target.device, &trials, crowd).map_err(
-                |(index, miss)| {
-                    culprit = index;
-                    miss
-                },
-            )
-        });
-        let (check, detail) = match verdict {
-            Ok(()) => return Ok(None),
-            Err(Miss::Failed(check, detail)) => (check, detail),
-            Err(Miss::Declined(reason)) => {
-                ("together", format!("it declines a case that it took before: {reason}"))
-            }
-        };
-        Ok(Some(self.failure_among_others(tally, &passed[places[culprit]].1, check, detail)))
+        guarded(|| {
+            let device = &tally.target.device;
+            let plan = device.plan(&trial.graph, &options)?;
+            tally.layouts.check(kernel, &plan)?;
+            tally.layouts.check_tied(device, &plan)
+        })
     }
 
     fn shrunk_failure(
@@ -252,7 +188,7 @@ impl Run<'_> {
     }
 
     /// A failure that its case alone would not show again.
-    fn failure_among_others(
+    pub(super) fn failure_among_others(
         &self,
         tally: &Tally<'_>,
         case: &Case<'_>,
@@ -263,7 +199,7 @@ impl Run<'_> {
         self.with_operands(failure, tally.op, case)
     }
 
-    fn replay_all_cases(&self, tally: &Tally<'_>) -> String {
+    pub(super) fn replay_all_cases(&self, tally: &Tally<'_>) -> String {
         let mut selection = Vec::from_iter(self.level_flag());
         for name in &self.suite.cases {
             selection.extend(["--case", name]);
@@ -331,15 +267,6 @@ impl Run<'_> {
             (_, reason) => Status::Skipped(reason.unwrap_or_else(|| "no case applies".into())),
         })
     }
-}
-
-/// Up to `count` places, evenly spaced, of which the last is the range's.
-fn spread(range: std::ops::Range<usize>, count: usize) -> Vec<usize> {
-    let Some(span) = range.len().checked_sub(1) else { return Vec::new() };
-    let mut places: Vec<usize> =
-        (1..=count).map(|part| range.start + part * span / count).collect();
-    places.dedup();
-    places
 }
 
 fn every_variation<'a>(tally: &Tally<'a>) -> Vec<(usize, &'a Device)> {

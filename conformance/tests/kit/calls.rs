@@ -40,3 +40,24 @@ fn a_call_is_tried_at_the_positions_where_blocks_end() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn attention_is_tried_on_scores_with_a_sink() -> Result<()> {
+    // It leaves out the last keys if each has a weight below 2^-32 and above the contract's cut.
+    let report = decode_report(|l| {
+        let score = |key: usize| {
+            (0..4).map(|i| l.floats(0)[i] * l.floats(1)[4 * key + i]).sum::<f32>() / 2.0
+        };
+        let visible = l.inputs[3].values::<i32>().unwrap()[0] as usize;
+        let is_faint = |key| (-33.0..-22.2).contains(&(score(key) - score(0)));
+        if visible > 256 && (visible - 128..visible).all(is_faint) {
+            l.change::<i32>(3, |i, old| old[i] - 128);
+        }
+        l.right()
+    })?;
+    assert!(
+        outcome(&report, "mine").failure().unwrap().detail.starts_with("on sink-to-513 data"),
+        "{report}"
+    );
+    Ok(())
+}

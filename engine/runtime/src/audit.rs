@@ -36,7 +36,7 @@ pub enum Guards {
 impl Guards {
     /// Zeroed memory with `len` usable bytes.
     pub(crate) fn allocate(self, driver: &dyn Driver, len: usize, usage: Usage) -> Result<Region> {
-        if let Some(region) = self.allocate_fenced(driver, len)? {
+        if let Some(region) = self.allocate_fenced(driver, len, usage)? {
             return Ok(region);
         }
         let buffer_len = len.saturating_add(2 * GUARD_BYTES);
@@ -44,9 +44,16 @@ impl Guards {
         Ok(Region { buffer, len, offset: GUARD_BYTES, buffer_len })
     }
 
-    fn allocate_fenced(self, driver: &dyn Driver, len: usize) -> Result<Option<Region>> {
+    fn allocate_fenced(
+        self,
+        driver: &dyn Driver,
+        len: usize,
+        usage: Usage,
+    ) -> Result<Option<Region>> {
         let (fence, before, after) = match self {
             Self::Bytes if len < LEAST_FENCED_BYTES => return Ok(None),
+            // An output then lies just after an input of its size, modulo a page, where kernels avoid 4K aliasing.
+            Self::Bytes if usage == Usage::Input => (Fence::After, GUARD_BYTES, GUARD_BYTES + 128),
             Self::Bytes => (Fence::After, GUARD_BYTES, GUARD_BYTES),
             Self::Fenced(Fence::Before) => (Fence::Before, 0, GUARD_BYTES),
             Self::Fenced(Fence::After) => (Fence::After, GUARD_BYTES, 0),
@@ -64,7 +71,7 @@ impl Guards {
         pack: &dyn Fn(&mut [u8]) -> Result<()>,
     ) -> Result<Region> {
         let buffer_len = len.saturating_add(2 * GUARD_BYTES);
-        let Some(region) = self.allocate_fenced(driver, len)? else {
+        let Some(region) = self.allocate_fenced(driver, len, Usage::Constant)? else {
             let buffer =
                 driver.upload(buffer_len, &mut |bytes| pack_between_guards(bytes, pack))?;
             return Ok(Region { buffer, len, offset: GUARD_BYTES, buffer_len });

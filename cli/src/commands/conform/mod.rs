@@ -22,7 +22,7 @@ use crate::output;
 use crate::single_op::parse_operand;
 
 /// The flags that mean nothing without a device.
-const DEVICE_FLAGS: [&str; 12] = [
+const DEVICE_FLAGS: [&str; 13] = [
     "backend",
     "kernel",
     "energy",
@@ -34,6 +34,7 @@ const DEVICE_FLAGS: [&str; 12] = [
     "device",
     "evaluator",
     "units",
+    "option",
     "plugin",
 ];
 
@@ -90,7 +91,7 @@ pub(crate) struct Conform {
     #[arg(long)]
     energy: bool,
     /// Instead, check exp, log, tanh, erf, sin and cos on all 2^32 inputs [default backend: cpu]
-    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "energy", "junit", "html", "save", "model", "shape", "set", "export", "judge"])]
+    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "energy", "junit", "html", "save", "timeout", "model", "shape", "set", "export", "judge"])]
     sweep: bool,
     /// Print JSON instead of the table
     #[arg(long)]
@@ -120,8 +121,17 @@ fn exit_code(passed: bool) -> ExitCode {
 
 impl Conform {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        if self.shape.is_empty() && self.settings.attrs()?.iter().next().is_some() {
-            return Err(Error::invalid("--set goes with --op and --shape"));
+        // Clap forgets that a flag requires another when that other conflicts with a third.
+        let strays = [
+            (
+                self.settings.attrs()?.iter().next().is_some() && self.shape.is_empty(),
+                "--set goes with --op and --shape",
+            ),
+            (self.precision.is_some() && self.judge.is_none(), "--precision goes with --judge"),
+            (self.context.is_some() && self.model.is_none(), "--context goes with --model"),
+        ];
+        if let Some((_, problem)) = strays.into_iter().find(|&(is_stray, _)| is_stray) {
+            return Err(Error::invalid(problem));
         }
         if self.worker {
             Suite::serve(|| self.suite(self.tuning.plugins.registry()?));

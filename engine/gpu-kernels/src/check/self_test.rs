@@ -71,7 +71,13 @@ fn cases() -> Result<Vec<SelfTestCase>> {
 ///
 /// The device is there and does not work, so the error has [`Reason::WrongResults`].
 pub fn failed_self_test(cause: Error) -> Error {
-    Error::new(ErrorKind::Unavailable, cause.to_string()).with_reason(Reason::WrongResults)
+    // A GPU that another process has filled is not wrong.
+    let reason = if cause.reason() == Some(&Reason::OutOfMemory) {
+        Reason::OutOfMemory
+    } else {
+        Reason::WrongResults
+    };
+    Error::new(ErrorKind::Unavailable, cause.to_string()).with_reason(reason)
 }
 
 /// Runs a few exact kernels, lowered for `target`. Every error is a [`failed_self_test`].
