@@ -42,6 +42,11 @@ pub(super) fn cases() -> Vec<Cases> {
     all.extend(
         ["max", "min", "argmax", "softmax", "log_softmax"].map(|op| peaks(op, |example| example)),
     );
+    all.extend([
+        masked("sum", 0.0),
+        masked("softmax", f32::NEG_INFINITY),
+        masked("log_softmax", f32::NEG_INFINITY),
+    ]);
     all.push(peaks("top_k", |example| example.with("k", 3)));
     for op in ["sum", "max", "argmax"] {
         let several = move |[a, b, c]: [usize; 3], draw: &mut Draw| {
@@ -150,6 +155,18 @@ fn spread(op: &str, nothing: f32) -> Cases {
         Ok(Example::new([Tensor::new([rows, n], &(0..len).map(value).collect::<Vec<_>>())?]))
     })
     .limits([[2, 576], [2, 49_152]])
+}
+
+/// Each row has a run of a few thousand values that count for nothing, and that must still hold their places in the sum.
+fn masked(op: &str, nothing: f32) -> Cases {
+    Cases::new(op, "masked", move |[rows, n], draw| {
+        let mut values = draw.floats(&[rows, n])?.values::<f32>()?.to_vec();
+        for row in values.chunks_mut(n.max(1)) {
+            row[draw.below(n / 16)..n / 8].fill(nothing);
+        }
+        Ok(Example::new([Tensor::new([rows, n], &values)?]))
+    })
+    .extended([[64, 49_152]])
 }
 
 /// Rows whose extreme is their last element, their first, or between. The longest passes the largest vocabularies.

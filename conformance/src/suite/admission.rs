@@ -63,6 +63,9 @@ fn expect_no_mishap(check: &str, detail: &str) -> Result<()> {
     }
 }
 
+/// A kernel's id, and a call's arguments.
+type KernelAndCall = (String, Vec<String>);
+
 /// Checks the calls that a plug-in's kernels take on one kind of device, each once.
 #[doc(hidden)]
 pub struct CallChecker {
@@ -71,7 +74,7 @@ pub struct CallChecker {
     backend: String,
     options: DeviceOptions,
     /// The failure, if any, of each kernel on each call.
-    verdicts: Mutex<HashMap<(String, Vec<String>), Option<Failure>>>,
+    verdicts: Mutex<HashMap<KernelAndCall, Option<Failure>>>,
     /// Its lock is held during a check, so checks take turns, while known calls do not wait.
     layouts: Mutex<Layouts>,
 }
