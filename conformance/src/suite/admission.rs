@@ -16,6 +16,9 @@ use crate::checks::{MISHAPS, Miss};
 use crate::user_call::UserCall;
 use crate::{Failure, Outcome, REFERENCE};
 
+/// Every process pays for admission, and large sizes are checked when a graph has them.
+const MOST_OPERATIONS: f64 = (1 << 24) as f64;
+
 impl Suite {
     /// Checks kernels of one backend on the device that `options` opens, and gives those that fail.
     ///
@@ -32,6 +35,7 @@ impl Suite {
         let failures = |kernels: Vec<String>, sample: bool| -> Result<Vec<Outcome>> {
             let suite = Self { kernels, sample, ..self.clone() };
             let run = Run::new(&suite, &registry, vec![target.clone()])?;
+            let run = Run { most_operations: MOST_OPERATIONS, ..run };
             let mut outcomes = run_all(&run.tasks(), &|task| run.perform(task), &|_| ())?;
             outcomes.retain(|outcome| outcome.failure().is_some());
             for failure in outcomes.iter().filter_map(Outcome::failure) {

@@ -35,6 +35,9 @@ impl Run<'_> {
             let trial =
                 self.trial(op, &case).map_err(|error| error.about(format_args!("case {case}")))?;
             let operations = trial.operations();
+            if operations > self.most_operations {
+                continue;
+            }
             let mut is_taken = vec![false; self.targets.len()];
             for (tally, passed) in tallies.iter_mut().zip(&mut passed) {
                 if !wants(tally) || !applies(tally.row, &trial) {

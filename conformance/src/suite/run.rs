@@ -25,6 +25,8 @@ pub(super) struct Run<'a> {
     pub(super) families: Vec<Cases>,
     /// The calls of the suite's graphs.
     pub(super) calls: CallsByOp,
+    /// Cases of more operations than this are left out.
+    pub(super) most_operations: f64,
     /// In a worker process, what has crashed or hung so far.
     pub(super) culprits: Option<&'a [Doing]>,
 }
@@ -80,6 +82,7 @@ impl<'a> Run<'a> {
             targets,
             families,
             calls: CallsByOp::new(),
+            most_operations: f64::INFINITY,
             culprits: None,
         })
     }

@@ -31,6 +31,7 @@ impl Run<'_> {
         // A step on any other device is a round trip.
         let (most_steps, more_steps) = match tally.target.device.backend() {
             "cpu" => (1100, if is_extended { 300 } else { 2 }),
+            _ if is_extended && self.suite.sample => (130, 2),
             _ if is_extended => (300, 8),
             _ => return Ok(None),
         };
