@@ -249,6 +249,14 @@ impl Case<'_> {
     }
 }
 
+/// Whether the case with this name has only ordinary data. Elsewhere cancellation, overflow and the cut of `attention`
+/// make any distance in ULPs possible.
+pub(crate) fn is_ordinary(name: &str) -> bool {
+    let is_cut =
+        ["attention/thresholds/", "attention/sink/"].iter().any(|family| name.starts_with(family));
+    name.ends_with("/ordinary") && !is_cut
+}
+
 impl fmt::Display for Case<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes: Vec<_> = self.sizes.iter().map(usize::to_string).collect();

@@ -248,9 +248,12 @@ impl Draw {
         shape: &[usize],
         mut element: impl FnMut(&mut Self) -> T,
     ) -> Result<Tensor> {
-        let len = TensorType::new(T::DTYPE, shape)?.len();
-        let values: Vec<T> = (0..len).map(|_| element(self)).collect();
-        Tensor::new(shape, &values)
+        Tensor::filled_by(TensorType::new(T::DTYPE, shape)?, |bytes| {
+            for place in bytes.chunks_exact_mut(size_of::<T>()) {
+                place.copy_from_slice(T::as_bytes(&[element(self)]));
+            }
+            Ok(())
+        })
     }
 
     fn pick<T: Copy>(&mut self, values: &[T]) -> T {

@@ -37,8 +37,8 @@ pub use example::Example;
 // The oracle.
 use isobit_backend_reference as _;
 pub use report::{
-    Benchmark, DeviceEnergy, DeviceEntry, Errors, Failure, LiveTable, Outcome, Report, Spread,
-    Status,
+    Benchmark, DeviceEnergy, DeviceEntry, Errors, Failure, LiveTable, Outcome, Report, Selection,
+    Spread, Status,
 };
 pub use suite::{CallChecker, Event, Progress, Suite};
 pub use support::support_table;

@@ -6,8 +6,8 @@ use isobit_core::float::with_standard_mode;
 use isobit_core::{Attrs, DType, Grade, Registry, Result, Tensor};
 use isobit_runtime::Device;
 
+use crate::case::is_ordinary;
 use crate::checks::{Miss, Trial, Verdict, call};
-use crate::draw::Data;
 use crate::oracle::numbers;
 use crate::report::{Certificate, Declines, DeviceEntry, Selection};
 use crate::suite::command;
@@ -60,7 +60,9 @@ struct OpTally {
     cases: usize,
     declines: Declines,
     errors: Errors,
+    /// The first, and how many there are.
     failure: Option<Failure>,
+    failures: usize,
     /// The first vector with no answer. That is a failure only if the program answers others of the op.
     unanswered: Option<Failure>,
 }
@@ -81,9 +83,6 @@ impl Judge {
     ) -> Result<()> {
         let op = Registry::linked()?.op(op)?;
         let tally = self.ops.entry(op.name().into()).or_default();
-        if tally.failure.is_some() {
-            return Ok(());
-        }
         let failure = |check, detail| {
             let arguments = [&self.arguments[..], &["--case".into(), case.into()]].concat();
             Failure::new(case, check, detail, command(&arguments))
@@ -99,7 +98,8 @@ impl Judge {
                 return Ok(());
             }
             Answer::Unreadable(detail) => {
-                tally.failure = Some(failure("output", detail));
+                tally.failures += 1;
+                tally.failure.get_or_insert_with(|| failure("output", detail));
                 return Ok(());
             }
         };
@@ -118,26 +118,29 @@ impl Judge {
             }
             Err(Miss::Declined(reason)) => tally.declines.add(&reason, || case.into()),
             Err(Miss::Failed(check, detail)) => {
-                tally.failure = Some(failure(check, detail).with_operands(&trial))
+                tally.failures += 1;
+                tally.failure.get_or_insert_with(|| failure(check, detail).with_operands(&trial));
             }
         }
         Ok(())
     }
 
-    /// The report. `level` and `seed` are those of the export, `source` says which it was, and `ops` and `cases` are
-    /// the names that the judging was limited to.
+    /// The report. `level` and `seed` are those of the export. Each op in `required` fails if it has no answers.
     pub fn report(
         self,
         level: &str,
         seed: u64,
-        source: &str,
-        ops: &[String],
-        cases: &[String],
+        selection: Selection,
+        required: &[String],
     ) -> Report {
         let mut outcomes = Vec::new();
-        for (op, OpTally { cases, declines, errors, failure, unanswered }) in self.ops {
-            let has_answers = cases > 0 || declines.count() > 0;
-            let status = match failure.or(unanswered.filter(|_| has_answers)) {
+        for (op, OpTally { cases, declines, errors, mut failure, failures, unanswered }) in self.ops
+        {
+            if let Some(failure) = failure.as_mut().filter(|_| failures > 1) {
+                failure.detail += &format!("; {failures} cases fail, and {cases} pass");
+            }
+            let must_answer = cases > 0 || declines.count() > 0 || required.contains(&op);
+            let status = match failure.or(unanswered.filter(|_| must_answer)) {
                 Some(failure) => Status::Failed(Box::new(failure)),
                 None if cases > 0 => Status::Passed,
                 None => Status::Skipped(
@@ -154,12 +157,6 @@ impl Judge {
                 ..Outcome::new(DEVICE, &op, status)
             });
         }
-        let selection = Selection {
-            ops: ops.into(),
-            cases: cases.into(),
-            source: Some(source.into()),
-            ..Selection::default()
-        };
         let certificate = Certificate { level: level.into(), seed, selection, plugins: Vec::new() };
         let description = "another program, on a device that isobit did not see".into();
         let device = DeviceEntry { name: DEVICE.into(), description, details: Vec::new() };
@@ -178,7 +175,7 @@ fn grade(trial: &Trial<'_>, grade: Grade, case: &str, outputs: Vec<Tensor>) -> V
     }
     let mut got = Vec::new();
     for (number, (output, expected)) in outputs.into_iter().zip(expected).enumerate() {
-        let output = narrowed(output, expected.dtype())?;
+        let output = converted(output, expected.dtype())?;
         if output.ty() != expected.ty() {
             return Err(Miss::Failed(
                 "output",
@@ -193,18 +190,19 @@ fn grade(trial: &Trial<'_>, grade: Grade, case: &str, outputs: Vec<Tensor>) -> V
         trial.judge(grade, "bits", &got)?;
     }
     Ok(match grade {
-        Grade::Bounded(precision) if case.rsplit('/').next() == Some(&Data::Ordinary.name()) => {
+        Grade::Bounded(precision) if is_ordinary(case) => {
             Errors::between(precision.output, &got, expected.iter().map(numbers))
         }
         _ => Errors::default(),
     })
 }
 
-/// An f32 tensor in a 16-bit type, if that is the one wanted and holds all its values.
-fn narrowed(output: Tensor, wanted: DType) -> Result<Tensor> {
-    if output.dtype() != DType::F32 || ![DType::F16, DType::BF16].contains(&wanted) {
+/// A float tensor in the float type that is wanted, if that holds all its values.
+fn converted(output: Tensor, wanted: DType) -> Result<Tensor> {
+    let is_float = |dtype| [DType::F32, DType::F16, DType::BF16].contains(&dtype);
+    if !is_float(output.dtype()) || !is_float(wanted) {
         return Ok(output);
     }
-    let narrow = output.to_dtype(wanted)?;
-    Ok(if narrow.to_dtype(DType::F32)? == output { narrow } else { output })
+    let converted = output.to_dtype(wanted)?;
+    Ok(if converted.to_dtype(output.dtype())? == output { converted } else { output })
 }

@@ -55,7 +55,7 @@ impl Vectors {
 
 #[test]
 fn every_type_and_attribute_survives_the_files() {
-    let ops = ["cast", "gather", "top_k", "transpose", "chain", "rms_norm", "adamw"];
+    let ops = ["attention", "cast", "gather", "top_k", "transpose", "chain", "rms_norm", "adamw"];
     let vectors = Vectors::new(&format!("--sample --op {}", ops.join(" --op ")));
     let report = vectors.judge("", 0);
     assert_eq!(report["passed"], ops.len());
@@ -83,7 +83,7 @@ fn an_answer_is_graded_as_exact_or_within_its_precision() {
         rows(&vectors.judge("--precision f32", 1), "matmul")[0]["failure"]["check"],
         "bound"
     );
-    vectors.judge("--precision bf16,f32,bf16,flush", 0);
+    vectors.judge("--precision bf16,bf16,f32,flush --case matmul/call/0/ordinary", 0);
 }
 
 #[test]
@@ -123,7 +123,11 @@ fn an_unanswered_case_fails_unless_it_is_declined_and_no_answers_are_no_pass() {
         Vectors::new("--case exp/f32/9/ordinary --case exp/f32/10/wide --case neg/f32/9/ordinary");
     std::fs::remove_file(vectors.output(2)).unwrap();
     assert_eq!(rows(&vectors.judge("", 0), "neg")[0]["status"], "skipped");
-    vectors.judge("--op neg", 1);
+    assert_eq!(
+        rows(&vectors.judge("--op neg --op exp", 1), "neg")[0]["failure"]["check"],
+        "missing"
+    );
+    assert_eq!(vectors.judge("", 0)["selection"]["cases"].as_array().unwrap().len(), 3);
 
     std::fs::remove_file(vectors.output(1)).unwrap();
     assert_eq!(rows(&vectors.judge("", 1), "exp")[0]["failure"]["check"], "missing");
@@ -146,6 +150,11 @@ fn what_cannot_be_used_is_refused_by_name() {
     let folder = &vectors.folder;
     folder.expect_error("conform --export v --op exp", "v: is in the way");
     folder.expect_error("conform --export w --op exp --backend cpu", "cannot be used with");
+    folder.expect_error("conform --judge v --html v/manifest.json", "both --judge and --html");
+    folder.expect_error(
+        "conform --backend cpu --model random:tiny --op cumsum",
+        "no device gets a call of `cumsum`",
+    );
     folder.expect_error("conform --judge v --op log", "has no case of `log`");
     folder.expect_error("conform --judge v --precision f64", "give one of f32");
     folder.expect_error("conform --op relu --sample --precision f32", "--judge");

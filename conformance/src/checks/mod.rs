@@ -30,7 +30,7 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use isobit_core::{Error, ErrorKind, Grade, Graph, Op, Precision, Reason, Result, Tensor};
+use isobit_core::{Error, ErrorKind, Grade, Graph, Op, Precision, Reason, Result, Source, Tensor};
 use isobit_ops::bound::Interval;
 use isobit_runtime::{CompileOptions, Device, Instance, Program};
 
@@ -178,6 +178,20 @@ impl<'a> Trial<'a> {
             instance.set(&name, tensor)?;
         }
         Ok(())
+    }
+
+    /// The inputs as a kernel gets them, each with whether it is a constant. The builder may have added one.
+    pub(crate) fn operands(&self) -> Result<Vec<(Tensor, bool)>> {
+        let [node] = self.graph.nodes() else {
+            return Ok(self.example.inputs.iter().map(|input| (input.clone(), false)).collect());
+        };
+        let feeds: HashMap<_, _> = self.example.feeds().collect();
+        let operand = |&value| match self.graph.source(value)? {
+            Source::Constant(constant) => Ok((constant.load()?, true)),
+            Source::Input(name) => Ok((feeds[name].clone(), false)),
+            _ => Err(Error::invalid("a case's node has only inputs and constants")),
+        };
+        node.inputs().iter().map(operand).collect()
     }
 
     /// The arithmetic operations of one step.

@@ -22,14 +22,34 @@ pub(crate) struct Certificate {
 }
 
 /// The names that a run was limited to. An empty list limits nothing.
-#[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Selection {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Selection {
     pub(crate) backends: Vec<String>,
     pub(crate) ops: Vec<String>,
     pub(crate) kernels: Vec<String>,
     pub(crate) cases: Vec<String>,
     /// Where the calls or the outputs came from, if not from the built-in cases.
     pub(crate) source: Option<String>,
+}
+
+impl Selection {
+    /// The selection of an export, from the manifest that `source` names, of which only these were judged.
+    #[must_use]
+    pub fn judged(self, source: &str, ops: &[String], cases: &[String]) -> Self {
+        let narrower = |exported: Vec<String>, judged: &[String]| {
+            if judged.is_empty() { exported } else { judged.into() }
+        };
+        let source = match self.source {
+            Some(calls) => format!("{calls}, in {source}"),
+            None => source.into(),
+        };
+        Self {
+            ops: narrower(self.ops, ops),
+            cases: narrower(self.cases, cases),
+            source: Some(source),
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

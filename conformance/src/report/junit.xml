@@ -9,7 +9,7 @@
     <testcase classname="{{ device }}" name="{{ result.name }}">
 {%- if result.failure %}<failure type="{{ result.failure.check }}" message="{{ result.failure.detail }}">{{ result.failure.text }}</failure>
 {%- elif result.reason %}<skipped message="{{ result.reason }}"/>
-{%- endif %}</testcase>
+{%- endif %}<system-out>{{ result.grade }}{% if result.precision %} ({{ result.precision }}){% endif %}: {{ result.cases }} cases passed, {{ result.declined }} declined</system-out></testcase>
 {% endfor %}
   </testsuite>
 {% endfor %}

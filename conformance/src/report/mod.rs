@@ -10,8 +10,8 @@ pub(crate) mod wire;
 
 use std::collections::BTreeMap;
 
-pub use certificate::DeviceEntry;
-pub(crate) use certificate::{Certificate, PluginEntry, Selection};
+pub(crate) use certificate::{Certificate, PluginEntry};
+pub use certificate::{DeviceEntry, Selection};
 pub(crate) use declines::Declines;
 pub use energy::{Benchmark, DeviceEnergy, Spread};
 pub use errors::Errors;
@@ -112,7 +112,7 @@ impl Failure {
     pub(crate) fn with_operands(self, trial: &Trial<'_>) -> Self {
         Self {
             call: sole_call(&trial.graph, trial.op.name()).map(ToString::to_string),
-            inputs: trial.example.inputs.clone(),
+            inputs: trial.operands().into_iter().flatten().map(|(tensor, _)| tensor).collect(),
             expected: trial.expected().map(<[_]>::to_vec).unwrap_or_default(),
             ..self
         }

@@ -9,6 +9,7 @@ use super::op_checks::reaches_kernels;
 use super::{Run, Suite};
 use crate::Vector;
 use crate::checks::Trial;
+use crate::report::Selection;
 use crate::user_call::UserCall;
 use crate::vectors::CALL_VARIANT;
 
@@ -19,6 +20,18 @@ const LARGEST: usize = 1 << 20;
 type Sink<'a> = dyn FnMut(&Vector, &[Tensor]) -> Result<()> + 'a;
 
 impl Suite {
+    /// What the suite is limited to.
+    #[doc(hidden)]
+    pub fn selection(&self) -> Selection {
+        Selection {
+            backends: self.backends.clone(),
+            ops: self.ops.clone(),
+            kernels: self.kernels.clone(),
+            cases: self.cases.clone(),
+            source: self.source.clone(),
+        }
+    }
+
     /// Gives `sink` each case that reaches a kernel, with the reference's outputs.
     #[doc(hidden)]
     pub fn vectors(&self, sink: &mut Sink<'_>) -> Result<()> {
@@ -84,15 +97,8 @@ fn export(name: String, trial: &Trial<'_>, sink: &mut Sink<'_>) -> Result<()> {
     if !reaches_kernels(trial) {
         return Ok(());
     }
-    let example = &trial.example;
-    let vector = Vector {
-        name,
-        op: trial.op.name().into(),
-        attrs: trial.graph.nodes()[0].call().attrs().clone(),
-        inputs: example.inputs.clone(),
-        constants: (0..example.inputs.len())
-            .map(|input| example.constants.contains(&input))
-            .collect(),
-    };
+    let (inputs, constants) = trial.operands()?.into_iter().unzip();
+    let attrs = trial.graph.nodes()[0].call().attrs().clone();
+    let vector = Vector { name, op: trial.op.name().into(), attrs, inputs, constants };
     sink(&vector, trial.expected()?)
 }

@@ -293,8 +293,11 @@ fn skips_elsewhere(lost: &Doing, devices: &[DeviceEntry]) -> Vec<Outcome> {
     skips
 }
 
-/// A failure, if no kernel of the plug-ins has passed or failed. The built-in kernels' passes must not stand for theirs.
+/// A failure, if nothing has failed and no kernel of the plug-ins has passed. The built-in kernels' passes must not stand for theirs.
 fn unchecked(plugins: &[PluginEntry], outcomes: &[Outcome]) -> Option<Outcome> {
+    if outcomes.iter().any(|outcome| outcome.failure().is_some()) {
+        return None;
+    }
     let ids: Vec<&str> =
         plugins.iter().flat_map(|plugin| &plugin.kernels).map(String::as_str).collect();
     for outcome in outcomes.iter().filter(|outcome| !matches!(outcome.status, Status::Skipped(_))) {

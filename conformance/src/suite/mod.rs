@@ -30,7 +30,7 @@ use self::devices::Target;
 pub(crate) use self::replay::command;
 pub(crate) use self::run::guarded;
 use self::run::{Run, Task, run_all};
-use crate::report::{Certificate, DeviceEntry, PluginEntry, Selection};
+use crate::report::{Certificate, DeviceEntry, PluginEntry};
 use crate::{Cases, Outcome, Report};
 
 /// A conformance run. With no choices made, it checks every kernel of every backend on every device.
@@ -217,7 +217,7 @@ impl Suite {
     #[doc(hidden)]
     pub fn level(&self) -> &'static str {
         if !self.graphs.is_empty() {
-            "calls"
+            if self.thorough { "thorough calls" } else { "calls" }
         } else if self.sample {
             "sample"
         } else if self.thorough {
@@ -228,14 +228,12 @@ impl Suite {
     }
 
     fn certificate(&self, plugins: Vec<PluginEntry>) -> Certificate {
-        let selection = Selection {
-            backends: self.backends.clone(),
-            ops: self.ops.clone(),
-            kernels: self.kernels.clone(),
-            cases: self.cases.clone(),
-            source: self.source.clone(),
-        };
-        Certificate { level: self.level().into(), seed: self.seed, selection, plugins }
+        Certificate {
+            level: self.level().into(),
+            seed: self.seed,
+            selection: self.selection(),
+            plugins,
+        }
     }
 
     /// Admission would refuse the very kernels whose faults are to be reported.

@@ -6,10 +6,9 @@ use isobit_runtime::{CompileOptions, Device};
 use super::tally::{Row, Tally};
 use super::together::Passed;
 use super::{Run, Target, guarded};
-use crate::case::Case;
+use crate::case::{Case, is_ordinary};
 use crate::checks::kernel::{self, Subject};
 use crate::checks::{Miss, Trial, Verdict, reference};
-use crate::draw::Data;
 use crate::example::sole_call;
 use crate::shrink::shrink;
 use crate::{Errors, Failure, Outcome, REFERENCE, Status};
@@ -138,8 +137,7 @@ impl Run<'_> {
         match verdict {
             Ok(errors) => {
                 tally.cases += 1;
-                // Elsewhere cancellation and overflow make any distance in ULPs possible.
-                if case.data == Data::Ordinary {
+                if errors.elements() > 0 && is_ordinary(&case.to_string()) {
                     tally.errors.merge(&errors);
                 }
                 if let Err(Miss::Failed(check, detail)) = self.check_layouts(tally, trial) {
@@ -258,13 +256,14 @@ impl Run<'_> {
             (Row::Kernel(_), reason) if self.suite.cases.is_empty() && !is_reached => {
                 let detail = match reason {
                     Some(reason) => format!(
-                        "no case reaches it: {reason}; if it is for particular shapes, give them with --shape or --model"
+                        "{reason}; if it is for particular shapes, give them with --shape or --model"
                     ),
                     None => format!(
                         "`{}` has no cases; add them with `Suite::with_cases`",
                         tally.op.name()
                     ),
                 };
+                let detail = format!("no case reaches it: {detail}");
                 Status::Failed(Box::new(Failure::new("", "reach", detail, String::new())))
             }
             (_, reason) => Status::Skipped(reason.unwrap_or_else(|| "no case applies".into())),

@@ -151,6 +151,9 @@ impl<'a> Run<'a> {
         }
         for op in &self.suite.ops {
             self.registry.op(op)?;
+            let is_called = self.calls.is_empty() || self.calls.contains_key(op);
+            let called = || Vec::from_iter(self.calls.keys().map(String::as_str)).join(", ");
+            ensure!(is_called, "no device gets a call of `{op}`; the calls are of {}", called());
         }
         for id in &self.suite.kernels {
             let on_a_target = |backend: &str| {

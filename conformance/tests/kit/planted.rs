@@ -226,7 +226,8 @@ const RARE: &[(&str, &str, Compute)] = &[
 
 #[test]
 fn every_rare_fault_fails_in_a_quick_run() {
-    assert_each_fails_by_name(&plant(RARE, Grade::Exact));
+    let outside = |shadow| Shadow { is_outside: true, ..shadow };
+    assert_each_fails_by_name(&Vec::from_iter(plant(RARE, Grade::Exact).into_iter().map(outside)));
 }
 
 fn plant(faults: &[(&str, &'static str, Compute)], grade: Grade) -> Vec<Shadow> {

@@ -90,6 +90,8 @@ pub(crate) struct Shadow {
     pub(crate) grade: Grade,
     pub(crate) takes: fn(&Call) -> bool,
     pub(crate) compute: Compute,
+    /// Whether it gets all that an outside kernel does. Most faults are found without that, in far less time.
+    pub(crate) is_outside: bool,
 }
 
 impl Shadow {
@@ -100,6 +102,7 @@ impl Shadow {
             grade,
             takes: |call| call.inputs()[0].dtype() == DType::F32,
             compute,
+            is_outside: false,
         }
     }
 
@@ -132,6 +135,10 @@ impl Kernel for Shadow {
 
     fn grade(&self) -> Grade {
         self.grade
+    }
+
+    fn is_built_in(&self) -> bool {
+        !self.is_outside
     }
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {

@@ -114,7 +114,7 @@ impl Instance {
 
         let mut constants = Vec::new();
         for region in self.program.constants().iter().flatten().flatten() {
-            let mut contents = vec![0; region.len];
+            let mut contents = zeroed_bytes(region.len)?;
             // SAFETY: only an audited step writes a constant, and the caller guarantees that no other is running.
             unsafe { region.read(&mut contents)? };
             constants.push(contents);
@@ -259,6 +259,10 @@ impl WatchedBuffer<'_> {
             Role::Arena => "an output or scratch memory".into(),
         }
     }
+}
+
+pub(crate) fn zeroed_bytes(len: usize) -> Result<Vec<u8>> {
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::out_of_memory(len))
 }
 
 /// It does not stop early, so that it vectorises.

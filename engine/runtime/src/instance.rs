@@ -115,7 +115,10 @@ impl Instance {
             input.mean_index = mean_index(indices());
         }
         if self.program.guards().is_some() {
-            input.host_copy = bytes.into();
+            if input.host_copy.len() != bytes.len() {
+                input.host_copy = crate::audit::zeroed_bytes(bytes.len())?;
+            }
+            input.host_copy.copy_from_slice(bytes);
         }
         Ok(())
     }

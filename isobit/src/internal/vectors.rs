@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Component, Path, PathBuf};
 
-use isobit_conformance::{Answer, Judge, Report, Suite, Vector};
+use isobit_conformance::{Answer, Judge, Report, Selection, Suite, Vector};
 use isobit_core::{Grade, Hasher, ensure};
 use isobit_formats::{Transaction, npy, open_regular, text};
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,7 @@ struct Manifest {
     contract: u32,
     level: String,
     seed: u64,
+    selection: Selection,
     cases: Vec<CaseEntry>,
 }
 
@@ -98,6 +99,7 @@ pub fn export_vectors(suite: &Suite, seed: u64, folder: &Path) -> Result<usize> 
         contract: CONTRACT_VERSION,
         level: suite.level().into(),
         seed,
+        selection: suite.selection(),
         cases,
     };
     transaction
@@ -196,6 +198,12 @@ pub struct Judging<'a> {
 /// Grades the outputs that a program has added to an exported folder.
 pub fn judge_vectors(folder: &Path, judging: Judging<'_>) -> Result<Report> {
     let Judging { grade, ops, cases, arguments } = judging;
+    if folder.is_file() {
+        return Err(Error::io(
+            folder,
+            format_args!("is a file; give the folder that holds {MANIFEST}"),
+        ));
+    }
     let path = folder.join(MANIFEST);
     let (manifest, manifest_hash) = read_manifest(&path)?;
     for op in ops {
@@ -226,7 +234,8 @@ pub fn judge_vectors(folder: &Path, judging: Judging<'_>) -> Result<Report> {
         }
     }
     let source = format!("{}, with BLAKE3 {manifest_hash}", path.display());
-    Ok(judge.report(&manifest.level, manifest.seed, &source, ops, cases))
+    let selection = manifest.selection.judged(&source, ops, cases);
+    Ok(judge.report(&manifest.level, manifest.seed, selection, ops))
 }
 
 fn read_manifest(path: &Path) -> Result<(Manifest, String)> {

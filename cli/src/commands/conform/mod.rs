@@ -141,7 +141,12 @@ impl Conform {
         } else if let Some(folder) = &self.export {
             return self.export(folder);
         }
-        expect_distinct(&[("--junit", self.junit.as_deref()), ("--html", self.html.as_deref())])?;
+        let manifest = self.judge.as_ref().map(|folder| folder.join("manifest.json"));
+        expect_distinct(&[
+            ("--judge", manifest.as_deref()),
+            ("--junit", self.junit.as_deref()),
+            ("--html", self.html.as_deref()),
+        ])?;
         let junit = self.junit.as_deref().map(OutputFile::new).transpose()?;
         let html = self.html.as_deref().map(OutputFile::new).transpose()?;
 
@@ -215,13 +220,15 @@ impl Conform {
 
     fn with_model(&self, mut suite: Suite, model: &Path) -> Result<Suite> {
         let mut options = loading(CompileOptions::new());
+        let mut source = model.display().to_string();
         if let Some(tokens) = self.context {
+            source += &format!(", with a context of {tokens}");
             options = options.context(tokens);
         }
         for graph in Model::step_graphs(model, &options)? {
             suite = suite.graph(&graph);
         }
-        Ok(suite.source(&model.to_string_lossy()))
+        Ok(suite.source(&source))
     }
 
     /// Runs the suite, and prints the table's rows as they come. With --json, they go to stderr if anything failed.

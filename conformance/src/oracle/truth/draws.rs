@@ -21,11 +21,14 @@ pub(super) fn sample(logits: &[f64], key: &[f64], attrs: &Attrs) -> Option<usize
     let setting = |name| attrs.get::<f32>(name).ok().map(f64::from);
     let (temperature, top_p, top_k) =
         (setting("temperature")?, setting("top_p")?, attrs.get::<usize>("top_k").ok()?);
-    let (mut order, top, epsilon) = (descending(logits), max(logits), f64::from(f32::EPSILON));
+    let top = max(logits);
+    let epsilon = f64::from(f32::EPSILON);
     if temperature == 0.0 || !top.is_finite() {
-        return Some(order[0]);
+        return Some(descending(logits)[0]);
     }
     let scaled = |token: usize| (logits[token] - top) / temperature;
+    // The contract ranks the scaled values, among which the two zeros tie.
+    let mut order = descending(&(0..logits.len()).map(scaled).collect::<Vec<_>>());
     let weighs = |token: usize| scaled(token) > -32.0;
     let k = if top_k == 0 { logits.len() } else { top_k.min(logits.len()) };
     if k == logits.len() && top_p == 1.0 {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::{
-    Backend, Error, Grade, Kernel, Layout, Lowering, Precision, Result, Site, Tensor, TensorType,
-    ensure,
+    Backend, Error, ErrorKind, Grade, Kernel, Layout, Lowering, Precision, Result, Site, Tensor,
+    TensorType, ensure,
 };
 
 use super::device::{Device, LoadedDriver};
@@ -126,6 +126,16 @@ impl Kernel for LoadedKernel {
     }
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
+        self.lower_whole(site).map_err(|error| match error.kind() {
+            ErrorKind::Unsupported => error,
+            _ => error.with_remedy(format_args!("the call was {}", site.call())),
+        })
+    }
+}
+
+impl LoadedKernel {
+    /// The kernel's description as work for its backend, with its layouts.
+    fn lower_whole(&self, site: &Site<'_>) -> Result<Lowering> {
         let lowered = self.describe(site)?;
         let mut lowering = match self.backend.as_str() {
             _ if self.is_own => {
