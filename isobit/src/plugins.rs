@@ -48,7 +48,8 @@ impl Plugin {
         self.library.kernels.iter().map(|kernel| kernel.id())
     }
 
-    /// Adds its backends and kernels, or after an error none of them. Kernels for a backend that was not built are left out.
+    /// Adds its backends and kernels, or after an error none of them. Kernels for a backend that was not built are left
+    /// out.
     ///
     /// Before a device opens from the registry, the plug-in's kernels for it must pass a quick conformance run there,
     /// each for the grade that it claims. If one fails, opening is an error that gives the case. Then each call that a

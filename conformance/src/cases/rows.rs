@@ -157,7 +157,8 @@ fn spread(op: &str, nothing: f32) -> Cases {
     .limits([[2, 576], [2, 49_152]])
 }
 
-/// Each row has a run of a few thousand values that count for nothing, and that must still hold their places in the sum.
+/// Each row has a run of a few thousand values that count for nothing, and that must still hold their places in the
+/// sum.
 fn masked(op: &str, nothing: f32) -> Cases {
     Cases::new(op, "masked", move |[rows, n], draw| {
         let mut values = draw.floats(&[rows, n])?.values::<f32>()?.to_vec();

@@ -1,7 +1,7 @@
 //! Layouts with equal keys pack alike.
 //!
-//! A device keeps one packed copy of a constant for each key. If a key leaves out something that the packing depends on,
-//! such as the number of rows, each node is right alone, and the second node of a model reads the first one's copy.
+//! A device keeps one packed copy of a constant for each key. If a key leaves out something that the packing depends
+//! on, such as the number of rows, each node is right alone, and the second node of a model reads the first one's copy.
 
 use std::collections::{HashMap, HashSet};
 

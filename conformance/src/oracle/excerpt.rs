@@ -2,7 +2,8 @@
 //!
 //! An interval costs some hundred times what its multiply-adds do. So at a user's sizes, every element is compared
 //! with the exact result, and intervals are computed for the rows and columns that differ most: half by
-//! their absolute difference, and half by their relative one, which finds small values that are wrong beside large ones.
+//! their absolute difference, and half by their relative one, which finds small values that are wrong beside large
+//! ones.
 
 use isobit_core::{Call, Result, Tensor, TensorType};
 

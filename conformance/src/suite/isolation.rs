@@ -293,7 +293,8 @@ fn skips_elsewhere(lost: &Doing, devices: &[DeviceEntry]) -> Vec<Outcome> {
     skips
 }
 
-/// A failure, if nothing has failed and no kernel of the plug-ins has passed. The built-in kernels' passes must not stand for theirs.
+/// A failure, if nothing has failed and no kernel of the plug-ins has passed. The built-in kernels' passes must not
+/// stand for theirs.
 fn unchecked(plugins: &[PluginEntry], outcomes: &[Outcome]) -> Option<Outcome> {
     if outcomes.iter().any(|outcome| outcome.failure().is_some()) {
         return None;

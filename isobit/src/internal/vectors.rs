@@ -1,4 +1,5 @@
-//! Test vectors as a folder: a manifest, and a folder of NumPy files for each case. `docs/test-vectors.md` is the format.
+//! Test vectors as a folder: a manifest, and a folder of NumPy files for each case. `docs/test-vectors.md` is the
+//! format.
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -38,6 +38,8 @@ const DEVICE_FLAGS: [&str; 13] = [
     "plugin",
 ];
 
+const REPORT_FLAGS: [&str; 3] = ["junit", "html", "save"];
+
 /// Check every kernel against the reference
 #[derive(clap::Args)]
 #[command(
@@ -70,12 +72,14 @@ pub(crate) struct Conform {
     #[command(flatten)]
     settings: AttrArgs,
     /// Instead of running the cases, write them into this folder as .npy files with a manifest
-    #[arg(long, value_name = "DIR", conflicts_with_all = DEVICE_FLAGS, conflicts_with_all = ["judge", "junit", "html", "save"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = DEVICE_FLAGS, conflicts_with_all = REPORT_FLAGS)]
     export: Option<PathBuf>,
     /// Grade the outputs that your own program has written into a folder from --export
-    #[arg(long, value_name = "DIR", conflicts_with_all = DEVICE_FLAGS, conflicts_with_all = ["model", "shape", "seed", "sample", "thorough"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = DEVICE_FLAGS)]
+    #[arg(conflicts_with_all = ["export", "model", "shape", "seed", "sample", "thorough"])]
     judge: Option<PathBuf>,
-    /// With --judge, grade as bounded: f32, tf32, f16 or bf16, or INPUT,ACCUMULATOR,OUTPUT; add ,flush if subnormals may become zero [default: exact]
+    /// With --judge, grade as bounded: f32, tf32, f16 or bf16, or INPUT,ACCUMULATOR,OUTPUT; add ,flush if subnormals
+    /// may become zero [default: exact]
     #[arg(long, value_name = "FORMATS", requires = "judge", value_parser = precision::parse)]
     precision: Option<DeclaredPrecision>,
     /// Seeds the data and some of the sizes
@@ -91,7 +95,8 @@ pub(crate) struct Conform {
     #[arg(long)]
     energy: bool,
     /// Instead, check exp, log, tanh, erf, sin and cos on all 2^32 inputs [default backend: cpu]
-    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "energy", "junit", "html", "save", "timeout", "model", "shape", "set", "export", "judge"])]
+    #[arg(long, conflicts_with_all = ["kernel", "case", "seed", "thorough", "energy", "timeout"])]
+    #[arg(conflicts_with_all = ["model", "shape", "set", "export", "judge"], conflicts_with_all = REPORT_FLAGS)]
     sweep: bool,
     /// Print JSON instead of the table
     #[arg(long)]

@@ -2,7 +2,8 @@
 
 use isobit::extend::{FloatFormat, Precision};
 
-const USAGE: &str = "give one of f32, tf32, f16 and bf16, or three as INPUT,ACCUMULATOR,OUTPUT, and then `,flush` if subnormals may become zero";
+const USAGE: &str = "give one of f32, tf32, f16 and bf16, or three as INPUT,ACCUMULATOR,OUTPUT, \
+    and then `,flush` if subnormals may become zero";
 
 /// A precision, and how it was typed.
 #[derive(Clone)]

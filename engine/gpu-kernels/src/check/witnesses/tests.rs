@@ -143,7 +143,8 @@ fn every_fma_that_can_change_a_result_has_a_witness() {
     assert_eq!(unwitnessed::<LogSoftmaxOfZero>(SCORE_GAPS), [0, 2, 18, 19]);
 }
 
-/// Adds a witness to `table` for each `fma` of `F` that lacks one. Every float from 2^-8 to 2^8 is tried, with both signs.
+/// Adds a witness to `table` for each `fma` of `F` that lacks one. Every float from 2^-8 to 2^8 is tried, with both
+/// signs.
 fn search<F: Function>(table: &mut Vec<u32>) {
     const BATCH: u32 = 1024;
     let candidate = |i: u32| {
