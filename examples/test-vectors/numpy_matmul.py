@@ -10,7 +10,7 @@ folder = Path(sys.argv[1])
 for case in json.loads((folder / "manifest.json").read_text())["cases"]:
     if case["op"] != "matmul":
         continue
-    a, b = (np.load(folder / entry["file"]).astype(np.float32) for entry in case["inputs"])
+    a, b = (np.load(folder / x["file"]).astype(np.float32) for x in case["inputs"])
     if case["attributes"]["transpose_a"]:
         a = a.swapaxes(-1, -2)
     if case["attributes"]["transpose_b"]:

@@ -77,14 +77,8 @@ struct OutputEntry {
 /// Writes a suite's cases into a folder that is new or empty, all or none, and gives how many there are.
 pub fn export_vectors(suite: &Suite, seed: u64, folder: &Path) -> Result<usize> {
     let mut transaction = Transaction::default();
-    let staging = transaction.contents(folder)?;
-    // Outputs of an earlier export would be judged as this one's. The staging folder is one entry.
-    if folder.read_dir().map_or(true, |entries| entries.count() > 1) {
-        return Err(Error::already_exists(
-            folder,
-            "is in the way; give a folder that is new or empty",
-        ));
-    }
+    // Outputs of an earlier export would be judged as this one's.
+    let staging = transaction.only_contents(folder)?;
     let mut cases = Vec::new();
     suite.vectors(&mut |vector, expected| {
         let entry = write_case(&staging, cases.len(), vector, expected);

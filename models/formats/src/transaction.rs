@@ -123,6 +123,19 @@ impl Transaction {
         Ok(path)
     }
 
+    /// As [`Self::contents`], for a folder that must be new or empty.
+    pub fn only_contents(&mut self, folder: &Path) -> Result<PathBuf> {
+        let staging = self.contents(folder)?;
+        // The staging folder is one entry.
+        if folder.read_dir().map_or(true, |entries| entries.count() > 1) {
+            return Err(Error::already_exists(
+                folder,
+                "is in the way; give a folder that is new or empty",
+            ));
+        }
+        Ok(staging)
+    }
+
     /// A file to move, which is whole already.
     pub fn rename(&mut self, from: &Path, to: &Path) {
         self.changes.push(Change::Move { from: from.into(), to: to.into() });

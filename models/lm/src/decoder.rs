@@ -137,14 +137,7 @@ fn export(format: &str, model: &Path, options: &ModelOptions, folder: &Path) -> 
         )));
     };
     let mut transaction = Transaction::default();
-    let staging = transaction.contents(folder)?;
-    // The staging folder is one entry.
-    if folder.read_dir().map_or(true, |entries| entries.count() > 1) {
-        return Err(Error::already_exists(
-            folder,
-            "is in the way; give a folder that is new or empty",
-        ));
-    }
+    let staging = transaction.only_contents(folder)?;
     let source = load::ModelSource::open(model, options)?;
     let (network, _) = source.into_network(options, factory.default_context())?;
     factory.export(&network, options, &staging)?;
