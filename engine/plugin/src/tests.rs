@@ -133,10 +133,10 @@ fn no_panic_crosses_the_boundary() -> Result<()> {
         let error = negate(place).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Device);
         // A long message is cut between characters.
-        assert!(
-            error.to_string().contains(&format!("the plug-in panicked: in {place} é"))
-                && error.to_string().ends_with('é')
-        );
+        let whole = error.to_string();
+        let message = whole.trim_end_matches("; the call was neg(f32[]) -> f32[]");
+        assert!(message.contains(&format!("the plug-in panicked: in {place} é")), "{whole}");
+        assert!(message.ends_with('é'), "{whole}");
     }
     negate("drop").and(negate("nowhere")).map(drop)
 }
