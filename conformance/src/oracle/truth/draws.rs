@@ -2,7 +2,7 @@
 
 use isobit_core::Attrs;
 
-use super::{descending, max};
+use super::descending;
 
 /// Word number `index` of Philox4x32-10 for the key `[seed low, seed high, stream, position]`.
 pub(super) fn word(key: &[f64], index: usize) -> u32 {
@@ -21,13 +21,14 @@ pub(super) fn sample(logits: &[f64], key: &[f64], attrs: &Attrs) -> Option<usize
     let setting = |name| attrs.get::<f32>(name).ok().map(f64::from);
     let (temperature, top_p, top_k) =
         (setting("temperature")?, setting("top_p")?, attrs.get::<usize>("top_k").ok()?);
-    let top = max(logits);
+    let best = descending(logits)[0];
+    let top = logits[best];
     let epsilon = f64::from(f32::EPSILON);
     if temperature == 0.0 || !top.is_finite() {
-        return Some(descending(logits)[0]);
+        return Some(best);
     }
     let scaled = |token: usize| (logits[token] - top) / temperature;
-    // The contract ranks the scaled values, among which the two zeros tie.
+    // The contract ranks the scaled values, among which the two zeros tie unless they are the largest.
     let mut order = descending(&(0..logits.len()).map(scaled).collect::<Vec<_>>());
     let weighs = |token: usize| scaled(token) > -32.0;
     let k = if top_k == 0 { logits.len() } else { top_k.min(logits.len()) };
