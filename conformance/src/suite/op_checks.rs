@@ -81,8 +81,8 @@ impl Run<'_> {
         Trial::new(&self.reference, op, case.example(self.suite.seed)?)
     }
 
-    /// The variations for case number `number`. A quick run gives a built-in kernel one in turn. Another kernel gets all
-    /// of them on a cheap case, and the last one as well on the rest.
+    /// The variations for case number `number`. A quick run gives a built-in kernel one in turn. Another kernel gets
+    /// all of them on a cheap case, and the last one as well on the rest.
     fn variations<'a>(
         &self,
         tally: &Tally<'a>,

@@ -244,7 +244,8 @@ fn read_manifest(path: &Path) -> Result<(Manifest, String)> {
         return Err(Error::bad_file(path, format!("its format is `{format}`, not `{FORMAT}`")));
     } else if version != VERSION || contract != CONTRACT_VERSION {
         let problem = format!(
-            "it has version {version} and contract {contract}, and this isobit reads version {VERSION} and contract {CONTRACT_VERSION}"
+            "it has version {version} and contract {contract}, \
+             and this isobit reads version {VERSION} and contract {CONTRACT_VERSION}"
         );
         return Err(Error::bad_file(path, problem));
     }

@@ -78,7 +78,8 @@ impl Model {
         })
     }
 
-    /// The graphs of the steps that decode, read a short prompt, and read a full chunk of a long one. No weight is read.
+    /// The graphs of the steps that decode, read a short prompt, and read a full chunk of a long one.
+    /// No weight is read.
     #[doc(hidden)]
     pub fn step_graphs(model: impl AsRef<Path>, options: &ModelOptions) -> Result<Vec<Graph>> {
         /// Odd, and past the few rows that kernels treat as decoding.
