@@ -80,7 +80,7 @@ build_llama_cpp() {
     sed -i '/^static ggml_type ggml_type_from_name/a if (s == "f32") return GGML_TYPE_F32;' "$folder/tools/llama-bench/llama-bench.cpp"
     cmake -S "$folder" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
         -DCMAKE_SUPPRESS_REGENERATION=ON
-    cmake --build "$folder/build" -j "$(nproc)" --target llama-bench llama-completion
+    cmake --build "$folder/build" -j "$(nproc)" --target llama-bench llama-completion llama-quantize llama-perplexity
 }
 
 install_llama_cpp() {

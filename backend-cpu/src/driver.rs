@@ -15,7 +15,7 @@ use crate::kernels::elementwise_kernels;
 use crate::launch::BoundLaunch;
 use crate::memory::{HostBuffer, PageSize, WeightArena};
 use crate::pool::ThreadPool;
-use crate::simd::Isa;
+use crate::simd::{DotIsa, Isa, NamedIsa};
 
 const MAX_THREADS: usize = 1024;
 
@@ -33,7 +33,7 @@ impl Backend for CpuBackend {
     }
 
     fn devices(&self) -> Vec<DeviceOptions> {
-        Isa::NAMES.map(|isa| DeviceOptions::new().with("isa", isa)).into()
+        NamedIsa::NAMES.map(|isa| DeviceOptions::new().with("isa", isa)).into()
     }
 
     /// The last count is more than the cores, and more than a kernel's table of 16 threads would hold.
@@ -44,16 +44,18 @@ impl Backend for CpuBackend {
 
     fn open(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
         options.expect_only(&["isa", "threads"])?;
-        let isa = match options.get("isa") {
-            Some(name) => Isa::named(name)?,
-            None => Isa::best(),
+        let NamedIsa { name: isa_name, isa, dot } = match options.get("isa") {
+            Some(name) => NamedIsa::parse(name)?,
+            None => NamedIsa::best(),
         };
         let threads = match options.get("threads") {
             Some(text) => parse_threads(text)?,
             None => cores().min(MAX_THREADS),
         };
         Ok(Arc::new(CpuDriver {
+            isa_name,
             isa,
+            dot,
             threads,
             pool: Arc::new(Mutex::new(ThreadPool::new(threads)?)),
             weights: WeightArena::default(),
@@ -74,7 +76,9 @@ fn parse_threads(text: &str) -> Result<usize> {
 }
 
 pub(crate) struct CpuDriver {
+    isa_name: &'static str,
     pub(crate) isa: Isa,
+    pub(crate) dot: DotIsa,
     pub(crate) threads: usize,
     /// A step holds the lock while it runs, so concurrent steps take turns, each with every thread.
     pool: Arc<Mutex<ThreadPool>>,
@@ -85,7 +89,7 @@ pub(crate) struct CpuDriver {
 impl Driver for CpuDriver {
     fn info(&self) -> DeviceInfo {
         let plural = if self.threads == 1 { "" } else { "s" };
-        DeviceInfo::new(format!("{}, {} thread{plural}", self.isa.name(), self.threads))
+        DeviceInfo::new(format!("{}, {} thread{plural}", self.isa_name, self.threads))
             .on(Hardware::cpu(self.threads))
     }
 
@@ -105,6 +109,10 @@ impl Driver for CpuDriver {
         Ok(Arc::new(buffer))
     }
 
+    fn upload_threads(&self) -> usize {
+        self.threads.min(cores())
+    }
+
     fn allocate_fenced(&self, bytes: usize, fence: Fence) -> Result<Option<Arc<dyn Buffer>>> {
         let buffer = HostBuffer::fenced(&self.fences, bytes, fence)?;
         Ok(buffer.map(|buffer| Arc::new(buffer) as Arc<dyn Buffer>))
@@ -115,6 +123,6 @@ impl Driver for CpuDriver {
             .iter()
             .map(|launch| BoundLaunch::new(launch, self.threads))
             .collect::<Result<_>>()?;
-        Ok(Box::new(CpuExecutable::new(launches, self.pool.clone())))
+        Ok(Box::new(CpuExecutable::new(launches, self.pool.clone())?))
     }
 }

@@ -1,7 +1,8 @@
 //! Running a step's launches in order, as fork-join parallel regions.
 //!
 //! A region is normally one launch. Consecutive independent launches of one op, such as the attention of each sequence
-//! in a batch, are merged into one region, which gives the threads more tasks and fewer barriers.
+//! in a batch, are merged into one region, which gives the threads more tasks and fewer barriers. Work in several
+//! stages has a fork and a join for each.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use isobit_core::{Executable, Result, RunContext};
 use parking_lot::Mutex;
 
 use crate::launch::BoundLaunch;
+use crate::memory::{HostBuffer, PageSize};
 use crate::pool::ThreadPool;
 use crate::prefetch::WeightStream;
 
@@ -29,7 +31,10 @@ pub(crate) struct CpuExecutable {
 }
 
 impl CpuExecutable {
-    pub(crate) fn new(launches: Vec<BoundLaunch>, pool: Arc<Mutex<ThreadPool>>) -> Self {
+    pub(crate) fn new(
+        mut launches: Vec<BoundLaunch>,
+        pool: Arc<Mutex<ThreadPool>>,
+    ) -> Result<Self> {
         let mut next_weights = vec![WeightStream::default(); launches.len()];
         for index in (1..launches.len()).rev() {
             next_weights[index - 1] =
@@ -43,23 +48,43 @@ impl CpuExecutable {
             regions.push(start..end);
             start = end;
         }
-        Self { launches, next_weights, regions, pool }
+        bind_shared_memory(&mut launches, &regions)?;
+        Ok(Self { launches, next_weights, regions, pool })
     }
 
     /// # Safety
     /// The duties of [`Executable::run`] are met, and `region` is one of `self.regions` or a single launch.
     unsafe fn run_region(&self, pool: &mut ThreadPool, region: Range<usize>) -> Result<()> {
-        let next_weights = self.next_weights[region.end - 1];
+        let later_weights = self.next_weights[region.end - 1];
         let launches = &self.launches[region];
-        let tasks_per_launch = launches[0].tasks();
-        let run_task = |task: usize, thread: usize| {
-            let launch = &launches[task / tasks_per_launch];
-            // SAFETY: the caller guarantees the memory, and a region's launches can run concurrently. The pool runs
-            // each task once, and gives each of its threads a number of its own.
-            unsafe { launch.run_task(task % tasks_per_launch, thread) }
-        };
-        pool.run(launches.len() * tasks_per_launch, next_weights, &run_task)
-            .map_err(|error| error.about(launches[0].op()))
+        let stages = launches[0].stages();
+        let mut counts = [0; MAX_MERGED_LAUNCHES];
+        for stage in 0..stages {
+            let mut tasks_per_launch = 0;
+            for (count, launch) in counts.iter_mut().zip(launches) {
+                // SAFETY: the caller guarantees the memory, and regions run in order.
+                *count = unsafe { launch.active_tasks(stage) };
+                tasks_per_launch = tasks_per_launch.max(*count);
+            }
+            if tasks_per_launch == 0 {
+                continue;
+            }
+            let run_task = |task: usize, thread: usize| {
+                let launch = task / tasks_per_launch;
+                let index = task % tasks_per_launch;
+                if index >= counts[launch] {
+                    return Ok(());
+                }
+                // SAFETY: the caller guarantees the memory, and a region's launches can run concurrently. The pool
+                // runs each task once, and gives each of its threads a number of its own.
+                unsafe { launches[launch].run_task(stage, index, thread) }
+            };
+            let own_weights = launches[0].weight_stream().filter(|_| stage + 1 < stages);
+            let next_weights = own_weights.unwrap_or(later_weights);
+            pool.run(launches.len() * tasks_per_launch, next_weights, &run_task)
+                .map_err(|error| error.about(launches[0].op()))?;
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -67,14 +92,43 @@ impl CpuExecutable {
     unsafe fn run_audited(&self, pool: &mut ThreadPool, audit: Audit) -> Result<()> {
         let threads = pool.threads();
         for launch in &self.launches {
-            // SAFETY: as in `run_region`.
-            let run_task =
-                |task, thread| unsafe { launch.run_audited_task(task, thread, threads, audit) };
-            pool.run(launch.tasks(), WeightStream::default(), &run_task)
-                .map_err(|error| error.about(launch.op()))?;
+            // SAFETY: no task is running.
+            unsafe { launch.poison_shared(audit.poison) };
+            for stage in 0..launch.stages() {
+                // SAFETY: as in `run_region`.
+                let tasks = unsafe { launch.active_tasks(stage) };
+                let run_task = |task, thread| {
+                    let index = if audit.is_reversed { tasks - 1 - task } else { task };
+                    // SAFETY: as in `run_region`.
+                    unsafe { launch.run_audited_task(stage, index, thread, threads, audit) }
+                };
+                pool.run(tasks, WeightStream::default(), &run_task)
+                    .map_err(|error| error.about(launch.op()))?;
+            }
         }
         Ok(())
     }
+}
+
+/// Every region uses the same shared memory, which its launches divide. The runtime's scratch memory would not do,
+/// since it is planned for launches that run one after another.
+fn bind_shared_memory(launches: &mut [BoundLaunch], regions: &[Range<usize>]) -> Result<()> {
+    let bytes_of = |region: &Range<usize>| {
+        launches[region.clone()]
+            .iter()
+            .map(BoundLaunch::shared_bytes)
+            .fold(0, usize::saturating_add)
+    };
+    let bytes = regions.iter().map(bytes_of).max().unwrap_or(0);
+    let buffer = Arc::new(HostBuffer::zeroed(bytes, PageSize::Base)?);
+    for region in regions {
+        let mut offset = 0;
+        for launch in &mut launches[region.clone()] {
+            launch.bind_shared(&buffer, offset);
+            offset += launch.shared_bytes();
+        }
+    }
+    Ok(())
 }
 
 /// How many launches from the start of `launches` form one region.
@@ -83,7 +137,7 @@ fn first_region_len(launches: &[BoundLaunch]) -> usize {
     let mut len = 1;
     for launch in launches.iter().take(MAX_MERGED_LAUNCHES).skip(1) {
         let can_merge = launch.op() == first.op()
-            && launch.tasks() == first.tasks()
+            && launch.has_tasks_of(first)
             && launches[..len].iter().all(|earlier| earlier.can_run_concurrently(launch));
         if !can_merge {
             break;
@@ -123,7 +177,6 @@ mod tests {
 
     use super::*;
     use crate::Work;
-    use crate::memory::{HostBuffer, PageSize};
 
     const THREADS: usize = 2;
     const SLOT_BYTES: usize = 256;
@@ -155,7 +208,7 @@ mod tests {
             BoundLaunch::new(&launch, THREADS).unwrap()
         };
         let pool = Arc::new(Mutex::new(ThreadPool::new(THREADS).unwrap()));
-        let executable = CpuExecutable::new(launches.iter().map(bind).collect(), pool);
+        let executable = CpuExecutable::new(launches.iter().map(bind).collect(), pool).unwrap();
         executable.regions.iter().map(Range::len).collect()
     }
 

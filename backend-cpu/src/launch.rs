@@ -53,6 +53,7 @@ pub(crate) struct BoundLaunch {
     outputs: Vec<BufferView>,
     /// Every thread's scratch memory, end to end.
     scratch: Option<BufferView>,
+    shared: Option<BufferView>,
 }
 
 impl BoundLaunch {
@@ -76,15 +77,57 @@ impl BoundLaunch {
             input.len = 0;
         }
         let outputs = views(&launch.outputs)?;
-        Ok(Self { op: op.name(), work, inputs, outputs, scratch })
+        Ok(Self { op: op.name(), work, inputs, outputs, scratch, shared: None })
     }
 
     pub(crate) fn op(&self) -> &str {
         self.op
     }
 
-    pub(crate) fn tasks(&self) -> usize {
-        self.work.tasks
+    pub(crate) fn stages(&self) -> usize {
+        self.work.stages.len()
+    }
+
+    /// The tasks of a stage that have anything to do in this step.
+    ///
+    /// # Safety
+    /// The duties of [`Executable::run`](isobit_core::Executable::run) are met, and the earlier launches have run.
+    pub(crate) unsafe fn active_tasks(&self, stage: usize) -> usize {
+        let stage = &self.work.stages[stage];
+        match &stage.active_tasks {
+            Some(count) => count(&Task::new(0, self, &mut [])).min(stage.tasks),
+            None => stage.tasks,
+        }
+    }
+
+    /// Whether the launches have as many stages, each with as many tasks.
+    pub(crate) fn has_tasks_of(&self, other: &Self) -> bool {
+        let ours = self.work.stages.iter().map(|stage| stage.tasks);
+        ours.eq(other.work.stages.iter().map(|stage| stage.tasks))
+    }
+
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.work.shared_bytes
+    }
+
+    /// Gives the launch its shared memory, at `offset` in `buffer`.
+    pub(crate) fn bind_shared(&mut self, buffer: &Arc<HostBuffer>, offset: usize) {
+        let len = self.shared_bytes();
+        let start = buffer.checked_ptr(offset, len);
+        self.shared = (len > 0).then(|| BufferView { start, len, _buffer: buffer.clone() });
+    }
+
+    pub(crate) fn shared(&self) -> Option<&BufferView> {
+        self.shared.as_ref()
+    }
+
+    /// # Safety
+    /// No task of any launch that has the same shared memory is running.
+    pub(crate) unsafe fn poison_shared(&self, poison: u8) {
+        if let Some(shared) = &self.shared {
+            // SAFETY: the view is valid, and the caller excludes races.
+            unsafe { shared.start.write_bytes(poison, shared.len) };
+        }
     }
 
     #[inline]
@@ -100,7 +143,8 @@ impl BoundLaunch {
     /// The weights that idle threads should prefetch before this launch.
     pub(crate) fn weight_stream(&self) -> Option<WeightStream> {
         let input = &self.inputs[self.work.streamed_input?];
-        Some(WeightStream { address: input.start.addr(), len: input.len, tasks: self.tasks() })
+        let tasks = self.work.stages.last()?.tasks;
+        Some(WeightStream { address: input.start.addr(), len: input.len, tasks })
     }
 
     /// Whether the tasks of the two launches may run in any order, and at the same time on different threads.
@@ -128,16 +172,16 @@ impl BoundLaunch {
         is_split_alike || !ours.overlaps(theirs)
     }
 
-    /// Runs task number `index` with the scratch memory of `thread`.
+    /// Runs task number `index` of a stage with the scratch memory of `thread`.
     ///
     /// # Safety
     /// - The duties of [`Executable::run`](isobit_core::Executable::run) are met.
-    /// - Each task runs once.
+    /// - Each task runs once, after all those of the earlier stages.
     /// - `thread` is below the device's thread count, and no other thread is using that number.
-    pub(crate) unsafe fn run_task(&self, index: usize, thread: usize) -> Result<()> {
+    pub(crate) unsafe fn run_task(&self, stage: usize, index: usize, thread: usize) -> Result<()> {
         // SAFETY: the caller's duty.
         let scratch = unsafe { self.scratch_of(thread) };
-        (self.work.run)(&mut Task::new(index, self, scratch))
+        (self.work.stages[stage].run)(&mut Task::new(index, self, scratch))
     }
 
     /// Runs a task of an audited step. Its scratch memory holds only poison, and it must keep the floating-point mode.
@@ -146,6 +190,7 @@ impl BoundLaunch {
     /// As for [`Self::run_task`]. The device has `threads` threads.
     pub(crate) unsafe fn run_audited_task(
         &self,
+        stage: usize,
         index: usize,
         thread: usize,
         threads: usize,
@@ -155,9 +200,9 @@ impl BoundLaunch {
         // SAFETY: the caller's duty, and each thread still has a part of its own.
         let scratch = unsafe { self.scratch_of(threads - 1 - thread) };
         scratch.fill(audit.poison);
-        let index = if audit.is_reversed { self.tasks() - 1 - index } else { index };
-        let (result, is_changed) =
-            with_watched_mode(|| (self.work.run)(&mut Task::new(index, self, scratch)));
+        let (result, is_changed) = with_watched_mode(|| {
+            (self.work.stages[stage].run)(&mut Task::new(index, self, scratch))
+        });
         if is_changed {
             return Err(Error::new(ErrorKind::Device, "it left the floating-point mode changed"));
         }

@@ -8,7 +8,7 @@
 //! | `driver` | Opening the device |
 //! | `memory` | Aligned buffers, and huge pages for weights |
 //! | `fence` | Buffers whose neighbouring pages show any access, for the conformance suite |
-//! | `work` | What a kernel lowers to: [`Work`], a parallel loop over [`Task`]s |
+//! | `work` | What a kernel lowers to: [`Work`], parallel loops over [`Task`]s |
 //! | `launch` | Work bound to the addresses of its operands |
 //! | `executable` | Running a step's launches in order |
 //! | `pool` | The spinning, work-stealing thread pool |

@@ -22,15 +22,25 @@ pub(crate) use sealed::Word;
 
 /// A parallel loop: a number of tasks, which the device's threads run in any order, and the function that runs one.
 pub struct Work {
-    pub(crate) tasks: usize,
+    /// There is at least one. All of a stage's tasks finish before any of the next stage's start.
+    pub(crate) stages: Vec<Stage>,
     /// The scratch memory of each thread, in whole cache lines.
     pub(crate) scratch_bytes: usize,
+    /// The memory through which a stage passes results to later ones, in whole cache lines.
+    pub(crate) shared_bytes: usize,
     pub(crate) streamed_input: Option<usize>,
     pub(crate) is_concurrent: bool,
+}
+
+pub(crate) struct Stage {
+    pub(crate) tasks: usize,
+    /// Counts the leading tasks that have anything to do in this step, where that depends on an input.
+    pub(crate) active_tasks: Option<Box<CountFn>>,
     pub(crate) run: Box<TaskFn>,
 }
 
 type TaskFn = dyn Fn(&mut Task<'_>) -> Result<()> + Send + Sync;
+type CountFn = dyn Fn(&Task<'_>) -> usize + Send + Sync;
 
 impl Work {
     /// Work that calls `run` once for each of `tasks`. A panic in `run` becomes the step's error.
@@ -47,12 +57,44 @@ impl Work {
         run: impl Fn(&mut Task<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self {
-            tasks,
+            stages: vec![Stage { tasks, active_tasks: None, run: Box::new(run) }],
             scratch_bytes: 0,
+            shared_bytes: 0,
             streamed_input: None,
             is_concurrent: false,
-            run: Box::new(run),
         }
+    }
+
+    /// Adds a stage, which starts when the tasks so far have finished.
+    pub(crate) fn then(
+        mut self,
+        tasks: usize,
+        run: impl Fn(&mut Task<'_>) + Send + Sync + 'static,
+    ) -> Self {
+        self.stages.append(&mut Self::new(tasks, run).stages);
+        self
+    }
+
+    /// Runs only as many of the last stage's tasks as `count` gives at each step. It may read the inputs.
+    pub(crate) fn with_active_tasks(
+        mut self,
+        count: impl Fn(&Task<'_>) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        if let Some(stage) = self.stages.last_mut() {
+            stage.active_tasks = Some(Box::new(count));
+        }
+        self
+    }
+
+    /// Asks for [shared memory](Task::shared) of this many bytes.
+    pub(crate) fn with_shared(self, bytes: usize) -> Self {
+        Self { shared_bytes: round_to_cache_lines(bytes), ..self }
+    }
+
+    /// The most tasks of any stage, which is how many threads the work can keep busy.
+    #[doc(hidden)]
+    pub fn tasks(&self) -> usize {
+        self.stages.iter().map(|stage| stage.tasks).max().unwrap_or(0)
     }
 
     /// Asks for [scratch memory](Task::scratch) of this many bytes for each thread.
@@ -136,6 +178,31 @@ impl<'a> Task<'a> {
         let output = self.launch.output(output);
         assert_eq!(len, output.elements::<T>(), "the output has another size");
         output.as_ptr()
+    }
+
+    /// A range of the launch's shared memory, which holds what its earlier stages wrote and is otherwise unknown.
+    ///
+    /// # Safety
+    /// No task of this stage writes any of these elements.
+    pub(crate) unsafe fn shared<T: Word>(&self, range: Range<usize>) -> &'a [T] {
+        // SAFETY: the range is in bounds, and the caller excludes writers.
+        unsafe { std::slice::from_raw_parts(self.shared_ptr(&range), range.len()) }
+    }
+
+    /// # Safety
+    /// No other task of this stage, and no other live slice, uses any of these elements.
+    pub(crate) unsafe fn shared_mut<T: Word>(&self, range: Range<usize>) -> &'a mut [T] {
+        // SAFETY: the range is in bounds, and the caller guarantees exclusive access.
+        unsafe { std::slice::from_raw_parts_mut(self.shared_ptr(&range), range.len()) }
+    }
+
+    fn shared_ptr<T>(&self, range: &Range<usize>) -> *mut T {
+        let Some(shared) = self.launch.shared() else {
+            assert!(range.is_empty());
+            return std::ptr::dangling_mut();
+        };
+        assert!(range.start <= range.end && range.end <= shared.elements::<T>());
+        shared.as_ptr::<T>().wrapping_add(range.start)
     }
 
     /// Takes the next `len` elements of this thread's scratch memory, whose contents are unknown.

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 
 const NAME: &str = "reference";
 
-/// The kernel of the primitive with this name.
+/// The kernel of the op with this name.
 #[derive(Clone, Copy)]
 pub(crate) struct Primitive(
     pub(crate) &'static str,

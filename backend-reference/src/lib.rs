@@ -1,6 +1,7 @@
 //! The oracle: plain loops on one thread, written to be read beside `docs/contract.md`.
 //!
-//! This backend has the primitives and nothing else, so every other op runs here as its decomposition.
+//! This backend has the primitives, and every other op runs here as its decomposition. The exception is `linear_int8`,
+//! whose decomposition would hold several times a model's weights.
 //!
 //! | Module | Contract |
 //! |---|---|
@@ -9,6 +10,7 @@
 //! | `sum` | Rule 4: sums |
 //! | `attention` | Rule 5: attention |
 //! | `order` | Rule 7: extremes, ties, `scatter_add` and random bits |
+//! | `int8` | Rule 10: int8 activations |
 //! | `movement` | Gather and the other ops that only move elements |
 //! | `driver` | The device: memory, and running one kernel after another |
 
@@ -16,6 +18,7 @@ mod attention;
 mod dot;
 mod driver;
 mod elementwise;
+mod int8;
 mod movement;
 mod order;
 mod sum;

@@ -27,7 +27,7 @@ pub(crate) struct Tuning {
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Instruction set of the cpu backend [default: the best here]
-    #[arg(long, value_parser = ["scalar", "avx2", "avx512", "neon"])]
+    #[arg(long, value_parser = ["scalar", "avx2", "avx2vnni", "avx512", "neon"])]
     isa: Option<String>,
     /// Adapter of the wgpu backend, by index or by part of its name [default: the first]
     #[arg(long, value_name = "NAME")]

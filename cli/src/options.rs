@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use isobit::models::{Download, Model, ModelOptions};
+use isobit::models::{Activations, Download, Model, ModelOptions};
 use isobit::{Attrs, CompileOptions, Device, Error, Result, Tensor};
 
 use crate::device_options::DeviceArgs;
@@ -15,12 +16,15 @@ use crate::output;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct SourceArgs {
-    /// A Hugging Face id or ID@REVISION, a folder, a GGUF file, random:tiny or random:135m
+    /// A Hugging Face id, ID:Q4_K_M or ID@REVISION, a folder, a GGUF file, random:tiny or random:135m
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
     /// The most tokens in a sequence [default: the model's limit, up to 8192, or 1024 on ane]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
+    /// The arithmetic of quantised matrices: int8 is faster, and gives other results [default: f32]
+    #[arg(long, value_name = "TYPE", value_parser = activations())]
+    activations: Option<Activations>,
     /// For the ane backend, the most MiB of weights in a shard [default: 900]
     #[arg(long, value_name = "N", value_parser = mebibytes)]
     shard_mb: Option<usize>,
@@ -52,6 +56,10 @@ impl Args for IsModelGiven {
     }
 }
 
+pub(crate) fn activations() -> impl TypedValueParser<Value = Activations> {
+    PossibleValuesParser::new(["f32", "int8"]).try_map(|name| name.parse::<Activations>())
+}
+
 /// Gives bytes.
 fn mebibytes(text: &str) -> Result<usize, &'static str> {
     let size = text.parse().ok().filter(|&size: &f64| size >= 0.0);
@@ -64,7 +72,7 @@ impl SourceArgs {
     }
 
     pub(crate) fn options(&self, compile: CompileOptions) -> ModelOptions {
-        let mut options = loading(compile);
+        let mut options = loading(compile).activations(self.activations.unwrap_or_default());
         if let Some(tokens) = self.context {
             options = options.context(tokens);
         }

@@ -8,7 +8,7 @@ use crate::options::AttrArgs;
 #[derive(clap::Args)]
 pub(crate) struct SingleOp {
     /// One op instead of a model
-    #[arg(long, value_name = "NAME", requires = "shape", conflicts_with_all = ["model", "context"])]
+    #[arg(long, value_name = "NAME", requires = "shape", conflicts_with_all = ["model", "context", "activations"])]
     op: Option<String>,
     /// An input of the op, such as 4x8, 4x8:bf16, 4x8:f32:constant or scalar:i32; repeat for each
     #[arg(long, requires = "op")]

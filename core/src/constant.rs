@@ -1,7 +1,11 @@
 //! Tensors that a graph holds, which a device packs once and keeps.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
 
 use crate::{Hash, Result, Tensor, TensorType, ensure};
 
@@ -12,17 +16,59 @@ pub struct Constant(Arc<Inner>);
 struct Inner {
     id: u64,
     ty: TensorType,
-    load: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
+    loader: Loader,
     hash: OnceLock<Hash>,
+    /// See [`Constant::derived`]. Each of these holds this constant, so the references are weak.
+    derived: Mutex<HashMap<String, Weak<Inner>>>,
 }
+
+enum Loader {
+    Whole(Box<dyn Fn() -> Result<Tensor> + Send + Sync>),
+    ByRows(Box<ReadRows>),
+}
+
+type ReadRows = dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync;
 
 impl Constant {
     /// A constant that `load` produces whenever it is needed, so that the host keeps no copy.
     /// `load` must give the same tensor every time.
     pub fn lazy(ty: TensorType, load: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
+        Self::new(ty, Loader::Whole(Box::new(load)))
+    }
+
+    /// A lazy constant that can be loaded in pieces. `read` writes the bytes of a range of its first axis.
+    /// A scalar has one row.
+    #[doc(hidden)]
+    pub fn by_rows(
+        ty: TensorType,
+        read: impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(ty, Loader::ByRows(Box::new(read)))
+    }
+
+    fn new(ty: TensorType, loader: Loader) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::new(Inner { id, ty, load: Box::new(load), hash: OnceLock::new() }))
+        Self(Arc::new(Inner { id, ty, loader, hash: OnceLock::new(), derived: Mutex::default() }))
+    }
+
+    /// A lazy constant that `compute` makes from this one. While it lives, the same `key` gives the same constant, so
+    /// that programs share one copy of it on a device.
+    #[doc(hidden)]
+    pub fn derived(
+        &self,
+        key: String,
+        ty: TensorType,
+        compute: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        let mut all = self.0.derived.lock();
+        if let Some(known) = all.get(&key).and_then(Weak::upgrade) {
+            return Self(known);
+        }
+        let source = self.clone();
+        let derived = Self::lazy(ty, move || compute(&source.load()?));
+        all.insert(key, Arc::downgrade(&derived.0));
+        derived
     }
 
     /// The element type and shape.
@@ -32,9 +78,39 @@ impl Constant {
 
     /// Loads the elements. A lazy constant calls its loader each time.
     pub fn load(&self) -> Result<Tensor> {
-        let tensor = crate::float::with_standard_mode(&self.0.load)?;
+        let tensor = match &self.0.loader {
+            Loader::Whole(load) => crate::float::with_standard_mode(load)?,
+            Loader::ByRows(read) => {
+                let rows = self.ty().shape().first().copied().unwrap_or(1);
+                Tensor::filled_by(self.ty().clone(), |bytes| read(0..rows, bytes))?
+            }
+        };
         ensure!(tensor.ty() == self.ty(), "a constant of {} loaded as {}", self.ty(), tensor.ty());
         Ok(tensor)
+    }
+
+    /// Whether the constant was made by [`Self::by_rows`], so that [`Self::load_rows`] reads only what it is asked for.
+    #[doc(hidden)]
+    pub fn loads_by_rows(&self) -> bool {
+        matches!(self.0.loader, Loader::ByRows(_))
+    }
+
+    /// Loads a range of the first axis.
+    #[doc(hidden)]
+    pub fn load_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let mut shape = self.ty().shape().to_vec();
+        let fits = shape.first().is_some_and(|&all| rows.start < rows.end && rows.end <= all);
+        ensure!(fits, "{} has no rows {rows:?}", self.ty());
+        let row_bytes = self.ty().byte_len() / shape[0];
+        shape[0] = rows.len();
+        let ty = TensorType::new(self.ty().dtype(), shape)?;
+        match &self.0.loader {
+            Loader::ByRows(read) => Tensor::filled_by(ty, |bytes| read(rows, bytes)),
+            Loader::Whole(_) => {
+                let bytes = rows.start * row_bytes..rows.end * row_bytes;
+                Tensor::from_bytes(ty, &self.load()?.bytes()[bytes])
+            }
+        }
     }
 
     /// The tensor's hash, computed once.

@@ -35,6 +35,12 @@ pub trait Driver: Any + Send + Sync {
         Ok(buffer)
     }
 
+    /// How many threads should [upload](Self::upload) a program's constants at once.
+    #[doc(hidden)]
+    fn upload_threads(&self) -> usize {
+        1
+    }
+
     /// Allocates zeroed memory whose one end touches a [`Fence`], if the device has such memory.
     #[doc(hidden)]
     fn allocate_fenced(&self, _bytes: usize, _fence: Fence) -> Result<Option<Arc<dyn Buffer>>> {

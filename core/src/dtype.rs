@@ -33,6 +33,16 @@ pub enum DType {
     Q5K,
     /// GGUF's blocks of 256 elements of 6 bits, with a scale for each 16.
     Q6K,
+    /// GGUF's blocks of 32 elements of 5 bits with a scale and an offset.
+    Q5_1,
+    /// GGUF's blocks of 256 elements of 2 bits, with a scale and an offset for each 16.
+    Q2K,
+    /// GGUF's blocks of 256 elements of 3 bits, with a scale for each 16.
+    Q3K,
+    /// GGUF's blocks of 32 elements of 4 bits that index a table, with a scale.
+    IQ4NL,
+    /// GGUF's blocks of 256 elements of 4 bits that index a table, with a scale for each 32.
+    IQ4XS,
 }
 
 impl DType {
@@ -40,8 +50,20 @@ impl DType {
     pub const PLAIN: &[DType] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::Bool];
 
     /// The storage types that pack runs of the last axis into blocks. In a graph, only a constant can have one.
-    pub const BLOCKS: &[DType] =
-        &[Self::Q8_0, Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q4K, Self::Q5K, Self::Q6K];
+    pub const BLOCKS: &[DType] = &[
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q4K,
+        Self::Q5K,
+        Self::Q6K,
+        Self::Q5_1,
+        Self::Q2K,
+        Self::Q3K,
+        Self::IQ4NL,
+        Self::IQ4XS,
+    ];
 
     /// The name used in messages, attributes and hashes.
     pub fn name(self) -> &'static str {
@@ -58,22 +80,32 @@ impl DType {
             Self::Q4K => "q4_k",
             Self::Q5K => "q5_k",
             Self::Q6K => "q6_k",
+            Self::Q5_1 => "q5_1",
+            Self::Q2K => "q2_k",
+            Self::Q3K => "q3_k",
+            Self::IQ4NL => "iq4_nl",
+            Self::IQ4XS => "iq4_xs",
         }
     }
 
     /// Bytes per element, or per block.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
             Self::Bool => 1,
             Self::Q8_0 => 34,
-            Self::Q4_0 => 18,
+            Self::Q4_0 | Self::IQ4NL => 18,
             Self::Q4_1 => 20,
             Self::Q5_0 => 22,
             Self::Q4K => 144,
             Self::Q5K => 176,
             Self::Q6K => 210,
+            Self::Q5_1 => 24,
+            Self::Q2K => 84,
+            Self::Q3K => 110,
+            Self::IQ4XS => 136,
         }
     }
 
@@ -93,6 +125,11 @@ impl DType {
             Self::Q4K => Storage::Block(BlockFormat::Q4K),
             Self::Q5K => Storage::Block(BlockFormat::Q5K),
             Self::Q6K => Storage::Block(BlockFormat::Q6K),
+            Self::Q5_1 => Storage::Block(BlockFormat::Q5_1),
+            Self::Q2K => Storage::Block(BlockFormat::Q2K),
+            Self::Q3K => Storage::Block(BlockFormat::Q3K),
+            Self::IQ4NL => Storage::Block(BlockFormat::IQ4NL),
+            Self::IQ4XS => Storage::Block(BlockFormat::IQ4XS),
         }
     }
 

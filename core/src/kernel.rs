@@ -195,6 +195,13 @@ pub trait Layout: Send + Sync {
 
     /// Writes the packed form into zeroed bytes that are aligned to 4.
     fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()>;
+
+    /// A number of rows such that a matrix can be packed in pieces of any multiple of it: the pieces' packed forms, end
+    /// to end, are the whole's.
+    #[doc(hidden)]
+    fn rows_per_piece(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// A kernel's description of the work for one node.

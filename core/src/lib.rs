@@ -33,7 +33,7 @@ mod tensor;
 pub use attr::{Attr, AttrKind, AttrSpec, Attrs, FromAttr};
 pub use backend::{Backend, DeviceInfo, DeviceOptions};
 pub use backward::Backward;
-pub use blocks::BlockFormat;
+pub use blocks::{BlockFormat, Coding, Levels};
 pub use constant::Constant;
 pub use cost::Cost;
 pub use driver::{Artifact, Binding, Buffer, Driver, Executable, Launch, RunContext, Usage};

@@ -181,7 +181,7 @@ fn convert(from: DType, bytes: &[u8], to: DType, out: &mut [u8]) -> Result<()> {
     match (from.storage(), to.storage()) {
         (F16, F32) => map_elements(bytes, out, float::widen_f16),
         (BF16, F32) => map_elements(bytes, out, float::widen_bf16),
-        (Block(format), F32) => format.dequantise(bytes, bytemuck::cast_slice_mut(out)),
+        (Block(format), F32) => format.dequantise(bytes, 0, bytemuck::cast_slice_mut(out)),
         (F32, F16) => map_elements(bytes, out, float::narrow_f16),
         (F32, BF16) => map_elements(bytes, out, float::narrow_bf16),
         (F32 | F16 | BF16 | I32 | Bool | Block(_), Block(_)) => {

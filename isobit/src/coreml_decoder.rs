@@ -65,6 +65,10 @@ impl DecoderFactory for CoreMlFactory {
 }
 
 fn decode_graph(network: &Network) -> Result<DecodeGraph> {
+    ensure!(
+        network.activations() == isobit_lm::Activations::F32,
+        "Core ML computes in fp16, so it has no int8 activations; use f32 activations or another backend"
+    );
     let graph = network.step_graph(1, &Head::Logits)?;
     Ok(DecodeGraph { layers: network.layer_nodes(&graph), context: network.context(), graph })
 }

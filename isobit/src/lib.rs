@@ -67,8 +67,8 @@ pub mod plugins;
 pub mod models {
     pub use isobit_hub::Download;
     pub use isobit_lm::{
-        Batch, Cancel, Completion, Conversation, GenerateOptions, Generation, LineResponse,
-        LineResponses, Model, ModelOptions, PhaseEnergy, RawJson, Request, Response,
+        Activations, Batch, Cancel, Completion, Conversation, GenerateOptions, Generation,
+        LineResponse, LineResponses, Model, ModelOptions, PhaseEnergy, RawJson, Request, Response,
         ResponseOptions, ResponseStream, Stop, Timings, Token,
     };
     pub use isobit_receipts::{

@@ -56,15 +56,14 @@
 //! | `microkernel` | One register tile |
 //! | `macrokernel` | [`Gemm`]: covering a block of C with tiles |
 //! | `pack` | [`PanelBuffer`]: packing B as f32 during a step |
-//! | `prepack` | The layouts of constant weights |
+//! | `prepack` | The layout of constant float weights |
 //! | `format` | Widening f32, f16 and bf16 |
-//! | `quantised`, `dequantise` | Packing and GEMV for GGUF blocks, and the bits of each block format |
+//! | `quantised` | GGUF blocks: their layout, and their products with f32 and int8 activations |
 //! | `transpose` | The blocked transpose that packing uses |
 
 // A new storage type or block format must not compile until every match here handles it.
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
-mod dequantise;
 mod format;
 mod macrokernel;
 mod microkernel;
@@ -73,12 +72,13 @@ mod prepack;
 mod quantised;
 mod transpose;
 
-pub(crate) use dequantise::SUB_BLOCK;
 pub(crate) use format::{Bf16, F16, F32, StoredFloat, with_stored_float};
 pub(crate) use macrokernel::{Gemm, lookahead};
 pub(crate) use pack::PanelBuffer;
-pub(crate) use prepack::{FloatPanels, QuantisedPanels, panel_width};
-pub(crate) use quantised::QuantisedPanel;
+pub(crate) use prepack::{FloatPanels, panel_width};
+pub(crate) use quantised::{
+    Int8Gemm, QuantisedChunk, QuantisedPanel, QuantisedPanels, quantise_chunk,
+};
 pub(crate) use transpose::transpose;
 
 use crate::simd::{LANES, Simd};

@@ -18,6 +18,19 @@ pub(crate) struct PanelBuffer<'a, S> {
     k: usize,
 }
 
+/// See [`PanelBuffer::rows_of_vector`].
+pub(super) struct VectorRows<'a> {
+    floats: &'a mut [f32],
+    stride: usize,
+}
+
+impl VectorRows<'_> {
+    #[inline(always)]
+    pub(super) fn get(&mut self, row: usize) -> &mut [f32; LANES] {
+        &mut self.floats[row * self.stride..][..LANES].as_chunks_mut().0[0]
+    }
+}
+
 impl<'a, S: Simd> PanelBuffer<'a, S> {
     /// A panel of `k` rows at the start of `scratch`, with nothing packed yet.
     pub(crate) fn new(simd: S, scratch: &'a mut [f32], k: usize) -> Self {
@@ -43,6 +56,18 @@ impl<'a, S: Simd> PanelBuffer<'a, S> {
     pub(crate) fn vector_mut(&mut self, row: usize, vector: usize) -> &mut [f32; LANES] {
         let start = row * self.row_stride() + vector * self.vector_stride();
         &mut self.floats[start..][..LANES].as_chunks_mut().0[0]
+    }
+
+    /// One of the vectors in each of `ROWS` rows, with their bounds checked once.
+    #[inline(always)]
+    pub(super) fn rows_of_vector<const ROWS: usize>(
+        &mut self,
+        first_row: usize,
+        vector: usize,
+    ) -> VectorRows<'_> {
+        let stride = self.row_stride();
+        let start = first_row * stride + vector * self.vector_stride();
+        VectorRows { floats: &mut self.floats[start..][..(ROWS - 1) * stride + LANES], stride }
     }
 
     /// The GEMM of `m` rows of `a` with the first `n` columns of this panel. It overwrites C and prefetches nothing.

@@ -1,12 +1,12 @@
-//! The layouts that a constant B is prepacked into, once, when its program is compiled.
+//! The layout that a constant B of floats is prepacked into, once, when its program is compiled.
 //!
-//! Both layouts keep the stored type, so weights do not grow, and make each panel of [`NR`] columns contiguous.
-//! Both are the same on every ISA.
+//! It keeps the stored type, so weights do not grow, and makes each panel of [`NR`] columns contiguous. It is the same
+//! on every ISA.
 
-use isobit_core::{DType, Layout, Result, Tensor, TensorType};
+use isobit_core::{Layout, Result, Tensor, TensorType};
 
 use super::{NR, StoredFloat, transpose, with_stored_float};
-use crate::simd::{Isa, LANES, with_simd};
+use crate::simd::{LANES, NamedIsa, with_simd};
 
 /// Floats as `[panel][k][column]`, with each row in the order of [`StoredFloat::packed_position`]. The last panel is
 /// padded with zeros to a whole number of vectors.
@@ -58,37 +58,9 @@ impl Layout for FloatPanels {
     fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()> {
         with_stored_float!(tensor.dtype(), |F| self.pack_as::<F>(tensor, packed))
     }
-}
 
-/// A tensor `[n, k]` of GGUF blocks, as `[panel][byte of a column][column]`. The last panel is padded with zeros to
-/// [`NR`] columns.
-///
-/// This is a transpose of bytes: byte `j` of the blocks of `NR` columns is contiguous. So each SIMD lane dequantises
-/// its own column, with no shuffles.
-pub(crate) struct QuantisedPanels;
-
-/// The bytes that one column's blocks take.
-fn column_bytes(dtype: DType, k: usize) -> usize {
-    k / dtype.block_len() * dtype.size()
-}
-
-impl Layout for QuantisedPanels {
-    fn key(&self) -> String {
-        "cpu quantised panels".into()
-    }
-
-    fn byte_len(&self, ty: &TensorType) -> usize {
-        ty.shape()[0].next_multiple_of(NR) * column_bytes(ty.dtype(), ty.row_len())
-    }
-
-    fn pack(&self, tensor: &Tensor, packed: &mut [u8]) -> Result<()> {
-        let column_bytes = column_bytes(tensor.dtype(), tensor.ty().row_len()).max(1);
-        let panel_bytes = NR * column_bytes;
-        for (src, panel) in tensor.bytes().chunks(panel_bytes).zip(packed.chunks_mut(panel_bytes)) {
-            let columns = src.len() / column_bytes;
-            prepack_panel(src, [1, column_bytes], columns, panel, NR, |column| column);
-        }
-        Ok(())
+    fn rows_per_piece(&self) -> Option<usize> {
+        self.transposed.then_some(NR)
     }
 }
 
@@ -117,7 +89,6 @@ fn prepack_panel<T: bytemuck::Pod>(
         src_columns[position(column)] = &src[column * column_stride..];
     }
     match size_of::<T>() {
-        1 => transpose_as_words::<T, 4>(&src_columns, panel),
         2 => transpose_as_words::<T, 2>(&src_columns, panel),
         4 => transpose_as_words::<T, 1>(&src_columns, panel),
         size => unreachable!("no element has {size} bytes"),
@@ -131,7 +102,7 @@ fn transpose_as_words<T: bytemuck::Pod, const N: usize>(src_columns: &[&[T]; NR]
     const ROWS: usize = 128;
 
     // The layout is the same on every ISA, so the fastest one may build it.
-    let isa = Isa::best();
+    let isa = NamedIsa::best().isa;
     let words_per_row = NR / N;
     let mut word_columns = [[0.0f32; ROWS]; NR];
     for (first_row, dst) in (0..).step_by(ROWS).zip(panel.chunks_mut(ROWS * NR)) {

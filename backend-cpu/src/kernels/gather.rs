@@ -10,8 +10,8 @@ use super::{CpuKernel, block_format, unsupported_dtype};
 use crate::Work;
 use crate::driver::CpuDriver;
 use crate::gemm::{
-    Bf16, F16, F32, FloatPanels, NR, PanelBuffer, QuantisedPanel, QuantisedPanels, SUB_BLOCK,
-    StoredFloat, panel_width, with_stored_float,
+    Bf16, F16, F32, FloatPanels, NR, PanelBuffer, QuantisedPanel, QuantisedPanels, StoredFloat,
+    panel_width, with_stored_float,
 };
 use crate::simd::{LANES, with_simd};
 use crate::work::Word;
@@ -81,15 +81,16 @@ fn lower_prepacked(site: &Site<'_>) -> Result<Lowering> {
     Ok(work.lower(site)?.with_layout(0, FloatPanels { transposed: true }))
 }
 
-/// Dequantises the whole panel that holds a column, one sub-block at a time, and keeps that column.
+/// Dequantises the whole panel that holds a column, some rows at a time, and keeps that column.
 fn lower_quantised(site: &Site<'_>) -> Result<Lowering> {
+    const ROWS: usize = 128;
     let format = block_format(site.call().inputs()[0].dtype())?;
     let work = with_simd!(site.driver::<CpuDriver>()?.isa, |simd| {
         gather_rows(site.call(), move |panels, column, out: &mut [f32]| {
             let panel = QuantisedPanel::containing(panels, format, out.len(), column);
-            let mut floats = [0.0; SUB_BLOCK * NR];
-            for (first_row, out) in (0..).step_by(SUB_BLOCK).zip(out.chunks_exact_mut(SUB_BLOCK)) {
-                let buffer = PanelBuffer::new(simd, &mut floats, SUB_BLOCK);
+            let mut floats = [0.0; ROWS * NR];
+            for (first_row, out) in (0..).step_by(ROWS).zip(out.chunks_mut(ROWS)) {
+                let buffer = PanelBuffer::new(simd, &mut floats, out.len());
                 let mut buffer = panel.pack(simd, first_row, buffer);
                 for (row, out) in out.iter_mut().enumerate() {
                     *out = buffer.vector_mut(row, column % NR / LANES)[column % LANES];
@@ -97,7 +98,7 @@ fn lower_quantised(site: &Site<'_>) -> Result<Lowering> {
             }
         })
     });
-    Ok(work.lower(site)?.with_layout(0, QuantisedPanels))
+    Ok(work.lower(site)?.with_layout(0, QuantisedPanels(format)))
 }
 
 register_kernel! {

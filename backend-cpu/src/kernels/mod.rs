@@ -18,6 +18,7 @@ mod attention;
 mod chain;
 mod elementwise;
 mod gather;
+mod linear_int8;
 mod matmul;
 mod movement;
 mod partition;

@@ -8,6 +8,9 @@ use crate::{Task, Work};
 /// The grain size: the cost that makes a task worth another thread, in elements of a loop that only streams memory.
 const GRAIN_SIZE: usize = 16 << 10;
 
+/// The tasks to aim for on each thread, so that work stealing can even out threads of unequal speed.
+pub(super) const TASKS_PER_THREAD: usize = 32;
+
 /// A parallel loop over `items`, such as rows. Each item costs about `cost_per_item` in the units of [`GRAIN_SIZE`],
 /// and writes `outputs_per_item` consecutive elements of output 0. `body` gets a range of items and their elements.
 pub(super) fn parallel_for<T: Word>(

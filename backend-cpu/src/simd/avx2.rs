@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use isobit_ops::functions::Scalar;
 
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, intrinsics, top_align_shuffle};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -21,6 +21,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
     type Splat = __m256;
+    type Words = [__m256i; 2];
     type Machine = Scalar<true>;
     const MACHINE: Self::Machine = Scalar;
     const TILE_VECTORS: [usize; 6] = [4, 2, 1, 1, 1, 1];
@@ -84,6 +85,57 @@ impl Simd for Avx2 {
 
         fn mul_add_exact(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
             [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
+        }
+
+        fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+            [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])]
+        }
+
+        fn load_words(src: &[u32; LANES]) -> Self::Words {
+            [_mm256_loadu_si256(src.as_ptr().cast()), _mm256_loadu_si256(src[8..].as_ptr().cast())]
+        }
+
+        fn splat_word(word: u32) -> Self::Words {
+            [_mm256_set1_epi32(word as i32); 2]
+        }
+
+        fn and(a: Self::Words, b: Self::Words) -> Self::Words {
+            [_mm256_and_si256(a[0], b[0]), _mm256_and_si256(a[1], b[1])]
+        }
+
+        fn or(a: Self::Words, b: Self::Words) -> Self::Words {
+            [_mm256_or_si256(a[0], b[0]), _mm256_or_si256(a[1], b[1])]
+        }
+
+        fn shift_left(words: Self::Words, count: usize) -> Self::Words {
+            let count = _mm256_set1_epi32(count as i32);
+            [_mm256_sllv_epi32(words[0], count), _mm256_sllv_epi32(words[1], count)]
+        }
+
+        fn shift_right(words: Self::Words, count: usize) -> Self::Words {
+            let count = _mm256_set1_epi32(count as i32);
+            [_mm256_srlv_epi32(words[0], count), _mm256_srlv_epi32(words[1], count)]
+        }
+
+        fn sub_bytes(words: Self::Words, value: u8) -> Self::Words {
+            let value = _mm256_set1_epi8(value as i8);
+            [_mm256_sub_epi8(words[0], value), _mm256_sub_epi8(words[1], value)]
+        }
+
+        fn look_up_bytes(words: Self::Words, table: &[i8; 16]) -> Self::Words {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            [_mm256_shuffle_epi8(table, words[0]), _mm256_shuffle_epi8(table, words[1])]
+        }
+
+        fn top_aligned_byte(words: Self::Words, index: usize) -> Self::Vector {
+            let shuffle = _mm256_broadcastsi128_si256(_mm_loadu_si128(top_align_shuffle(index).as_ptr().cast()));
+            let low = _mm256_shuffle_epi8(words[0], shuffle);
+            let high = _mm256_shuffle_epi8(words[1], shuffle);
+            [_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)]
+        }
+
+        fn convert(words: Self::Words) -> Self::Vector {
+            [_mm256_cvtepi32_ps(words[0]), _mm256_cvtepi32_ps(words[1])]
         }
 
         fn transpose_8x8(rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {

@@ -5,11 +5,11 @@ use std::arch::x86_64::*;
 use isobit_ops::functions::Scalar;
 
 use super::avx2::Avx2;
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, intrinsics, top_align_shuffle};
 
-/// Holds an AVX2 token too, for the 8 × 8 transpose.
+/// Holds an AVX2 token too, for what has no wider form.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(Avx2);
+pub(crate) struct Avx512(pub(super) Avx2);
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
@@ -24,6 +24,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Vector = __m512;
     type Splat = __m512;
+    type Words = __m512i;
     type Machine = Scalar<true>;
     const MACHINE: Self::Machine = Scalar;
     const TILE_VECTORS: [usize; 6] = [4; 6];
@@ -75,6 +76,51 @@ impl Simd for Avx512 {
 
         fn mul_add_exact(a: __m512, b: __m512, c: __m512) -> __m512 {
             _mm512_fmadd_ps(a, b, c)
+        }
+
+        fn mul(a: __m512, b: __m512) -> __m512 {
+            _mm512_mul_ps(a, b)
+        }
+
+        fn load_words(src: &[u32; LANES]) -> __m512i {
+            _mm512_loadu_si512(src.as_ptr().cast())
+        }
+
+        fn splat_word(word: u32) -> __m512i {
+            _mm512_set1_epi32(word as i32)
+        }
+
+        fn and(a: __m512i, b: __m512i) -> __m512i {
+            _mm512_and_si512(a, b)
+        }
+
+        fn or(a: __m512i, b: __m512i) -> __m512i {
+            _mm512_or_si512(a, b)
+        }
+
+        fn shift_left(words: __m512i, count: usize) -> __m512i {
+            _mm512_sllv_epi32(words, _mm512_set1_epi32(count as i32))
+        }
+
+        fn shift_right(words: __m512i, count: usize) -> __m512i {
+            _mm512_srlv_epi32(words, _mm512_set1_epi32(count as i32))
+        }
+
+        fn sub_bytes(words: __m512i, value: u8) -> __m512i {
+            _mm512_sub_epi8(words, _mm512_set1_epi8(value as i8))
+        }
+
+        fn look_up_bytes(words: __m512i, table: &[i8; 16]) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), words)
+        }
+
+        fn top_aligned_byte(words: __m512i, index: usize) -> __m512 {
+            let shuffle = _mm_loadu_si128(top_align_shuffle(index).as_ptr().cast());
+            _mm512_cvtepi32_ps(_mm512_shuffle_epi8(words, _mm512_broadcast_i32x4(shuffle)))
+        }
+
+        fn convert(words: __m512i) -> __m512 {
+            _mm512_cvtepi32_ps(words)
         }
 
         fn load_f16(src: &[u16; LANES]) -> __m512 {

@@ -1,12 +1,15 @@
 //! Choosing the instruction set at run time, and dispatching to the code that is compiled for it.
 
-use isobit_core::{Error, ErrorKind, Result, ensure};
+use isobit_core::{Error, ErrorKind, Result};
 
-#[cfg(target_arch = "aarch64")]
-use super::neon::Neon;
+use super::DotIsa;
+#[cfg(target_arch = "x86_64")]
+use super::byte_dot::{Vnni256, Vnni512};
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2::Avx2, avx512::Avx512};
+#[cfg(target_arch = "aarch64")]
+use super::{byte_dot::NeonDot, neon::Neon};
 
 /// The token of an instruction set that this processor has.
 #[derive(Clone, Copy)]
@@ -37,47 +40,66 @@ macro_rules! with_simd {
 }
 pub(crate) use with_simd;
 
-impl Isa {
+/// What a value of the `isa` option stands for on this processor.
+#[derive(Clone, Copy)]
+pub(crate) struct NamedIsa {
+    pub(crate) name: &'static str,
+    pub(crate) isa: Isa,
+    pub(crate) dot: DotIsa,
+}
+
+impl NamedIsa {
     /// The values of the `isa` option, fastest first.
-    pub(crate) const NAMES: [&str; 4] = ["avx512", "avx2", "neon", "scalar"];
+    pub(crate) const NAMES: [&str; 5] = ["avx512", "avx2vnni", "avx2", "neon", "scalar"];
+
+    const PORTABLE: Self =
+        Self { name: "scalar", isa: Isa::Portable(Portable), dot: DotIsa::Portable(Portable) };
 
     pub(crate) fn best() -> Self {
-        Self::NAMES.into_iter().find_map(Self::detect).unwrap_or(Self::Portable(Portable))
+        Self::NAMES.into_iter().find_map(Self::detect).unwrap_or(Self::PORTABLE)
     }
 
-    pub(crate) fn named(name: &str) -> Result<Self> {
-        ensure!(
-            Self::NAMES.contains(&name),
-            "unknown ISA `{name}`; use {}",
-            Self::NAMES.join(", ")
-        );
+    pub(crate) fn parse(name: &str) -> Result<Self> {
+        let Some(name) = Self::NAMES.into_iter().find(|&known| known == name) else {
+            let names = Self::NAMES.join(", ");
+            return Err(Error::invalid(format!("unknown ISA `{name}`; use {names}")));
+        };
         Self::detect(name).ok_or_else(|| {
             Error::new(ErrorKind::Unavailable, format!("this processor lacks {name}"))
         })
     }
 
-    fn detect(name: &str) -> Option<Self> {
+    fn detect(name: &'static str) -> Option<Self> {
         match name {
-            "scalar" => Some(Self::Portable(Portable)),
+            "scalar" => Some(Self::PORTABLE),
             #[cfg(target_arch = "x86_64")]
-            "avx2" => Avx2::detect().map(Self::Avx2),
+            "avx2" => {
+                let avx2 = Avx2::detect()?;
+                Some(Self { name, isa: Isa::Avx2(avx2), dot: DotIsa::Avx2(avx2) })
+            }
             #[cfg(target_arch = "x86_64")]
-            "avx512" => Avx512::detect().map(Self::Avx512),
+            "avx2vnni" => {
+                let dot = match Vnni256::detect() {
+                    Some(vex) => DotIsa::Vnni256Vex(vex),
+                    None => DotIsa::Vnni256Evex(Vnni256::detect()?),
+                };
+                Some(Self { name, isa: Isa::Avx2(Avx2::detect()?), dot })
+            }
+            #[cfg(target_arch = "x86_64")]
+            "avx512" => {
+                let avx512 = Avx512::detect()?;
+                let dot = Vnni512::detect().map_or(DotIsa::Avx2(avx512.0), DotIsa::Vnni512);
+                Some(Self { name, isa: Isa::Avx512(avx512), dot })
+            }
             #[cfg(target_arch = "aarch64")]
-            "neon" => Neon::detect().map(Self::Neon),
+            "neon" => {
+                let dot = match NeonDot::detect() {
+                    Some(with_sdot) => DotIsa::NeonDot(with_sdot),
+                    None => DotIsa::Neon(NeonDot::detect()?),
+                };
+                Some(Self { name, isa: Isa::Neon(Neon::detect()?), dot })
+            }
             _ => None,
-        }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Portable(_) => "scalar",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => "neon",
         }
     }
 }

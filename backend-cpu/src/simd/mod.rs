@@ -7,6 +7,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod byte_dot;
 mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -14,7 +15,8 @@ mod portable;
 
 use isobit_ops::functions::Machine;
 
-pub(crate) use isa::{Isa, with_simd};
+pub(crate) use byte_dot::{ByteDot, DotIsa, signed_quants, with_byte_dot};
+pub(crate) use isa::{Isa, NamedIsa, with_simd};
 
 /// The floats in a [`Simd::Vector`]. The number is the same on every ISA, so prepacked weights are too.
 pub(crate) const LANES: usize = 16;
@@ -27,6 +29,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type Vector: Copy;
     /// One float, broadcast to every lane of one register.
     type Splat: Copy;
+    /// [`LANES`] words of 32 bits, in as many registers as that takes.
+    type Words: Copy;
     /// The type of [`Self::MACHINE`].
     type Machine: Machine<Float = f32, Int = i32, Bool = bool>;
     /// Scalar arithmetic for autovectorised loops, with a hardware `fma` if the ISA has one.
@@ -54,28 +58,28 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// `j` and `j + 8`, so one shift and one mask widen the whole vector.
     fn load_bf16(self, src: &[u16; LANES]) -> Self::Vector;
 
-    /// Converts bytes, read as signed, to floats.
-    #[inline(always)]
-    fn load_i8(self, src: &[u8; LANES]) -> Self::Vector {
-        let mut floats = [0.0; LANES];
-        for (float, &byte) in floats.iter_mut().zip(src) {
-            *float = f32::from(byte as i8);
-        }
-        self.load(&floats)
-    }
-
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, for operands whose products are exact. An ISA may then fuse the operations or not.
-    #[inline(always)]
-    fn mul_add_exact(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        let mut products = [0.0; LANES];
-        let mut factors = [0.0; LANES];
-        self.store(a, &mut products);
-        self.store(b, &mut factors);
-        for (product, factor) in products.iter_mut().zip(factors) {
-            *product *= factor;
-        }
-        self.add(self.load(&products), c)
-    }
+    fn mul_add_exact(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Converts bytes, read as signed, to floats.
+    fn load_i8(self, src: &[u8; LANES]) -> Self::Vector;
+
+    fn load_words(self, src: &[u32; LANES]) -> Self::Words;
+    fn splat_word(self, word: u32) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, words: Self::Words, count: usize) -> Self::Words;
+    /// Fills with zeros.
+    fn shift_right(self, words: Self::Words, count: usize) -> Self::Words;
+    /// Subtracts `value` from each byte, wrapping.
+    fn sub_bytes(self, words: Self::Words, value: u8) -> Self::Words;
+    /// Replaces each byte, which is below 16, by its entry in `table`.
+    fn look_up_bytes(self, words: Self::Words, table: &[i8; 16]) -> Self::Words;
+    /// Byte number `index` of each word, read as signed, times 2^24. Moving a byte to the top of its word takes one
+    /// instruction, where extending its sign would take two.
+    fn top_aligned_byte(self, words: Self::Words, index: usize) -> Self::Vector;
+    /// Converts words, read as signed, to floats.
+    fn convert(self, words: Self::Words) -> Self::Vector;
 
     #[inline(always)]
     fn transpose_8x8(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
@@ -87,6 +91,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
         columns
     }
+}
+
+/// The byte shuffle of 16 bytes for [`Simd::top_aligned_byte`]. An index with its top bit set writes a zero.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+const fn top_align_shuffle(index: usize) -> [u32; 4] {
+    let first = ((index as u32) << 24) | 0x0080_8080;
+    [first, first + (4 << 24), first + (8 << 24), first + (12 << 24)]
 }
 
 /// Prefetches a cache line into L1. The address need not be valid.

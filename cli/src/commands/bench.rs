@@ -78,7 +78,7 @@ impl Bench {
         let mut text = format!("{name} on {device}");
         let mut object = json!({
             "model": name, "device": device.to_string(), "prefill": self.prefill, "decode": self.decode,
-            "depth": self.depth, "batch": self.batch,
+            "depth": self.depth, "batch": self.batch, "activations": model.activations().name(),
             "prefill_tok_s": null, "decode_tok_s": null,
             "energy": idle.as_ref().map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
         });

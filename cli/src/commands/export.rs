@@ -36,7 +36,7 @@ pub(crate) struct Export {
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
     /// Every form of every kernel that `conform` checks, instead of a model
-    #[arg(long, conflicts_with_all = ["model", "context", "op"])]
+    #[arg(long, conflicts_with_all = ["model", "context", "activations", "op"])]
     all: bool,
     #[command(flatten)]
     single: SingleOp,

@@ -153,6 +153,8 @@ pub trait Ops: sealed::Sealed {
         layer_norm(x, weight, bias; eps: f32);
         /// The matrix product, batched and broadcast as in NumPy.
         matmul(a, b);
+        /// `x · weightᵀ` for a weight in GGUF blocks, with each 32 elements of `x` first rounded to 8 bits.
+        linear_int8(x, weight);
         /// The rows of `table` at i32 `ids`. A negative id counts from the end.
         gather(table, ids);
         /// `table` with the rows of `source` added at i32 `ids`, in ascending order of the source.

@@ -36,5 +36,9 @@ pub const DOT_CHUNK: usize = 128;
 pub const SUM_LANES: usize = 32;
 /// Rule 4 (sum): a longer sum is cut into blocks of this many values.
 pub const SUM_BLOCK: usize = 1024;
+/// Rule 10 (int8 activations): this many activations share a step.
+pub const INT8_BLOCK: usize = 32;
+/// Rule 10 (int8 activations): a dot product is cut into chunks of this many terms.
+pub const INT8_CHUNK: usize = 256;
 /// The bins of the `histogram` op.
 pub const HISTOGRAM_BINS: usize = 256;

@@ -51,7 +51,8 @@ static inline IsobitStatus isobit_fail(IsobitStatus status, char *error, const c
 /* A bool is a byte, 0 or 1. The block types are GGUF's, and are only ever constants. Decline any that you do not know. */
 enum {
     ISOBIT_F32 = 1, ISOBIT_F16 = 2, ISOBIT_BF16 = 3, ISOBIT_I32 = 4, ISOBIT_BOOL = 5,
-    ISOBIT_Q8_0 = 6, ISOBIT_Q4_0 = 7, ISOBIT_Q4_1 = 8, ISOBIT_Q5_0 = 9, ISOBIT_Q4_K = 10, ISOBIT_Q5_K = 11, ISOBIT_Q6_K = 12
+    ISOBIT_Q8_0 = 6, ISOBIT_Q4_0 = 7, ISOBIT_Q4_1 = 8, ISOBIT_Q5_0 = 9, ISOBIT_Q4_K = 10, ISOBIT_Q5_K = 11, ISOBIT_Q6_K = 12,
+    ISOBIT_Q5_1 = 13, ISOBIT_Q2_K = 14, ISOBIT_Q3_K = 15, ISOBIT_IQ4_NL = 16, ISOBIT_IQ4_XS = 17
 };
 
 /* Tensors are contiguous and row-major. An input may have no elements. */

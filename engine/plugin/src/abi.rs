@@ -135,9 +135,9 @@ tables! {
 }
 
 // In C each of these is its place in the list, plus one. So they only grow at the end.
-pub(crate) const DTYPES: [DType; 12] = {
+pub(crate) const DTYPES: [DType; 17] = {
     use DType::*;
-    [F32, F16, BF16, I32, Bool, Q8_0, Q4_0, Q4_1, Q5_0, Q4K, Q5K, Q6K]
+    [F32, F16, BF16, I32, Bool, Q8_0, Q4_0, Q4_1, Q5_0, Q4K, Q5K, Q6K, Q5_1, Q2K, Q3K, IQ4NL, IQ4XS]
 };
 pub(crate) const FORMATS: [FloatFormat; 4] =
     [FloatFormat::F32, FloatFormat::TF32, FloatFormat::F16, FloatFormat::BF16];

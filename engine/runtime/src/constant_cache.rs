@@ -1,8 +1,12 @@
 //! Uploading constants, so that all the programs of a device share one packed copy of each weight.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread;
 
+use isobit_core::float::with_standard_mode;
 use isobit_core::{Buffer, Constant, Driver, Layout, Result, Tensor, TensorType};
 use parking_lot::Mutex;
 
@@ -11,6 +15,10 @@ use crate::region::Region;
 
 /// The fewest insertions between two sweeps for dead entries.
 const MIN_INSERTIONS_PER_SWEEP: usize = 64;
+/// About how much of a matrix is loaded and packed at a time, so that it is still in L2 when it is packed.
+const PIECE_BYTES: usize = 256 << 10;
+/// The bytes of constants that make another thread worth starting.
+const BYTES_PER_THREAD: usize = 4 << 20;
 
 /// A constant in the form in which a launch reads it.
 pub(crate) struct ConstantOperand<'a> {
@@ -25,9 +33,36 @@ impl ConstantOperand<'_> {
     /// Loads the constant, packs it and copies it into a new buffer.
     fn upload(&self, driver: &dyn Driver) -> Result<Region> {
         let len = self.byte_len();
-        let tensor = self.load()?;
-        let buffer = driver.upload(len, &mut |bytes| self.pack(&tensor, bytes))?;
+        let buffer = match self.rows_per_piece() {
+            Some(rows) => driver.upload(len, &mut |bytes| self.pack_in_pieces(rows, bytes))?,
+            None => {
+                let tensor = self.load()?;
+                driver.upload(len, &mut |bytes| self.pack(&tensor, bytes))?
+            }
+        };
         Ok(Region::whole(buffer, len))
+    }
+
+    /// The rows to load at a time, for a matrix that can be both loaded and packed in pieces.
+    fn rows_per_piece(&self) -> Option<usize> {
+        let is_matrix = self.ty == self.constant.ty() && self.ty.rank() == 2 && !self.ty.is_empty();
+        if !is_matrix || !self.constant.loads_by_rows() {
+            return None;
+        }
+        let multiple = self.layout.map_or(Some(1), Layout::rows_per_piece)?;
+        let row_bytes = self.ty.byte_len() / self.ty.shape()[0];
+        Some((PIECE_BYTES / row_bytes / multiple).max(1) * multiple)
+    }
+
+    fn pack_in_pieces(&self, rows_per_piece: usize, mut bytes: &mut [u8]) -> Result<()> {
+        let rows = self.ty.shape()[0];
+        for start in (0..rows).step_by(rows_per_piece) {
+            let piece = self.constant.load_rows(start..rows.min(start + rows_per_piece))?;
+            let (packed, rest) = bytes.split_at_mut(self.packed_len(piece.ty()));
+            self.pack(&piece, packed)?;
+            bytes = rest;
+        }
+        Ok(())
     }
 
     /// The same for an audited program. It is an error if packing writes outside the bytes that it asked for.
@@ -49,9 +84,13 @@ impl ConstantOperand<'_> {
     }
 
     fn byte_len(&self) -> usize {
+        self.packed_len(self.ty)
+    }
+
+    fn packed_len(&self, ty: &TensorType) -> usize {
         match self.layout {
-            Some(layout) => layout.byte_len(self.ty),
-            None => self.ty.byte_len(),
+            Some(layout) => layout.byte_len(ty),
+            None => ty.byte_len(),
         }
     }
 
@@ -62,7 +101,7 @@ impl ConstantOperand<'_> {
 }
 
 /// Operands with equal keys have equal bytes on the device.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct CacheKey {
     constant_id: u64,
     /// The layout's key and the type that was packed. The bytes of an unpacked constant do not depend on its shape.
@@ -81,22 +120,63 @@ struct CacheEntries {
 }
 
 impl ConstantCache {
-    /// The shared copy of an operand. The lock is held during an upload, so two threads never pack the same constant.
+    /// The shared copy of each operand. The lock is held during uploads, so no constant is ever packed twice.
     pub(crate) fn get_or_upload(
         &self,
         driver: &dyn Driver,
-        operand: &ConstantOperand<'_>,
-    ) -> Result<Region> {
-        let key = operand.cache_key();
+        operands: &[ConstantOperand<'_>],
+    ) -> Result<Vec<Region>> {
+        let keys: Vec<CacheKey> = operands.iter().map(ConstantOperand::cache_key).collect();
         let mut entries = self.0.lock();
-        if let Some(buffer) = entries.buffers.get(&key).and_then(Weak::upgrade) {
-            return Ok(Region::whole(buffer, operand.byte_len()));
+        let mut regions = HashMap::new();
+        let mut seen = HashSet::new();
+        let mut missing = Vec::new();
+        for (key, operand) in keys.iter().zip(operands) {
+            if let Some(buffer) = entries.buffers.get(key).and_then(Weak::upgrade) {
+                regions.insert(key, Region::whole(buffer, operand.byte_len()));
+            } else if seen.insert(key) {
+                missing.push((key, operand));
+            }
         }
-        entries.sweep_if_due();
-        let region = operand.upload(driver)?;
-        entries.buffers.insert(key, Arc::downgrade(&region.buffer));
-        Ok(region)
+
+        // The largest go first, so that the threads finish together.
+        missing.sort_by_key(|(_, operand)| Reverse(operand.ty.byte_len()));
+        let (missing_keys, missing): (Vec<_>, Vec<_>) = missing.into_iter().unzip();
+        for (key, region) in missing_keys.into_iter().zip(upload_all(driver, &missing)?) {
+            entries.sweep_if_due();
+            entries.buffers.insert(key.clone(), Arc::downgrade(&region.buffer));
+            regions.insert(key, region);
+        }
+        Ok(keys.iter().map(|key| regions[key].clone()).collect())
     }
+}
+
+/// Uploads on as many threads as the driver wants. The error is that of the first operand that fails.
+fn upload_all(driver: &dyn Driver, operands: &[&ConstantOperand<'_>]) -> Result<Vec<Region>> {
+    let results: Vec<OnceLock<Result<Region>>> = operands.iter().map(|_| OnceLock::new()).collect();
+    let next = AtomicUsize::new(0);
+    let upload_until_done = || {
+        while let index = next.fetch_add(1, Ordering::Relaxed)
+            && index < operands.len()
+        {
+            if results[index].get_or_init(|| operands[index].upload(driver)).is_err() {
+                next.store(operands.len(), Ordering::Relaxed);
+            }
+        }
+    };
+
+    let bytes: usize = operands.iter().map(|operand| operand.ty.byte_len()).sum();
+    let threads = driver.upload_threads().min(operands.len()).min(bytes / BYTES_PER_THREAD);
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // If a thread cannot start, the others do its share.
+            let _ = thread::Builder::new()
+                .spawn_scoped(scope, || with_standard_mode(upload_until_done));
+        }
+        upload_until_done();
+    });
+    // An operand has no result only if an earlier one failed.
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 impl CacheEntries {

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use isobit_core::{Artifact, Graph, Hash, Result, Source, Tensor, ensure};
 
-use crate::compiler::{self, PlannedLaunch};
+use crate::compiler;
 use crate::constant_cache::ConstantOperand;
 use crate::cost_model::CostModel;
 use crate::region::Region;
@@ -40,10 +40,7 @@ impl Program {
         options: &CompileOptions,
     ) -> Result<Self> {
         let plan = compiler::compile(device, graph, options)?;
-        let mut constants = Vec::new();
-        for launch in plan.launches() {
-            constants.push(upload_constants(device, &plan, launch, options.guards)?);
-        }
+        let constants = upload_constants(device, &plan, options.guards)?;
         Ok(Self(Arc::new(CompiledGraph {
             device: device.clone(),
             graph: graph.clone(),
@@ -138,24 +135,38 @@ impl Program {
 fn upload_constants(
     device: &Device,
     plan: &Plan,
-    launch: &PlannedLaunch,
     guards: Option<Guards>,
-) -> Result<LaunchConstants> {
-    let mut regions = Vec::new();
-    for (i, input) in launch.typed_inputs().enumerate() {
-        let Source::Constant(constant) = plan.schedule.graph.source(input.value)? else {
-            regions.push(None);
-            continue;
-        };
-        let operand = ConstantOperand { constant, ty: input.ty, layout: launch.lowering.layout(i) };
-        // An audited step writes to the guard bytes, so an audited program shares its constants with no other.
-        let region = match guards {
-            Some(guards) => operand.upload_guarded(device.driver(), guards)?,
-            None => device.constants().get_or_upload(device.driver(), &operand)?,
-        };
-        regions.push(Some(region));
+) -> Result<Vec<LaunchConstants>> {
+    let mut constants = Vec::new();
+    let mut places = Vec::new();
+    let mut operands = Vec::new();
+    for (index, launch) in plan.launches().iter().enumerate() {
+        constants.push(vec![None; launch.inputs.len()]);
+        for (i, input) in launch.typed_inputs().enumerate() {
+            if let Source::Constant(constant) = plan.schedule.graph.source(input.value)? {
+                places.push((index, i));
+                operands.push(ConstantOperand {
+                    constant,
+                    ty: input.ty,
+                    layout: launch.lowering.layout(i),
+                });
+            }
+        }
     }
-    Ok(regions)
+
+    // An audited step writes to the guard bytes, so an audited program shares its constants with no other.
+    let driver = device.driver();
+    let regions = match guards {
+        Some(guards) => operands
+            .iter()
+            .map(|operand| operand.upload_guarded(driver, guards))
+            .collect::<Result<_>>()?,
+        None => device.constants().get_or_upload(driver, &operands)?,
+    };
+    for ((launch, input), region) in places.into_iter().zip(regions) {
+        constants[launch][input] = Some(region);
+    }
+    Ok(constants)
 }
 
 /// The schedule's results are the graph's outputs, then the outputs of each traced node.

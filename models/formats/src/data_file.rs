@@ -2,11 +2,11 @@
 //! nobody has written into it.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use isobit_core::{Constant, Error, Hash, Hasher, Result, Tensor, TensorType};
+use isobit_core::{Constant, Error, Hash, Hasher, Result, TensorType};
 use parking_lot::Mutex;
 
 use crate::file_stamp::FileStamp;
@@ -15,8 +15,9 @@ use crate::folder::{refuse_lfs_pointer, refuse_unfinished, unreadable};
 /// An open file of a model.
 pub struct DataFile {
     path: PathBuf,
-    /// The file, and its stamp when it was last known to hold the bytes that it was opened with.
-    file: Mutex<(File, FileStamp)>,
+    file: File,
+    /// The file's stamp when it was last known to hold the bytes that it was opened with.
+    stamp: Mutex<FileStamp>,
     len: u64,
     hash: OnceLock<Hash>,
 }
@@ -33,7 +34,8 @@ impl DataFile {
         let file = Self {
             path: path.into(),
             len: stamp.len,
-            file: Mutex::new((file, stamp)),
+            file,
+            stamp: Mutex::new(stamp),
             hash: OnceLock::new(),
         };
         let start = file.start()?;
@@ -69,21 +71,22 @@ impl DataFile {
         Ok(())
     }
 
-    /// Gives bytes that the file held when it was opened, or an error.
+    /// Gives bytes that the file held when it was opened, or an error. Threads can read at the same time.
     pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         /// A harmless change, such as a rename, costs one more attempt.
         const ATTEMPTS: usize = 4;
         self.expect_len(offset.saturating_add(bytes.len() as u64))?;
         let failed = |error| Error::file(&self.path, error);
-        let (file, known) = &mut *self.file.lock();
         for _ in 0..ATTEMPTS {
-            let result = read_at(file, offset, bytes);
+            let before = self.stamp.lock().clone();
+            let result = read_at(&self.file, offset, bytes);
             // The stamp is taken after the read, so that it shows any write that the read saw.
-            let stamp = FileStamp::of(file, &self.path).map_err(failed)?;
-            if stamp == *known {
+            let mut known = self.stamp.lock();
+            let stamp = FileStamp::of(&self.file, &self.path).map_err(failed)?;
+            if stamp == before {
                 return result.map_err(failed);
             }
-            if !self.is_intact(file, known, &stamp) {
+            if stamp != *known && !self.is_intact(&known, &stamp) {
                 break;
             }
             *known = stamp;
@@ -95,17 +98,19 @@ impl DataFile {
     }
 
     /// Whether a file whose stamp has changed still holds the same bytes. Its hash settles that, if it is known.
-    fn is_intact(&self, file: &mut File, before: &FileStamp, now: &FileStamp) -> bool {
+    fn is_intact(&self, before: &FileStamp, now: &FileStamp) -> bool {
         let Some(&known) = self.hash.get() else { return now.is_relinked(before) };
-        let found = hash_pieces(self.len, |offset, piece| read_at(file, offset, piece));
+        let found = hash_pieces(self.len, |offset, piece| read_at(&self.file, offset, piece));
         now.len == self.len && found.is_ok_and(|found| found == known)
     }
 
     /// A tensor that is read when a device packs it, so that the host keeps no copy.
     pub(crate) fn constant(self: &Arc<Self>, ty: TensorType, offset: u64) -> Constant {
         let file = self.clone();
-        Constant::lazy(ty.clone(), move || {
-            Tensor::filled_by(ty.clone(), |bytes| file.read(offset, bytes))
+        let rows = ty.shape().first().copied().unwrap_or(1);
+        let row_bytes = ty.byte_len() / rows.max(1);
+        Constant::by_rows(ty, move |rows, bytes| {
+            file.read(offset + (rows.start * row_bytes) as u64, bytes)
         })
     }
 
@@ -133,9 +138,22 @@ fn open_for_reading(path: &Path) -> io::Result<File> {
     File::options().read(true).share_mode(FILE_SHARE_READ | FILE_SHARE_DELETE).open(path)
 }
 
-fn read_at(file: &mut File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-    file.seek(SeekFrom::Start(offset))?;
-    file.read_exact(bytes)
+#[cfg(unix)]
+fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn read_at(file: &File, mut offset: u64, mut bytes: &mut [u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let len = std::os::windows::fs::FileExt::seek_read(file, bytes, offset)?;
+        if len == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        offset += len as u64;
+        bytes = &mut bytes[len..];
+    }
+    Ok(())
 }
 
 fn hash_pieces<E>(

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::SystemTime;
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct FileStamp {
     pub(crate) len: u64,
     modified: Option<SystemTime>,
@@ -13,7 +13,7 @@ pub(crate) struct FileStamp {
 }
 
 /// What only Unix records.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 #[cfg_attr(not(unix), allow(dead_code))]
 struct Inode {
     /// The ctime, in seconds and nanoseconds. Every write moves it, and `cp -p` cannot put it back.

@@ -1,6 +1,6 @@
 //! From a model's name to its folder: one on the disk, or a snapshot from the hub.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result, ensure};
 use isobit_formats::folder::{self, Folder};
@@ -20,15 +20,17 @@ const MAX_REVISION_BYTES: usize = 255;
 pub struct Located {
     /// The folder on the disk.
     pub folder: Folder,
-    /// The path as it was given, or a hub id without its revision.
+    /// For a hub model that was named with a tag, its GGUF file in that folder, or the first part of that.
+    pub gguf: Option<PathBuf>,
+    /// The path as it was given, or a hub id with any tag and without its revision.
     pub name: String,
     /// The commit of a hub model.
     pub commit: Option<String>,
 }
 
-/// Finds the folder that `model` names: a path, `owner/name` or `owner/name@revision`. A folder on the disk wins
-/// over a hub id, unless that starts with `hf://`. What the cache lacks of a hub model is downloaded, its weights only
-/// if `check_config` accepts it.
+/// Finds the folder that `model` names: a path, or `owner/name` with any `:TAG` of a GGUF file and any `@revision`.
+/// A folder on the disk wins over a hub id, unless that starts with `hf://`. What the cache lacks of a hub model is
+/// downloaded, its safetensors only if `check_config` accepts it.
 pub fn locate(
     model: &Path,
     check_config: CheckConfig,
@@ -39,16 +41,18 @@ pub fn locate(
     if without_scheme.is_none() {
         if model.is_dir() {
             let name = model.to_string_lossy().into();
-            return Ok(Located { folder: local_folder(model)?, name, commit: None });
+            return Ok(Located { folder: local_folder(model)?, gguf: None, name, commit: None });
         }
-        if is_gguf(model) {
+        if is_gguf(model) && split_tag(name).1.is_none() {
             return Err(Error::not_found(model, "there is no such file"));
         }
     }
     let name = without_scheme.unwrap_or(name);
     let (id, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
+    let (id, tag) = split_tag(id);
     if !is_id(id) {
-        let not_an_id = "is not a Hugging Face id like owner/name or owner/name@revision";
+        let not_an_id =
+            "is not a Hugging Face id like owner/name, owner/name:Q4_K_M or owner/name@revision";
         ensure!(without_scheme.is_none(), "{HUB_SCHEME}{name}: {not_an_id}");
         let problem = format!("there is no such folder or file, and it {not_an_id}");
         return Err(Error::not_found(model, problem));
@@ -56,9 +60,18 @@ pub fn locate(
     ensure!(
         is_revision(revision),
         "{id}: {revision:?} is not a revision; after the @, give a branch, a tag, a commit or a \
-         reference such as refs/pr/1"
+         reference such as refs/pr/1, and put any :QUANTISATION before the @"
     );
-    from_hub(id, revision, check_config, on_download).map_err(|error| error.about(name))
+    ensure!(tag != Some(""), "{name}: after the colon, give a quantisation such as Q4_K_M");
+    from_hub(id, tag, revision, check_config, on_download).map_err(|error| error.about(name))
+}
+
+/// An id and its tag, if `name` is an id with one.
+fn split_tag(name: &str) -> (&str, Option<&str>) {
+    match name.split_once(':') {
+        Some((id, tag)) if is_id(id) => (id, Some(tag)),
+        _ => (name, None),
+    }
 }
 
 /// Whether a name can mean only a model on the hub.
@@ -94,27 +107,34 @@ fn local_folder(path: &Path) -> Result<Folder> {
 #[cfg(feature = "download")]
 fn from_hub(
     id: &str,
+    tag: Option<&str>,
     revision: &str,
     check_config: CheckConfig,
     on_download: Option<&OnDownload>,
 ) -> Result<Located> {
-    crate::remote::fetch(id, revision, check_config, on_download)
+    crate::remote::fetch(id, tag, revision, check_config, on_download)
 }
 
 #[cfg(not(feature = "download"))]
-fn from_hub(_id: &str, _revision: &str, _: CheckConfig, _: Option<&OnDownload>) -> Result<Located> {
+fn from_hub(
+    _id: &str,
+    _tag: Option<&str>,
+    _revision: &str,
+    _: CheckConfig,
+    _: Option<&OnDownload>,
+) -> Result<Located> {
     Err(Error::unsupported("there is no such folder, and downloading needs the `hub` feature"))
 }
 
 /// The commit that the cache has for a model's main branch, if any. This makes no request.
 #[cfg(feature = "download")]
-pub fn cached_main(id: &str) -> Option<String> {
-    crate::remote::cached_commit(id, DEFAULT_REVISION).ok()?
+pub fn cached_main(name: &str) -> Option<String> {
+    crate::remote::cached_commit(split_tag(name).0, DEFAULT_REVISION).ok()?
 }
 
 /// Without the feature `download`, there is no cache.
 #[cfg(not(feature = "download"))]
-pub fn cached_main(_id: &str) -> Option<String> {
+pub fn cached_main(_name: &str) -> Option<String> {
     None
 }
 

@@ -59,7 +59,7 @@ pub use conversation::Conversation;
 pub use generation::{Generation, Stop, Token};
 pub use lines::{LineResponse, LineResponses};
 pub use model::Model;
-pub use options::{Cancel, GenerateOptions, ModelOptions};
+pub use options::{Activations, Cancel, GenerateOptions, ModelOptions};
 pub use plugin_log::{PluginLog, PluginUse};
 pub use provenance::{ModelFiles, OriginKind};
 pub use replay::ReplayedStep;

@@ -77,10 +77,13 @@ impl ModelSource {
             return Ok(Self { origin, ..with_standard_mode(|| gguf::source(model))? });
         }
         let located = isobit_hub::locate(model, check_config, options.on_download.as_deref())?;
+        let origin = Origin { name: located.name, revision: located.commit };
+        if let Some(file) = &located.gguf {
+            return Ok(Self { origin, ..with_standard_mode(|| gguf::source(file))? });
+        }
         // A model that cannot run is refused for that, before its weights are looked for.
         check_config(&located.folder)?;
         let weights = SafetensorsWeights::open(&located.folder)?;
-        let origin = Origin { name: located.name, revision: located.commit };
         Ok(Self { origin, ..Self::new(located.folder, weights) })
     }
 
@@ -98,7 +101,8 @@ impl ModelSource {
                 config.misread = Some("used the embedding in place of the stored `lm_head.weight`");
             }
             let context = choose_context(&config, options, default_context)?;
-            let network = Network::new(config.clone(), Parameters::frozen(weights), context)?;
+            let network = Network::new(config.clone(), Parameters::frozen(weights), context)?
+                .with_activations(options.activations)?;
             Ok((network, AssetReader { folder, config, origin, extra_stops, has_byte_tokens }))
         })
     }

@@ -16,7 +16,7 @@ use crate::lru::Lru;
 use crate::network::Network;
 use crate::sequences::PREFILL_CHUNK;
 use crate::step::{self, Head};
-use crate::{Config, ModelOptions, PluginLog};
+use crate::{Activations, Config, ModelOptions, PluginLog};
 
 const CACHED_PROGRAMS: usize = 16;
 
@@ -44,7 +44,8 @@ struct Shared {
 
 impl Model {
     /// Loads a folder, a GGUF file, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct` with or without
-    /// `@revision`, `random:tiny` or `random:135m`. A folder wins over an id, unless that starts with `hf://`.
+    /// `@revision`, a GGUF file on the hub as `ID:Q4_K_M`, `random:tiny` or `random:135m`. A folder wins over an id,
+    /// unless that starts with `hf://`.
     pub fn load(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_with(model, device, &ModelOptions::new())
     }
@@ -129,6 +130,11 @@ impl Model {
     /// The most tokens in a conversation.
     pub fn context(&self) -> usize {
         self.shared.network.context
+    }
+
+    /// The arithmetic of the quantised matrices.
+    pub fn activations(&self) -> Activations {
+        self.network().activations()
     }
 
     /// The number of token ids.

@@ -3,19 +3,22 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use isobit_core::{Attrs, Constant, DType, Error, Graph, Result, TensorType, Value};
+use isobit_core::{Constant, DType, Error, Graph, Result, TensorType, Value, ensure};
 use isobit_ops::Ops;
 use isobit_ops::host::RopeTable;
 
+use crate::Activations;
 use crate::attention::{Attention, StepLayout};
 use crate::config::Config;
 use crate::parameters::Parameters;
+use crate::step::Head;
 
 /// A model's settings and tensors, from which its graphs are built.
 pub struct Network {
     pub(crate) config: Config,
     pub(crate) context: usize,
     pub(crate) parameters: Parameters,
+    activations: Activations,
     /// RoPE's cosines and sines for every position of the context.
     rope_tables: Option<[Constant; 2]>,
 }
@@ -38,7 +41,26 @@ impl Network {
     pub(crate) fn new(config: Config, parameters: Parameters, context: usize) -> Result<Self> {
         let rope_tables =
             config.rope.as_ref().map(|rope| lazy_rope_tables(rope, context)).transpose()?;
-        Ok(Self { config, context, parameters, rope_tables })
+        Ok(Self { config, context, parameters, activations: Activations::F32, rope_tables })
+    }
+
+    /// An error if the choice would change nothing.
+    pub(crate) fn with_activations(self, activations: Activations) -> Result<Self> {
+        let network = Self { activations, ..self };
+        if activations == Activations::Int8 {
+            let graph = network.step_graph(1, &Head::Logits)?;
+            ensure!(
+                graph.nodes().iter().any(|node| node.call().op().name() == "linear_int8"),
+                "int8 activations are for quantised weights, and this model has none; use a GGUF file such as a \
+                 Q8_0 or Q4_K_M, or f32 activations"
+            );
+        }
+        Ok(network)
+    }
+
+    /// The arithmetic of the quantised matrices.
+    pub fn activations(&self) -> Activations {
+        self.activations
     }
 
     /// The model's sizes and settings.
@@ -133,7 +155,7 @@ impl<'a> Layers<'a> {
         biased: bool,
     ) -> Result<Value> {
         let weight = self.tensor(name, "weight", &[outputs, self.g.ty(x)?.row_len()])?;
-        let product = self.g.linear(x, weight)?;
+        let product = self.multiply_transposed(x, weight)?;
         if biased { self.add_bias(name, product) } else { Ok(product) }
     }
 
@@ -141,9 +163,20 @@ impl<'a> Layers<'a> {
     pub(crate) fn conv1d(&mut self, name: &str, x: Value, outputs: usize) -> Result<Value> {
         let weight = self.tensor(name, "weight", &[self.g.ty(x)?.row_len(), outputs])?;
         let is_transposed = self.network.parameters.is_transposed(&format!("{name}.weight"));
-        let product =
-            self.g.op("matmul", &[x, weight], &Attrs::new().with("transpose_b", is_transposed))?;
+        let product = if is_transposed {
+            self.multiply_transposed(x, weight)?
+        } else {
+            self.g.matmul(x, weight)?
+        };
         self.add_bias(name, product)
+    }
+
+    fn multiply_transposed(&mut self, x: Value, weight: Value) -> Result<Value> {
+        let is_quantised = self.g.ty(weight)?.dtype().is_block();
+        match self.network.activations {
+            Activations::Int8 if is_quantised => self.g.linear_int8(x, weight),
+            Activations::Int8 | Activations::F32 => self.g.linear(x, weight),
+        }
     }
 
     fn add_bias(&mut self, name: &str, x: Value) -> Result<Value> {

@@ -3,15 +3,50 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use isobit_core::{Error, Result};
 use isobit_hub::{Download, OnDownload};
 use isobit_ops::Sampling;
 use isobit_runtime::CompileOptions;
+use serde::{Deserialize, Serialize};
+
+/// The arithmetic of a model's quantised matrices. Either gives the same bits on every exact backend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Activations {
+    /// The weights are dequantised, so the results are those of their f32 copies.
+    #[default]
+    F32,
+    /// Each matrix's input is rounded to 8 bits first, as llama.cpp does. This is faster, and changes the results.
+    Int8,
+}
+
+impl Activations {
+    /// The name on the command line and in receipts.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Int8 => "int8",
+        }
+    }
+}
+
+impl std::str::FromStr for Activations {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = [Self::F32, Self::Int8].into_iter().find(|known| known.name() == name);
+        found
+            .ok_or_else(|| Error::invalid(format!("unknown activations `{name}`; use f32 or int8")))
+    }
+}
 
 /// How to load a model.
 #[derive(Clone, Default)]
 pub struct ModelOptions {
     pub(crate) context: Option<usize>,
     pub(crate) context_up_to: Option<usize>,
+    pub(crate) activations: Activations,
     #[doc(hidden)]
     pub shard_bytes: Option<usize>,
     pub(crate) for_receipts: bool,
@@ -37,6 +72,12 @@ impl ModelOptions {
     #[must_use]
     pub fn context_up_to(self, tokens: usize) -> Self {
         Self { context: None, context_up_to: Some(tokens), ..self }
+    }
+
+    /// The arithmetic of the quantised matrices. With [`Activations::Int8`], a model that has none is an error.
+    #[must_use]
+    pub fn activations(self, activations: Activations) -> Self {
+        Self { activations, ..self }
     }
 
     /// For a backend that cuts a model into shards, the most bytes of weights in a shard, which always holds at least
@@ -70,6 +111,7 @@ impl std::fmt::Debug for ModelOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("ModelOptions")
             .field("context", &self.context)
+            .field("activations", &self.activations)
             .field("compile", &self.compile)
             .finish_non_exhaustive()
     }

@@ -11,7 +11,7 @@ use crate::load::ModelSource;
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::weights::SafetensorsWeights;
-use crate::{Model, ModelOptions, decoder};
+use crate::{Activations, Model, ModelOptions, decoder};
 
 impl Model {
     /// A copy whose weights are f32 [state](Self::weights) on the device. It gives the same bits until they change.
@@ -105,6 +105,10 @@ impl Model {
 
 fn copy_into_state(network: &Network, device: &Device) -> Result<Network> {
     decoder::factory_for(device).expect_trainable()?;
+    ensure!(
+        network.activations() == Activations::F32,
+        "a model with int8 activations cannot be trained, since rounding has no gradient; load it with f32 activations"
+    );
     let state = State::new(device);
     let names = network.parameters.names();
     for name in &names {

@@ -8,7 +8,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use isobit_core::{Result, ensure};
+use isobit_core::{Error, Result, ensure};
 use isobit_lm::{Model, ModelFiles, OriginKind, PluginLog};
 
 use crate::escape::printable_error;
@@ -122,6 +122,14 @@ impl Audit<'_> {
         };
 
         let chosen = load()?;
+        let needed = receipt.activations();
+        if chosen.model.activations() != needed {
+            let message = format!(
+                "the receipt needs a model that is loaded with {} activations",
+                needed.name()
+            );
+            return Err(Error::invalid(message).into());
+        }
         let start = Instant::now();
         let outcome = self.recompute(&replay, &chosen);
         self.seconds = start.elapsed().as_secs_f64();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Hash, Result, ensure};
 use isobit_formats::output::{is_model_file, name_of};
-use isobit_lm::{Model, OriginKind};
+use isobit_lm::{Activations, Model, OriginKind};
 use isobit_runtime::Device;
 use serde_json::json;
 
@@ -51,8 +51,14 @@ pub struct Verifications<'a> {
 struct Queued {
     path: PathBuf,
     receipt: Result<(Receipt, Hash)>,
-    /// The name to load its model by.
-    model: Result<PathBuf>,
+    model: Result<WantedModel>,
+}
+
+/// What a receipt's model is loaded by.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct WantedModel {
+    name: PathBuf,
+    activations: Activations,
 }
 
 /// Opens the device when it is first needed, and keeps the latest model. Failures are kept too, and not tried again.
@@ -60,8 +66,8 @@ struct Loader<'a> {
     open_device: Box<dyn Fn() -> Result<Device> + 'a>,
     device: Option<Result<Device>>,
     /// For each model, the longest context that a receipt needs.
-    contexts: HashMap<PathBuf, usize>,
-    latest: Option<(PathBuf, Result<Model>)>,
+    contexts: HashMap<WantedModel, usize>,
+    latest: Option<(WantedModel, Result<Model>)>,
 }
 
 impl Receipt {
@@ -126,7 +132,8 @@ impl Queued {
     fn read(path: PathBuf, options: &VerifyOptions) -> Self {
         match Receipt::read_and_hash(&path) {
             Ok((receipt, hash)) => {
-                let model = find_model(&receipt, path.parent(), options);
+                let model = find_model(&receipt, path.parent(), options)
+                    .map(|name| WantedModel { name, activations: receipt.activations() });
                 Self { path, receipt: Ok((receipt, hash)), model }
             }
             Err(error) => Self::unreadable(path, error),
@@ -203,30 +210,31 @@ impl<'a> Loader<'a> {
         Self { open_device: Box::new(open_device), device: None, contexts, latest: None }
     }
 
-    fn load(&mut self, name: PathBuf, options: &VerifyOptions) -> Result<Model> {
+    fn load(&mut self, wanted: WantedModel, options: &VerifyOptions) -> Result<Model> {
         // An earlier model is dropped first, so that two are never in memory.
         if let Some((latest, model)) = self.latest.take()
-            && latest == name
+            && latest == wanted
         {
             self.latest = Some((latest, model.clone()));
             return model;
         }
         let device = self.device.get_or_insert_with(&self.open_device).clone()?;
-        let model_options = options.model_options.clone().for_receipts(true);
+        let model_options =
+            options.model_options.clone().for_receipts(true).activations(wanted.activations);
         let model_options = match options.context {
             Some(tokens) => model_options.context(tokens),
-            None => model_options.context_up_to(self.contexts[&name]),
+            None => model_options.context_up_to(self.contexts[&wanted]),
         };
-        let mut model = Model::load_with(&name, &device, &model_options);
+        let mut model = Model::load_with(&wanted.name, &device, &model_options);
         if options.model.is_none() {
             model = model.map_err(|error| error.with_remedy(MODEL_REMEDY));
         }
         if let Some(report) = &options.on_load
             && model.is_ok()
         {
-            report(&device, &name);
+            report(&device, &wanted.name);
         }
-        self.latest = Some((name, model.clone()));
+        self.latest = Some((wanted, model.clone()));
         model
     }
 }

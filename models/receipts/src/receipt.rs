@@ -287,6 +287,14 @@ impl Receipt {
         }
     }
 
+    /// The activations that a model must be loaded with to verify the receipt.
+    pub fn activations(&self) -> isobit_lm::Activations {
+        match &self.record {
+            Record::Generation(generation) => generation.activations(),
+            Record::Training(_) => isobit_lm::Activations::F32,
+        }
+    }
+
     /// If the run used bounded kernels, the verdict that says so. That verdict needs no model.
     pub fn unverifiable(&self) -> Option<Verdict> {
         if self.bounded_kernels.is_empty() {

@@ -19,7 +19,7 @@ use isobit_ops::DOT_CHUNK;
 use isobit_ops::shape::MatmulShape;
 
 use self::matrix_b::{MatrixB, Position, PrepackedB, QuantisedB, StridedB};
-use super::partition::balanced_range;
+use super::partition::{TASKS_PER_THREAD, balanced_range};
 use super::{CpuKernel, block_format};
 use crate::driver::CpuDriver;
 use crate::gemm::{
@@ -39,8 +39,6 @@ const MC_MIN: usize = 8 * MR;
 const KC: usize = 5 * DOT_CHUNK;
 /// The fewest FMAs that make a task worth another thread.
 const MIN_TASK_FMAS: usize = 16 << 10;
-/// The tasks to aim for on each thread, so that work stealing can even out threads of unequal speed.
-const TASKS_PER_THREAD: usize = 32;
 /// [`TASKS_PER_THREAD`] for a transposed A, which every task packs again.
 const TASKS_PER_THREAD_TRANSPOSED: usize = 6;
 
@@ -249,7 +247,7 @@ fn lower_prepacked(site: &Site<'_>) -> Result<Lowering> {
 
 fn lower_quantised(site: &Site<'_>) -> Result<Lowering> {
     let format = block_format(site.call().inputs()[1].dtype())?;
-    Ok(lower(site, QuantisedB(format))?.with_layout(1, QuantisedPanels))
+    Ok(lower(site, QuantisedB(format))?.with_layout(1, QuantisedPanels(format)))
 }
 
 register_kernel! {

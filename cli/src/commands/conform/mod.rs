@@ -66,6 +66,9 @@ pub(crate) struct Conform {
     /// With --model, the most tokens in a sequence [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N", requires = "model")]
     context: Option<usize>,
+    /// With --model, the arithmetic of its quantised matrices [default: f32]
+    #[arg(long, value_name = "TYPE", value_parser = crate::options::activations(), requires = "model")]
+    activations: Option<isobit::models::Activations>,
     /// Check one call of --op: an input, such as 4x8, 4x8:bf16, 4x8:f32:constant or scalar:i32; repeat for each
     #[arg(long, requires = "op", conflicts_with_all = ["case", "sample", "energy"])]
     shape: Vec<String>,
@@ -134,6 +137,7 @@ impl Conform {
             ),
             (self.precision.is_some() && self.judge.is_none(), "--precision goes with --judge"),
             (self.context.is_some() && self.model.is_none(), "--context goes with --model"),
+            (self.activations.is_some() && self.model.is_none(), "--activations goes with --model"),
         ];
         if let Some((_, problem)) = strays.into_iter().find(|&(is_stray, _)| is_stray) {
             return Err(Error::invalid(problem));
@@ -229,6 +233,10 @@ impl Conform {
         if let Some(tokens) = self.context {
             source += &format!(", with a context of {tokens}");
             options = options.context(tokens);
+        }
+        if let Some(activations) = self.activations {
+            source += &format!(", with {} activations", activations.name());
+            options = options.activations(activations);
         }
         for graph in Model::step_graphs(model, &options)? {
             suite = suite.graph(&graph);

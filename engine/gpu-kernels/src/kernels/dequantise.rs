@@ -10,11 +10,16 @@
 //! | Q4_0 | 32 | 0: `d`; 1–4: `qs`, nibbles |
 //! | Q4_1 | 32 | 0: `d` and `m`; 1–4: `qs`, nibbles |
 //! | Q5_0 | 32 | 0: `d`; 1: `qh`, fifth bits; 2–5: `qs`, nibbles |
+//! | Q5_1 | 32 | 0: `d` and `m`; 1: `qh`, fifth bits; 2–5: `qs`, nibbles |
+//! | Q2_K | 256 | 0–3: `scales`, nibbles; 4–19: `qs`, pairs of bits; 20: `d` and `dmin` |
+//! | Q3_K | 256 | 0–7: `hmask`, third bits; 8–23: `qs`, pairs of bits; 24–26: `scales`; 27: `d` |
 //! | Q4_K | 256 | 0: `d` and `dmin`; 1–3: `scales`; 4–35: `qs`, nibbles |
 //! | Q5_K | 256 | 0: `d` and `dmin`; 1–3: `scales`; 4–11: `qh`, fifth bits; 12–43: `qs`, nibbles |
 //! | Q6_K | 256 | 0–31: `ql`, nibbles; 32–47: `qh`, top two bits; 48–51: `scales`, signed bytes; 52: `d` |
+//! | IQ4_NL | 32 | 0: `d`; 1–4: `qs`, nibbles that index a table |
+//! | IQ4_XS | 256 | 0: `d` and `scales_h`; 1: `scales_l`; 2–33: `qs`, nibbles that index a table |
 
-use isobit_core::{BlockFormat, DType};
+use isobit_core::{BlockFormat, DType, Levels};
 
 use crate::float::{F32, exact_region};
 use crate::lang::{U32, Word};
@@ -51,9 +56,14 @@ pub(super) fn dequantise_vec4(
         BlockFormat::Q4_0 => reader.q4_0(),
         BlockFormat::Q4_1 => reader.q4_1(),
         BlockFormat::Q5_0 => reader.q5_0(),
+        BlockFormat::Q5_1 => reader.q5_1(),
+        BlockFormat::Q2K => reader.q2_k(),
+        BlockFormat::Q3K => reader.q3_k(),
         BlockFormat::Q4K => reader.q4_k(),
         BlockFormat::Q5K => reader.q5_k(),
         BlockFormat::Q6K => reader.q6_k(),
+        BlockFormat::IQ4NL => reader.iq4_nl(),
+        BlockFormat::IQ4XS => reader.iq4_xs(),
     };
     let mut stored_floats = vec![reader.d];
     if offset.is_some() {
@@ -126,12 +136,75 @@ impl BlockReader<'_> {
         Quants { bytes, zero_point: 0.0, scale: self.d, offset: Some(self.second_f16()) }
     }
 
-    fn q5_0(&self) -> Quants {
+    /// The quants of Q5_0 and Q5_1.
+    fn five_bits(&self) -> U32 {
         let four_bits = (self.load(1) >> (self.vector * 4)) & 15;
         // The multiplication moves bit i to bit 4 of byte i.
         let fifth_bits = (four_bits * 0x0204_0810) & 0x1010_1010;
-        let bytes = self.nibbles(2, 4) | fifth_bits;
-        Quants { bytes, zero_point: 16.0, scale: self.d, offset: None }
+        self.nibbles(2, 4) | fifth_bits
+    }
+
+    /// Two bits of the four quants, from the field that starts at `first_word`. Each 8 words hold those bits for four
+    /// runs of 32 elements.
+    fn bit_pairs(&self, first_word: u32) -> U32 {
+        let (run, vector_in_run) = self.vector.div_rem(8);
+        let word = self.load((run >> 2) * 8 + vector_in_run + first_word);
+        (word >> ((run & 3) * 2)) & 0x0303_0303
+    }
+
+    /// Byte number `index` of the field that starts at `first_word`.
+    fn byte(&self, first_word: u32, index: U32) -> U32 {
+        extract_byte(self.load((index >> 2) + first_word), index & 3)
+    }
+
+    /// `d` times a multiplier that is stored with a bias.
+    fn scaled_d(&self, multiplier: U32, bias: f32) -> F32 {
+        exact_region(|| self.d * to_f32_minus(multiplier, bias))
+    }
+
+    fn q5_0(&self) -> Quants {
+        Quants { bytes: self.five_bits(), zero_point: 16.0, scale: self.d, offset: None }
+    }
+
+    fn q5_1(&self) -> Quants {
+        let bytes = self.five_bits();
+        Quants { bytes, zero_point: 0.0, scale: self.d, offset: Some(self.second_f16()) }
+    }
+
+    fn q2_k(&self) -> Quants {
+        // Each 16 elements have a byte, with their scale below their minimum.
+        let multipliers = self.byte(0, self.vector >> 2);
+        let bytes = self.bit_pairs(4);
+        let dmin = self.second_f16();
+        let scale = self.scaled_d(multipliers & 15, 0.0);
+        let offset = -exact_region(|| dmin * to_f32_minus(multipliers >> 4, 0.0));
+        Quants { bytes, zero_point: 0.0, scale, offset: Some(offset) }
+    }
+
+    fn q3_k(&self) -> Quants {
+        let third_bits = (self.load(self.vector & 7) >> (self.vector >> 3)) & 0x0101_0101;
+        let bytes = self.bit_pairs(8) | (third_bits << 2);
+        // Each 16 elements have a scale of 6 bits: a nibble of the first 8 bytes, below two bits of the last 4.
+        let group = self.vector >> 2;
+        let low = (self.byte(24, group & 7) >> ((group >> 3) * 4)) & 15;
+        let high = (self.byte(26, group & 3) >> ((group >> 2) * 2)) & 3;
+        let scale = self.scaled_d(low | (high << 4), 32.0);
+        Quants { bytes, zero_point: 4.0, scale, offset: None }
+    }
+
+    fn iq4_nl(&self) -> Quants {
+        let bytes = look_up_levels(self.nibbles(1, 4));
+        Quants { bytes, zero_point: 128.0, scale: self.d, offset: None }
+    }
+
+    fn iq4_xs(&self) -> Quants {
+        // Each 32 elements have a scale of 6 bits: a nibble of `scales_l`, below two bits of `scales_h`.
+        let group = self.vector >> 3;
+        let low = (self.load(1) >> (group * 4)) & 15;
+        let high = (self.header >> (group * 2 + 16)) & 3;
+        let bytes = look_up_levels(self.nibbles(2, 4));
+        let scale = self.scaled_d(low | (high << 4), 32.0);
+        Quants { bytes, zero_point: 128.0, scale, offset: None }
     }
 
     fn q4_k(&self) -> Quants {
@@ -161,24 +234,34 @@ impl BlockReader<'_> {
 
         let bytes = load_quants(sub_block, vector_in_sub_block);
         let dmin = self.second_f16();
-        let scale = exact_region(|| self.d * to_f32_minus(scale, 0.0));
+        let scale = self.scaled_d(scale, 0.0);
         let offset = -exact_region(|| dmin * to_f32_minus(min, 0.0));
         Quants { bytes, zero_point: 0.0, scale, offset: Some(offset) }
     }
 
     fn q6_k(&self) -> Quants {
-        // Each 8 words of `qh` hold the top two bits for four groups of 32 elements.
-        let (group, vector_in_group) = self.vector.div_rem(8);
-        let qh = self.load((group >> 2) * 8 + vector_in_group + 32);
-        let top_bits = (qh >> ((group & 3) * 2)) & 0x0303_0303;
+        let top_bits = self.bit_pairs(32);
         // Each 16 elements have a signed scale, which is biased by 128 here.
-        let scales = self.load((self.vector >> 4) + 48);
-        let scale = extract_byte(scales, (self.vector >> 2) & 3) ^ 0x80;
+        let scale = self.byte(48, self.vector >> 2) ^ 0x80;
 
         let bytes = self.nibbles(0, 16) | (top_bits << 4);
-        let scale = exact_region(|| self.d * to_f32_minus(scale, 128.0));
+        let scale = self.scaled_d(scale, 128.0);
         Quants { bytes, zero_point: 32.0, scale, offset: None }
     }
+}
+
+/// Replaces each byte, which is below 16, by its entry in [`Levels::TABLE`] plus 128. The table is four constant words.
+fn look_up_levels(codes: U32) -> U32 {
+    let biased = Levels::TABLE.map(|level| level as u8 ^ 0x80);
+    let words = [0, 1, 2, 3].map(|i| U32::from(u32::from_le_bytes(biased.as_chunks().0[i])));
+    let [a, b, c, d] = [0, 1, 2, 3].map(|i: u32| {
+        let code = extract_byte(codes, i.into());
+        let is_even_word = (code & 4).lt(4);
+        let low_half = is_even_word.select(words[0], words[1]);
+        let high_half = is_even_word.select(words[2], words[3]);
+        extract_byte(code.lt(8).select(low_half, high_half), code & 3) << (8 * i)
+    });
+    a | b | c | d
 }
 
 fn extract_byte(word: U32, index: U32) -> U32 {

@@ -73,6 +73,7 @@ mod function_gradient;
 mod gather;
 mod last_axis;
 mod leaky_relu;
+mod linear_int8;
 mod loss;
 pub(crate) mod matmul;
 mod moving_average;

@@ -8,8 +8,9 @@
 //! | `.no_exist/COMMIT/FILE` | An empty marker: the commit has no such file |
 //! | `trees/COMMIT.json` | The commit's list of files, which only `huggingface_hub` writes |
 //! | `.isobit/not_served/COMMIT/FILE` | An empty marker for a 404 that could not be confirmed |
+//! | `.isobit/gguf_files/COMMIT` | The names of all the commit's GGUF files, as a JSON list |
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -25,6 +26,7 @@ const MAX_REFERENCE_BYTES: u64 = 1 << 10;
 pub(super) const MAX_LISTING_BYTES: u64 = 64 << 20;
 const NO_EXIST: &str = ".no_exist";
 const NOT_SERVED: &str = ".isobit/not_served";
+const GGUF_FILES: &str = ".isobit/gguf_files";
 
 /// What is known of one file of a commit.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -155,6 +157,27 @@ impl Snapshot<'_> {
     /// Withdraws an unconfirmed 404, so that a failed download of the file is not taken for absence.
     pub(super) fn clear_not_served(&self, file: &str) {
         let _ = std::fs::remove_file(self.marker(NOT_SERVED, file));
+    }
+
+    /// A list of the commit's files that has all its GGUF files, if the cache has one.
+    pub(super) fn gguf_listing(&self) -> Option<BTreeSet<String>> {
+        if let Some(tree) = &self.tree {
+            return Some(tree.files.keys().cloned().collect());
+        }
+        serde_json::from_slice(&read_regular(&self.gguf_listing_path(), MAX_LISTING_BYTES).ok()?)
+            .ok()
+    }
+
+    /// The list only saves a request, so a cache that cannot be written does without it.
+    pub(super) fn write_gguf_listing(&self, files: &BTreeSet<String>) {
+        let path = self.gguf_listing_path();
+        if create_parent(&path).is_ok() {
+            let _ = isobit_formats::write(&path, |file| Ok(serde_json::to_writer(file, files)?));
+        }
+    }
+
+    fn gguf_listing_path(&self) -> PathBuf {
+        self.repository.root.join(GGUF_FILES).join(&self.commit)
     }
 
     fn marker(&self, kind: &str, file: &str) -> PathBuf {

@@ -1,6 +1,6 @@
 //! The hub's API for one repository: a file's metadata, its bytes, and a commit's list of files.
 //!
-//! No text from a server goes into an error's message, since it could repeat the token.
+//! No other text from a server than files' names goes into an error's message, since it could repeat the token.
 
 use std::collections::BTreeSet;
 
@@ -42,6 +42,13 @@ pub(super) struct RemoteFile {
     /// The hub gives a large file's SHA-256, and a small one's hash as a git blob.
     pub(super) etag: String,
     pub(super) size: Option<u64>,
+}
+
+/// What a revision holds.
+pub(super) struct Listing {
+    pub(super) commit: String,
+    /// None of these names holds the token, so they may be shown.
+    pub(super) files: BTreeSet<String>,
 }
 
 impl FileStatus {
@@ -128,6 +135,13 @@ impl<'a> Client<'a> {
 
     /// The names of a commit's files, if this hub lists them.
     pub(super) fn list_files(&self, commit: &str) -> Option<BTreeSet<String>> {
+        let listing = self.listing(commit).ok()?;
+        (listing.commit == commit && !listing.files.is_empty()).then_some(listing.files)
+    }
+
+    /// Asks the hub's API what a revision holds.
+    pub(super) fn listing(&self, revision: &str) -> Result<Listing> {
+        const WHAT: &str = "the list of files";
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
@@ -137,15 +151,25 @@ impl<'a> Client<'a> {
         struct Sibling {
             rfilename: String,
         }
-        let url = self.http.url(&format!("api/models/{}/revision/{commit}", self.id)).ok()?;
-        let request = || self.http.request(&Method::GET, &url, None, "the list of files");
-        let reply = self.backoff.run(request).ok()?;
-        let bytes = read_up_to(reply.into_body(), MAX_LISTING_BYTES).ok()?;
-        let revision: Revision = serde_json::from_slice(&bytes).ok()?;
-        if revision.sha != commit || revision.siblings.is_empty() {
-            return None;
+        let url = self.http.url(&format!(
+            "api/models/{}/revision/{}",
+            self.id,
+            encode_segment(revision)
+        ))?;
+        let reply = self.backoff.run(|| self.http.request(&Method::GET, &url, None, WHAT))?;
+        if !reply.status().is_success() {
+            return Err(self.refusal(&reply, revision, WHAT));
         }
-        Some(revision.siblings.into_iter().map(|sibling| sibling.rfilename).collect())
+        let bytes = read_up_to(reply.into_body(), MAX_LISTING_BYTES).unwrap_or_default();
+        let answer = serde_json::from_slice::<Revision>(&bytes).ok();
+        let Some(answer) = answer.filter(|answer| is_commit_name(&answer.sha)) else {
+            return Err(io_error(format!(
+                "{WHAT} is cut off or damaged; try again, or check HF_ENDPOINT and the proxy"
+            )));
+        };
+        let names = answer.siblings.into_iter().map(|sibling| sibling.rfilename);
+        let files = names.filter(|name| !self.http.reveals_token(name)).collect();
+        Ok(Listing { commit: answer.sha, files })
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Result<Url> {

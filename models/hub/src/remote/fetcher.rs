@@ -57,6 +57,16 @@ impl<'a> Fetcher<'a> {
         Ok(false)
     }
 
+    /// Downloads a file that the commit is known to have, so that a 404 is never taken for its absence.
+    pub(super) fn fetch_listed_file(&self, file: &str) -> Result<()> {
+        match self.status(file).map_err(|error| self.suggest_newer_commit(error))? {
+            FileStatus::Found(remote) => {
+                download(self.client, &remote, self.snapshot, self.on_download)
+            }
+            FileStatus::Absent { .. } | FileStatus::NotServed => Err(suspect_404(file)),
+        }
+    }
+
     fn fetch_file(&mut self, file: &str) -> Result<Presence> {
         let presence = self.snapshot.presence(file);
         if presence != Presence::Unknown {
@@ -81,8 +91,7 @@ impl<'a> Fetcher<'a> {
         }
     }
 
-    /// Asks the hub for a file's metadata. If the commit has no such file, the cache records that.
-    fn look_up(&mut self, file: &str) -> Result<Option<RemoteFile>> {
+    fn status(&self, file: &str) -> Result<FileStatus> {
         let snapshot = self.snapshot;
         let status = self.client.file_status(&snapshot.commit, file)?;
         if status.commit().is_some_and(|commit| commit != snapshot.commit) {
@@ -92,7 +101,13 @@ impl<'a> Fetcher<'a> {
                 snapshot.commit
             )));
         }
-        match status {
+        Ok(status)
+    }
+
+    /// Asks the hub for a file's metadata. If the commit has no such file, the cache records that.
+    fn look_up(&mut self, file: &str) -> Result<Option<RemoteFile>> {
+        let snapshot = self.snapshot;
+        match self.status(file)? {
             FileStatus::Found(remote) => {
                 snapshot.clear_not_served(file);
                 return Ok(Some(remote));

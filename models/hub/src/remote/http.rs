@@ -100,6 +100,14 @@ impl<'a> Http<'a> {
         url.ok_or_else(|| io_error("the file's address is too long; check HF_ENDPOINT"))
     }
 
+    /// Whether text from a server repeats the token.
+    pub(super) fn reveals_token(&self, text: &str) -> bool {
+        let header = self.token.as_ref().and_then(|token| token.header.to_str().ok());
+        header
+            .and_then(|header| header.strip_prefix("Bearer "))
+            .is_some_and(|token| text.contains(token))
+    }
+
     /// What to do about a refusal, given the token that was sent.
     pub(super) fn token_advice(&self) -> String {
         match &self.token {

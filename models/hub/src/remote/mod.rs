@@ -7,6 +7,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `files` | Which files a model needs, and in what order |
+//! | `gguf` | Choosing a GGUF file by its tag, and fetching its parts |
 //! | `cache` | What the cache knows of a commit, and adding to that |
 //! | `fetcher` | Asking the hub about each file that the cache does not know |
 //! | `client` | The hub's API: a file's metadata, its bytes, and a commit's list of files |
@@ -24,6 +25,7 @@ mod download;
 mod environment;
 mod fetcher;
 mod files;
+mod gguf;
 mod http;
 mod proxy;
 mod retry;
@@ -45,13 +47,17 @@ use crate::{CheckConfig, OnDownload};
 /// The folder of a model, after downloading what the cache lacks.
 pub(crate) fn fetch(
     id: &str,
+    tag: Option<&str>,
     revision: &str,
     check_config: CheckConfig,
     on_download: Option<&OnDownload>,
 ) -> Result<Located> {
     let hub =
         Hub { environment: Environment::of_process(), backoff: Backoff::STANDARD, check_config };
-    hub.fetch(id, revision, on_download)
+    match tag {
+        Some(tag) => hub.fetch_gguf(id, tag, revision, on_download),
+        None => hub.fetch(id, revision, on_download),
+    }
 }
 
 /// The commit that the cache has for a revision.
@@ -76,7 +82,12 @@ impl Hub {
             }
             None => self.fetch_new_revision(&repository, id, revision, on_download)?,
         };
-        Ok(Located { folder: snapshot.folder, name: id.into(), commit: Some(snapshot.commit) })
+        Ok(Located {
+            folder: snapshot.folder,
+            gguf: None,
+            name: id.into(),
+            commit: Some(snapshot.commit),
+        })
     }
 
     /// Asks the hub which commit a revision stands for, and fetches that commit.

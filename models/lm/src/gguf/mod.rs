@@ -13,7 +13,7 @@ use std::path::Path;
 use isobit_core::{Error, Result};
 use isobit_formats::ConfigMap;
 use isobit_formats::folder::{self, Folder};
-use isobit_formats::gguf::GgufFile;
+use isobit_formats::gguf::GgufModel;
 use isobit_formats::json::sorted;
 
 use self::tensors::GgufWeights;
@@ -22,10 +22,10 @@ use crate::load::ModelSource;
 
 pub(crate) fn source(path: &Path) -> Result<ModelSource> {
     let in_file = |error: Error| error.in_file(path);
-    let file = GgufFile::open(path)?;
+    let file = GgufModel::open(path)?;
     let metadata = &file.metadata;
     let architecture = read_architecture(metadata).map_err(in_file)?;
-    let mut weights = GgufWeights::new(&file, architecture)?;
+    let mut weights = GgufWeights::new(&file, architecture);
     let config = config::convert(metadata, architecture, &mut weights).map_err(in_file)?;
     let mut documents = isobit_text::gguf::convert(metadata).map_err(in_file)?;
     documents.insert(folder::CONFIG.into(), sorted(config).to_string());
@@ -34,10 +34,5 @@ pub(crate) fn source(path: &Path) -> Result<ModelSource> {
 }
 
 fn read_architecture(metadata: &ConfigMap) -> Result<&'static Architecture> {
-    if metadata.get::<u64>("split.count")?.is_some_and(|parts| parts > 1) {
-        return Err(Error::unsupported(
-            "it is one part of a split model; join them with `llama-gguf-split --merge`",
-        ));
-    }
     architecture::named("general.architecture", metadata.require("general.architecture")?)
 }

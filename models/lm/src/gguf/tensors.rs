@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use isobit_core::{Constant, Error, Result, Tensor};
+use isobit_core::{Constant, Error, Result};
 use isobit_formats::DataFile;
-use isobit_formats::gguf::GgufFile;
+use isobit_formats::gguf::GgufModel;
 
 use crate::architecture::Architecture;
 use crate::weights::Weights;
@@ -23,7 +23,7 @@ const NAMES: &[[&str; 3]] = &[
 ];
 
 pub(super) struct GgufWeights {
-    file: Arc<DataFile>,
+    files: Vec<Arc<DataFile>>,
     is_gpt2: bool,
     constants: BTreeMap<String, Constant>,
     /// `head_dim`, if the converter interleaved the two halves of each head's rows in the Q and K projections.
@@ -31,13 +31,13 @@ pub(super) struct GgufWeights {
 }
 
 impl GgufWeights {
-    pub(super) fn new(gguf: &GgufFile, architecture: &Architecture) -> Result<Self> {
-        Ok(Self {
-            file: gguf.file.clone(),
+    pub(super) fn new(gguf: &GgufModel, architecture: &Architecture) -> Self {
+        Self {
+            files: gguf.files.clone(),
             is_gpt2: architecture.name == "gpt2",
-            constants: gguf.constants()?,
+            constants: gguf.constants.clone(),
             interleaved_head_dim: None,
-        })
+        }
     }
 
     /// A tensor by its name in the file.
@@ -60,7 +60,7 @@ impl GgufWeights {
 impl Weights for GgufWeights {
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
         let stored = self.stored_name(name).unwrap_or(name.into());
-        let path = self.file.path();
+        let path = self.files[0].path();
         let Some(constant) = self.find(&stored).cloned() else {
             return Err(Error::bad_file(path, format!("there is no tensor `{stored}`")));
         };
@@ -79,8 +79,7 @@ impl Weights for GgufWeights {
         if let Some(head_dim) = self.interleaved_head_dim
             && is_rotated
         {
-            let ty = constant.ty().clone();
-            return Ok(Constant::lazy(ty, move || deinterleave(&constant.load()?, head_dim)));
+            return Ok(deinterleaved(constant, head_dim));
         }
         Ok(constant)
     }
@@ -90,19 +89,27 @@ impl Weights for GgufWeights {
     }
 
     fn files(&self) -> Vec<(String, Arc<DataFile>)> {
-        vec![("model.gguf".into(), self.file.clone())]
+        let name = |number: usize| match number {
+            1 => "model.gguf".into(),
+            _ => format!("model-{number:05}.gguf"),
+        };
+        (1..).map(name).zip(self.files.iter().cloned()).collect()
     }
 }
 
 /// Undoes the converter's order, in which RoPE's pairs are neighbours. Whole rows move, so blocks stay whole.
-fn deinterleave(tensor: &Tensor, head_dim: usize) -> Result<Tensor> {
-    let row_bytes = tensor.bytes().len() / tensor.shape()[0];
+fn deinterleaved(stored: Constant, head_dim: usize) -> Constant {
+    let ty = stored.ty().clone();
+    let row_bytes = ty.byte_len() / ty.shape()[0];
     let half = head_dim / 2;
-    Tensor::filled_by(tensor.ty().clone(), |bytes| {
-        for (row, destination) in bytes.chunks_exact_mut(row_bytes).enumerate() {
+    Constant::by_rows(ty, move |rows, bytes| {
+        let first = rows.start / head_dim * head_dim;
+        let heads = stored.load_rows(first..rows.end.next_multiple_of(head_dim))?;
+        for (row, destination) in rows.zip(bytes.chunks_exact_mut(row_bytes)) {
             let in_head = row % head_dim;
             let stored_row = row - in_head + 2 * (in_head % half) + in_head / half;
-            destination.copy_from_slice(&tensor.bytes()[stored_row * row_bytes..][..row_bytes]);
+            destination
+                .copy_from_slice(&heads.bytes()[(stored_row - first) * row_bytes..][..row_bytes]);
         }
         Ok(())
     })

@@ -4,7 +4,7 @@
 //! whole input is shown, and any end but the model's own is a caveat.
 
 use isobit_core::Result;
-use isobit_lm::{Completion, Model, Stop};
+use isobit_lm::{Activations, Completion, Model, Stop};
 
 use super::GenerationRecord;
 use crate::escape::{clip, to_json};
@@ -27,6 +27,13 @@ impl GenerationRecord {
         self.describe_prompt(model, scope)?;
         scope.row("settings", to_json(&self.settings));
         scope.field("settings", &self.settings);
+        if self.activations() == Activations::Int8 {
+            scope.row(
+                "activations",
+                "int8: the inputs of the quantised matrices were rounded to 8 bits",
+            );
+        }
+        scope.field("activations", self.activations());
         scope.row("answer", to_json(&self.text));
         // The text leaves out special tokens, and only the last token is shown with the ending.
         let before_last = &self.tokens[..self.tokens.len() - 1];

@@ -12,7 +12,7 @@ mod request;
 mod settings;
 
 use isobit_core::{Error, Hash, Hasher, Result};
-use isobit_lm::{Completion, Request, Stop};
+use isobit_lm::{Activations, Completion, Request, Stop};
 use serde::{Deserialize, Serialize};
 
 use self::request::RequestRecord;
@@ -30,6 +30,9 @@ pub(crate) struct GenerationRecord {
     prompt: Option<String>,
     prompt_tokens: Vec<u32>,
     settings: GenerationSettings,
+    /// Absent for f32.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    activations: Option<Activations>,
     input_hash: String,
     tokens: Vec<u32>,
     text: String,
@@ -54,6 +57,8 @@ impl GenerationRecord {
             prompt: prompt.map(Into::into),
             prompt_tokens: completion.prompt().to_vec(),
             settings: GenerationSettings::of(completion.model(), completion.options()),
+            activations: Some(completion.model().activations())
+                .filter(|&chosen| chosen != Activations::F32),
             input_hash: String::new(),
             tokens: completion.tokens().to_vec(),
             text: completion.text().into(),
@@ -65,8 +70,15 @@ impl GenerationRecord {
         Ok(record)
     }
 
-    pub(crate) fn added_fields(&self) -> [AddedField; 1] {
-        [AddedField::optional("request", &self.request)]
+    pub(crate) fn added_fields(&self) -> [AddedField; 2] {
+        [
+            AddedField::optional("request", &self.request),
+            AddedField::optional("activations", &self.activations),
+        ]
+    }
+
+    pub(crate) fn activations(&self) -> Activations {
+        self.activations.unwrap_or_default()
     }
 
     /// This hash binds even the settings that do not change the output, such as the seed of a greedy run.
@@ -80,6 +92,9 @@ impl GenerationRecord {
             // An optional part starts with its name, so that it cannot be taken for another.
             hasher.text("request");
             request.write_to(&mut hasher);
+        }
+        if let Some(activations) = self.activations {
+            hasher.text("activations").text(activations.name());
         }
         hasher.finish().to_string()
     }

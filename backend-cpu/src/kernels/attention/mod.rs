@@ -12,16 +12,22 @@
 //!
 //! Each row sees a prefix of the keys, whose length is in the input `visible`. A tile stops at the longest prefix of
 //! its rows, so causal attention skips nearly all the masked work. Within a tile, a masked key gets a weight of 0.
+//!
+//! A decode step would have only one such task for each KV head, so [`split`] divides its keys too.
+
+mod split;
 
 use isobit_core::float::{from_rank, rank};
-use isobit_core::register_kernel;
+use isobit_core::{Lowering, Result, Site, register_kernel};
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::functions::{CutExp, Function};
 use isobit_ops::shape::AttentionShape;
 
+use super::CpuKernel;
 use super::reduce::{max_key, sum};
+use crate::driver::CpuDriver;
 use crate::gemm::{F32, Gemm, MR, NR, PanelBuffer, lookahead};
-use crate::simd::{LANES, Simd, prefetch};
+use crate::simd::{LANES, Simd, prefetch, with_simd};
 use crate::{Task, Work};
 
 /// The most rows in a task. They amortise the cost of transposing the keys.
@@ -47,15 +53,8 @@ struct ScratchLens {
     scores: usize,
 }
 
-/// One KV head's part of the cache. Both matrices have a row for each key.
-#[derive(Clone, Copy)]
-struct KvHead<'a> {
-    keys: &'a [f32],
-    values: &'a [f32],
-}
-
 impl<S: Simd> AttentionKernel<S> {
-    fn work(simd: S, shape: AttentionShape) -> Work {
+    fn work(simd: S, shape: AttentionShape, threads: usize) -> Work {
         let rows_per_kv_head = shape.queries * shape.group();
         let blocks_per_kv_head = rows_per_kv_head.div_ceil(BLOCK_ROWS);
         let tasks = shape.batches * shape.kv_heads * blocks_per_kv_head;
@@ -67,7 +66,11 @@ impl<S: Simd> AttentionKernel<S> {
             .iter()
             .map(|floats| floats.next_multiple_of(LANES) * size_of::<f32>())
             .sum();
-        Work::new(tasks, move |task| kernel.run(task)).with_scratch(scratch_bytes).concurrent()
+        let work = match split::parts(&kernel.shape, threads) {
+            Some(parts) => split::work(kernel, parts),
+            None => Work::new(tasks, move |task| kernel.run(task)),
+        };
+        work.with_scratch(scratch_bytes).concurrent()
     }
 
     fn scratch_lens(&self) -> ScratchLens {
@@ -98,10 +101,8 @@ impl<S: Simd> AttentionKernel<S> {
             let query = (first_row + row) / shape.group();
             head * shape.queries + query
         };
-        let cache = KvHead {
-            keys: &task.input(1)[kv_head * shape.keys * head_dim..],
-            values: &task.input(2)[kv_head * shape.keys * value_dim..],
-        };
+        let keys = &task.input::<f32>(1)[kv_head * shape.keys * head_dim..];
+        let values = &task.input::<f32>(2)[kv_head * shape.keys * value_dim..];
 
         let lens = self.scratch_lens();
         let queries = task.scratch::<f32>(lens.queries);
@@ -110,7 +111,7 @@ impl<S: Simd> AttentionKernel<S> {
         let scores = task.scratch::<f32>(lens.scores);
 
         // The KV cache is cold when a step reaches it, and no GEMM runs before the first panel to prefetch that panel.
-        for line in cache.keys.chunks(LANES).take(shape.keys.min(NR) * head_dim / LANES) {
+        for line in keys.chunks(LANES).take(shape.keys.min(NR) * head_dim / LANES) {
             prefetch(line.as_ptr().cast());
         }
 
@@ -124,7 +125,7 @@ impl<S: Simd> AttentionKernel<S> {
         let visible = &visible[..rows];
 
         let stride = score_row_stride(longest_prefix(visible));
-        self.multiply_keys(queries, cache, visible, panel, scores, stride);
+        self.multiply_keys(queries, [keys, values], visible, panel, scores, stride);
 
         for (tile, visible) in visible.chunks(MR).enumerate() {
             let tile_keys = longest_prefix(visible);
@@ -132,14 +133,15 @@ impl<S: Simd> AttentionKernel<S> {
             let mut denominators = [0.0; MR];
             for (row, &count) in visible.iter().enumerate() {
                 let scores = &mut weights[row * stride..][..tile_keys.next_multiple_of(LANES)];
-                denominators[row] = self.exponentiate(scores, count);
+                self.exponentiate(scores, count, self.max_rank(&scores[..count]));
+                denominators[row] = self.denominator(&scores[..count]);
             }
 
             self.multiply_values(
                 weights,
                 stride,
                 [visible.len(), tile_keys],
-                cache.values,
+                values,
                 panel,
                 outputs,
             );
@@ -150,21 +152,13 @@ impl<S: Simd> AttentionKernel<S> {
                 // The row is then computed again, over its own keys only.
                 if count < tile_keys && has_nan(numerators) {
                     let weights = &weights[row * stride..];
-                    self.multiply_values(
-                        weights,
-                        stride,
-                        [1, count],
-                        cache.values,
-                        panel,
-                        numerators,
-                    );
+                    self.multiply_values(weights, stride, [1, count], values, panel, numerators);
                 }
 
                 let start = tensor_row(tile * MR + row) * value_dim;
                 // SAFETY: each row of the output belongs to one task.
                 let out = unsafe { task.output::<f32>(0, start..start + value_dim) };
-                // A query that sees no key gives +0.
-                let denominator = if count == 0 { 1.0 } else { denominators[row] };
+                let denominator = denominators[row];
                 self.simd.vectorize(
                     #[inline(always)]
                     || {
@@ -178,10 +172,11 @@ impl<S: Simd> AttentionKernel<S> {
     }
 
     /// `scores = queries · keysᵀ`. Each row gets at least its `visible` scores, and `stride` floats of room.
+    /// `afterwards` is the memory that the caller reads next.
     fn multiply_keys(
         &self,
         queries: &[f32],
-        KvHead { keys, values }: KvHead<'_>,
+        [keys, afterwards]: [&[f32]; 2],
         visible: &[usize],
         panel: &mut [f32],
         scores: &mut [f32],
@@ -196,12 +191,12 @@ impl<S: Simd> AttentionKernel<S> {
                 NR.min(block_keys - first_key),
             );
 
-            // The first tile prefetches the next panel of keys or, after the last panel, the first values.
+            // The first tile prefetches the next panel of keys or, after the last panel, what follows.
             let next_key = first_key + NR;
             let next = if next_key < block_keys {
                 &keys[next_key * head_dim..block_keys * head_dim]
             } else {
-                values
+                afterwards
             };
             let mut prefetch: &[u8] = bytemuck::cast_slice(&next[..next.len().min(NR * head_dim)]);
 
@@ -220,22 +215,38 @@ impl<S: Simd> AttentionKernel<S> {
         }
     }
 
-    /// Turns the first `visible` scores of a row into softmax numerators and the rest into zeros, and returns the
-    /// denominator. The row's length is a multiple of [`LANES`].
-    fn exponentiate(&self, row: &mut [f32], visible: usize) -> f32 {
-        let simd = self.simd;
+    /// The [`rank`] of the largest scaled score.
+    fn max_rank(&self, scores: &[f32]) -> i32 {
         let scale = self.shape.scale;
-        simd.vectorize(
+        self.simd.vectorize(
+            #[inline(always)]
+            move || max_key(scores, |score| rank(score * scale)),
+        )
+    }
+
+    /// Turns the first `visible` scores of a row into softmax numerators, and the rest into zeros. The row's length is
+    /// a multiple of [`LANES`].
+    fn exponentiate(&self, row: &mut [f32], visible: usize, max_rank: i32) {
+        let scale = self.shape.scale;
+        self.simd.vectorize(
             #[inline(always)]
             move || {
-                let max = from_rank(max_key(&row[..visible], |score| rank(score * scale)));
+                let max = from_rank(max_rank);
                 // Rounding up to whole vectors leaves the loop no scalar tail.
                 for score in &mut row[..visible.div_ceil(LANES) * LANES] {
                     *score = CutExp::eval(&S::MACHINE, *score * scale - max);
                 }
                 row[visible..].fill(0.0);
-                sum(simd, &row[..visible], |weight| weight)
             },
+        );
+    }
+
+    /// The sum of a row's weights. A query that sees no key gives +0, so its denominator is 1.
+    fn denominator(&self, weights: &[f32]) -> f32 {
+        let simd = self.simd;
+        simd.vectorize(
+            #[inline(always)]
+            move || if weights.is_empty() { 1.0 } else { sum(simd, weights, |weight| weight) },
         )
     }
 
@@ -307,6 +318,10 @@ fn has_nan(values: &[f32]) -> bool {
     values.iter().fold(false, |found, x| found | x.is_nan())
 }
 
-register_kernel!(kernel!("attention", |simd, call| {
-    AttentionKernel::work(simd, AttentionShape::of(call)?)
-}));
+fn lower(site: &Site<'_>) -> Result<Lowering> {
+    let cpu = site.driver::<CpuDriver>()?;
+    let shape = AttentionShape::of(site.call())?;
+    with_simd!(cpu.isa, |simd| AttentionKernel::work(simd, shape, cpu.threads)).lower(site)
+}
+
+register_kernel!(CpuKernel::new("attention", lower));

@@ -1,4 +1,4 @@
-//! The GGUF container: metadata, and tensors by their names in the file.
+//! One GGUF file: its metadata, and its tensors by their names in the file.
 //!
 //! No size is trusted: each is checked against what is left of the file before anything is allocated.
 
@@ -14,7 +14,7 @@ use crate::{ConfigMap, DataFile};
 /// With a vocabulary of 256,000 tokens and its merges, a header takes about 15 MB.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The limit on tensors, and on metadata entries.
-const MAX_ENTRIES: u64 = 100_000;
+pub(super) const MAX_ENTRIES: u64 = 100_000;
 /// The limit on the elements of all metadata arrays together.
 const MAX_ELEMENTS: u64 = 8_000_000;
 const MAX_ARRAY_DEPTH: u32 = 4;
@@ -31,11 +31,11 @@ const GGML_TYPES: &[&str] = &[
 ];
 
 /// An open GGUF file.
-pub struct GgufFile {
+pub(super) struct GgufFile {
     /// The metadata's keys and values.
-    pub metadata: ConfigMap,
+    pub(super) metadata: ConfigMap,
     /// The file itself.
-    pub file: Arc<DataFile>,
+    pub(super) file: Arc<DataFile>,
     tensors: BTreeMap<String, TensorInfo>,
     data_start: u64,
 }
@@ -50,7 +50,7 @@ struct TensorInfo {
 
 impl GgufFile {
     /// Reads the header.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub(super) fn open(path: &Path) -> Result<Self> {
         let file = DataFile::open(path)?;
         if !file.start()?.starts_with(b"GGUF") {
             let remedy =
@@ -78,7 +78,7 @@ impl GgufFile {
     }
 
     /// Every tensor, each to be read when a device packs it. One of a type that is not supported is an error.
-    pub fn constants(&self) -> Result<BTreeMap<String, Constant>> {
+    pub(super) fn constants(&self) -> Result<BTreeMap<String, Constant>> {
         let path = self.file.path();
         let mut constants = BTreeMap::new();
         let mut total_bytes = 0;
@@ -104,8 +104,10 @@ impl TensorInfo {
         let Some(dtype) = dtype.filter(|dtype| dtype.widened() == DType::F32) else {
             let found =
                 type_name.map_or(format!("of type {}", self.ggml_type), ToString::to_string);
+            let blocks: Vec<_> = DType::BLOCKS.iter().map(|ty| ty.name().to_uppercase()).collect();
             return Err(Error::unsupported(format!(
-                "`{name}` is {found}; F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q4_K, Q5_K and Q6_K are supported"
+                "`{name}` is {found}; the supported types are F32, F16, BF16, {}",
+                blocks.join(", ")
             )));
         };
         let ty = TensorType::new(dtype, &self.shape[..])
