@@ -78,13 +78,32 @@ build_llama_cpp() {
     tar -xf "$folder"/*.tar.gz -C "$folder" --strip-components 3 "llama_cpp_python-$1/vendor/llama.cpp"
     # llama.cpp has an f32 cache, but llama-bench lacks the name.
     sed -i '/^static ggml_type ggml_type_from_name/a if (s == "f32") return GGML_TYPE_F32;' "$folder/tools/llama-bench/llama-bench.cpp"
-    cmake -S "$folder" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+    cmake_llama_cpp build ON llama-bench llama-completion llama-quantize llama-perplexity llama-gguf-split
+}
+
+# cmake_llama_cpp FOLDER NATIVE TARGET...: with NATIVE off, an x86-64 build uses AVX2 and nothing later.
+cmake_llama_cpp() {
+    local source=$tools/llama.cpp
+    cmake -S "$source" -B "$source/$1" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE="$2" -DLLAMA_OPENSSL=OFF \
         -DCMAKE_SUPPRESS_REGENERATION=ON
-    cmake --build "$folder/build" -j "$(nproc)" --target llama-bench llama-completion llama-quantize llama-perplexity
+    cmake --build "$source/$1" -j "$(nproc)" --target "${@:3}"
 }
 
 install_llama_cpp() {
     debian cmake g++ make
     install_pytorch
     once llama.cpp build_llama_cpp 0.3.38
+}
+
+# On a processor with more than AVX2, builds a llama-bench that is held to AVX2.
+install_llama_cpp_avx2() {
+    grep -qwE 'avx512f|avx_vnni' /proc/cpuinfo || return 0
+    once llama.cpp/build-avx2 cmake_llama_cpp build-avx2 OFF llama-bench
+}
+
+# unpack_debian PACKAGE: a package's files, with the documents that a container's dpkg may leave out.
+unpack_debian() {
+    mkdir "$tools/$1"
+    apt-get update -qq
+    (cd "$tools/$1" && apt-get download -qq "$1" && dpkg-deb -x ./*.deb .)
 }

@@ -8,16 +8,19 @@ import argparse
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from contests import BINARIES, Bench, Model
+import quantised
+from contests import BINARIES, Bench, Model, Rows
 from report import HEADER, Row, plot
 from timing import fail, in_turn, summary
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 GENERAL = {"matmul": Bench.matmul, "rows": Bench.rows, "compile": Bench.compiling}
-ON_MODELS = {
+Contests = dict[str, Callable[[Model], Rows]]
+ON_MODELS: Contests = {
     "16-bit": Model.sixteen_bits,
     "q8_0": Model.q8_0,
     "depth": Model.depth,
@@ -26,6 +29,12 @@ ON_MODELS = {
     "training": Model.training,
     "growth": Model.growth,
     "crowded": Model.crowded,
+}
+ON_QUANTISED: Contests = {
+    "quantised": quantised.speed,
+    "quantised-batch": quantised.together,
+    "quantised-memory": quantised.memory,
+    "divergence": quantised.divergence,
 }
 
 
@@ -37,7 +46,7 @@ def positive(text: str) -> int:
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benches/peers", description=__doc__)
-    names = [*GENERAL, *ON_MODELS]
+    names = [*GENERAL, *ON_MODELS, *ON_QUANTISED]
     add = parser.add_argument
     add(
         "--only",
@@ -53,6 +62,12 @@ def arguments() -> argparse.Namespace:
         default=MODELS,
         metavar="ID",
         help="Llama models on Hugging Face (default: SmolLM2 135M and 360M)",
+    )
+    add(
+        "--quantised-model",
+        default="HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        metavar="ID",
+        help="the model of the last four contests (default: SmolLM2 1.7B)",
     )
     add("--threads", type=positive, default=2, help="default: 2")
     add("--rounds", type=positive, default=5, help="default: 5")
@@ -91,9 +106,13 @@ def main() -> int:
     os.sched_setaffinity(0, cores[: args.threads])
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     bench = Bench(args.tools, args.threads, args.rounds)
-    wanted = [contest for name, contest in ON_MODELS.items() if name in args.only]
+    plan = [(name, ON_MODELS) for name in args.model]
+    plan.append((args.quantised_model, ON_QUANTISED))
+    models = []
     try:
-        models = [Model(bench, name) for name in args.model if wanted]
+        for name, contests in plan:
+            if wanted := [contests[key] for key in contests if key in args.only]:
+                models.append((Model(bench, name), wanted))
     except (OSError, ValueError) as error:
         fail(f"cannot fetch a model: {error}")
 
@@ -110,7 +129,7 @@ def main() -> int:
     for name, general in GENERAL.items():
         for row in general(bench) if name in args.only else ():
             show(row)
-    for model in models:
+    for model, wanted in models:
         print(f"| *{model.short}* {'| ' * 4}|", flush=True)
         for row in (row for contest in wanted for row in contest(model)):
             show(row, f"{model.short.removesuffix('-Instruct')}: ")

@@ -93,8 +93,14 @@ class Model:
         path = self.llama / f"{self.name.replace('/', '--')}-{kind}.gguf"
         if not path.exists():
             unfinished = path.with_suffix(".unfinished")
-            script = [sys.executable, self.llama / "convert_hf_to_gguf.py", self.folder]
-            execute([*script, "--outtype", kind, "--outfile", unfinished])
+            if kind in ("f16", "bf16", "q8_0"):
+                script = [sys.executable, self.llama / "convert_hf_to_gguf.py"]
+                execute(
+                    [*script, self.folder, "--outtype", kind, "--outfile", unfinished]
+                )
+            else:
+                quantise = self.llama / "build/bin/llama-quantize"
+                execute([quantise, self.gguf("f16"), unfinished, kind])
             unfinished.rename(path)
         return path
 
@@ -112,9 +118,21 @@ class Model:
         return once
 
     def theirs(
-        self, prefill: int, decode: int, *more: object, kind: str, flash: str = "0,1"
+        self,
+        prefill: int,
+        decode: int,
+        *more: object,
+        kind: str,
+        flash: str = "0,1",
+        build: str = "build",
     ) -> Callable[[], Figures]:
-        command = [self.llama / "build/bin/llama-bench", "-m", self.gguf(kind), "-r", 1]
+        command = [
+            self.llama / build / "bin/llama-bench",
+            "-m",
+            self.gguf(kind),
+            "-r",
+            1,
+        ]
         sizes = ["-p", prefill, "-n", decode, "-t", self.bench.threads, *more]
         sizes += ["-fa", flash]
 
@@ -148,12 +166,7 @@ class Model:
         read = [1e-9 * size * rate for rate in ours["decode"]]
         limit = found["machine"]["gb_s"]
         reading = Row("Decode 128, GB/s of weights", read, "Reading alone", limit, 0.92)
-        # Either target will do.
-        if not decode.missed:
-            reading.target = None
-        elif not reading.missed:
-            decode.target = None
-        yield from (decode, reading)
+        yield from decode.or_else(reading)
         work, together = "Decode of 8 prompts, tokens/s", found["together"]["decode"]
         yield Row(work, together, "One prompt", ours["decode"], 4)
 
@@ -202,7 +215,7 @@ class Model:
         # This brings the files into the system's cache.
         in_turn(dict(zip("ab", sides, strict=True)), 1)
         mine, its = (side["seconds"] for side in self.in_turn(sides))
-        yield Row("Start to first token, s", mine, "llama.cpp f16", its, 2, True)
+        yield Row("Start to first token, s", mine, "llama.cpp f16", its, 1.5, True)
 
     def training(self) -> Rows:
         def figures(train: Callable[[int], tuple[Figures, float]]) -> Figures:
@@ -221,14 +234,18 @@ class Model:
     def growth(self) -> Rows:
         sides = [self.ours(tokens, 0) for tokens in (512, 5120)]
         short, long = (side["memory"] for side in self.in_turn(sides, 1))
-        layers, heads = (
-            self.config[f"num_{name}"] for name in ("hidden_layers", "key_value_heads")
-        )
-        size = self.config["hidden_size"] // self.config["num_attention_heads"]
-        size = self.config.get("head_dim") or size
-        cache = (5120 - 512) * layers * 2 * heads * size * 4 / 2**20
+        cache = self.cache_mib(5120 - 512)
         work = "From 512 to 5120 tokens, MiB more"
         yield Row(work, [long[0] - short[0]], "The KV cache", [cache], 1.05, True)
+
+    def cache_mib(self, tokens: int) -> float:
+        config = self.config
+        size = (
+            config.get("head_dim")
+            or config["hidden_size"] // config["num_attention_heads"]
+        )
+        heads = config["num_hidden_layers"] * config["num_key_value_heads"]
+        return float(tokens * heads * 2 * size * 4 / 2**20)
 
     def crowded(self) -> Rows:
         alone, threads = self.ours(0, 128), self.bench.threads

@@ -1,6 +1,6 @@
 """The rows of the comparison, as a table and as a plot."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -34,6 +34,12 @@ class Row:
         if self.lower_is_better:
             return not self.ratio <= self.target
         return not self.ratio >= self.target
+
+    def or_else(self, other: "Row") -> tuple["Row", "Row"]:
+        """Both rows, where meeting either target will do."""
+        if not self.missed:
+            return self, replace(other, target=None)
+        return (self if other.missed else replace(self, target=None)), other
 
     def line(self) -> str:
         least, most = self.spread

@@ -36,11 +36,15 @@ CONVERTED = ["smollm2", *SEEDED]
 QUANTISED = {
     **{
         kind.lower(): ("seeded-llama", kind)
-        for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K_M", "Q5_K_M", "Q6_K")
+        for kind in (
+            *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS"),
+            *("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"),
+        )
     },
     "smollm2-q4_k_m": ("smollm2", "Q4_K_M"),
+    "smollm2-q5_k_m": ("smollm2", "Q5_K_M"),
 }
-REFUSED = {"q2_k": "Q2_K", "iq4_nl": "IQ4_NL"}
+REFUSED = {"iq3_s": "IQ3_S", "tq2_0": "TQ2_0"}
 VOCABULARIES = ["vocab-gpt-2", "vocab-llama-bpe", "vocab-llama-spm", "vocab-qwen2"]
 
 # All are in NFC, which Qwen2's tokenizer.json applies and a GGUF does not record.
@@ -257,6 +261,33 @@ def same_as_dequantised(
     return same_hash(hashes)
 
 
+def same_with_int8(
+    isobit: Isobit, files: Files, name: str, kind: str, backends: list[str]
+) -> Outcome:
+    model = files.quantised(name, kind)
+    tokens = TOKENS if name in SEEDED else TOKENS[:3]
+    runs = [("--backend", backend) for backend in backends] + [("--chunk", "1")]
+    hashes = {
+        " ".join(more): isobit.logits(model, tokens, "--activations=int8", *more)[
+            "hash"
+        ]
+        for more in runs
+    }
+    return same_hash(hashes)
+
+
+def same_in_parts(isobit: Isobit, files: Files) -> Outcome:
+    whole = files.quantised("seeded-llama", "Q4_K_M")
+    split = files.llama_cpp / "build/bin/llama-gguf-split"
+    run(split, "--split-max-tensors", "7", whole, files.work / "parts")
+    parts = sorted(files.work.glob("parts-*.gguf"))
+    if len(parts) < 2:
+        return False, "llama-gguf-split made one part"
+    return same_hash(
+        {m.name: isobit.logits(m, TOKENS)["hash"] for m in [whole, *parts]}
+    )
+
+
 def refusal(isobit: Isobit, files: Files, kind: str) -> Outcome:
     model = files.quantised("seeded-llama", kind, pure=True)
     try:
@@ -295,7 +326,7 @@ def vocabulary_cases(isobit: Isobit, files: Files, name: str) -> Outcome:
 
 
 def main() -> int:
-    names = [*CONVERTED, *QUANTISED, *REFUSED, *VOCABULARIES]
+    names = [*CONVERTED, *QUANTISED, *REFUSED, "parts", *VOCABULARIES]
     parser = argument_parser(__doc__, names)
     parser.add_argument("llama_cpp", metavar="LLAMA_CPP_DIR", type=Path)
     parser.add_argument(
@@ -317,6 +348,11 @@ def main() -> int:
             elif name in QUANTISED:
                 model, kind = QUANTISED[name]
                 report.check(name, same_as_dequantised, *tools, model, kind, backends)
+                report.check(
+                    f"{name} int8", same_with_int8, *tools, model, kind, backends
+                )
+            elif name == "parts":
+                report.check(name, same_in_parts, *tools)
             elif name in REFUSED:
                 report.check(f"{name} refusal", refusal, *tools, REFUSED[name])
             else:

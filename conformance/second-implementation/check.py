@@ -14,7 +14,7 @@ from typing import Any
 import gguf
 import numpy as np
 from blake3 import blake3
-from contract import forward, statistics
+from contract import blocks, forward, statistics
 from contract.composites import COMPOSITES, call
 from contract.forward import F32, I32, Array, bits, cast, mul_high, random_bits
 from contract.optimisers import adamw, update
@@ -38,18 +38,24 @@ def tensor_hash(x: Array, dtype: str) -> bytes:
     return blake3(text + shape + data.tobytes()).digest()
 
 
-def widened_blocks(dtype: str, shape: list[int], stream: int) -> Array:
-    """The format's makers define these values, so their package computes them."""
+def make_blocks(dtype: str, sizes: str, stream: int) -> blocks.Blocks:
+    shape = [int(size) for size in sizes.split(",")]
     kind = gguf.GGMLQuantizationType[dtype.upper()]
-    sizes = gguf.quants.quant_shape_to_byte_shape(shape, kind)
-    words = random_bits(np.array([1, 0, stream, 0]), math.prod(sizes))
-    return np.asarray(gguf.quants.dequantize(words.astype("u1").reshape(sizes), kind))
+    byte_shape = gguf.quants.quant_shape_to_byte_shape(shape, kind)
+    words = random_bits(np.array([1, 0, stream, 0]), math.prod(byte_shape))
+    data = words.astype("u1").reshape(byte_shape)
+    tensor = blocks.read(dtype, shape, data)
+    # The format's makers define these values, so the page must agree with their package.
+    theirs = gguf.quants.dequantize(data, kind)
+    if not np.array_equal(bits(tensor.widened()), bits(theirs)):
+        raise ValueError(f"the page and the gguf package disagree on {dtype}")
+    return tensor
 
 
 def make_input(dtype: str, sizes: str, fill: str, stream: int) -> Array:
+    if dtype in blocks.SIZES:
+        return make_blocks(dtype, sizes, stream).widened()
     shape = [int(size) for size in sizes.split(",") if size]
-    if dtype.startswith("q"):
-        return widened_blocks(dtype, shape, stream)
     words = random_bits(np.array([1, 0, stream, 0]), math.prod(shape))
     if fill.startswith("2^"):
         x = cast((words >> 8).astype(F32) / 2**23 * F32(2.0 ** int(fill[2:])), dtype)
@@ -99,12 +105,16 @@ KINDS = {"gradient": gradients, "edge": gradients, "update": update}
 def compute(case: str) -> str:
     words = case.split()
     kind, op = words[:2] if words[0] in KINDS else ("", words[0])
-    if kind != "update" and op not in OPS and op not in COMPOSITES:
+    if kind != "update" and op not in (*OPS, *COMPOSITES, "linear_int8"):
         return "an unimplemented op"
     attributes = {k: attribute(v) for k, v in re.findall(r"(\w+)=(\S+)", case)}
     specs = re.findall(r"(\w+)\[([\d,]*)\]:(\S+)", case)
     inputs = [make_input(t, shape, fill, s) for s, (t, shape, fill) in enumerate(specs)]
-    outputs = KINDS.get(kind, run)(op, inputs, attributes)
+    if op == "linear_int8":
+        dtype, shape, _ = specs[1]
+        outputs = [blocks.linear_int8(inputs[0], make_blocks(dtype, shape, 1))]
+    else:
+        outputs = KINDS.get(kind, run)(op, inputs, attributes)
     kept = specs[0][0] if op in ("reshape", "stop_gradient", "copy") else "f32"
     floats = "f32" if kind else str(attributes.get("dtype", kept))
     names = {"float32": floats, "int32": "i32", "bool": "bool"}

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use isobit_ops::functions::Scalar;
 
-use super::{LANES, Simd, intrinsics, top_align_shuffle};
+use super::{LANES, Simd, intrinsics, pin_register, top_align_shuffle};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -16,6 +16,41 @@ impl Avx2 {
             && is_x86_feature_detected!("f16c");
         if present { Some(Self(())) } else { None }
     }
+}
+
+pin_register!(pin_floats: __m256, ymm_reg, "avx2");
+pin_register!(pin_integers: __m256i, ymm_reg, "avx2");
+
+/// This is assembly because the GEMV needs 15 of the 16 registers, and with intrinsics the compiler spills some.
+#[target_feature(enable = "avx2,fma")]
+#[inline]
+fn fma_masked(a: __m256, src: &[u8; 4 * LANES], mask: u32, factors: [[__m256; 2]; 2], mut sum: [__m256; 2]) -> [__m256; 2] {
+    let [scale, offset] = factors;
+    // SAFETY: the function has the features, and the instructions read only the 64 bytes of `src`.
+    unsafe {
+        std::arch::asm!(
+            "vandps {weights}, {mask}, [{src}]",
+            "vcvtdq2ps {weights}, {weights}",
+            "vfmadd213ps {weights}, {scale_0}, {offset_0}",
+            "vfmadd231ps {sum_0}, {a}, {weights}",
+            "vandps {weights}, {mask}, [{src} + 32]",
+            "vcvtdq2ps {weights}, {weights}",
+            "vfmadd213ps {weights}, {scale_1}, {offset_1}",
+            "vfmadd231ps {sum_1}, {a}, {weights}",
+            weights = out(ymm_reg) _,
+            a = in(ymm_reg) a,
+            src = in(reg) src,
+            mask = in(ymm_reg) _mm256_set1_epi32(mask as i32),
+            scale_0 = in(ymm_reg) scale[0],
+            scale_1 = in(ymm_reg) scale[1],
+            offset_0 = in(ymm_reg) offset[0],
+            offset_1 = in(ymm_reg) offset[1],
+            sum_0 = inout(ymm_reg) sum[0],
+            sum_1 = inout(ymm_reg) sum[1],
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    sum
 }
 
 impl Simd for Avx2 {
@@ -132,6 +167,20 @@ impl Simd for Avx2 {
             let low = _mm256_shuffle_epi8(words[0], shuffle);
             let high = _mm256_shuffle_epi8(words[1], shuffle);
             [_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)]
+        }
+
+        fn pin(vector: Self::Vector) -> Self::Vector {
+            [pin_floats(vector[0]), pin_floats(vector[1])]
+        }
+
+        fn pin_words(words: Self::Words) -> Self::Words {
+            [pin_integers(words[0]), pin_integers(words[1])]
+        }
+
+        fn fma_masked(
+            a: __m256, src: &[u8; 4 * LANES], mask: u32, factors: [Self::Vector; 2], sum: Self::Vector
+        ) -> Self::Vector {
+            fma_masked(a, src, mask, factors, sum)
         }
 
         fn convert(words: Self::Words) -> Self::Vector {

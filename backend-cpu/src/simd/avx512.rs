@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use isobit_ops::functions::Scalar;
 
 use super::avx2::Avx2;
-use super::{LANES, Simd, intrinsics, top_align_shuffle};
+use super::{LANES, Simd, intrinsics, pin_register, top_align_shuffle};
 
 /// Holds an AVX2 token too, for what has no wider form.
 #[derive(Clone, Copy)]
@@ -20,6 +20,9 @@ impl Avx512 {
         if present { Avx2::detect().map(Self) } else { None }
     }
 }
+
+pin_register!(pin_floats: __m512, zmm_reg, "avx512f");
+pin_register!(pin_integers: __m512i, zmm_reg, "avx512f");
 
 impl Simd for Avx512 {
     type Vector = __m512;
@@ -117,6 +120,14 @@ impl Simd for Avx512 {
         fn top_aligned_byte(words: __m512i, index: usize) -> __m512 {
             let shuffle = _mm_loadu_si128(top_align_shuffle(index).as_ptr().cast());
             _mm512_cvtepi32_ps(_mm512_shuffle_epi8(words, _mm512_broadcast_i32x4(shuffle)))
+        }
+
+        fn pin(vector: Self::Vector) -> Self::Vector {
+            pin_floats(vector)
+        }
+
+        fn pin_words(words: Self::Words) -> Self::Words {
+            pin_integers(words)
         }
 
         fn convert(words: __m512i) -> __m512 {

@@ -15,7 +15,7 @@ mod portable;
 
 use isobit_ops::functions::Machine;
 
-pub(crate) use byte_dot::{ByteDot, DotIsa, signed_quants, with_byte_dot};
+pub(crate) use byte_dot::{ByteDot, DotIsa, Vector, Words, signed_quants, with_byte_dot};
 pub(crate) use isa::{Isa, NamedIsa, with_simd};
 
 /// The floats in a [`Simd::Vector`]. The number is the same on every ISA, so prepacked weights are too.
@@ -81,6 +81,27 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Converts words, read as signed, to floats.
     fn convert(self, words: Self::Words) -> Self::Vector;
 
+    /// The same vector, computed by this point and not before the previous one that was pinned. In a long unrolled
+    /// kernel, the compiler would otherwise finish one accumulator before it starts the next, and spill their operands.
+    fn pin(self, vector: Self::Vector) -> Self::Vector;
+    /// As [`Self::pin`].
+    fn pin_words(self, words: Self::Words) -> Self::Words;
+
+    /// `a * (code * scale + offset) + sum`, where each code is a word of `src` under `mask`, and its product is exact.
+    /// The result is [pinned](Self::pin).
+    #[inline(always)]
+    fn fma_masked(
+        self,
+        a: Self::Splat,
+        src: &[u8; 4 * LANES],
+        mask: u32,
+        [scale, offset]: [Self::Vector; 2],
+        sum: Self::Vector,
+    ) -> Self::Vector {
+        let codes = self.and(self.load_words(&bytemuck::pod_read_unaligned(src)), self.splat_word(mask));
+        self.pin(self.fma(a, self.mul_add_exact(self.convert(codes), scale, offset), sum))
+    }
+
     #[inline(always)]
     fn transpose_8x8(self, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
         let mut columns = [[0.0; 8]; 8];
@@ -136,3 +157,19 @@ macro_rules! intrinsics {
     )*};
 }
 use intrinsics;
+
+/// Defines a function that passes one register through an empty instruction, for [`Simd::pin`].
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! pin_register {
+    ($name:ident: $ty:ty, $class:ident, $feature:literal) => {
+        #[target_feature(enable = $feature)]
+        #[inline]
+        fn $name(mut register: $ty) -> $ty {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {} */", inout($class) register, options(nomem, nostack, preserves_flags)) };
+            register
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use pin_register;

@@ -5,7 +5,7 @@ use std::arch::asm;
 
 use isobit_ops::functions::Scalar;
 
-use super::{LANES, Simd, intrinsics, top_align_shuffle};
+use super::{LANES, Simd, intrinsics, pin_register, top_align_shuffle};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -60,6 +60,9 @@ macro_rules! each_register {
     };
 }
 pub(super) use each_register;
+
+pin_register!(pin_floats: float32x4_t, vreg, "neon");
+pin_register!(pin_integers: uint32x4_t, vreg, "neon");
 
 impl Simd for Neon {
     type Vector = [float32x4_t; 4];
@@ -154,6 +157,14 @@ impl Simd for Neon {
             let shuffle = vld1q_u8(top_align_shuffle(index).as_ptr().cast());
             let aligned = each_register!(|i| vqtbl1q_u8(vreinterpretq_u8_u32(words[i]), shuffle));
             each_register!(|i| vcvtq_f32_s32(vreinterpretq_s32_u8(aligned[i])))
+        }
+
+        fn pin(vector: Self::Vector) -> Self::Vector {
+            each_register!(|i| pin_floats(vector[i]))
+        }
+
+        fn pin_words(words: Self::Words) -> Self::Words {
+            each_register!(|i| pin_integers(words[i]))
         }
 
         fn convert(words: Self::Words) -> Self::Vector {

@@ -111,6 +111,14 @@ impl Simd for Portable {
         self.convert(words.map(|word| word >> (8 * index) << 24))
     }
 
+    fn pin(self, vector: Self::Vector) -> Self::Vector {
+        vector
+    }
+
+    fn pin_words(self, words: Self::Words) -> Self::Words {
+        words
+    }
+
     fn convert(self, words: Self::Words) -> Self::Vector {
         words.map(|word| word as i32 as f32)
     }

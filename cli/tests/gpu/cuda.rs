@@ -4,7 +4,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{devices, expect_error, isobit, json, model_hashes};
+use crate::{devices, expect_error, isobit, json};
 
 const GENERATE: &str = "generate hi --model random:tiny --backend cuda --max-tokens";
 
@@ -47,13 +47,7 @@ impl Driver {
 #[test]
 fn cuda_gives_the_committed_model_hashes() {
     let driver = Driver::emulated();
-    for (hash, line) in model_hashes() {
-        assert_eq!(
-            json(&mut driver.isobit(&format!("{line} --backend cuda")), 0)["hash"],
-            hash,
-            "{line}"
-        );
-    }
+    crate::expect_model_hashes(|line| driver.isobit(line), "cuda");
 }
 
 #[test]

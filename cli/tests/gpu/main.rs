@@ -39,12 +39,21 @@ fn expect_error(command: &mut Command, words: &str) {
     assert!(output.status.code() == Some(2) && stderr.contains(words), "{command:?}: {stderr}");
 }
 
-/// The committed hashes of `random:tiny`, each with its command.
-fn model_hashes() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let lines = include_str!("../../../conformance/released/v1/model-hashes.txt")
-        .lines()
-        .filter(|line| !line.starts_with('#'));
-    lines.map(|line| line.split_once(' ').unwrap())
+/// Runs the commands of the committed hashes: those of `random:tiny`, and those of a tiny model with int8 activations.
+fn expect_model_hashes(isobit: impl Fn(&str) -> Command, backend: &str) {
+    let released = include_str!("../../../conformance/released/v1/model-hashes.txt");
+    let int8 = include_str!("../../../conformance/int8/model-hashes.txt");
+    for line in released.lines().chain(int8.lines()).filter(|line| !line.starts_with('#')) {
+        let (hash, line) = line.split_once(' ').unwrap();
+        let mut command = isobit(&format!("{line} --backend {backend}"));
+        assert_eq!(json(command.current_dir(".."), 0)["hash"], hash, "{line}");
+    }
+}
+
+#[test]
+fn the_reference_and_cpu_give_the_committed_model_hashes() {
+    expect_model_hashes(isobit, "reference");
+    expect_model_hashes(isobit, "cpu");
 }
 
 fn expect_receipts_and_batches(isobit: impl Fn(&str) -> Command, backend: &str) {

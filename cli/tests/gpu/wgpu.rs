@@ -1,4 +1,4 @@
-use crate::{devices, expect_error, isobit, json, model_hashes};
+use crate::{devices, expect_error, isobit, json};
 
 const GENERATE: &str = "generate hi --model random:tiny --max-tokens 2 --backend wgpu";
 
@@ -22,9 +22,7 @@ fn with_no_driver_wgpu_says_so_and_the_rest_works() {
 #[test]
 #[ignore = "needs an adapter"]
 fn wgpu_gives_the_committed_model_hashes() {
-    for (hash, line) in model_hashes() {
-        assert_eq!(json(&mut isobit(&format!("{line} --backend wgpu")), 0)["hash"], hash, "{line}");
-    }
+    crate::expect_model_hashes(isobit, "wgpu");
 }
 
 #[test]

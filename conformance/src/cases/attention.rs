@@ -34,6 +34,8 @@ pub(super) fn cases() -> Vec<Cases> {
     )
     .model_shapes(MODEL)
     .timed([[1, 3, 3, 1, 1024, 64, 64], [1, 3, 3, 128, 128, 64, 64]])
+    // A decode step may divide its keys between tasks.
+    .edges(around(&[256, 384]).map(|keys| [1, 2, 1 + keys % 3, 1, keys, 4, 19]))
     .limits([[1, 1, 1, 1, 65_537, 2, 2], [65_536, 1, 1, 1, 1, 1, 1]])
     .edges([5, 7, 8, 16].map(|group| [1, 2, group, 2, 35, 8, 8]))
     // Each pair of large dimensions meets: many queries or heads, a long cache, and wide heads.
@@ -51,7 +53,7 @@ pub(super) fn cases() -> Vec<Cases> {
     .up_to([2, 3, 4, 20, 200, 40, 40]);
     let ragged = Cases::new("attention", "ragged", ragged)
         .sizes([[3, 2, 3, 8, 140, 8, 24]])
-        .model_shapes([[4, 3, 3, 1, 200, 64, 64]])
+        .model_shapes([[4, 3, 3, 1, 200, 64, 64], [6, 1, 2, 1, 700, 8, 8]])
         .extended([
             [1, 3, 3, 37, 2100, 64, 64],
             [2, 1, 2, 260, 700, 8, 8],

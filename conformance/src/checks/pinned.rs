@@ -121,7 +121,7 @@ mod tests {
     const WITHOUT_GRADIENT: &[&str] = &[
         "argmax", "bitcast", "bitwise_and", "bitwise_or", "bitwise_xor", "cumsum", "equal", "greater", "greater_equal",
         "histogram", "less", "less_equal", "mul_high", "not_equal", "random_bits", "sample", "shift_left",
-        "shift_right", "shift_right_logical", "quantile", "adamw", "moving_average",
+        "shift_right", "shift_right_logical", "quantile", "adamw", "moving_average", "linear_int8",
     ];
 
     #[test]

@@ -104,9 +104,14 @@ impl Evaluator<'_> {
 
     fn decomposed(&self, call: &Call, inputs: &[&Known]) -> Result<Vec<Known>> {
         let mut graph = Graph::new();
-        let declare =
-            |(i, ty): (usize, &TensorType)| graph.input(&i.to_string(), ty.dtype(), ty.shape());
-        let values = call.inputs().iter().enumerate().map(declare).collect::<Result<Vec<_>>>()?;
+        let mut values = Vec::new();
+        for (i, (ty, input)) in call.inputs().iter().zip(inputs).enumerate() {
+            // A decomposition may unpack blocks on the host, and blocks are never computed.
+            values.push(match &input.given {
+                Some(blocks) if ty.dtype().is_block() => graph.constant(blocks.clone()),
+                _ => graph.input(&i.to_string(), ty.dtype(), ty.shape())?,
+            });
+        }
         let outputs = graph.decompose(call, &values)?;
         let mut known: HashMap<_, _> =
             values.into_iter().zip(inputs.iter().map(|&input| input.clone())).collect();

@@ -46,6 +46,10 @@ impl Excerpt {
                     Independent { output_axis: 1, inputs: vec![(1, columns)], kept: COLUMNS },
                 ]
             }
+            "linear_int8" => vec![
+                Independent { output_axis: 2, inputs: vec![(0, 2)], kept: ROWS },
+                Independent { output_axis: 1, inputs: vec![(1, 2)], kept: COLUMNS },
+            ],
             "add_products" => vec![
                 Independent { output_axis: 2, inputs: vec![(0, 2), (1, 1)], kept: ROWS },
                 Independent { output_axis: 1, inputs: vec![(0, 1), (2, 1)], kept: COLUMNS },

@@ -343,8 +343,8 @@ fn the_chat_template_is_used_from_either_file_and_no_prompt_is_cut_or_padded() -
 
 #[test]
 fn gpt2_loads_alike_with_or_without_its_prefix_and_mask_buffers() -> Result<()> {
-    let (folder, settings) = (Folder::new(), crate::gguf::config("gpt2"));
-    let mut tensors = crate::gguf::weights("gpt2");
+    let (folder, settings) = (Folder::new(), crate::gguf_file::config("gpt2"));
+    let mut tensors = crate::gguf_file::weights("gpt2");
     folder.write("model.safetensors", safetensors(tensors.iter(), 0));
     let expected = folder.logits(settings.clone());
     tensors = tensors

@@ -105,6 +105,10 @@ impl Layout {
             }
             self.whole(&request["raw"]);
         }
+        if let Some(activations) = receipt.pointer("/generation/activations") {
+            self.text(&"activations".into());
+            self.text(activations);
+        }
         if let Some(training) = receipt.get("training") {
             self.text(&training["data"]);
             self.text(&training["data_file_hash"]);

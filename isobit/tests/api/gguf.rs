@@ -1,214 +1,16 @@
-//! GGUF files, written here as the converter would. `scripts/check_gguf.py` uses the converter itself.
+//! Loading GGUF files.
 
-use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use isobit::models::{Message, Model};
-use isobit::{DType, Device, Graph, Ops, Random, Result, Tensor, TensorType};
-use serde_json::{Value, json};
+use isobit::{DType, Graph, Ops, Result, Tensor, TensorType};
+use serde_json::json;
 
 use crate::folders::{Folder, safetensors};
-use crate::{assert_error, cpu, every_device, mutations, uniform};
+use crate::gguf_file::{File, TOKENS, config, load, weights};
+use crate::{assert_error, cpu, every_device, mutations};
 
-const WIDTH: usize = 256;
-const TOKENS: [&str; 8] = ["<s>", "</s>", "a", "b", "Ġ", "ab", "Ġab", "1"];
 const IDS: [u32; 7] = [1, 2, 3, 4, 5, 1, 2];
-
-type Tensors = BTreeMap<String, Tensor>;
-
-/// Each layer's name in a folder and in GGUF, its weight's shape, and whether it has a bias.
-fn layers(architecture: &str) -> Vec<(&'static str, &'static str, Vec<usize>, bool)> {
-    let (square, narrow, row) = (vec![WIDTH, WIDTH], vec![WIDTH / 2, WIDTH], vec![WIDTH]);
-    if architecture == "gpt2" {
-        return vec![
-            ("transformer.wte", "token_embd", vec![8, WIDTH], false),
-            ("transformer.wpe", "position_embd", vec![16, WIDTH], false),
-            ("transformer.ln_f", "output_norm", row.clone(), true),
-            ("transformer.h.0.ln_1", "blk.0.attn_norm", row.clone(), true),
-            ("transformer.h.0.attn.c_attn", "blk.0.attn_qkv", vec![WIDTH, 3 * WIDTH], true),
-            ("transformer.h.0.attn.c_proj", "blk.0.attn_output", square.clone(), true),
-            ("transformer.h.0.ln_2", "blk.0.ffn_norm", row, true),
-            ("transformer.h.0.mlp.c_fc", "blk.0.ffn_up", square.clone(), true),
-            ("transformer.h.0.mlp.c_proj", "blk.0.ffn_down", square, true),
-        ];
-    }
-    let biased = architecture != "qwen3";
-    let mut all = vec![
-        ("model.embed_tokens", "token_embd", vec![8, WIDTH], false),
-        ("model.norm", "output_norm", row.clone(), false),
-        ("model.layers.0.input_layernorm", "blk.0.attn_norm", row.clone(), false),
-        ("model.layers.0.self_attn.q_proj", "blk.0.attn_q", square.clone(), biased),
-        ("model.layers.0.self_attn.k_proj", "blk.0.attn_k", narrow.clone(), biased),
-        ("model.layers.0.self_attn.v_proj", "blk.0.attn_v", narrow, biased),
-        (
-            "model.layers.0.self_attn.o_proj",
-            "blk.0.attn_output",
-            square.clone(),
-            architecture == "llama",
-        ),
-        ("model.layers.0.post_attention_layernorm", "blk.0.ffn_norm", row, false),
-        ("model.layers.0.mlp.gate_proj", "blk.0.ffn_gate", square.clone(), false),
-        ("model.layers.0.mlp.up_proj", "blk.0.ffn_up", square.clone(), false),
-        ("model.layers.0.mlp.down_proj", "blk.0.ffn_down", square, false),
-    ];
-    if architecture == "qwen3" {
-        all.push(("model.layers.0.self_attn.q_norm", "blk.0.attn_q_norm", vec![64], false));
-        all.push(("model.layers.0.self_attn.k_norm", "blk.0.attn_k_norm", vec![64], false));
-    }
-    all
-}
-
-pub(crate) fn weights(architecture: &str) -> Tensors {
-    let mut tensors = Tensors::new();
-    for ((name, _, shape, biased), stream) in layers(architecture).into_iter().zip(0..) {
-        let outputs = if architecture == "gpt2" { shape[shape.len() - 1] } else { shape[0] };
-        tensors.insert(
-            format!("{name}.weight"),
-            uniform(stream, &shape, if shape.len() == 1 { 1.0 } else { 0.2 }),
-        );
-        tensors.extend(
-            biased.then(|| (format!("{name}.bias"), uniform(stream + 50, &[outputs], 0.5))),
-        );
-    }
-    tensors
-}
-
-pub(crate) fn config(architecture: &str) -> Value {
-    json!({
-        "model_type": architecture, "vocab_size": 8, "hidden_size": WIDTH, "intermediate_size": WIDTH, "head_dim": 64,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "attention_bias": architecture == "llama",
-        "rms_norm_eps": 1e-5, "rope_theta": 1000.1, "n_embd": WIDTH, "n_inner": WIDTH, "n_head": 4, "n_layer": 1, "n_positions": 16,
-    })
-}
-
-fn rearranged(tensor: &Tensor, split: &[usize], axes: &[usize], shape: &[usize]) -> Tensor {
-    let attrs = isobit::Attrs::new().with("axes", axes);
-    cpu().eval("transpose", &[tensor.reshape(split).unwrap()], &attrs).unwrap()[0]
-        .reshape(shape)
-        .unwrap()
-}
-
-struct File {
-    metadata: serde_json::Map<String, Value>,
-    tensors: Tensors,
-}
-
-impl File {
-    fn new(architecture: &str) -> Self {
-        let mut tensors = Tensors::new();
-        for (name, tensor) in weights(architecture) {
-            let (stem, part) = name.rsplit_once('.').unwrap();
-            let (stored, shape) = (
-                layers(architecture).iter().find(|layer| layer.0 == stem).unwrap().1,
-                tensor.shape(),
-            );
-            let tensor =
-                if architecture == "llama" && (stored.ends_with("_q") || stored.ends_with("_k")) {
-                    rearranged(
-                        &tensor,
-                        &[shape[0] / 64, 2, 32, tensor.ty().len() / shape[0]],
-                        &[0, 2, 1, 3],
-                        shape,
-                    )
-                } else if stem.contains(".c_") && part == "weight" {
-                    rearranged(&tensor, shape, &[1, 0], &[shape[1], shape[0]])
-                } else {
-                    tensor.clone()
-                };
-            tensors.insert(format!("{stored}.{part}"), tensor);
-        }
-        let own = json!({
-            "context_length": 16, "embedding_length": WIDTH, "feed_forward_length": WIDTH, "block_count": 1,
-            "attention.head_count": 4, "attention.head_count_kv": if architecture == "gpt2" { 4 } else { 2 },
-            "attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": 1000.1,
-        });
-        let mut metadata = json!({
-            "general.architecture": architecture, "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "smollm",
-            "tokenizer.ggml.tokens": TOKENS, "tokenizer.ggml.token_type": [3, 3, 1, 1, 1, 1, 1, 1],
-            "tokenizer.ggml.merges": ["a b", "Ġ ab"], "tokenizer.ggml.bos_token_id": 0, "tokenizer.ggml.eos_token_id": 1,
-            "tokenizer.ggml.add_bos_token": true, "tokenizer.chat_template": "{{ messages[0].content }}{{ eos_token }}",
-        });
-        own.as_object()
-            .unwrap()
-            .iter()
-            .for_each(|(key, value)| metadata[format!("{architecture}.{key}")] = value.clone());
-        Self { metadata: metadata.as_object().unwrap().clone(), tensors }
-    }
-
-    fn with(mut self, key: &str, value: Value) -> Self {
-        self.metadata.insert(key.into(), value);
-        self
-    }
-
-    fn bytes(&self) -> Vec<u8> {
-        fn number(value: usize, len: usize) -> Vec<u8> {
-            (value as u64).to_le_bytes()[..len].to_vec()
-        }
-        fn text(text: &str) -> Vec<u8> {
-            [&number(text.len(), 8), text.as_bytes()].concat()
-        }
-        fn typed(value: &Value) -> (usize, Vec<u8>) {
-            match value {
-                Value::Bool(value) => (7, vec![(*value).into()]),
-                Value::String(value) => (8, text(value)),
-                Value::Array(items) => {
-                    let head = [number(typed(&items[0]).0, 4), number(items.len(), 8)];
-                    (
-                        9,
-                        head.into_iter()
-                            .chain(items.iter().map(|item| typed(item).1))
-                            .flatten()
-                            .collect(),
-                    )
-                }
-                value if value.is_u64() => (4, number(value.as_u64().unwrap() as usize, 4)),
-                value => (6, (value.as_f64().unwrap() as f32).to_le_bytes().into()),
-            }
-        }
-        let mut header = vec![
-            b"GGUF".to_vec(),
-            number(3, 4),
-            number(self.tensors.len(), 8),
-            number(self.metadata.len(), 8),
-        ];
-        header.extend(
-            self.metadata
-                .iter()
-                .flat_map(|(key, value)| [text(key), number(typed(value).0, 4), typed(value).1]),
-        );
-        let mut data = Vec::new();
-        for (name, tensor) in &self.tensors {
-            let kinds = "f32 f16 q4_0 q4_1 - - q5_0 - q8_0 - - - q4_k q5_k q6_k".split(' ');
-            let kind =
-                kinds.into_iter().position(|kind| kind == tensor.dtype().name()).unwrap_or(30);
-            header.extend([text(name), number(tensor.shape().len(), 4)]);
-            header.extend(tensor.shape().iter().rev().map(|&size| number(size, 8)));
-            header.extend([number(kind, 4), number(data.len(), 8)]);
-            data.extend(tensor.bytes());
-            data.resize(data.len().next_multiple_of(32), 0);
-        }
-        let mut bytes = header.concat();
-        bytes.resize(bytes.len().next_multiple_of(32), 0);
-        [bytes, data].concat()
-    }
-
-    /// Every matrix as blocks of any numbers, whose scales are small.
-    fn quantised(mut self, dtype: DType) -> Self {
-        let mut random = Random::new(2, 0);
-        for tensor in self.tensors.values_mut().filter(|tensor| tensor.shape().len() == 2) {
-            let ty = TensorType::new(dtype, tensor.shape()).unwrap();
-            let bytes: Vec<u8> =
-                (0..ty.byte_len()).map(|i| random.word() as u8 & [0xff, 0x87][i % 2]).collect();
-            *tensor = Tensor::from_bytes(ty, &bytes).unwrap();
-        }
-        self
-    }
-}
-
-fn load(bytes: &[u8], device: &Device) -> Result<Model> {
-    let file = tempfile::Builder::new().prefix("modèle ").tempfile().unwrap();
-    std::fs::write(file.path(), bytes).unwrap();
-    Model::load(file.path(), device)
-}
 
 #[test]
 fn each_architecture_gives_the_bits_of_its_folder_and_saves_as_one() -> Result<()> {
@@ -245,7 +47,7 @@ fn the_folder_that_is_saved_from_a_file_keeps_its_bytes() -> Result<()> {
 #[test]
 fn a_quantised_file_gives_the_bits_of_its_weights_widened_and_stays_packed() -> Result<()> {
     for (&dtype, architecture) in DType::BLOCKS.iter().zip(["llama", "gpt2"].into_iter().cycle()) {
-        let mut file = File::new(architecture).quantised(dtype);
+        let mut file = File::new(architecture).quantised(&[dtype]);
         let packed = file.bytes();
         file.tensors.values_mut().for_each(|tensor| *tensor = tensor.to_dtype(DType::F32).unwrap());
         let expected = load(&file.bytes(), &cpu())?.logits(&IDS, 7)?;
@@ -329,9 +131,9 @@ fn what_is_not_implemented_or_is_absurd_is_refused_by_name() {
         (with("llama.expert_count", 8.into()), "`llama.expert_count`"),
         (with("llama.attention.sliding_window", 8.into()), "`llama.attention.sliding_window`"),
         (with("tokenizer.ggml.merges", json!(["Ġab Ġab"])), "gives no token"),
-        (with("split.count", 2.into()), "--merge"),
+        (with("split.count", 2.into()), "name it NAME-00001-of-00002.gguf"),
         (with("llama.block_count", 2_000_000_000.into()), "no tensor `blk.1."),
-        (patched(b"token_embd.weight", 20, &[10]), "`token_embd.weight` is Q2_K"),
+        (patched(b"token_embd.weight", 20, &[16]), "`token_embd.weight` is IQ2_XXS"),
         (patched(b"token_embd.weight", 4, &[0xff; 8]), "is too large"),
         (patched(b"GGUF", 0, &[1]), "version 1"),
         (patched(b"GGUF", 4, &[0xff; 8]), "the limit is 100000"),
@@ -346,9 +148,51 @@ fn what_is_not_implemented_or_is_absurd_is_refused_by_name() {
     }
 }
 
+/// Writes the parts into a folder, and gives their paths.
+fn write_parts(parts: &[File], folder: &Path) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    for (number, part) in (1..).zip(parts) {
+        let path = folder.join(format!("m-{number:05}-of-{:05}.gguf", parts.len()));
+        std::fs::write(&path, part.bytes()).unwrap();
+        paths.push(path);
+    }
+    paths
+}
+
+#[test]
+fn a_model_in_parts_loads_from_any_of_them_with_the_bits_of_one_file() -> Result<()> {
+    let file = File::new("llama").quantised(&[DType::Q4K, DType::Q8_0]);
+    let expected = load(&file.bytes(), &cpu())?.logits(&IDS, 7)?;
+    let folder = tempfile::tempdir().unwrap();
+    for path in write_parts(&file.split(3), folder.path()) {
+        assert_eq!(Model::load(path, &cpu())?.logits(&IDS, 7)?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn parts_that_do_not_make_one_model_are_refused_by_name() {
+    let file = File::new("llama").quantised(&[DType::Q4K]);
+    let load_changed = |change: &dyn Fn(&mut [File])| {
+        let mut parts = file.split(3);
+        change(&mut parts);
+        let folder = tempfile::tempdir().unwrap();
+        Model::load(&write_parts(&parts, folder.path())[0], &cpu())
+    };
+    assert_error(load_changed(&|parts| parts.swap(1, 2)), "does not hold part 2 of 3");
+    assert_error(load_changed(&|parts| parts[2].tensors.clear()), "but the parts have");
+    let repeated = load_changed(&|parts| parts[2].tensors = parts[1].tensors.clone());
+    assert_error(repeated, "as an earlier part does");
+
+    let folder = tempfile::tempdir().unwrap();
+    let paths = write_parts(&file.split(3), folder.path());
+    std::fs::remove_file(&paths[1]).unwrap();
+    assert_error(Model::load(&paths[0], &cpu()), "m-00002-of-00003.gguf: there is no such file");
+}
+
 #[test]
 fn no_damaged_header_causes_a_panic_or_a_hang() {
-    let (whole, device) = (File::new("llama").quantised(DType::Q4K).bytes(), cpu());
+    let (whole, device) = (File::new("llama").quantised(&[DType::Q4K]).bytes(), cpu());
     let run = |bytes: &Vec<u8>| {
         load(bytes, &device).and_then(|model| model.logits(&model.encode("ab ab")?, 9))
     };

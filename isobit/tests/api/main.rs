@@ -14,7 +14,9 @@ mod forger;
 mod formats;
 mod fusing;
 mod gguf;
+mod gguf_file;
 mod graphs;
+mod int8;
 mod invariance;
 mod letters;
 mod real_model;
@@ -23,6 +25,7 @@ mod records;
 mod requests;
 mod runs;
 mod saving;
+mod tasks;
 mod tokenizers;
 mod training;
 
@@ -37,7 +40,7 @@ fn every_device() -> Vec<Device> {
     let cpu = |isa, threads| {
         Device::open_with("cpu", &DeviceOptions::new().with("isa", isa).with("threads", threads))
     };
-    let cpus = ["scalar", "avx2", "avx512", "neon"]
+    let cpus = ["scalar", "avx2", "avx2vnni", "avx512", "neon"]
         .into_iter()
         .flat_map(|isa| [1, 2, 3].map(|threads| cpu(isa, threads)))
         .flatten();

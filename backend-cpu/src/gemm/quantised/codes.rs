@@ -1,5 +1,7 @@
 //! Unpacking codes, and the codings as types for the kernels to be generic over.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use isobit_core::{BlockFormat, Coding};
 
 use super::layout::{WordRow, low_bits_of_bytes};
@@ -72,6 +74,12 @@ pub(super) fn unpack_quad<S: Simd, C: Coded>(
     let high = simd.load_words(&run[word + 1].as_chunks().0[vector]);
     let high_mask = low_bits_of_bytes(bits) ^ low_mask;
     simd.or(low, simd.and(simd.shift_left(high, 8 - shift), simd.splat_word(high_mask)))
+}
+
+/// Stops the compiler from reusing earlier loads. It would spill what they gave, which costs more than loading again.
+#[inline(always)]
+pub(super) fn reload_from_here() {
+    compiler_fence(Ordering::SeqCst);
 }
 
 /// Prefetches a stream of weights at an even pace, while kernels work through the chunk before.

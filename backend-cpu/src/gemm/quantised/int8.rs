@@ -11,12 +11,12 @@
 //! other rows can change a bit.
 
 use super::activations::QuantisedChunk;
-use super::codes::{Coded, Lookahead, unpack_quad, with_coding};
+use super::codes::{Coded, Lookahead, reload_from_here, unpack_quad, with_coding};
 use super::layout::{Chunk, QuantisedPanel};
 use super::scales::Scales;
 use super::{CHUNK, QUAD, RUN};
 use crate::gemm::{NR, NR_VECTORS};
-use crate::simd::{ByteDot, Simd};
+use crate::simd::{ByteDot, Simd, Vector, Words};
 
 /// The product of some rows of activations with one panel.
 pub(crate) struct Int8Gemm<'a> {
@@ -59,8 +59,8 @@ fn multiply_chunk<D: ByteDot, C: Coded>(
     rows: &[QuantisedChunk],
     totals: &mut [[f32; NR]],
 ) {
-    // The rows divide the next chunk between them.
-    let next = chunk.bytes.as_ptr_range().end;
+    // The rows divide the prefetches between them.
+    let next = chunk.prefetch_start();
     let bytes_per_row = chunk.bytes.len().div_ceil(rows.len());
     let mut row = 0;
     while row < rows.len() {
@@ -122,30 +122,21 @@ fn microkernel<D: ByteDot, C: Coded, const ROWS: usize, const VECTORS: usize>(
                             }
                         }
 
+                        reload_from_here();
                         lookahead.advance::<C>(VECTORS);
                         for vector in 0..VECTORS {
                             let codes = unpack_quad::<_, C>(simd, codes, quad, first_vector + vector);
                             let weights = dot.weights(coding, codes);
                             for row in 0..ROWS {
                                 let quants = rows[row].quants[run][quad];
-                                sums[row][vector] = dot.accumulate(coding, sums[row][vector], weights, quants);
+                                let sum = dot.accumulate(coding, sums[row][vector], weights, quants);
+                                sums[row][vector] = simd.pin_words(sum);
                             }
                         }
 
                         if ((quad + 1) * QUAD).is_multiple_of(coding.group_len) {
-                            for vector in 0..VECTORS {
-                                let scale = simd.load(&scales.scales[group][first_vector + vector]);
-                                let offset = simd.load(&scales.offsets[group][first_vector + vector]);
-                                for row in 0..ROWS {
-                                    let quant_sum = rows[row].sums[group];
-                                    let mut product = simd.mul(dot.finish(coding, sums[row][vector], quant_sum), scale);
-                                    if coding.has_offset {
-                                        product = simd.fma(simd.splat(quant_sum), offset, product);
-                                    }
-                                    let step = simd.splat(rows[row].steps[run]);
-                                    chunk_sums[row][vector] = simd.fma(step, product, chunk_sums[row][vector]);
-                                }
-                            }
+                            let place = Place { run, group, first_vector };
+                            add_group::<D, C, ROWS, VECTORS>(dot, sums, scales, rows, place, &mut chunk_sums);
                         }
                     });
                 }
@@ -158,4 +149,53 @@ fn microkernel<D: ByteDot, C: Coded, const ROWS: usize, const VECTORS: usize>(
             }
         },
     );
+}
+
+/// Where a tile's group is in its chunk.
+struct Place {
+    run: usize,
+    group: usize,
+    first_vector: usize,
+}
+
+/// Scales a group's integer sums, and adds them to the chunk's. Each operation is done for the whole tile before the
+/// next, since each waits for the one before.
+#[inline(always)]
+fn add_group<D: ByteDot, C: Coded, const ROWS: usize, const VECTORS: usize>(
+    dot: D,
+    sums: [[Words<D>; VECTORS]; ROWS],
+    scales: &Scales,
+    rows: &[QuantisedChunk],
+    Place { run, group, first_vector }: Place,
+    chunk_sums: &mut [[Vector<D>; VECTORS]; ROWS],
+) {
+    let simd = dot.simd();
+    let mut products = [[simd.zero(); VECTORS]; ROWS];
+    for row in 0..ROWS {
+        for vector in 0..VECTORS {
+            products[row][vector] = simd.pin(dot.finish(C::CODING, sums[row][vector], rows[row].sums[group]));
+        }
+    }
+    reload_from_here();
+    for products in &mut products {
+        for (vector, product) in (first_vector..).zip(products) {
+            *product = simd.pin(simd.mul(*product, simd.load(&scales.scales[group][vector])));
+        }
+    }
+    if C::CODING.has_offset {
+        reload_from_here();
+        for (row, products) in rows.iter().zip(&mut products) {
+            for (vector, product) in (first_vector..).zip(products) {
+                let offset = simd.load(&scales.offsets[group][vector]);
+                *product = simd.pin(simd.fma(simd.splat(row.sums[group]), offset, *product));
+            }
+        }
+    }
+    reload_from_here();
+    for row in 0..ROWS {
+        let step = simd.splat(rows[row].steps[run]);
+        for vector in 0..VECTORS {
+            chunk_sums[row][vector] = simd.fma(step, products[row][vector], chunk_sums[row][vector]);
+        }
+    }
 }

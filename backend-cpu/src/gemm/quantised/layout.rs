@@ -5,15 +5,16 @@
 //!
 //! ```text
 //! for each chunk of up to 256 steps of k:
-//!     for each block:
-//!         for each of its f16 values:         [u16; NR]
-//!         for each of its multiplier bytes:   [u8; NR]
 //!     for each run of 32 steps of k:
 //!         for each bit of a code:             [u32; NR]
+//!     for each block, its header:
+//!         for each of its f16 values:         [u16; NR]
+//!         for each of its multiplier bytes:   [u8; NR]
 //! ```
 //!
 //! A run has eight quads. Byte `j` of a column's words, read from the first word to the last, is one stream of bits:
 //! code `j` of each quad in turn. So a shift and a mask leave a quad's four codes in the four bytes of a word.
+//! The headers come last, so that an unaligned load of the last codes stays inside the chunk.
 
 use isobit_core::{BlockFormat, Layout, Result, Tensor, TensorType};
 
@@ -74,7 +75,7 @@ fn pack_column(format: BlockFormat, blocks: &[u8], column: usize, chunk: &mut [u
     let bits = format.coding().bits;
     let runs = format.block_len() / RUN;
     let blocks = blocks.chunks_exact(format.block_bytes());
-    let (headers, codes) = chunk.split_at_mut(blocks.len() * header_bytes(format) * NR);
+    let (codes, headers) = chunk.split_at_mut(chunk.len() - blocks.len() * header_bytes(format) * NR);
     let headers = headers.chunks_exact_mut(header_bytes(format) * NR);
     let codes = bytemuck::cast_slice_mut::<_, u32>(codes).as_chunks_mut::<NR>().0;
 
@@ -135,10 +136,19 @@ pub(crate) struct QuantisedPanel<'a> {
 /// One chunk of a panel.
 #[derive(Clone, Copy)]
 pub(super) struct Chunk<'a> {
-    /// All of it.
+    /// All of it, starting with the codes.
     pub(super) bytes: &'a [u8],
     pub(super) headers: &'a [u8],
     pub(super) codes: &'a [WordRow],
+}
+
+impl Chunk<'_> {
+    /// Where to start prefetching a chunk's worth of bytes. This is some way into the next chunk, since that one's
+    /// headers are its last bytes and are needed first.
+    #[inline(always)]
+    pub(super) fn prefetch_start(self) -> *const u8 {
+        self.bytes.as_ptr_range().end.wrapping_add(self.bytes.len() / 2)
+    }
 }
 
 impl<'a> QuantisedPanel<'a> {
@@ -165,7 +175,7 @@ impl<'a> QuantisedPanel<'a> {
         let format = self.format;
         self.bytes_from(row).chunks(NR * column_bytes(format, CHUNK)).map(move |bytes| {
             let headers_len = bytes.len() / format.block_bytes() * header_bytes(format);
-            let (headers, codes) = bytes.split_at(headers_len);
+            let (codes, headers) = bytes.split_at(bytes.len() - headers_len);
             Chunk { bytes, headers, codes: bytemuck::cast_slice(codes).as_chunks().0 }
         })
     }

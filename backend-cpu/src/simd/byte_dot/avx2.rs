@@ -61,7 +61,6 @@ impl ByteDot for Avx2 {
                     let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(quants, weights));
                     _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
                 };
-                *sum = keep_order(*sum);
             }
             sums
         }
@@ -81,15 +80,4 @@ impl ByteDot for Avx2 {
         // The centre is not the format's zero point, so it is added back. Every value here is an exact integer.
         self.fma(self.splat(quant_sum), [self.splat(centre.into()); 2], floats)
     }
-}
-
-/// Hides a sum from the compiler, which would otherwise reassociate the additions and spill the products.
-#[target_feature(enable = "avx2")]
-#[inline]
-fn keep_order(mut sum: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
-    unsafe {
-        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags))
-    };
-    sum
 }

@@ -27,8 +27,8 @@ pub(super) use neon::NeonDot;
 #[cfg(target_arch = "x86_64")]
 pub(super) use vnni::{Vnni256, Vnni512};
 
-type Words<D> = <<D as ByteDot>::Simd as Simd>::Words;
-type Vector<D> = <<D as ByteDot>::Simd as Simd>::Vector;
+pub(crate) type Words<D> = <<D as ByteDot>::Simd as Simd>::Words;
+pub(crate) type Vector<D> = <<D as ByteDot>::Simd as Simd>::Vector;
 
 /// Every method is inlined with a constant [`Coding`], so its branches on that cost nothing.
 pub(crate) trait ByteDot: Copy + Send + Sync + 'static {

@@ -147,6 +147,10 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
     desk.write("chat.jsonl", chat.to_string());
     desk.make("generate --prompts chat.jsonl --model owner/name --receipt chat");
     desk.make("generate hi --model random:tiny --max-tokens 2 --receipt greedy.json");
+    desk.put_int8_model("tiny.gguf");
+    desk.make(
+        "generate ab --model tiny.gguf --activations int8 --max-tokens 2 --receipt int8.json",
+    );
     let train = "train --data training.jsonl --batch 2 --seq 8 --checkpoint-every 2 --keep-checkpoints --steps 3";
     desk.make(&format!(
         "{train} --model owner/name --warmup 1 --cosine --clip 9 -o a --receipt adamw.json"
@@ -154,7 +158,8 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
     desk.make(&format!("{train} --model m --optimizer sgd --no-shuffle -o b --receipt sgd.json"));
 
     let mut receipts = Vec::from(
-        ["chat/line-1.json", "greedy.json", "adamw.json", "sgd.json"].map(|name| desk.read(name)),
+        ["chat/line-1.json", "greedy.json", "int8.json", "adamw.json", "sgd.json"]
+            .map(|name| desk.read(name)),
     );
     for receipt in &receipts {
         let mut resealed = receipt.clone();

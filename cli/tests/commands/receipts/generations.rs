@@ -271,3 +271,36 @@ fn no_text_of_a_receipt_reaches_the_terminal_raw() {
         }
     }
 }
+
+#[test]
+fn each_receipt_is_replayed_with_the_activations_that_made_it() {
+    let desk = Desk::new();
+    desk.put_int8_model("tiny.gguf");
+    let generate = "generate ab --model tiny.gguf --max-tokens 3";
+    let wide = desk.make(&format!("{generate} --receipt f32.json"));
+    let narrow = desk.make(&format!("{generate} --activations int8 --receipt r.json"));
+    assert_ne!(wide["hash"], narrow["hash"]);
+    assert_eq!(desk.verify("f32.json", 0)["activations"], "f32");
+    assert_eq!(desk.verify("r.json --backend reference", 0)["activations"], "int8");
+    desk.verify("f32.json r.json f32.json", 0);
+
+    desk.forge(|receipt| receipt["generation"]["activations"] = "f32".into());
+    assert_eq!(desk.verify("changed.json", 1)["step"], 0);
+}
+
+#[test]
+fn a_receipt_names_a_gguf_file_on_the_hub_by_its_tag_and_commit() {
+    let desk = Desk::new();
+    let commit = "a".repeat(40);
+    desk.put_int8_model(&format!("models--owner--name/snapshots/{commit}/tiny-Q4_K_M.gguf"));
+    let tree = json!({ "format_version": 1, "files": { "tiny-Q4_K_M.gguf": {} } });
+    desk.write(&format!("models--owner--name/trees/{commit}.json"), tree.to_string());
+    desk.write("models--owner--name/refs/main", &commit);
+
+    desk.make("generate ab --model owner/name:Q4_K_M --max-tokens 2 --receipt r.json");
+    let model = desk.read("r.json")["model"].take();
+    assert_eq!(model["name"], "owner/name:Q4_K_M");
+    assert_eq!(model["revision"], commit.as_str());
+    desk.write("models--owner--name/refs/main", "b".repeat(40));
+    desk.verify("r.json", 0);
+}

@@ -66,6 +66,10 @@ impl Desk {
         files
     }
 
+    fn put_int8_model(&self, name: &str) {
+        self.write(name, include_bytes!("../../../../conformance/int8/tiny.gguf"));
+    }
+
     /// Caches a model as a branch of `owner/NAME`, and gives the commit, which repeats `digit`.
     fn put_on_hub(&self, released: &str, name: &str, branch: &str, digit: char) -> String {
         let commit = digit.to_string().repeat(40);

@@ -305,6 +305,7 @@ fn element(op: &str, x: &[Array], attrs: &Attrs, index: &[usize]) -> Option<f64>
     let moved = |axis: usize, to: usize| [&index[..axis], &[to], &index[axis + 1..]].concat();
     Some(match op {
         "matmul" => matmul(&x[0], &x[1], attrs, index),
+        "linear_int8" => linear_int8(&x[0], &x[1], index)?,
         "attention" => attention(x, attrs, index),
         "random_bits" => {
             f64::from(draws::word(&x[0].line(index, index.len() - 1), index[index.len() - 1]) as i32)
@@ -372,6 +373,24 @@ fn matmul(a: &Array, b: &Array, attrs: &Attrs, index: &[usize]) -> f64 {
         .zip(line(b, column, !flag("transpose_b")))
         .map(|(a, b)| a * b)
         .sum()
+}
+
+/// The product with `x` rounded to its blocks' steps. `None` where a step is not a normal f32.
+fn linear_int8(x: &Array, weight: &Array, index: &[usize]) -> Option<f64> {
+    let last = index.len() - 1;
+    let row = x.line(index, last);
+    let weights = weight.line(&[index[last], 0], 1);
+    let mut total = 0.0;
+    for (block, weights) in row.chunks(32).zip(weights.chunks(32)) {
+        let step = max(&block.iter().map(|x| x.abs()).collect::<Vec<_>>()) / 127.0;
+        if !weights.iter().all(|w| w.is_finite()) || (step != 0.0 && !(step as f32).is_normal()) {
+            return None;
+        }
+        for (x, w) in block.iter().zip(weights).filter(|(x, _)| **x != 0.0) {
+            total += (x / step).round_ties_even() * step * w;
+        }
+    }
+    Some(total)
 }
 
 fn attention(x: &[Array], attrs: &Attrs, index: &[usize]) -> f64 {

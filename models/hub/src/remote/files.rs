@@ -31,7 +31,10 @@ pub(super) fn walk(
     }
     match config? {
         Presence::Cached => check_config(folder)?,
-        Presence::Absent => return Err(missing_file(folder::CONFIG)),
+        Presence::Absent => {
+            let remedy = "if it has GGUF files, name one by adding a tag such as :Q4_K_M";
+            return Err(missing_file(folder::CONFIG).with_remedy(remedy));
+        }
         Presence::Unknown => return Ok(()),
     }
     visit(folder::GENERATION_CONFIG)?;

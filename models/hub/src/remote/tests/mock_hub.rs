@@ -73,7 +73,7 @@ pub(super) fn serve_file(files: &Files, request: &Request) -> Response {
         let missing = Response::new(404).with("x-error-code", "EntryNotFound");
         return missing.with("x-repo-commit", COMMIT);
     };
-    let etag = if request.file().ends_with(".safetensors") {
+    let etag = if [".safetensors", ".gguf"].iter().any(|large| request.file().ends_with(large)) {
         digest(&SHA256, body)
     } else {
         let header = format!("blob {}\0", body.len());

@@ -1,5 +1,6 @@
 //! Downloads from a mock hub on the loopback interface.
 
+mod gguf;
 mod mock_hub;
 mod redirects;
 mod revisions;
