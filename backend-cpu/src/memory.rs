@@ -14,8 +14,8 @@ use crate::simd::CACHE_LINE;
 /// Buffers of at least this many bytes are anonymous mappings, whose pages cost nothing until they are touched. So the
 /// unused part of a KV cache is free.
 const MMAP_THRESHOLD: usize = 64 << 10;
-/// The bytes that a [`WeightArena`] maps at a time.
-const SLAB_BYTES: usize = 32 << 20;
+/// The bytes that a [`WeightArena`] maps at a time. Each slab wastes the rest of its last huge page.
+const SLAB_BYTES: usize = 256 << 20;
 
 /// The pages that a mapping asks Linux for.
 #[derive(Clone, Copy)]

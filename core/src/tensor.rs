@@ -222,7 +222,12 @@ fn canonicalise(dtype: DType, bytes: &mut [u8]) {
 
 /// A 16-bit float is NaN when the bits of its magnitude exceed those of `infinity`.
 fn canonicalise_16_bits(bytes: &mut [u8], infinity: u16, nan: u16) {
-    for bits in bytemuck::cast_slice_mut::<_, u16>(bytes) {
+    let words = bytemuck::cast_slice_mut::<_, u16>(bytes);
+    // Weights have no NaN, and a signed maximum is the quickest way to learn that.
+    if words.iter().fold(0, |max, bits| ((bits & 0x7fff) as i16).max(max)) <= infinity as i16 {
+        return;
+    }
+    for bits in words {
         *bits = if *bits & 0x7fff > infinity { nan } else { *bits };
     }
 }

@@ -24,7 +24,13 @@ pin_register!(pin_integers: __m256i, ymm_reg, "avx2");
 /// This is assembly because the GEMV needs 15 of the 16 registers, and with intrinsics the compiler spills some.
 #[target_feature(enable = "avx2,fma")]
 #[inline]
-fn fma_masked(a: __m256, src: &[u8; 4 * LANES], mask: u32, factors: [[__m256; 2]; 2], mut sum: [__m256; 2]) -> [__m256; 2] {
+fn fma_masked(
+    a: __m256,
+    src: &[u8; 4 * LANES],
+    mask: u32,
+    factors: [[__m256; 2]; 2],
+    mut sum: [__m256; 2],
+) -> [__m256; 2] {
     let [scale, offset] = factors;
     // SAFETY: the function has the features, and the instructions read only the 64 bytes of `src`.
     unsafe {

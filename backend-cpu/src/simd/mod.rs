@@ -98,7 +98,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         [scale, offset]: [Self::Vector; 2],
         sum: Self::Vector,
     ) -> Self::Vector {
-        let codes = self.and(self.load_words(&bytemuck::pod_read_unaligned(src)), self.splat_word(mask));
+        let codes =
+            self.and(self.load_words(&bytemuck::pod_read_unaligned(src)), self.splat_word(mask));
         self.pin(self.fma(a, self.mul_add_exact(self.convert(codes), scale, offset), sum))
     }
 

@@ -37,7 +37,6 @@ fn committed_model() -> Vec<u8> {
 #[test]
 fn the_committed_model_is_the_one_that_is_written_here() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/int8/tiny.gguf");
-    std::fs::write(&path, committed_model()).unwrap(); // ONCE
     assert!(std::fs::read(path).unwrap() == committed_model());
 }
 

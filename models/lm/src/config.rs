@@ -37,6 +37,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// The most tokens of a prompt in one step. A wide model takes fewer, since a step's memory grows with both.
+    pub(crate) fn prefill_chunk(&self) -> usize {
+        if self.intermediate_size > 4096 { 256 } else { 512 }
+    }
+
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
         if folder.has(folder::ADAPTER_CONFIG) {
             let error = Error::unsupported(

@@ -14,7 +14,6 @@ use crate::decoder::{self, Decoder, NewTokens};
 use crate::load::{Assets, ModelSource};
 use crate::lru::Lru;
 use crate::network::Network;
-use crate::sequences::PREFILL_CHUNK;
 use crate::step::{self, Head};
 use crate::{Activations, Config, ModelOptions, PluginLog};
 
@@ -90,7 +89,7 @@ impl Model {
         let (network, _) = source.into_network(options, crate::graph_decoder::DEFAULT_CONTEXT)?;
         let step_graph =
             |tokens: usize| network.step_graph(tokens.min(network.context), &Head::greedy());
-        [1, SHORT_PROMPT, PREFILL_CHUNK].into_iter().map(step_graph).collect()
+        [1, SHORT_PROMPT, network.config.prefill_chunk()].into_iter().map(step_graph).collect()
     }
 
     /// `assets` is called once the weights are on the device.
@@ -292,7 +291,7 @@ impl Model {
 
     /// The program that reads a full chunk of a prompt, and draws the next token greedily.
     pub fn prefill_program(&self) -> Result<Program> {
-        self.program(PREFILL_CHUNK.min(self.context()), &Head::greedy())
+        self.program(self.config().prefill_chunk().min(self.context()), &Head::greedy())
     }
 
     /// An error if a token is outside the vocabulary.

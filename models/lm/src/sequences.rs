@@ -8,9 +8,6 @@ use crate::decoder::{DecodeStep, KvCache, NewTokens};
 use crate::step::{self, Head};
 use crate::{Completion, Model, Token};
 
-/// The most tokens of a prompt in one step.
-pub(crate) const PREFILL_CHUNK: usize = 512;
-
 pub(crate) struct Sequences {
     model: Model,
     /// Made at the first step.
@@ -73,10 +70,11 @@ impl Sequences {
         completion: &mut Completion,
     ) -> Result<Option<Token>> {
         self.invalidate_if_stale();
+        let chunk = self.model.config().prefill_chunk();
         while !completion.has_ended() {
             let pending = &completion.sequence()[self.cached[slot].len()..];
-            if pending.len() > PREFILL_CHUNK {
-                self.step(&[(slot, &pending[..PREFILL_CHUNK])], Head::None, None)?;
+            if pending.len() > chunk {
+                self.step(&[(slot, &pending[..chunk])], Head::None, None)?;
                 continue;
             }
             let sampled = self.sample(&[(slot, completion)])?[0];

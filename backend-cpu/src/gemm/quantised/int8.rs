@@ -173,7 +173,8 @@ fn add_group<D: ByteDot, C: Coded, const ROWS: usize, const VECTORS: usize>(
     let mut products = [[simd.zero(); VECTORS]; ROWS];
     for row in 0..ROWS {
         for vector in 0..VECTORS {
-            products[row][vector] = simd.pin(dot.finish(C::CODING, sums[row][vector], rows[row].sums[group]));
+            products[row][vector] =
+                simd.pin(dot.finish(C::CODING, sums[row][vector], rows[row].sums[group]));
         }
     }
     reload_from_here();
@@ -195,7 +196,8 @@ fn add_group<D: ByteDot, C: Coded, const ROWS: usize, const VECTORS: usize>(
     for row in 0..ROWS {
         let step = simd.splat(rows[row].steps[run]);
         for vector in 0..VECTORS {
-            chunk_sums[row][vector] = simd.fma(step, products[row][vector], chunk_sums[row][vector]);
+            chunk_sums[row][vector] =
+                simd.fma(step, products[row][vector], chunk_sums[row][vector]);
         }
     }
 }

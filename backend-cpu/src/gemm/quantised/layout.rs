@@ -75,7 +75,8 @@ fn pack_column(format: BlockFormat, blocks: &[u8], column: usize, chunk: &mut [u
     let bits = format.coding().bits;
     let runs = format.block_len() / RUN;
     let blocks = blocks.chunks_exact(format.block_bytes());
-    let (codes, headers) = chunk.split_at_mut(chunk.len() - blocks.len() * header_bytes(format) * NR);
+    let (codes, headers) =
+        chunk.split_at_mut(chunk.len() - blocks.len() * header_bytes(format) * NR);
     let headers = headers.chunks_exact_mut(header_bytes(format) * NR);
     let codes = bytemuck::cast_slice_mut::<_, u32>(codes).as_chunks_mut::<NR>().0;
 

@@ -10,7 +10,8 @@
 //! | `layout` | The bytes of a panel, and packing them |
 //! | `codes` | Unpacking a quad of codes |
 //! | `scales` | Decoding a chunk's scales and offsets |
-//! | `dequantise` | With f32 activations: the GEMV, and dequantising a panel for the GEMM |
+//! | `dequantise` | Dequantising a panel, for the GEMM with f32 activations |
+//! | `gemv` | The GEMV with f32 activations |
 //! | `activations` | Quantising activations to int8 |
 //! | `int8` | With int8 activations: the GEMM and its microkernel |
 
@@ -40,6 +41,7 @@ macro_rules! with_constant_format {
 mod activations;
 mod codes;
 mod dequantise;
+mod gemv;
 mod int8;
 mod layout;
 mod scales;
