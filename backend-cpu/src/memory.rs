@@ -14,8 +14,9 @@ use crate::simd::CACHE_LINE;
 /// Buffers of at least this many bytes are anonymous mappings, whose pages cost nothing until they are touched. So the
 /// unused part of a KV cache is free.
 const MMAP_THRESHOLD: usize = 64 << 10;
-/// The bytes that a [`WeightArena`] maps at a time. Each slab wastes the rest of its last huge page.
-const SLAB_BYTES: usize = 256 << 20;
+/// The bytes of a [`WeightArena`]'s first slab. Later ones double, since each wastes the rest of its last huge page.
+const MIN_SLAB_BYTES: usize = 32 << 20;
+const MAX_SLAB_BYTES: usize = 256 << 20;
 
 /// The pages that a mapping asks Linux for.
 #[derive(Clone, Copy)]
@@ -134,8 +135,10 @@ impl WeightArena {
         let mut slab = self.0.lock();
         let mapping = match slab.mapping.upgrade() {
             Some(mapping) if slab.used + len <= mapping.len() => mapping,
-            _ => {
-                let mapping = map_anonymous(len.max(SLAB_BYTES), PageSize::Huge)?;
+            full => {
+                let doubled = full.map_or(0, |mapping| mapping.len().next_power_of_two() * 2);
+                let slab_bytes = doubled.clamp(MIN_SLAB_BYTES, MAX_SLAB_BYTES);
+                let mapping = map_anonymous(len.max(slab_bytes), PageSize::Huge)?;
                 *slab = CurrentSlab { mapping: Arc::downgrade(&mapping), used: 0 };
                 mapping
             }

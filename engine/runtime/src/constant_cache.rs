@@ -155,11 +155,15 @@ impl ConstantCache {
 fn upload_all(driver: &dyn Driver, operands: &[&ConstantOperand<'_>]) -> Result<Vec<Region>> {
     let results: Vec<OnceLock<Result<Region>>> = operands.iter().map(|_| OnceLock::new()).collect();
     let next = AtomicUsize::new(0);
+    // An operand that is loaded whole is held twice meanwhile, so those take turns.
+    let whole_loads = Mutex::new(());
     let upload_until_done = || {
         while let index = next.fetch_add(1, Ordering::Relaxed)
             && index < operands.len()
         {
-            if results[index].get_or_init(|| operands[index].upload(driver)).is_err() {
+            let operand = operands[index];
+            let _turn = operand.rows_per_piece().is_none().then(|| whole_loads.lock());
+            if results[index].get_or_init(|| operand.upload(driver)).is_err() {
                 next.store(operands.len(), Ordering::Relaxed);
             }
         }

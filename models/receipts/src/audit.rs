@@ -125,7 +125,7 @@ impl Audit<'_> {
         let needed = receipt.activations();
         if chosen.model.activations() != needed {
             let message = format!(
-                "the receipt needs a model that is loaded with {} activations",
+                "the receipt needs a model that is loaded with {} activations; give `Receipt::activations` to `ModelOptions::activations`",
                 needed.name()
             );
             return Err(Error::invalid(message).into());

@@ -28,7 +28,8 @@ pub(crate) fn model(
     let claim = format!("the receipt names {}", describe_origin(recorded));
     match found.origin() {
         OriginKind::Path => {
-            let remedy = "--model hf://OWNER/NAME compares it with the hub's";
+            let tag = if recorded.files.contains_key("model.gguf") { ":TAG" } else { "" };
+            let remedy = format!("--model hf://OWNER/NAME{tag} compares it with the hub's");
             scope.omit(
                 "origin",
                 format!("which model this is: {claim}, and a path can hold any. {remedy}"),

@@ -71,7 +71,8 @@ impl VerifyOptions {
         Self { context: Some(tokens), ..self }
     }
 
-    /// How the model is loaded and compiled. The context comes from [`Self::context`], and not from these options.
+    /// How the model is loaded and compiled. The context comes from [`Self::context`] and the activations from
+    /// each receipt, and not from these options.
     #[must_use]
     pub fn model_options(self, model_options: ModelOptions) -> Self {
         Self { model_options, ..self }

@@ -44,26 +44,28 @@ pub(super) fn work<S: Simd>(kernel: AttentionKernel<S>, parts: usize) -> Work {
     let split = Split { kernel, parts, record_len, maxima_len };
 
     let split = Arc::new(split);
-    let stage = |run: fn(&Split<S>, &mut Task<'_>, Step)| {
+    let stage = |run: fn(&Split<S>, &mut Task<'_>, Division)| {
         let split = split.clone();
-        move |task: &mut Task<'_>| match split.step(task) {
-            Some(step) => run(&split, task, step),
+        move |task: &mut Task<'_>| match split.division(task) {
+            Some(division) => run(&split, task, division),
             // Only the first stage has tasks in such a step.
             None => split.kernel.run(task),
         }
     };
-    let count = |whole: usize, per_part: usize, per_step: usize| {
+    let count = |tasks: fn(Option<Division>, &AttentionShape) -> usize| {
         let split = split.clone();
         move |task: &Task<'_>| {
-            split.step(task).map_or(whole, |step| step.parts * per_part + per_step)
+            let shape = &split.kernel.shape;
+            shape.batches * shape.kv_heads * tasks(split.division(task), shape)
         }
     };
+    // Each count is of the tasks for one KV head.
     Work::new(kv_heads * parts, stage(Split::score))
-        .with_active_tasks(count(kv_heads, kv_heads, 0))
+        .with_active_tasks(count(|division, _| division.map_or(1, |division| division.parts)))
         .then(kv_heads * parts, stage(Split::weigh))
-        .with_active_tasks(count(0, kv_heads, 0))
+        .with_active_tasks(count(|division, _| division.map_or(0, |division| division.parts)))
         .then(heads, stage(Split::combine))
-        .with_active_tasks(count(0, 0, heads))
+        .with_active_tasks(count(|division, shape| division.map_or(0, |_| shape.group())))
         .with_shared(shared_len * size_of::<f32>())
 }
 
@@ -78,20 +80,20 @@ struct Split<S> {
 
 /// How one step is divided.
 #[derive(Clone, Copy)]
-struct Step {
+struct Division {
     /// The chunks of the longest sequence.
     chunks: usize,
     parts: usize,
 }
 
 /// One task's chunks.
-struct Part {
+struct KeyChunks {
     kv_head: usize,
     visible: usize,
     chunks: Range<usize>,
 }
 
-impl Part {
+impl KeyChunks {
     fn keys_in(&self, chunk: usize) -> usize {
         DOT_CHUNK.min(self.visible - chunk * DOT_CHUNK)
     }
@@ -99,10 +101,10 @@ impl Part {
 
 impl<S: Simd> Split<S> {
     /// `None` if this step leaves the keys whole.
-    fn step(&self, task: &Task<'_>) -> Option<Step> {
+    fn division(&self, task: &Task<'_>) -> Option<Division> {
         let longest = *task.input::<i32>(3).iter().max()? as usize;
         let chunks = longest.div_ceil(DOT_CHUNK);
-        (longest > MAX_WHOLE_KEYS).then_some(Step { chunks, parts: self.parts.min(chunks) })
+        (longest > MAX_WHOLE_KEYS).then_some(Division { chunks, parts: self.parts.min(chunks) })
     }
 
     fn visible(&self, task: &Task<'_>, kv_head: usize) -> usize {
@@ -111,40 +113,45 @@ impl<S: Simd> Split<S> {
         task.input::<i32>(3)[index] as usize
     }
 
-    fn part(&self, task: &Task<'_>, step: Step) -> Part {
-        let kv_head = task.index() / step.parts;
+    fn part(&self, task: &Task<'_>, division: Division) -> KeyChunks {
+        let kv_head = task.index() / division.parts;
         let visible = self.visible(task, kv_head);
-        let chunks =
-            balanced_range(visible.div_ceil(DOT_CHUNK), 1, step.parts, task.index() % step.parts);
-        Part { kv_head, visible, chunks }
+        let chunks = balanced_range(
+            visible.div_ceil(DOT_CHUNK),
+            1,
+            division.parts,
+            task.index() % division.parts,
+        );
+        KeyChunks { kv_head, visible, chunks }
     }
 
-    fn maxima(&self, step: Step, kv_head: usize, chunks: Range<usize>) -> Range<usize> {
+    fn maxima(&self, division: Division, kv_head: usize, chunks: Range<usize>) -> Range<usize> {
         let rows = self.kernel.shape.group();
-        let first = kv_head * step.chunks;
+        let first = kv_head * division.chunks;
         (first + chunks.start) * rows..(first + chunks.end) * rows
     }
 
-    fn record(&self, step: Step, kv_head: usize, chunk: usize) -> Range<usize> {
-        let start = self.maxima_len + (kv_head * step.chunks + chunk) * self.record_len;
+    fn record(&self, division: Division, kv_head: usize, chunk: usize) -> Range<usize> {
+        let start = self.maxima_len + (kv_head * division.chunks + chunk) * self.record_len;
         start..start + self.record_len
     }
 
-    fn score(&self, task: &mut Task<'_>, step: Step) {
+    fn score(&self, task: &mut Task<'_>, division: Division) {
         let kernel = &self.kernel;
         let head_dim = kernel.shape.size;
         let rows = kernel.shape.group();
-        let part = self.part(task, step);
+        let part = self.part(task, division);
         let queries = &task.input::<f32>(0)[part.kv_head * rows * head_dim..];
         let keys = &task.input::<f32>(1)[part.kv_head * kernel.shape.keys * head_dim..];
         let panel = task.scratch::<f32>(kernel.scratch_lens().panel);
 
         for chunk in part.chunks.clone() {
             // SAFETY: each chunk belongs to one task.
-            let record = unsafe { task.shared_mut::<f32>(self.record(step, part.kv_head, chunk)) };
+            let record =
+                unsafe { task.shared_mut::<f32>(self.record(division, part.kv_head, chunk)) };
             // SAFETY: as for the record.
             let maxima =
-                unsafe { task.shared_mut(self.maxima(step, part.kv_head, chunk..chunk + 1)) };
+                unsafe { task.shared_mut(self.maxima(division, part.kv_head, chunk..chunk + 1)) };
             let count = part.keys_in(chunk);
             let keys = &keys[chunk * DOT_CHUNK * head_dim..];
             let visible = &[count; BLOCK_ROWS][..rows];
@@ -162,18 +169,18 @@ impl<S: Simd> Split<S> {
         }
     }
 
-    fn weigh(&self, task: &mut Task<'_>, step: Step) {
+    fn weigh(&self, task: &mut Task<'_>, division: Division) {
         let kernel = &self.kernel;
         let value_dim = kernel.shape.value_size;
         let rows = kernel.shape.group();
-        let part = self.part(task, step);
+        let part = self.part(task, division);
         let values = &task.input::<f32>(2)[part.kv_head * kernel.shape.keys * value_dim..];
         let panel = task.scratch::<f32>(kernel.scratch_lens().panel);
 
         let all_chunks = 0..part.visible.div_ceil(DOT_CHUNK);
         // SAFETY: this stage does not write the maxima.
         let chunk_maxima =
-            unsafe { task.shared::<i32>(self.maxima(step, part.kv_head, all_chunks)) };
+            unsafe { task.shared::<i32>(self.maxima(division, part.kv_head, all_chunks)) };
         let mut maxima = [i32::MIN; BLOCK_ROWS];
         for chunk in chunk_maxima.chunks(rows) {
             for (max, &rank) in maxima.iter_mut().zip(chunk) {
@@ -183,7 +190,8 @@ impl<S: Simd> Split<S> {
 
         for chunk in part.chunks.clone() {
             // SAFETY: each chunk belongs to one task.
-            let record = unsafe { task.shared_mut::<f32>(self.record(step, part.kv_head, chunk)) };
+            let record =
+                unsafe { task.shared_mut::<f32>(self.record(division, part.kv_head, chunk)) };
             let (weights, products) = record.split_at_mut(rows * DOT_CHUNK);
             let count = part.keys_in(chunk);
             for (scores, &max) in weights.chunks_mut(DOT_CHUNK).zip(&maxima) {
@@ -194,7 +202,7 @@ impl<S: Simd> Split<S> {
         }
     }
 
-    fn combine(&self, task: &mut Task<'_>, step: Step) {
+    fn combine(&self, task: &mut Task<'_>, division: Division) {
         let value_dim = self.kernel.shape.value_size;
         let rows = self.kernel.shape.group();
         let head = task.index();
@@ -207,7 +215,7 @@ impl<S: Simd> Split<S> {
         totals.fill(0.0);
         for (chunk, weights) in weights.chunks_mut(DOT_CHUNK).enumerate() {
             // SAFETY: this stage does not write shared memory.
-            let record = unsafe { task.shared::<f32>(self.record(step, head / rows, chunk)) };
+            let record = unsafe { task.shared::<f32>(self.record(division, head / rows, chunk)) };
             weights.copy_from_slice(&record[row * DOT_CHUNK..][..weights.len()]);
             for (total, product) in
                 totals.iter_mut().zip(&record[rows * DOT_CHUNK + row * value_dim..])

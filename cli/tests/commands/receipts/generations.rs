@@ -280,8 +280,8 @@ fn each_receipt_is_replayed_with_the_activations_that_made_it() {
     let wide = desk.make(&format!("{generate} --receipt f32.json"));
     let narrow = desk.make(&format!("{generate} --activations int8 --receipt r.json"));
     assert_ne!(wide["hash"], narrow["hash"]);
-    assert_eq!(desk.verify("f32.json", 0)["activations"], "f32");
-    assert_eq!(desk.verify("r.json --backend reference", 0)["activations"], "int8");
+    assert_eq!(desk.verify("f32.json", 0)["checked"]["activations"], "f32");
+    assert_eq!(desk.verify("r.json --backend reference", 0)["checked"]["activations"], "int8");
     desk.verify("f32.json r.json f32.json", 0);
 
     desk.forge(|receipt| receipt["generation"]["activations"] = "f32".into());

@@ -139,6 +139,11 @@ impl<'a> Client<'a> {
         (listing.commit == commit && !listing.files.is_empty()).then_some(listing.files)
     }
 
+    /// Whether text from the hub repeats the token, and so must not be shown or stored.
+    pub(super) fn reveals_token(&self, text: &str) -> bool {
+        self.http.reveals_token(text)
+    }
+
     /// Asks the hub's API what a revision holds.
     pub(super) fn listing(&self, revision: &str) -> Result<Listing> {
         const WHAT: &str = "the list of files";
@@ -167,8 +172,7 @@ impl<'a> Client<'a> {
                 "{WHAT} is cut off or damaged; try again, or check HF_ENDPOINT and the proxy"
             )));
         };
-        let names = answer.siblings.into_iter().map(|sibling| sibling.rfilename);
-        let files = names.filter(|name| !self.http.reveals_token(name)).collect();
+        let files = answer.siblings.into_iter().map(|sibling| sibling.rfilename).collect();
         Ok(Listing { commit: answer.sha, files })
     }
 

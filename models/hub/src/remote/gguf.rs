@@ -8,10 +8,10 @@ use std::collections::BTreeSet;
 use isobit_core::{Error, Result};
 use isobit_formats::gguf::PartName;
 
-use super::Hub;
-use super::cache::{Presence, Repository, Snapshot};
-use super::client::Client;
+use super::cache::{Presence, Repository, Snapshot, is_commit_name};
+use super::client::{Client, Listing};
 use super::fetcher::Fetcher;
+use super::{Hub, io_error};
 use crate::OnDownload;
 use crate::locate::Located;
 
@@ -47,11 +47,12 @@ impl Hub {
             (Some(snapshot), Some(files)) => (snapshot, files),
             (cached, _) => {
                 let wanted = cached.as_ref().map_or(revision, |snapshot| &snapshot.commit);
-                let mut listing = client("the model's list of files")?.listing(wanted)?;
+                let listing = gguf_listing(&client("the model's list of files")?, wanted)?;
                 let snapshot =
                     cached.unwrap_or_else(|| repository.snapshot(revision, listing.commit));
-                listing.files.retain(|file| file.ends_with(".gguf"));
-                snapshot.write_gguf_listing(&listing.files);
+                if !listing.files.is_empty() {
+                    snapshot.write_gguf_listing(&listing.files);
+                }
                 (snapshot, listing.files)
             }
         };
@@ -74,6 +75,23 @@ impl Hub {
     }
 }
 
+/// The GGUF files of a revision. The list is kept for good, so one that cannot be right is refused.
+fn gguf_listing(client: &Client<'_>, revision: &str) -> Result<Listing> {
+    let mut listing = client.listing(revision)?;
+    let is_empty = listing.files.is_empty();
+    listing.files.retain(|file| file.ends_with(".gguf"));
+    let problem = if is_empty {
+        "is empty; check HF_ENDPOINT"
+    } else if is_commit_name(revision) && listing.commit != revision {
+        "is of another commit; set HF_ENDPOINT to one that serves that commit"
+    } else if listing.files.iter().any(|file| client.reveals_token(file)) {
+        "has a name that holds your token; check HF_TOKEN and HF_ENDPOINT"
+    } else {
+        return Ok(listing);
+    };
+    Err(io_error(format!("the hub's list of the files of {revision} {problem}")))
+}
+
 /// The file that a tag names, or all its parts. The tag is a file's whole path, or a word of exactly one model's path.
 fn choose(files: &BTreeSet<String>, tag: &str) -> Result<Vec<String>> {
     let is_first_part =
@@ -84,9 +102,8 @@ fn choose(files: &BTreeSet<String>, tag: &str) -> Result<Vec<String>> {
     let chosen = if models.contains(&tag) {
         tag
     } else {
-        models.retain(|file| !is_sidecar(file));
-        let matching: Vec<&str> =
-            models.iter().copied().filter(|file| has_word(file, tag)).collect();
+        let is_match = |file: &&str| !is_sidecar(file) && has_word(file, tag);
+        let matching: Vec<&str> = models.iter().copied().filter(is_match).collect();
         match matching[..] {
             [file] => file,
             [] if models.is_empty() => {
@@ -96,7 +113,7 @@ fn choose(files: &BTreeSet<String>, tag: &str) -> Result<Vec<String>> {
             }
             [] => {
                 return Err(Error::invalid(format!(
-                    "no GGUF file is named for {tag}; there are {}",
+                    "no GGUF model is named for {tag}; after the colon, give a word of one of these, or its whole name: {}",
                     list(&models)
                 )));
             }
@@ -132,7 +149,7 @@ fn has_word(file: &str, tag: &str) -> bool {
     let file = file.to_lowercase();
     file.match_indices(&tag.to_lowercase()).any(|(start, word)| {
         let starts_word = start == 0 || file[..start].ends_with(['-', '.', '/']);
-        starts_word && file[start + word.len()..].starts_with(['-', '.'])
+        starts_word && file[start + word.len()..].starts_with(['-', '.', '/'])
     })
 }
 

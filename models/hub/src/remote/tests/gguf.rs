@@ -14,8 +14,8 @@ const NAMES: [&str; 12] = [
     "mmproj-m-f16.gguf",
     "m-Q4_0.gguf",
     "other-Q4_0.gguf",
-    "Q8_0/m-Q8_0-00001-of-00002.gguf",
-    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    "Q8_0/m-00001-of-00002.gguf",
+    "Q8_0/m-00002-of-00002.gguf",
     "m-Q6_K-00001-of-00002.gguf",
     "../m-Q5_0.gguf",
 ];
@@ -68,9 +68,9 @@ fn a_tag_that_names_no_one_model_is_refused_before_any_download() {
     let user = User::of(&server);
     for (tag, words) in [
         ("Q4_0", "give one of m-Q4_0.gguf, other-Q4_0.gguf"),
-        ("F16", "no GGUF file is named for F16; there are Q8_0/"),
-        ("Q4_K", "no GGUF file is named for Q4_K;"),
-        ("Q5_0", "no GGUF file is named for Q5_0;"),
+        ("F16", "no GGUF model is named for F16; after the colon"),
+        ("Q4_K", "no GGUF model is named for Q4_K;"),
+        ("Q5_0", "no GGUF model is named for Q5_0;"),
         ("Q6_K", "lacks the part m-Q6_K-00002-of-00002.gguf"),
     ] {
         let error = fetch(&user, tag).err().unwrap().to_string();
@@ -100,5 +100,27 @@ fn a_cached_file_needs_no_request_and_changes_no_tags_meaning() {
     ] {
         let error = fetch(&user, tag).err().unwrap().to_string();
         assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn a_list_that_cannot_be_right_is_refused_and_not_kept() {
+    let other_commit = "d".repeat(40);
+    for (sha, names, words) in [
+        (COMMIT, &[][..], "is empty"),
+        (COMMIT, &["README.md"], "has no GGUF model"),
+        (&other_commit, &["m-Q4_0.gguf"], "is of another commit"),
+        (COMMIT, &["hf_secret-Q4_0.gguf"], "holds your token"),
+    ] {
+        let siblings: Vec<_> = names.iter().map(|name| json!({ "rfilename": name })).collect();
+        let listing = json!({ "sha": sha, "siblings": siblings }).to_string();
+        let mirror = Server::new(move |_| Response::new(200).body(listing.as_bytes()));
+        let user = User::of(&mirror).with("HF_TOKEN", "hf_secret");
+        put(&user.cached("refs/main"), COMMIT);
+        let error = fetch(&user, "Q4_K_M").err().unwrap().to_string();
+        assert!(error.contains(words) && !error.contains("hf_secret"), "{error}");
+
+        let hub = gguf_hub();
+        fetch(&user.with("HF_ENDPOINT", &hub.origin), "Q4_K_M").unwrap();
     }
 }
