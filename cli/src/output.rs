@@ -31,3 +31,11 @@ pub(crate) fn note(text: impl Display) {
     let text = text.to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
     let _ = writeln!(std::io::stderr(), "{text}");
 }
+
+/// What follows a device's name, where the activations are not the default.
+pub(crate) fn activations(activations: isobit::models::Activations) -> String {
+    if activations == Default::default() {
+        return String::new();
+    }
+    format!(", with {} activations", activations.name())
+}

@@ -171,8 +171,10 @@ impl FromStr for DType {
 
     fn from_str(name: &str) -> Result<Self> {
         let mut all = Self::PLAIN.iter().chain(Self::BLOCKS).copied();
-        all.find(|dtype| dtype.name() == name).ok_or_else(|| {
-            Error::invalid(format!("unknown type `{name}`; use f32, f16, bf16, i32 or bool"))
+        all.find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            Error::invalid(format!(
+                "unknown type `{name}`; use f32, f16, bf16, i32, bool or a block type such as q4_k"
+            ))
         })
     }
 }

@@ -75,7 +75,7 @@ impl Bench {
         let idle = if self.meter.is_on() { Some(device.meter()?.idle()) } else { None };
 
         let name = self.model.source.model.display().to_string();
-        let mut text = format!("{name} on {device}");
+        let mut text = format!("{name} on {device}{}", output::activations(model.activations()));
         let mut object = json!({
             "model": name, "device": device.to_string(), "prefill": self.prefill, "decode": self.decode,
             "depth": self.depth, "batch": self.batch, "activations": model.activations().name(),

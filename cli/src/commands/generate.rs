@@ -237,7 +237,8 @@ fn print_summary(device: &Device, response: &Response) {
         _ => "",
     };
     output::note(format_args!(
-        "\n{device}: read {}{}, wrote {}{}{remark}",
+        "\n{device}{}: read {}{}, wrote {}{}{remark}",
+        output::activations(response.activations),
         response.prompt_tokens.len(),
         speed(timings.prefill_tok_s),
         response.tokens.len(),

@@ -142,6 +142,7 @@ fn what_is_not_implemented_or_is_absurd_is_refused_by_name() {
         (whole[..whole.len() - 40].to_vec(), "is cut off at"),
         (whole[..100].to_vec(), "is cut off inside its header"),
         (b"version https://git-lfs.github.com/spec/v1".to_vec(), "git lfs pull"),
+        (Vec::new(), "is cut off at 0"),
         (b"PK".to_vec(), "not GGUF"),
     ] {
         assert_error(load(&bytes, &cpu()), words);

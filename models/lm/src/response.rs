@@ -50,6 +50,8 @@ pub struct Response {
     /// The request's `id`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<RawJson>,
+    /// The arithmetic of the model's quantised matrices.
+    pub activations: crate::Activations,
     /// The model's [bounded kernels](Model::bounded_kernels). With none, any exact backend gives this response.
     pub bounded_kernels: Vec<String>,
     /// The hash over each step's logits, unless hashing was turned off.
@@ -100,6 +102,7 @@ impl Response {
     pub(crate) fn new(completion: &Completion, id: Option<RawJson>, note: Option<String>) -> Self {
         Self {
             id,
+            activations: completion.model().activations(),
             bounded_kernels: completion.model().bounded_kernels(),
             hash: completion.hash(),
             logprobs: completion.logprobs().to_vec(),

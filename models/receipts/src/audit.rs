@@ -122,14 +122,6 @@ impl Audit<'_> {
         };
 
         let chosen = load()?;
-        let needed = receipt.activations();
-        if chosen.model.activations() != needed {
-            let message = format!(
-                "the receipt needs a model that is loaded with {} activations; give `Receipt::activations` to `ModelOptions::activations`",
-                needed.name()
-            );
-            return Err(Error::invalid(message).into());
-        }
         let start = Instant::now();
         let outcome = self.recompute(&replay, &chosen);
         self.seconds = start.elapsed().as_secs_f64();
@@ -168,6 +160,15 @@ impl Audit<'_> {
                 return Err(Cause::Model.halt_at(step, detail));
             }
             return Err(Cause::Model.halt(detail));
+        }
+        let needed = self.receipt.activations();
+        if model.activations() != needed {
+            let problem = format!(
+                "the receipt needs a model that is loaded with {} activations",
+                needed.name()
+            );
+            let remedy = "in a program, give `Receipt::activations` to `ModelOptions::activations`";
+            return Err(Error::invalid(problem).with_remedy(remedy).into());
         }
         match replay {
             Replay::Generation(record) => {

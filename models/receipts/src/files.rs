@@ -226,6 +226,13 @@ impl<'a> Loader<'a> {
             None => model_options.context_up_to(self.contexts[&wanted]),
         };
         let mut model = Model::load_with(&wanted.name, &device, &model_options);
+        if model.is_err() && wanted.activations != Activations::F32 {
+            // A model that is not quantised is still compared with the receipt's, so that the verdict names it.
+            let unquantised = model_options.activations(Activations::F32);
+            model = model.or_else(|error| {
+                Model::load_with(&wanted.name, &device, &unquantised).map_err(|_| error)
+            });
+        }
         if options.model.is_none() {
             model = model.map_err(|error| error.with_remedy(MODEL_REMEDY));
         }

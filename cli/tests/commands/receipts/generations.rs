@@ -283,6 +283,8 @@ fn each_receipt_is_replayed_with_the_activations_that_made_it() {
     assert_eq!(desk.verify("f32.json", 0)["checked"]["activations"], "f32");
     assert_eq!(desk.verify("r.json --backend reference", 0)["checked"]["activations"], "int8");
     desk.verify("f32.json r.json f32.json", 0);
+    assert_eq!(desk.verify("r.json --model random:tiny", 1)["cause"], "model");
+    assert!(narrow["activations"] == "int8" && wide["activations"] == "f32");
 
     desk.forge(|receipt| receipt["generation"]["activations"] = "f32".into());
     assert_eq!(desk.verify("changed.json", 1)["step"], 0);

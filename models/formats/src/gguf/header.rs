@@ -52,7 +52,11 @@ impl GgufFile {
     /// Reads the header.
     pub(super) fn open(path: &Path) -> Result<Self> {
         let file = DataFile::open(path)?;
-        if !file.start()?.starts_with(b"GGUF") {
+        let start = file.start()?;
+        if b"GGUF".starts_with(&start) {
+            file.expect_len(4)?;
+        }
+        if !start.starts_with(b"GGUF") {
             let remedy =
                 "give a .gguf file, or the folder that holds config.json and the safetensors";
             return Err(Error::bad_file(path, "is a file but not GGUF").with_remedy(remedy));

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use isobit_core::{Error, Result};
 use isobit_formats::gguf::PartName;
 
-use super::cache::{Presence, Repository, Snapshot, is_commit_name};
+use super::cache::{Presence, Repository, Snapshot};
 use super::client::{Client, Listing};
 use super::fetcher::Fetcher;
 use super::{Hub, io_error};
@@ -46,8 +46,9 @@ impl Hub {
         let (snapshot, files) = match (cached, cached_files) {
             (Some(snapshot), Some(files)) => (snapshot, files),
             (cached, _) => {
-                let wanted = cached.as_ref().map_or(revision, |snapshot| &snapshot.commit);
-                let listing = gguf_listing(&client("the model's list of files")?, wanted)?;
+                let commit = cached.as_ref().map(|snapshot| snapshot.commit.as_str());
+                let listing =
+                    gguf_listing(&client("the model's list of files")?, revision, commit)?;
                 let snapshot =
                     cached.unwrap_or_else(|| repository.snapshot(revision, listing.commit));
                 if !listing.files.is_empty() {
@@ -75,14 +76,15 @@ impl Hub {
     }
 }
 
-/// The GGUF files of a revision. The list is kept for good, so one that cannot be right is refused.
-fn gguf_listing(client: &Client<'_>, revision: &str) -> Result<Listing> {
-    let mut listing = client.listing(revision)?;
+/// The GGUF files of a revision, at `commit` if that is known. The list is kept for good, so one that cannot be right
+/// is refused.
+fn gguf_listing(client: &Client<'_>, revision: &str, commit: Option<&str>) -> Result<Listing> {
+    let mut listing = client.listing(commit.unwrap_or(revision))?;
     let is_empty = listing.files.is_empty();
     listing.files.retain(|file| file.ends_with(".gguf"));
     let problem = if is_empty {
         "is empty; check HF_ENDPOINT"
-    } else if is_commit_name(revision) && listing.commit != revision {
+    } else if commit.is_some_and(|commit| commit != listing.commit) {
         "is of another commit; set HF_ENDPOINT to one that serves that commit"
     } else if listing.files.iter().any(|file| client.reveals_token(file)) {
         "has a name that holds your token; check HF_TOKEN and HF_ENDPOINT"
@@ -99,9 +101,12 @@ fn choose(files: &BTreeSet<String>, tag: &str) -> Result<Vec<String>> {
     let mut models: Vec<&str> = files.iter().map(String::as_str).collect();
     models.retain(|file| file.ends_with(".gguf") && is_plain_path(file) && is_first_part(file));
 
-    let chosen = if models.contains(&tag) {
+    let chosen = if tag.ends_with(".gguf") && is_plain_path(tag) && files.contains(tag) {
         tag
     } else {
+        if !models.iter().all(|file| is_sidecar(file)) {
+            models.retain(|file| !is_sidecar(file));
+        }
         let is_match = |file: &&str| !is_sidecar(file) && has_word(file, tag);
         let matching: Vec<&str> = models.iter().copied().filter(is_match).collect();
         match matching[..] {
@@ -126,7 +131,9 @@ fn choose(files: &BTreeSet<String>, tag: &str) -> Result<Vec<String>> {
             }
         }
     };
-    let parts = PartName::parse(chosen).map_or(vec![chosen.into()], |name| name.all().collect());
+    let parts = PartName::parse(chosen)
+        .filter(|name| name.count > 0)
+        .map_or(vec![chosen.into()], |name| name.all().collect());
     match parts.iter().find(|&part| !files.contains(part)) {
         Some(part) => Err(Error::invalid(format!("the repository lacks the part {part}"))),
         None => Ok(parts),

@@ -85,7 +85,8 @@ fn a_cached_file_needs_no_request_and_changes_no_tags_meaning() {
     let server = gguf_hub();
     let user = User::of(&server);
     fetch(&user, "m-Q4_0.gguf").unwrap();
-    fetch(&user, "Q8_0").unwrap();
+    let by_later_part = fetch(&user, NAMES[9]).unwrap();
+    assert!(by_later_part.gguf.unwrap().ends_with(NAMES[8]));
     server.requests();
     fetch(&user, "Q8_0").unwrap();
     assert!(server.requests().is_empty());
