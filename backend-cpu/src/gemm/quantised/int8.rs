@@ -94,6 +94,7 @@ fn multiply_chunk<D: ByteDot, C: Coded>(
 }
 
 /// Adds a chunk's sums to the totals of `ROWS` rows, in tiles of `VECTORS` vectors.
+#[allow(clippy::needless_range_loop, reason = "the loops run over both axes of a tile")]
 fn microkernel<D: ByteDot, C: Coded, const ROWS: usize, const VECTORS: usize>(
     dot: D,
     tiles: Tiles<'_>,
