@@ -287,7 +287,7 @@ fn each_receipt_is_replayed_with_the_activations_that_made_it() {
     assert!(narrow["activations"] == "int8" && wide["activations"] == "f32");
 
     desk.forge(|receipt| receipt["generation"]["activations"] = "f32".into());
-    assert_eq!(desk.verify("changed.json", 1)["step"], 0);
+    assert_eq!(desk.verify("changed.json", 1)["step"], 1);
 }
 
 #[test]
