@@ -165,6 +165,7 @@ macro_rules! pin_register {
     ($name:ident: $ty:ty, $class:ident, $feature:literal) => {
         #[target_feature(enable = $feature)]
         #[inline]
+        #[allow(asm_sub_register, reason = "the register is named only in a comment")]
         fn $name(mut register: $ty) -> $ty {
             // SAFETY: there is no instruction.
             unsafe { std::arch::asm!("/* {} */", inout($class) register, options(nomem, nostack, preserves_flags)) };

@@ -1,6 +1,6 @@
 //! The fallback without intrinsics. Its `fma` is in software, except on AArch64, which always has the instruction.
 //!
-//! The kernels for GGUF blocks are unrolled, so the operations that they repeat stay out of line, to keep the code small.
+//! The kernels for GGUF blocks are unrolled, so what they repeat stays out of line, to keep the code small.
 
 use isobit_core::float::{widen_bf16, widen_f16};
 use isobit_ops::functions::{Machine, Scalar};

@@ -69,8 +69,8 @@ pub(super) fn work<S: Simd>(kernel: AttentionKernel<S>, parts: usize) -> Work {
         .with_shared(shared_len * size_of::<f32>())
 }
 
-/// Shared memory starts with each chunk's maxima, as `[KV head][chunk][row]`. Then each chunk has a record: `[row][key]`
-/// of scores or weights, and `[row][column]` of their products with the values.
+/// Shared memory starts with each chunk's maxima, as `[KV head][chunk][row]`. Then each chunk has a record:
+/// `[row][key]` of scores or weights, and `[row][column]` of their products with the values.
 struct Split<S> {
     kernel: AttentionKernel<S>,
     parts: usize,
