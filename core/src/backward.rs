@@ -54,7 +54,8 @@ impl Backward {
     }
 
     /// Tells autograd to differentiate the op's decomposition instead.
-    pub(crate) fn decline(&mut self) {
+    #[doc(hidden)]
+    pub fn decline(&mut self) {
         self.given = None;
     }
 

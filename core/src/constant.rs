@@ -18,7 +18,7 @@ struct Inner {
     ty: TensorType,
     loader: Loader,
     hash: OnceLock<Hash>,
-    /// See [`Constant::derived`]. Each of these holds this constant, so the references are weak.
+    /// See [`Constant::shared`]. Each of these holds this constant, so the references are weak.
     derived: Mutex<HashMap<String, Weak<Inner>>>,
 }
 
@@ -61,14 +61,24 @@ impl Constant {
         ty: TensorType,
         compute: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Self {
+        let source = self.clone();
+        self.shared(key, || Self::lazy(ty, move || compute(&source.load()?)))
+    }
+
+    /// The constant that this one knows by `key`, if that is still alive, and otherwise the one that `make` gives.
+    #[doc(hidden)]
+    pub fn shared(&self, key: String, make: impl FnOnce() -> Self) -> Self {
         let mut all = self.0.derived.lock();
         if let Some(known) = all.get(&key).and_then(Weak::upgrade) {
             return Self(known);
         }
-        let source = self.clone();
-        let derived = Self::lazy(ty, move || compute(&source.load()?));
-        all.insert(key, Arc::downgrade(&derived.0));
-        derived
+        // Dead entries are dropped whenever the map would grow.
+        if all.len() == all.capacity() {
+            all.retain(|_, constant| constant.strong_count() > 0);
+        }
+        let made = make();
+        all.insert(key, Arc::downgrade(&made.0));
+        made
     }
 
     /// The element type and shape.

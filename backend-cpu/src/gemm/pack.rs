@@ -37,7 +37,7 @@ impl<'a, S: Simd> PanelBuffer<'a, S> {
         Self { simd, floats: &mut scratch[..k * NR], k }
     }
 
-    pub(super) fn rows(&self) -> usize {
+    pub(crate) fn rows(&self) -> usize {
         self.k
     }
 

@@ -22,11 +22,11 @@ use crate::driver::CpuDriver;
 use crate::simd::{Isa, with_simd};
 
 /// The elements in a strip.
-const STRIP_LEN: usize = 512;
+pub(super) const STRIP_LEN: usize = 512;
 /// The scratch memory for one strip of the widest element type.
-const STRIP_BYTES: usize = STRIP_LEN * size_of::<f32>();
+pub(super) const STRIP_BYTES: usize = STRIP_LEN * size_of::<f32>();
 /// A chain's values are numbered: first its inputs, and then each op's result.
-const MAX_VALUES: usize = MAX_INPUTS + MAX_LINKS;
+pub(super) const MAX_VALUES: usize = MAX_INPUTS + MAX_LINKS;
 /// Caps the cost of an element, which keeps the tasks of a long chain from getting small.
 const MAX_COST: usize = 4;
 
@@ -48,7 +48,7 @@ impl ChainInput {
     }
 }
 
-struct FusedOp {
+pub(super) struct FusedOp {
     element_loop: ElementLoop,
     /// The numbers of the values that the op reads.
     operands: Vec<usize>,
@@ -66,7 +66,7 @@ impl FusedOp {
 }
 
 /// The ops of a `chain` in order, or a single op as a chain of one.
-fn fused_ops(isa: Isa, call: &Call) -> Result<Vec<FusedOp>> {
+pub(super) fn fused_ops(isa: Isa, call: &Call) -> Result<Vec<FusedOp>> {
     let inputs = call.inputs().len();
     if call.op().name() != "chain" {
         return Ok(vec![FusedOp::new(isa, call, (0..inputs).collect())?]);
@@ -147,19 +147,32 @@ impl ChainKernel {
                 };
             }
 
-            for (i, op) in self.ops.iter().enumerate() {
-                let operands = [0, 1, 2].map(|slot| match op.operands.get(slot) {
-                    Some(&number) => values[number],
-                    None => &[],
-                });
-                if i + 1 == self.ops.len() {
-                    (op.element_loop.run)(operands, out);
-                } else {
-                    let result = next_buffer(op.result_element_size);
-                    (op.element_loop.run)(operands, result);
-                    values[self.inputs.len() + i] = result;
-                }
-            }
+            run_ops(&self.ops, &mut values, self.inputs.len(), next_buffer, out);
+        }
+    }
+}
+
+/// Runs a chain over one strip. `values` starts with its `inputs`, and `next_buffer` gives room for a strip of elements
+/// of a size.
+#[inline(always)]
+pub(super) fn run_ops<'a>(
+    ops: &[FusedOp],
+    values: &mut [&'a [u8]; MAX_VALUES],
+    inputs: usize,
+    mut next_buffer: impl FnMut(usize) -> &'a mut [u8],
+    out: &mut [u8],
+) {
+    for (i, op) in ops.iter().enumerate() {
+        let operands = [0, 1, 2].map(|slot| match op.operands.get(slot) {
+            Some(&number) => values[number],
+            None => &[],
+        });
+        if i + 1 == ops.len() {
+            (op.element_loop.run)(operands, out);
+        } else {
+            let result = next_buffer(op.result_element_size);
+            (op.element_loop.run)(operands, result);
+            values[inputs + i] = result;
         }
     }
 }

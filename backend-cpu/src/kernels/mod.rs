@@ -16,7 +16,9 @@ macro_rules! kernel {
 mod add_products;
 mod attention;
 mod chain;
+mod conv;
 mod elementwise;
+mod epilogue;
 mod gather;
 mod linear_int8;
 mod matmul;

@@ -3,7 +3,7 @@
 use isobit_core::{Call, Result, TensorType, register_kernel};
 use isobit_ops::shape::{self, IndexMap, SliceRange};
 
-use super::partition::parallel_for;
+use super::partition::{GRAIN_SIZE, parallel_for};
 use crate::simd::Simd;
 use crate::work::Word;
 use crate::{Work, gemm};
@@ -63,25 +63,69 @@ fn transpose<S: Simd>(simd: S, call: &Call) -> Result<Work> {
     let axes =
         shape::permutation(call)?.into_iter().map(|axis| (input.shape()[axis], strides[axis]));
     let map = IndexMap::new(axes);
-    if let &[(columns, 1), (rows, _)] = map.axes()
+    // The axis that is contiguous in the input, if another is contiguous in the output.
+    let contiguous = map.axes().iter().position(|&(_, stride)| stride == 1);
+    if let Some(axis) = contiguous.filter(|axis| axis + 2 == map.axes().len())
         && input.dtype().size() == size_of::<f32>()
+        && map.axes()[axis].0 * map.run().0 >= MIN_SIMD_MATRIX
     {
-        return Ok(transpose_matrix(simd, rows, columns));
+        return Ok(transpose_matrices(simd, &map));
     }
     Ok(strided_copy_work(call, 0, map))
 }
 
-/// The SIMD transpose, for a permutation that amounts to transposing one `rows × columns` matrix of 4-byte elements.
-fn transpose_matrix<S: Simd>(simd: S, rows: usize, columns: usize) -> Work {
-    /// A task reads one cache line's worth of each row.
-    const COLUMNS_PER_TASK: usize = 16;
-    Work::new(columns.div_ceil(COLUMNS_PER_TASK), move |task| {
-        let start = task.index() * COLUMNS_PER_TASK;
-        let end = columns.min(start + COLUMNS_PER_TASK);
-        // SAFETY: the tasks' rows of the output are disjoint.
-        let out = unsafe { task.output(0, start * rows..end * rows) };
-        gemm::transpose(simd, &task.input(0)[start..], columns, [rows, end - start], out, rows);
+/// The fewest elements in a matrix that is worth the SIMD transpose.
+const MIN_SIMD_MATRIX: usize = 64;
+
+/// The SIMD transpose, for a map whose last two axes are the columns and the rows of matrices of 4-byte elements.
+fn transpose_matrices<S: Simd>(simd: S, map: &IndexMap) -> Work {
+    /// A strip reads one cache line's worth of each row.
+    const STRIP_COLUMNS: usize = 16;
+    let (outer, matrix) = map.axes().split_at(map.axes().len() - 2);
+    let matrices = IndexMap::new(outer.iter().copied());
+    let (columns, _) = matrix[0];
+    let (rows, row_stride) = matrix[1];
+    let strips = columns.div_ceil(STRIP_COLUMNS);
+    let all_strips = strips * outer.iter().map(|(size, _)| size).product::<usize>();
+    let strips_per_task = (GRAIN_SIZE / (STRIP_COLUMNS * rows)).max(1);
+    Work::new(all_strips.div_ceil(strips_per_task), move |task| {
+        let first = task.index() * strips_per_task;
+        for strip in first..all_strips.min(first + strips_per_task) {
+            let matrix = strip / strips;
+            let start = strip % strips * STRIP_COLUMNS;
+            let width = STRIP_COLUMNS.min(columns - start);
+            let out_start = (matrix * columns + start) * rows;
+            // SAFETY: the strips' rows of the output are disjoint.
+            let out = unsafe { task.output(0, out_start..out_start + width * rows) };
+            let src = &task.input(0)[matrices.offset(matrix) + start..];
+            gemm::transpose(simd, src, row_stride, [rows, width], out, rows);
+        }
     })
+}
+
+/// Viewed as `[outer, size, inner]`, each row of the output is a row of the input.
+fn take(call: &Call) -> Result<Work> {
+    fn take_as<T: Word>(outer: usize, size: usize, inner: usize, count: usize) -> Work {
+        parallel_for(outer * count, inner, inner, move |task, rows, out: &mut [T]| {
+            let mut ids = task.input::<i32>(1)[rows.start % count..].iter();
+            let mut table = &task.input::<T>(0)[rows.start / count * size * inner..];
+            for out in out.chunks_exact_mut(inner) {
+                let id = ids.next().copied().unwrap_or_else(|| {
+                    table = &table[size * inner..];
+                    ids = task.input::<i32>(1)[1..].iter();
+                    task.input::<i32>(1)[0]
+                });
+                let row = if id < 0 { id + size as i32 } else { id } as usize;
+                match out {
+                    [element] => *element = table[row],
+                    _ => out.copy_from_slice(&table[row * inner..][..inner]),
+                }
+            }
+        })
+    }
+    let (outer, size, inner) = shape::around(call.inputs()[0].shape(), shape::axis_of(call)?);
+    let take = if call.inputs()[0].dtype().size() == 1 { take_as::<u8> } else { take_as::<u32> };
+    Ok(take(outer, size, inner, call.inputs()[1].len()))
 }
 
 fn slice(call: &Call) -> Result<Work> {
@@ -141,6 +185,7 @@ fn broadcast_to(call: &Call) -> Work {
 register_kernel! {
     kernel!("transpose", |simd, call| transpose(simd, call)?),
     kernel!("slice", |_simd, call| slice(call)?),
+    kernel!("take", |_simd, call| take(call)?),
     kernel!("concat", |_simd, call| concat(call)?),
     kernel!("write", |_simd, call| write(call)?.concurrent()),
     kernel!("broadcast_to", |_simd, call| broadcast_to(call)),

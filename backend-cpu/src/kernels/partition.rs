@@ -6,7 +6,7 @@ use crate::work::Word;
 use crate::{Task, Work};
 
 /// The grain size: the cost that makes a task worth another thread, in elements of a loop that only streams memory.
-const GRAIN_SIZE: usize = 16 << 10;
+pub(super) const GRAIN_SIZE: usize = 16 << 10;
 
 /// The tasks to aim for on each thread, so that work stealing can even out threads of unequal speed.
 pub(super) const TASKS_PER_THREAD: usize = 32;

@@ -1,8 +1,9 @@
 //! A method on [`Graph`] for each op.
 
-use isobit_core::{Attrs, DType, Element, Error, Graph, Result, Tensor, TensorType, Value};
+use isobit_core::{Attrs, DType, Element, Error, Graph, Result, TensorType, Value};
 
-use crate::Sampling;
+use crate::shape::integers;
+use crate::{Sampling, Window};
 
 mod sealed {
     pub trait Sealed {
@@ -103,6 +104,14 @@ pub trait Ops: sealed::Sealed {
         sin(x);
         /// The cosine.
         cos(x);
+        /// The arctangent.
+        atan(x);
+        /// `x` to the power `y`.
+        pow(x, y);
+        /// Rounds to an integer: the `nearest` with ties to even, or by `floor`, `ceil` or `trunc`.
+        round(x; mode: &str);
+        /// `a / b` for i32, truncated. Dividing by 0 gives 0.
+        div_int(a, b);
         /// `1 / (1 + e^-x)`.
         sigmoid(x);
         /// `x * sigmoid(x)`.
@@ -159,6 +168,18 @@ pub trait Ops: sealed::Sealed {
         gather(table, ids);
         /// `table` with the rows of `source` added at i32 `ids`, in ascending order of the source.
         scatter_add(table, ids, source);
+        /// The slices of `x` at i32 `ids` along an axis, as NumPy's `take`.
+        take(x, ids; axis: i64);
+        /// For each element of `ids`, the element of `x` at that index along an axis, as NumPy's `take_along_axis`.
+        take_along_axis(x, ids; axis: i64);
+        /// `x` with the slices at i32 `ids` along an axis replaced by `source`. Of equal indices, the last wins.
+        scatter(x, ids, source; axis: i64);
+        /// Resizes an axis. Output `o` is the sum of `weights[o, t] * x[ids[o, t]]` over the taps `t`.
+        resample(x, ids, weights; axis: i64);
+        /// Pads the last axes, by the amounts at all their starts and then at all their ends. A negative amount crops.
+        ///
+        /// The mode is `constant`, which pads with zeros, `edge`, `reflect` or `wrap`.
+        pad(x; padding: &[i64], mode: &str);
         /// The same elements in another shape.
         reshape(x; shape: &[usize]);
         /// Reorders axes: axis `i` of the result is axis `axes[i]` of `x`.
@@ -175,6 +196,8 @@ pub trait Ops: sealed::Sealed {
         ///
         /// Each query sees as many leading keys as its entry in `visible`, an i32 `[.., queries]`.
         attention(q, k, v, visible);
+        /// Attention in which `mask`, which broadcasts to `[.., heads, queries, keys]`, is added to the scores.
+        masked_attention(q, k, v, mask);
         /// `count` Philox words for each key `[seed low, seed high, stream, position]`.
         random_bits(key; count: usize);
     }
@@ -197,12 +220,7 @@ pub trait Ops: sealed::Sealed {
 
     /// The i32 constant `[0, 1, …, len - 1]`.
     fn arange(&mut self, len: usize) -> Result<Value> {
-        let numbers = Tensor::filled_by(TensorType::new(DType::I32, [len])?, |bytes| {
-            for (word, number) in bytes.as_chunks_mut().0.iter_mut().zip(0i32..) {
-                *word = number.to_le_bytes();
-            }
-            Ok(())
-        })?;
+        let numbers = integers(TensorType::new(DType::I32, [len])?, |number| number as i32)?;
         Ok(self.graph().constant(numbers))
     }
 
@@ -256,6 +274,26 @@ pub trait Ops: sealed::Sealed {
     /// Attention in which the last query sees every key, the one before it one fewer, and so on.
     fn causal_attention(&mut self, q: Value, k: Value, v: Value) -> Result<Value> {
         self.op("attention", &[q, k, v], &Attrs::new().with("causal", true))
+    }
+
+    /// Convolves `[batch, channels, ..]` with a weight of `[filters, channels / groups, ..]`, over 1 to 3 spatial axes.
+    fn conv(&mut self, x: Value, weight: Value, window: &Window, groups: usize) -> Result<Value> {
+        self.op("conv", &[x, weight], &window.attrs().with("groups", groups))
+    }
+
+    /// The transpose of [`Ops::conv`], with a weight of `[channels, filters / groups, ..]`.
+    fn conv_transpose(&mut self, x: Value, weight: Value, window: &Window, groups: usize) -> Result<Value> {
+        self.op("conv_transpose", &[x, weight], &window.attrs().with("groups", groups))
+    }
+
+    /// The maximum of each window of `[batch, channels, ..]`.
+    fn max_pool(&mut self, x: Value, kernel: &[usize], window: &Window) -> Result<Value> {
+        self.op("max_pool", &[x], &window.attrs().with("kernel", kernel))
+    }
+
+    /// The average of each window of `[batch, channels, ..]`. The padding counts, as zeros.
+    fn avg_pool(&mut self, x: Value, kernel: &[usize], window: &Window) -> Result<Value> {
+        self.op("avg_pool", &[x], &window.attrs().with("kernel", kernel))
     }
 
     /// Joins tensors along an axis.

@@ -1,9 +1,12 @@
 //! Axes, broadcasting, and the dimensions that kernels need.
 
-use isobit_core::{Call, DType, Error, Result, TensorType, ensure};
+use isobit_core::{Call, DType, Error, Result, Tensor, TensorType, ensure};
 
 pub use crate::op::attention::AttentionShape;
+pub use crate::op::conv::ConvShape;
 pub use crate::op::matmul::MatmulShape;
+pub use crate::op::pool::pool_axes;
+pub use crate::op::window::WindowAxis;
 pub use crate::op::slice::SliceRange;
 pub use crate::op::transpose::permutation;
 
@@ -49,7 +52,7 @@ pub fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Ve
 }
 
 /// An error unless `from` broadcasts to exactly `to`.
-pub(crate) fn expect_broadcast(from: &[usize], to: &[usize]) -> Result<()> {
+pub fn expect_broadcast(from: &[usize], to: &[usize]) -> Result<()> {
     let fits = broadcast([from, to]).is_ok_and(|shape| shape == to);
     ensure!(fits, "shape {from:?} does not broadcast to {to:?}");
     Ok(())
@@ -134,8 +137,18 @@ pub(crate) fn one_output(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<V
     Ok(vec![TensorType::new(dtype, shape)?])
 }
 
+/// A table of i32 indices or counts, whose element number `i` is `element(i)`.
+pub fn integers(ty: TensorType, element: impl Fn(usize) -> i32) -> Result<Tensor> {
+    Tensor::filled_by(ty, |bytes| {
+        for (index, word) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+            *word = element(index).to_le_bytes();
+        }
+        Ok(())
+    })
+}
+
 /// `shape` with another size along `axis`.
-pub(crate) fn resized(shape: &[usize], axis: usize, size: usize) -> Vec<usize> {
+pub fn resized(shape: &[usize], axis: usize, size: usize) -> Vec<usize> {
     let mut shape = shape.to_vec();
     shape[axis] = size;
     shape

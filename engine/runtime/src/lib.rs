@@ -3,10 +3,10 @@
 //! ```text
 //! Graph
 //!   │ dead-code elimination   finds the nodes that an output or a state update depends on
-//!   │ lowering                selects a kernel for each node or decomposes it, and guards its indices
+//!   │ lowering                shares or folds a node, or else selects its kernel or decomposes it, and guards indices
 //!   ▼
 //! Schedule                    kernel launches in execution order, on immutable values
-//!   │ fusion                  replaces groups of elementwise launches by one launch each
+//!   │ fusion                  merges elementwise launches with each other and with products; matmuls absorb transposes
 //!   │ memory planning         aliases in-place results, inserts copies, and assigns buffers by liveness
 //!   ▼
 //! Plan

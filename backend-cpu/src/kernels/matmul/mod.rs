@@ -7,7 +7,7 @@
 //! - **Packing**, otherwise. The FMA units are the limit, so `KC × NR` of B is widened once into L2, and reused by
 //!   every row of the block.
 //!
-//! The three kernels differ only in how B is stored, which [`MatrixB`] hides.
+//! The three kernels differ only in how B is stored, which [`MatrixB`] hides. Those for floats also serve `matmul_chain`.
 
 mod matrix_b;
 
@@ -19,6 +19,7 @@ use isobit_ops::DOT_CHUNK;
 use isobit_ops::shape::MatmulShape;
 
 use self::matrix_b::{MatrixB, Position, PrepackedB, QuantisedB, StridedB};
+use super::epilogue::{Block, Epilogue};
 use super::partition::{TASKS_PER_THREAD, balanced_range};
 use super::{CpuKernel, block_format};
 use crate::driver::CpuDriver;
@@ -103,26 +104,32 @@ struct MatmulKernel<S, B> {
     shape: MatmulShape,
     matrix_b: B,
     blocking: Blocking,
+    epilogue: Option<Epilogue>,
 }
 
 impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
-    fn work(simd: S, shape: MatmulShape, matrix_b: B, threads: usize) -> Work {
+    fn work(simd: S, shape: MatmulShape, matrix_b: B, epilogue: Option<Epilogue>, threads: usize) -> Work {
         let blocking = Blocking::new(&shape, threads);
         let tasks = shape.batches * blocking.row_blocks * blocking.column_blocks;
-        let kernel = Self { simd, shape, matrix_b, blocking };
+        let kernel = Self { simd, shape, matrix_b, blocking, epilogue };
         let is_streaming = kernel.is_streaming();
-        let scratch_floats = kernel.packed_b_len() + kernel.packed_a_len();
+        let packed_bytes = (kernel.packed_b_len() + kernel.packed_a_len()) * size_of::<f32>();
+        let epilogue_bytes = kernel.epilogue_bytes();
 
         let work = Work::new(tasks, move |task| kernel.run(task));
         if is_streaming {
-            work.with_streamed_input(1)
+            work.with_streamed_input(1).with_scratch(epilogue_bytes)
         } else {
-            work.with_scratch(scratch_floats * size_of::<f32>())
+            work.with_scratch(packed_bytes + epilogue_bytes)
         }
     }
 
     fn is_streaming(&self) -> bool {
         self.shape.m <= B::MAX_STREAMING_ROWS && !is_a_transposed(&self.shape)
+    }
+
+    fn epilogue_bytes(&self) -> usize {
+        self.epilogue.as_ref().map_or(0, Epilogue::scratch_bytes)
     }
 
     fn packed_b_len(&self) -> usize {
@@ -152,12 +159,23 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
             c: output.wrapping_add((batch * shape.m + rows.start) * shape.n),
         };
 
+        let scratch = task.scratch(self.epilogue_bytes());
+        let first_row = batch * shape.m + rows.start;
+        let mut finish = |task: &Task<'_>, columns: Range<usize>| {
+            if let Some(epilogue) = &self.epilogue {
+                let part = Block { output, first_row, rows: rows.len(), first_column: columns.start, columns: columns.len() };
+                // SAFETY: the columns are some of this task's block.
+                unsafe { epilogue.apply(self.simd, task, scratch, part) };
+            }
+        };
+
         // SAFETY: the block lies inside the output, and the blocks of different tasks are disjoint.
         unsafe {
             if self.is_streaming() {
                 self.run_streaming(&block);
+                finish(task, block.columns);
             } else {
-                self.run_packing(&block, task);
+                self.run_packing(&block, task, &mut finish);
             }
         }
     }
@@ -174,9 +192,16 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
         }
     }
 
+    /// Calls `finish` with each panel's columns as soon as they are complete.
+    ///
     /// # Safety
     /// The block's elements of C are valid, and nothing else uses them during the call.
-    unsafe fn run_packing(&self, block: &OutputBlock<'_, B::Bits>, task: &mut Task<'_>) {
+    unsafe fn run_packing(
+        &self,
+        block: &OutputBlock<'_, B::Bits>,
+        task: &mut Task<'_>,
+        finish: &mut dyn FnMut(&Task<'_>, Range<usize>),
+    ) {
         let simd = self.simd;
         let shape = &self.shape;
         let packed_b = task.scratch::<f32>(self.packed_b_len());
@@ -219,6 +244,9 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
                 };
                 // SAFETY: the panel's columns are inside the block.
                 unsafe { gemm.run_raw(simd, block.c.add(panel.start), shape.n) };
+                if k_start + kc == shape.k {
+                    finish(task, panel);
+                }
             }
         }
     }
@@ -227,7 +255,8 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
 fn lower(site: &Site<'_>, matrix_b: impl MatrixB) -> Result<Lowering> {
     let cpu = site.driver::<CpuDriver>()?;
     let shape = MatmulShape::of(site.call())?;
-    let work = with_simd!(cpu.isa, |simd| MatmulKernel::work(simd, shape, matrix_b, cpu.threads));
+    let epilogue = Epilogue::of(cpu.isa, site.call(), shape.n)?;
+    let work = with_simd!(cpu.isa, |simd| MatmulKernel::work(simd, shape, matrix_b, epilogue, cpu.threads));
     work.lower(site)
 }
 
@@ -254,4 +283,6 @@ register_kernel! {
     CpuKernel::new("matmul", lower_strided),
     CpuKernel::prepacked("matmul-packed", "matmul", lower_prepacked),
     CpuKernel::quantised("matmul-blocks", "matmul", lower_quantised),
+    CpuKernel::new("matmul_chain", lower_strided),
+    CpuKernel::prepacked("matmul_chain-packed", "matmul_chain", lower_prepacked),
 }

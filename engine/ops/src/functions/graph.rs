@@ -9,8 +9,17 @@ use crate::Ops;
 
 /// Adds the program of `F` to a graph.
 pub(crate) fn build<F: Function>(graph: &mut Graph, x: Value) -> Result<Value> {
+    record(graph, |machine| F::eval(machine, x))
+}
+
+/// Adds the program of `x^y`, for a positive finite `x` and a finite `y`.
+pub(crate) fn build_power(graph: &mut Graph, x: Value, y: Value) -> Result<Value> {
+    record(graph, |machine| super::pow::power(machine, x, y))
+}
+
+fn record(graph: &mut Graph, program: impl FnOnce(&GraphMachine<'_>) -> Value) -> Result<Value> {
     let machine = GraphMachine { graph: RefCell::new(graph), error: RefCell::new(None) };
-    let y = F::eval(&machine, x);
+    let y = program(&machine);
     match machine.error.into_inner() {
         Some(error) => Err(error),
         None => Ok(y),

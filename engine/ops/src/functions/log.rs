@@ -28,6 +28,20 @@ impl Function for Log {
 
     #[inline(always)]
     fn eval<M: Machine>(m: &M, x: M::Float) -> M::Float {
+        let (e, f) = split(m, x);
+        let y = m.fma(m.mul(f, f), polynomial(m, f, SERIES), f);
+        let y = m.fma(e, constant(m, LN_2_HIGH), m.fma(e, constant(m, LN_2_LOW), y));
+
+        // +∞ and NaN give themselves, a zero gives -∞, and a negative number gives NaN.
+        let y = m.select(m.less(x, m.float(f32::INFINITY)), y, x);
+        let y = m.select(m.less_equal(x, m.float(0.0)), m.float(f32::NEG_INFINITY), y);
+        m.select(m.less(x, m.float(0.0)), m.float(f32::NAN), y)
+    }
+}
+
+/// The `e` and the `f` of a positive `x`.
+#[inline(always)]
+pub(super) fn split<M: Machine>(m: &M, x: M::Float) -> (M::Float, M::Float) {
         // A subnormal is first scaled by 2^23, which makes it normal.
         let is_subnormal = m.less(x, m.float(f32::MIN_POSITIVE));
         let scaled = m.select(is_subnormal, m.mul(x, m.float(8_388_608.0)), x);
@@ -37,14 +51,5 @@ impl Function for Log {
         let scaled_e = m.shift_right(shifted, m.int(23));
         let e = m.to_float(m.sub_int(scaled_e, m.select_int(is_subnormal, m.int(23), m.int(0))));
         let mantissa = m.with_bits(m.add_int(m.and(shifted, m.int(0x7f_ffff)), m.int(SQRT_HALF)));
-        let f = m.sub(mantissa, m.float(1.0));
-
-        let y = m.fma(m.mul(f, f), polynomial(m, f, SERIES), f);
-        let y = m.fma(e, constant(m, LN_2_HIGH), m.fma(e, constant(m, LN_2_LOW), y));
-
-        // +∞ and NaN give themselves, a zero gives -∞, and a negative number gives NaN.
-        let y = m.select(m.less(x, m.float(f32::INFINITY)), y, x);
-        let y = m.select(m.less_equal(x, m.float(0.0)), m.float(f32::NEG_INFINITY), y);
-        m.select(m.less(x, m.float(0.0)), m.float(f32::NAN), y)
-    }
+        (e, m.sub(mantissa, m.float(1.0)))
 }

@@ -8,19 +8,22 @@
 //! coefficients were rounded to f32 one at a time from the lowest degree, refitting the rest.
 
 mod activation;
+mod atan;
 mod erf;
 mod exp;
 mod graph;
 mod log;
 pub mod math;
+mod pow;
 mod scalar;
 mod tanh;
 mod trig;
 
 pub use activation::{ATTENTION_CUT, CutExp, GeluErf, GeluTanh, Relu, Sigmoid, Silu};
+pub(crate) use atan::Atan;
 pub use erf::Erf;
 pub use exp::Exp;
-pub(crate) use graph::build;
+pub(crate) use graph::{build, build_power};
 pub use log::Log;
 pub use scalar::Scalar;
 pub use tanh::Tanh;

@@ -39,7 +39,9 @@ pub struct AttentionShape {
 impl AttentionShape {
     /// The dimensions of a call.
     pub fn of(call: &Call) -> Result<Self> {
-        shape::expect_op(call, "attention")?;
+        if call.op().name() != "masked_attention" {
+            shape::expect_op(call, "attention")?;
+        }
         let q = HeadTensor::of(&call.inputs()[0])?;
         let k = HeadTensor::of(&call.inputs()[1])?;
         let v = HeadTensor::of(&call.inputs()[2])?;

@@ -16,10 +16,19 @@ pub const MAX_LINKS: usize = 16;
 
 /// The text that stands for a call in a chain's program, given the numbers of its operands.
 pub fn link(call: &Call, operands: impl IntoIterator<Item = usize>) -> String {
-    let operands = operands.into_iter().map(|number| number.to_string());
-    let attrs = call.attrs().iter().map(|(name, value)| format!("{name}={value}"));
-    let arguments: Vec<String> = operands.chain(attrs).collect();
-    format!("{}({})", call.op().name(), arguments.join(","))
+    let operands = operands.into_iter().collect();
+    Link { op: call.op().name(), operands, attrs: call.attrs().clone() }.text()
+}
+
+/// The program of a `chain` call, with other numbers for its values.
+pub fn renumbered(call: &Call, renumber: impl Fn(usize) -> usize) -> Result<String> {
+    let mut links = Vec::new();
+    for (defined, text) in (call.inputs().len()..).zip(call.attr::<&str>("program")?.split(';')) {
+        let link = Link::parse(text.trim(), defined)?;
+        let operands = link.operands.iter().map(|&number| renumber(number)).collect();
+        links.push(Link { operands, ..link }.text());
+    }
+    Ok(links.join(";"))
 }
 
 /// The program of a `chain` call as a graph, whose first values are the call's inputs.
@@ -40,6 +49,13 @@ struct Link<'a> {
 }
 
 impl<'a> Link<'a> {
+    fn text(&self) -> String {
+        let operands = self.operands.iter().map(usize::to_string);
+        let attrs = self.attrs.iter().map(|(name, value)| format!("{name}={value}"));
+        let arguments: Vec<String> = operands.chain(attrs).collect();
+        format!("{}({})", self.op, arguments.join(","))
+    }
+
     /// Parses text such as `cast(3,dtype=f16)`, whose operands must be among the first `defined` values.
     fn parse(text: &'a str, defined: usize) -> Result<Self> {
         ensure!(!text.is_empty(), "a link is empty");

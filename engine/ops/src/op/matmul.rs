@@ -29,7 +29,9 @@ pub struct MatmulShape {
 impl MatmulShape {
     /// The dimensions of a call that a kernel is offered.
     pub fn of(call: &Call) -> Result<Self> {
-        shape::expect_op(call, "matmul")?;
+        if call.op().name() != "matmul_chain" {
+            shape::expect_op(call, "matmul")?;
+        }
         let (a, b) = operands(call)?;
         let batch = shape::broadcast([a.batch, b.batch])?;
         Ok(Self {

@@ -56,6 +56,7 @@ macro_rules! passes_gradient {
 
 pub(crate) mod adamw;
 mod arithmetic;
+mod atan;
 pub(crate) mod attention;
 mod attention_gradient;
 mod bits;
@@ -64,9 +65,12 @@ mod cast;
 pub mod chain;
 mod compare;
 mod concat;
+pub(crate) mod conv;
+mod conv_transpose;
 mod copy;
 mod cumsum;
 pub(crate) mod elementwise;
+pub mod epilogue;
 pub(crate) mod formula;
 mod function;
 mod function_gradient;
@@ -75,15 +79,21 @@ mod last_axis;
 mod leaky_relu;
 mod linear_int8;
 mod loss;
+mod masked_attention;
 pub(crate) mod matmul;
 mod moving_average;
 mod norm;
+mod pad;
+pub(crate) mod pool;
+mod pow;
 mod products;
 mod quantile;
 mod random_bits;
 mod reduce;
+mod resample;
 mod reshape;
 mod rope;
+mod round;
 pub(crate) mod sample;
 mod scatter_add;
 mod select;
@@ -91,8 +101,10 @@ pub(crate) mod slice;
 mod softmax;
 pub(crate) mod statistics;
 mod stop_gradient;
+mod take;
 mod top_k;
 pub(crate) mod transpose;
+pub(crate) mod window;
 mod write;
 
 /// What nearly every op's file needs.
@@ -104,7 +116,7 @@ mod prelude {
     };
 
     pub(super) use crate::bound::{Bound, Interval, Rounding, register_bound};
-    pub(super) use crate::shape::{self, common_dtype, one_output};
+    pub(super) use crate::shape::{self, common_dtype, integers, one_output};
     pub(super) use crate::{Ops, expression};
 
     /// What [`Op::rewrite`] gives.

@@ -9,10 +9,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use isobit_core::{Attrs, Graph, OpKind, Result, TensorType, Value};
-use isobit_ops::{Ops, chain};
+use isobit_core::{Attrs, OpKind, Result, TensorType, Value};
+use isobit_ops::chain;
 
-use super::kernel_selection::{KernelSelector, SelectedKernel};
+use super::kernel_selection::KernelSelector;
 use super::schedule::{PlannedLaunch, Schedule, TypedValue};
 
 /// The op that a group is fused into.
@@ -212,25 +212,9 @@ fn lower_group(
 ) -> Result<Option<PlannedLaunch>> {
     let external_inputs = group.external_inputs(schedule);
     let program = chain_program(schedule, group, &external_inputs);
-
-    // The builder is what checks a call and infers its type, so the call is built in a graph of its own.
-    let mut scratch_graph = Graph::new();
-    let mut parameters = Vec::new();
-    for (number, input) in external_inputs.iter().enumerate() {
-        let name = number.to_string();
-        parameters.push(scratch_graph.input(&name, input.ty.dtype(), input.ty.shape())?);
-    }
-    scratch_graph.op(FUSED_OP, &parameters, &Attrs::new().with("program", program.as_str()))?;
-    let call = scratch_graph.nodes()[0].call().clone();
-
-    let inputs: Vec<Value> = external_inputs.iter().map(|input| input.value).collect();
-    let selection = selector.select(&schedule.graph, &call, &inputs)?;
-    let Some(SelectedKernel { kernel, lowering }) = selection.selected else {
-        return Ok(None);
-    };
+    let attrs = Attrs::new().with("program", program.as_str());
     let root = &schedule.launches[group.root()];
-    let outputs = root.outputs.clone();
-    Ok(Some(PlannedLaunch { call, kernel, lowering, inputs, outputs, origin: root.origin }))
+    selector.replacement(&schedule.graph, root, FUSED_OP, &external_inputs, &attrs)
 }
 
 /// The `program` attribute of a group's `chain` call, such as `silu(0);mul(2,1)`.

@@ -8,10 +8,11 @@ use std::any::Any;
 use std::fmt;
 
 use isobit_core::{
-    Call, Error, ErrorKind, Grade, Graph, Kernel, Lowering, OpKind, Result, Site, Source, Value,
+    Attrs, Call, Error, ErrorKind, Grade, Graph, Kernel, Lowering, OpKind, Result, Site, Source, Value,
     ensure,
 };
 
+use super::schedule::{PlannedLaunch, TypedValue};
 use crate::{CompileOptions, Device};
 
 /// A device's kernels, under the options of one compilation.
@@ -109,6 +110,48 @@ impl<'a> KernelSelector<'a> {
     /// The highest priority among the device's kernels for an op, if it has any.
     pub(super) fn highest_priority(&self, op: &str) -> Option<i32> {
         self.kernels_for(op).first().map(|kernel| kernel.priority())
+    }
+
+    pub(super) fn has_pinned_kernel(&self, op: &str) -> bool {
+        self.kernels_for(op).iter().any(|&kernel| self.is_pinned(kernel))
+    }
+
+    /// A launch of `op` that computes the outputs of `replaced`, if the builder keeps the call and a kernel accepts it.
+    pub(super) fn replacement(
+        &self,
+        graph: &Graph,
+        replaced: &PlannedLaunch,
+        op: &str,
+        inputs: &[TypedValue<'_>],
+        attrs: &Attrs,
+    ) -> Result<Option<PlannedLaunch>> {
+        // The builder is what checks a call and infers its type, so the call is built in a graph of its own.
+        let mut scratch_graph = Graph::new();
+        let mut parameters = Vec::new();
+        for (number, input) in inputs.iter().enumerate() {
+            if input.ty.dtype().is_block() {
+                return Ok(None);
+            }
+            parameters.push(scratch_graph.input(&number.to_string(), input.ty.dtype(), input.ty.shape())?);
+        }
+        scratch_graph.apply_named(op, &parameters, attrs)?;
+        let [node] = scratch_graph.nodes() else { return Ok(None) };
+        let call = node.call().clone();
+
+        let inputs: Vec<Value> = inputs.iter().map(|input| input.value).collect();
+        let Some(SelectedKernel { kernel, lowering }) = self.select(graph, &call, &inputs)?.selected else {
+            return Ok(None);
+        };
+        let outputs = replaced.outputs.clone();
+        Ok(Some(PlannedLaunch { call, kernel, lowering, inputs, outputs, origin: replaced.origin }))
+    }
+
+    /// Whether a rewrite may give a launch's work to `kernel`. A kernel that was pinned or that outranks it was wanted,
+    /// and no rewrite makes an exact launch inexact.
+    pub(super) fn may_replace(&self, launch: &PlannedLaunch, kernel: &dyn Kernel) -> bool {
+        !self.is_pinned(launch.kernel)
+            && launch.kernel.priority() <= kernel.priority()
+            && kernel.grade() == launch.kernel.grade()
     }
 
     pub(super) fn is_pinned(&self, kernel: &dyn Kernel) -> bool {

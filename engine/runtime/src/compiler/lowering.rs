@@ -4,6 +4,8 @@
 //!
 //! - A view, such as `reshape`, launches nothing. Its output is forwarded to its input.
 //! - A node whose outputs have no elements launches nothing either.
+//! - A node that [repeats an earlier one](super::common_subexpressions) is forwarded to that one's outputs.
+//! - A node that reads only constants is [folded](super::folding), and forwarded to new constants.
 //! - A node that a [kernel accepts](super::kernel_selection) becomes one launch.
 //! - A composite op that no kernel accepts is decomposed. The new nodes are appended to the graph and lowered at once,
 //!   recursively, and the op's outputs are forwarded to theirs.
@@ -17,6 +19,8 @@ use std::collections::{BTreeSet, HashMap};
 use isobit_core::{Attrs, Graph, Node, OpKind, Result, Value, ensure};
 use isobit_ops::Ops;
 
+use super::common_subexpressions::{CallKey, KnownCalls};
+use super::folding::{self, Folder};
 use super::index_guards::{IndexChecks, IndexGuards};
 use super::kernel_selection::{KernelSelector, SelectedKernel, Selection};
 use super::schedule::{PlannedLaunch, Schedule, StateUpdate};
@@ -40,8 +44,10 @@ pub(super) fn lower(
         rejections: BTreeSet::new(),
     };
     let mut lowerer = Lowerer::new(selector, &mut schedule);
+    let is_foldable = folding::foldable_nodes(graph, results)?;
     for &node in live_nodes {
         lowerer.origin = Some(node);
+        lowerer.may_fold = is_foldable[node];
         lowerer.lower_node(node, 0)?;
     }
 
@@ -92,6 +98,10 @@ struct Lowerer<'a> {
     guards: IndexGuards,
     /// The node of the user's graph that is being lowered. Its decomposition and its guards are attributed to it.
     origin: Option<usize>,
+    /// Whether that node, and the parts of its decomposition, may be folded.
+    may_fold: bool,
+    folder: Folder,
+    known_calls: KnownCalls,
 }
 
 impl<'a> Lowerer<'a> {
@@ -102,6 +112,9 @@ impl<'a> Lowerer<'a> {
             forwarding: Forwarding::default(),
             guards: IndexGuards::default(),
             origin: None,
+            may_fold: false,
+            folder: Folder::default(),
+            known_calls: KnownCalls::default(),
         }
     }
 
@@ -121,6 +134,41 @@ impl<'a> Lowerer<'a> {
             return Ok(());
         }
 
+        let key = CallKey::of(call, &inputs);
+        let launches = self.schedule.launches.len();
+        if let Some(earlier) = key.as_ref().and_then(|key| self.known_calls.find(key, launches)) {
+            self.forward_outputs(&node, earlier);
+            return Ok(());
+        }
+        if !self.fold(&node, &inputs)? {
+            self.launch_or_decompose(&node, inputs, depth)?;
+        }
+        if let Some(key) = key {
+            self.known_calls.insert(key, call, node.outputs(), self.schedule.launches.len());
+        }
+        Ok(())
+    }
+
+    /// Replaces a node by constants, if it can be. A pinned kernel was wanted, so its op is never folded.
+    fn fold(&mut self, node: &Node, inputs: &[Value]) -> Result<bool> {
+        if !self.may_fold || self.selector.has_pinned_kernel(node.call().op().name()) {
+            return Ok(false);
+        }
+        let graph = &mut self.schedule.graph;
+        let Some(constants) = self.folder.fold(graph, node, inputs)? else { return Ok(false) };
+        let values = constants.into_iter().map(|constant| graph.constant(constant)).collect();
+        self.forward_outputs(node, values);
+        Ok(true)
+    }
+
+    fn forward_outputs(&mut self, node: &Node, replacements: Vec<Value>) {
+        for (&output, replacement) in node.outputs().iter().zip(replacements) {
+            self.forwarding.insert(output, replacement);
+        }
+    }
+
+    fn launch_or_decompose(&mut self, node: &Node, inputs: Vec<Value>, depth: usize) -> Result<()> {
+        let call = node.call();
         let Selection { selected, rejections } =
             self.selector.select(&self.schedule.graph, call, &inputs)?;
         match selected {
@@ -134,7 +182,7 @@ impl<'a> Lowerer<'a> {
                     origin: self.origin,
                 })
             }
-            None if op.kind() == OpKind::Composite => self.decompose(&node, depth)?,
+            None if call.op().kind() == OpKind::Composite => self.decompose(node, depth)?,
             None => return Err(self.selector.no_kernel_error(call, rejections)),
         }
         self.schedule.rejections.extend(rejections.iter().map(ToString::to_string));
@@ -166,17 +214,18 @@ impl<'a> Lowerer<'a> {
         let first_new = self.schedule.graph.nodes().len();
         let replacements = self.schedule.graph.decompose(node.call(), node.inputs())?;
         self.lower_nodes_from(first_new, depth + 1)?;
-        for (&output, replacement) in node.outputs().iter().zip(replacements) {
-            self.forwarding.insert(output, replacement);
-        }
+        self.forward_outputs(node, replacements);
         Ok(())
     }
 
     /// The values that a node's kernel reads, with each index operand replaced by one that is known to be in range.
     fn guarded_inputs(&mut self, node: &Node, depth: usize) -> Result<Vec<Value>> {
         let op = node.call().op();
-        let mut inputs: Vec<Value> =
-            node.inputs().iter().map(|&input| self.forwarding.resolve(input)).collect();
+        let mut inputs = Vec::new();
+        for &input in node.inputs() {
+            let input = self.forwarding.resolve(input);
+            inputs.push(self.known_calls.canonical(&self.schedule.graph, input)?);
+        }
         for range in op.index_ranges(node.call())? {
             let operand = range.input();
             let graph = &mut self.schedule.graph;

@@ -6,16 +6,24 @@
 //! | `lowering` | The live nodes | A [`Schedule`] of kernel launches |
 //! | `kernel_selection` | One call | The kernel that takes it, and why others did not |
 //! | `index_guards` | An index operand and its range | An operand that is safe for a kernel, and a bounds check |
+//! | `common_subexpressions` | One call | The outputs of an equal, earlier call |
+//! | `folding` | One call on constants | Its outputs, as constants |
+//! | `matmul_operands` | A schedule | A schedule whose matmuls absorb transposes and widening |
 //! | `fusion` | A schedule | A schedule with fewer elementwise launches |
+//! | `epilogue_fusion` | A schedule | A schedule whose products apply the elementwise launch that follows them |
 //! | `memory_planner` | A schedule | A schedule with the copies that it needs, and a [`MemoryPlan`] |
 //!
 //! No pass reassociates arithmetic, so with exact kernels no choice made here can change a bit of a result.
 
+mod common_subexpressions;
 mod dead_code;
+mod epilogue_fusion;
+mod folding;
 mod fusion;
 mod index_guards;
 mod kernel_selection;
 mod lowering;
+mod matmul_operands;
 mod memory_planner;
 mod schedule;
 
@@ -32,8 +40,11 @@ pub(crate) fn compile(device: &Device, graph: &Graph, options: &CompileOptions) 
     let results = results(graph, options);
 
     let live_nodes = dead_code::live_nodes(graph, &results);
-    let schedule = lowering::lower(&selector, graph, &live_nodes, &results)?;
-    let schedule = fusion::fuse(&selector, schedule)?;
+    let mut schedule = lowering::lower(&selector, graph, &live_nodes, &results)?;
+    matmul_operands::absorb(&selector, &mut schedule)?;
+    dead_code::remove_dead_launches(&mut schedule);
+    let mut schedule = fusion::fuse(&selector, schedule)?;
+    epilogue_fusion::fuse(&selector, &mut schedule)?;
     let (schedule, memory) = memory_planner::plan_memory(&selector, schedule)?;
     Ok(Plan::new(device, schedule, memory))
 }
