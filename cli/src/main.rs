@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `commands` | One file for each command |
-//! | `options`, `device_options`, `single_op` | The options that several commands share |
+//! | `options`, `device_options`, `single_op`, `onnx_inputs` | The options that several commands share |
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `output` | Standard output and standard error |
@@ -13,6 +13,7 @@ mod commands;
 mod device_options;
 mod interrupt;
 mod metering;
+mod onnx_inputs;
 mod options;
 mod output;
 mod single_op;
@@ -23,7 +24,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    bench, completions, conform, devices, diff, energy, export, generate, logits, op, train, verify,
+    bench, completions, conform, devices, diff, energy, export, generate, logits, op, run, train,
+    verify,
 };
 
 /// A tensor runtime whose backends all compute the same bits.
@@ -43,6 +45,7 @@ struct Cli {
 enum Command {
     Generate(generate::Generate),
     Logits(logits::Logits),
+    Run(run::Run),
     Train(train::Train),
     Verify(verify::Verify),
     Op(op::Op),
@@ -74,6 +77,7 @@ fn run() -> isobit::Result<ExitCode> {
     match command {
         Command::Generate(command) => command.run(),
         Command::Logits(command) => command.run(),
+        Command::Run(command) => command.run(),
         Command::Train(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Op(command) => command.run(),

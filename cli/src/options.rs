@@ -67,6 +67,15 @@ fn mebibytes(text: &str) -> Result<usize, &'static str> {
 }
 
 impl SourceArgs {
+    /// The flags that only a language model can use, and whether each was given.
+    pub(crate) fn language_flags(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--context", self.context.is_some()),
+            ("--activations", self.activations.is_some()),
+            ("--shard-mb", self.shard_mb.is_some()),
+        ]
+    }
+
     pub(crate) fn load(&self, device: &Device, compile: CompileOptions) -> Result<Model> {
         Model::load_with(&self.model, device, &self.options(compile))
     }

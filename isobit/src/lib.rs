@@ -20,6 +20,7 @@
 //! |---|---|---|
 //! | the root | `cpu`, `wgpu`, `cuda` and `ane` add those backends | Graphs, devices and traces |
 //! | [`models`] | `models`, and `hub` to download | Language models |
+//! | [`onnx`] | `onnx` | Any model, from an ONNX file |
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
 //! | [`formats`] | `formats` | Safetensors and `.npy` files |
 //! | [`energy`] | `wgpu` and `cuda` add NVIDIA's meter | Joules and timelines |
@@ -41,7 +42,7 @@ pub use isobit_core::{
     Element, Error, ErrorKind, Graph, Hash, Reason, Result, Tensor, TensorType, Value,
 };
 pub use isobit_ops::host::{Random, RopeTable, random_key};
-pub use isobit_ops::{Ops, Sampling};
+pub use isobit_ops::{Ops, Sampling, Window};
 pub use isobit_runtime::{
     CompileOptions, Device, DeviceStatus, Instance, NodeTrace, OpTime, Plan, Program, State, Trace,
 };
@@ -76,6 +77,14 @@ pub mod models {
         Verifications, VerifyOptions,
     };
     pub use isobit_text::{Chat, Message, Prompt};
+}
+
+/// ONNX models: load a [`Session`](onnx::Session), and run it at any input shapes.
+#[cfg(feature = "onnx")]
+pub mod onnx {
+    pub use isobit_onnx::{
+        Dimension, ElementType, MAPPING_VERSION, OnnxModel, Session, SessionOptions, TensorInfo,
+    };
 }
 
 /// Tensors in files: [`safetensors`](formats::safetensors) and NumPy's [`npy`](formats::npy).

@@ -56,7 +56,8 @@ impl Operand {
             _ => Along::Contiguous,
         };
         let outer = elements.axes().split_last().map_or(&[][..], |(_, outer)| outer);
-        let rows = IndexMap::new(outer.iter().copied().chain([(run_len / row_len, stride * row_len)]));
+        let rows =
+            IndexMap::new(outer.iter().copied().chain([(run_len / row_len, stride * row_len)]));
         Self { input, element_size: ty.dtype().size(), elements, rows, along }
     }
 
@@ -75,7 +76,10 @@ impl Operand {
 
 enum Program {
     /// Adds these operands in turn, and then perhaps applies a ReLU.
-    Additions { operands: Vec<usize>, has_relu: bool },
+    Additions {
+        operands: Vec<usize>,
+        has_relu: bool,
+    },
     Chain(Vec<FusedOp>),
 }
 
@@ -93,7 +97,8 @@ impl Epilogue {
         }
         let chain = epilogue::chain_call(call)?;
         let inputs = PRODUCT_INPUTS..call.inputs().len();
-        let operands: Vec<Operand> = inputs.map(|input| Operand::new(call, input, row_len)).collect();
+        let operands: Vec<Operand> =
+            inputs.map(|input| Operand::new(call, input, row_len)).collect();
         let ops = fused_ops(isa, &chain)?;
         let is_regular = operands.iter().all(|operand| operand.along != Along::Irregular)
             && chain.inputs().iter().all(|ty| ty.dtype() == DType::F32);
@@ -111,10 +116,18 @@ impl Epilogue {
 
     /// # Safety
     /// The block lies inside the output, and nothing else uses it during the call.
-    pub(super) unsafe fn apply<S: Simd>(&self, simd: S, task: &Task<'_>, scratch: &mut [u8], block: Block) {
+    pub(super) unsafe fn apply<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        scratch: &mut [u8],
+        block: Block,
+    ) {
         match &self.program {
             // SAFETY: the caller's duty.
-            Program::Additions { operands, has_relu } => unsafe { self.add(simd, task, operands, *has_relu, block) },
+            Program::Additions { operands, has_relu } => unsafe {
+                self.add(simd, task, operands, *has_relu, block)
+            },
             Program::Chain(ops) => {
                 for start in (0..block.columns).step_by(STRIP_LEN) {
                     let columns = STRIP_LEN.min(block.columns - start);
@@ -131,12 +144,24 @@ impl Epilogue {
     #[inline(always)]
     unsafe fn row<'a>(&self, block: &Block, row: usize) -> &'a mut [f32] {
         // SAFETY: the caller's duty.
-        unsafe { std::slice::from_raw_parts_mut(block.output.add(row * self.row_len + block.first_column), block.columns) }
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                block.output.add(row * self.row_len + block.first_column),
+                block.columns,
+            )
+        }
     }
 
     /// # Safety
     /// As for [`Self::apply`].
-    unsafe fn add<S: Simd>(&self, simd: S, task: &Task<'_>, operands: &[usize], has_relu: bool, block: Block) {
+    unsafe fn add<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        operands: &[usize],
+        has_relu: bool,
+        block: Block,
+    ) {
         simd.vectorize(
             #[inline(always)]
             || {
@@ -163,17 +188,27 @@ impl Epilogue {
 
     /// # Safety
     /// As for [`Self::apply`]. The block is no wider than a strip.
-    unsafe fn run_chain<S: Simd>(&self, simd: S, task: &Task<'_>, ops: &[FusedOp], scratch: &mut [u8], block: Block) {
+    unsafe fn run_chain<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        ops: &[FusedOp],
+        scratch: &mut [u8],
+        block: Block,
+    ) {
         let rows_per_strip = STRIP_LEN / block.columns;
         let end = block.first_row + block.rows;
         for first_row in (block.first_row..end).step_by(rows_per_strip) {
             let rows = first_row..end.min(first_row + rows_per_strip);
             let len = rows.len() * block.columns;
             let mut buffers = scratch.chunks_exact_mut(STRIP_BYTES);
-            let mut next_buffer = |element_size: usize| &mut buffers.next().unwrap_or_default()[..len * element_size];
+            let mut next_buffer =
+                |element_size: usize| &mut buffers.next().unwrap_or_default()[..len * element_size];
 
             let product = next_buffer(size_of::<f32>());
-            for (row, copy) in rows.clone().zip(bytemuck::cast_slice_mut(product).chunks_exact_mut(block.columns)) {
+            for (row, copy) in
+                rows.clone().zip(bytemuck::cast_slice_mut(product).chunks_exact_mut(block.columns))
+            {
                 // SAFETY: the caller's duty.
                 copy.copy_from_slice(unsafe { self.row(&block, row) });
             }
@@ -190,7 +225,8 @@ impl Epilogue {
 
             let result = next_buffer(size_of::<f32>());
             run_ops(ops, &mut values, 1 + self.operands.len(), next_buffer, result);
-            for (row, result) in rows.zip(bytemuck::cast_slice(result).chunks_exact(block.columns)) {
+            for (row, result) in rows.zip(bytemuck::cast_slice(result).chunks_exact(block.columns))
+            {
                 // SAFETY: the caller's duty.
                 unsafe { self.row(&block, row) }.copy_from_slice(result);
             }
@@ -198,10 +234,18 @@ impl Epilogue {
     }
 
     /// Fills a strip with the operand's elements for the first rows of a block.
-    fn gather<S: Simd>(&self, simd: S, task: &Task<'_>, operand: &Operand, block: Block, strip: &mut [u8]) {
+    fn gather<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        operand: &Operand,
+        block: Block,
+        strip: &mut [u8],
+    ) {
         let size = operand.element_size;
         if operand.along == Along::Irregular || size != size_of::<f32>() {
-            for (row, part) in (block.first_row..).zip(strip.chunks_exact_mut(block.columns * size)) {
+            for (row, part) in (block.first_row..).zip(strip.chunks_exact_mut(block.columns * size))
+            {
                 let first = row * self.row_len + block.first_column;
                 copy_strided(&operand.elements, size, task.input(operand.input), first, part);
             }
@@ -235,7 +279,9 @@ fn additions(call: &Call) -> Result<Option<Program>> {
         match (node.call().op().name(), node.inputs()) {
             ("add", &[a, b]) if !has_relu && (a == sum || b == sum) => {
                 let term = if a == sum { b } else { a };
-                let Some(operand) = inputs[1..].iter().position(|&input| input == term) else { return Ok(None) };
+                let Some(operand) = inputs[1..].iter().position(|&input| input == term) else {
+                    return Ok(None);
+                };
                 operands.push(operand);
             }
             ("relu", &[x]) if x == sum => has_relu = true,

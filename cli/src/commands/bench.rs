@@ -8,44 +8,48 @@ use serde_json::json;
 
 use super::bench_op::BenchOp;
 use crate::metering::MeterArgs;
+use crate::onnx_inputs::OnnxInputArgs;
 use crate::options::ModelArgs;
 use crate::output;
 
-/// Measure prefill and decode speed and energy, or one op
+/// Measure prefill and decode speed and energy, or an ONNX model, or one op
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  isobit bench --model random:135m --backend wgpu --by-op\n  \
+isobit bench --model model.onnx --input input_ids=8x128\n  \
 isobit bench --backend cuda --op matmul --shape 4096x4096 --shape 4096x4096 --against cublas")]
 pub(crate) struct Bench {
-    /// Tokens in the prompt; 0 skips it
-    #[arg(long, value_name = "N", default_value_t = 512, conflicts_with = "op")]
-    prefill: usize,
-    /// Tokens decoded one at a time; 0 skips it
-    #[arg(long, value_name = "N", default_value_t = 128, conflicts_with = "op")]
-    decode: usize,
-    /// Tokens already in the cache when each run starts
-    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "op")]
-    depth: usize,
-    /// Prompts decoded together; the rate counts the tokens of all
-    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "op")]
-    batch: usize,
+    /// Tokens in the prompt; 0 skips it [default: 512]
+    #[arg(long, value_name = "N", conflicts_with = "op")]
+    prefill: Option<usize>,
+    /// Tokens decoded one at a time; 0 skips it [default: 128]
+    #[arg(long, value_name = "N", conflicts_with = "op")]
+    decode: Option<usize>,
+    /// Tokens already in the cache when each run starts [default: 0]
+    #[arg(long, value_name = "N", conflicts_with = "op")]
+    depth: Option<usize>,
+    /// Prompts decoded together; the rate counts the tokens of all [default: 1]
+    #[arg(long, value_name = "N", conflicts_with = "op")]
+    batch: Option<usize>,
+    #[command(flatten)]
+    inputs: OnnxInputArgs,
     /// Timed runs of each, after one to warm up, or more if the meter needs them; the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    repeat: u32,
+    pub(super) repeat: u32,
     /// Meter each for at least this many seconds
     #[arg(long, value_name = "S", default_value = "0", value_parser = seconds)]
-    seconds: Duration,
+    pub(super) seconds: Duration,
     /// Also show joules by op kind, as --json always does
     #[arg(long, conflicts_with_all = ["op", "no_energy"])]
-    by_op: bool,
+    pub(super) by_op: bool,
     /// Print one JSON object
     #[arg(long)]
-    json: bool,
+    pub(super) json: bool,
     #[command(flatten)]
     op: BenchOp,
     #[command(flatten)]
-    model: ModelArgs,
+    pub(super) model: ModelArgs,
     #[command(flatten)]
-    meter: MeterArgs,
+    pub(super) meter: MeterArgs,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -59,26 +63,44 @@ impl Bench {
             ("--model", Some(&self.model.source.model)),
             ("--trace", self.meter.trace_path()),
         ])?;
+        let mut flags = self.model.source.language_flags().to_vec();
+        flags.extend(
+            [
+                ("--prefill", self.prefill),
+                ("--decode", self.decode),
+                ("--depth", self.depth),
+                ("--batch", self.batch),
+            ]
+            .map(|(flag, value)| (flag, value.is_some())),
+        );
+        let onnx = self.inputs.open(Some(&self.model.source.model), &flags)?;
         if let Some(op) = self.op.graph()? {
             let device = &self.model.device;
             return self.op.run(&op, device, &self.meter, self.repeat, self.seconds, self.json);
         }
-        self.run_model()?;
+        match onnx {
+            Some(onnx) => self.run_onnx(&onnx)?,
+            None => self.run_model()?,
+        }
         Ok(ExitCode::SUCCESS)
     }
 
     fn run_model(&self) -> Result<()> {
         let model = self.model.load_metered(&self.meter, false)?;
         let device = model.device();
-        let mut bench = ModelBench::new(&model, self.depth, self.batch)?;
-        let phases = bench.phases(self.prefill, self.decode)?;
+        let prefill = self.prefill.unwrap_or(512);
+        let decode = self.decode.unwrap_or(128);
+        let depth = self.depth.unwrap_or(0);
+        let batch = self.batch.unwrap_or(1);
+        let mut bench = ModelBench::new(&model, depth, batch)?;
+        let phases = bench.phases(prefill, decode)?;
         let idle = if self.meter.is_on() { Some(device.meter()?.idle()) } else { None };
 
         let name = self.model.source.model.display().to_string();
         let mut text = format!("{name} on {device}{}", output::activations(model.activations()));
         let mut object = json!({
-            "model": name, "device": device.to_string(), "prefill": self.prefill, "decode": self.decode,
-            "depth": self.depth, "batch": self.batch, "activations": model.activations().name(),
+            "model": name, "device": device.to_string(), "prefill": prefill, "decode": decode,
+            "depth": depth, "batch": batch, "activations": model.activations().name(),
             "prefill_tok_s": null, "decode_tok_s": null,
             "energy": idle.as_ref().map(|idle| json!({ "idle": idle, "prefill": null, "decode": null })),
         });

@@ -18,6 +18,9 @@ pub(crate) struct Devices {
     /// Print a Markdown table of the ops, and how each backend computes them
     #[arg(long, conflicts_with = "json")]
     ops: bool,
+    /// Print a Markdown table of the ONNX ops that are supported
+    #[arg(long, conflicts_with_all = ["json", "ops", "plugin"])]
+    onnx_ops: bool,
     #[command(flatten)]
     plugins: Plugins,
 }
@@ -27,6 +30,8 @@ impl Devices {
         let registry = self.plugins.registry()?;
         if self.ops {
             output::print(isobit::internal::support_table(registry))?;
+        } else if self.onnx_ops {
+            output::print(isobit::internal::onnx_op_table())?;
         } else if self.json {
             output::print_line(
                 Device::list_in(registry).map(|device| to_json(&device)).collect::<Value>(),

@@ -2,8 +2,10 @@ use std::process::ExitCode;
 
 use isobit::Result;
 use isobit::conformance::first_divergence;
+use isobit::internal::onnx_arrays::borrowed;
 use serde_json::json;
 
+use crate::onnx_inputs::OnnxInputArgs;
 use crate::options::{ModelArgs, TokenArgs};
 use crate::output;
 
@@ -12,11 +14,13 @@ const DEFAULT_TEXT: &str = "Why is the sky blue?";
 /// Name the first node of a model at which two backends differ
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without a text or --tokens, a short prompt is used.\n\nExample:\n  isobit diff --backend cpu --against reference"
+    after_help = "Without a text or --tokens, a short prompt is used.\n\nExamples:\n  isobit diff --backend cpu --against reference\n  isobit diff --model model.onnx --input inputs.npz --backend wgpu"
 )]
 pub(crate) struct Diff {
     #[command(flatten)]
     prompt: TokenArgs,
+    #[command(flatten)]
+    inputs: OnnxInputArgs,
     /// The backend to compare with, using only its exact kernels
     #[arg(long, value_name = "BACKEND", default_value = "reference")]
     against: String,
@@ -35,17 +39,27 @@ impl Diff {
             ));
         }
         let against = self.model.device.open_other(&self.against)?;
-        let model = self.model.load()?;
-        let tokens = if self.prompt.is_given() {
-            self.prompt.ids(&model)?
-        } else {
-            model.encode(DEFAULT_TEXT)?
+        let mut flags = self.model.source.language_flags().to_vec();
+        flags.push(("a text or --tokens", self.prompt.is_given()));
+        let mut tokens = None;
+        let (device, (graph, inputs)) = match self
+            .inputs
+            .open(Some(&self.model.source.model), &flags)?
+        {
+            Some(onnx) => (self.model.device.open()?, onnx.model.graph(&borrowed(&onnx.inputs))?),
+            None => {
+                let model = self.model.load()?;
+                let ids = if self.prompt.is_given() {
+                    self.prompt.ids(&model)?
+                } else {
+                    model.encode(DEFAULT_TEXT)?
+                };
+                (model.device().clone(), model.logits_graph(tokens.insert(ids))?)
+            }
         };
-        let (graph, inputs) = model.logits_graph(&tokens)?;
-        let device = model.device();
         let nodes = graph.nodes().len();
         let divergence =
-            first_divergence(&graph, &inputs, device, &self.model.device.compile(), &against)?;
+            first_divergence(&graph, &inputs, &device, &self.model.device.compile(), &against)?;
 
         if self.json {
             let first = divergence.as_ref().map(
@@ -61,9 +75,10 @@ impl Diff {
             ))?;
             output::print_line(format_args!("  {}\n  {}", d.call, d.detail))?;
         } else {
+            let extent =
+                tokens.map_or(String::new(), |tokens| format!(", for {} tokens", tokens.len()));
             output::print_line(format_args!(
-                "{device} and {against} give the same bits at all {nodes} nodes, for {} tokens",
-                tokens.len()
+                "{device} and {against} give the same bits at all {nodes} nodes{extent}"
             ))?;
         }
         Ok(ExitCode::from(u8::from(divergence.is_some())))

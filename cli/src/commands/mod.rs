@@ -1,6 +1,7 @@
 //! One file for each command. Each `run` gives the exit code, or an error for exit code 2.
 
 pub(crate) mod bench;
+pub(crate) mod bench_onnx;
 pub(crate) mod bench_op;
 #[cfg(feature = "ane")]
 pub(crate) mod chain;
@@ -13,5 +14,6 @@ pub(crate) mod export;
 pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod op;
+pub(crate) mod run;
 pub(crate) mod train;
 pub(crate) mod verify;

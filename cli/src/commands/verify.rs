@@ -17,7 +17,7 @@ use crate::output;
 isobit verify run.json --from tuned/checkpoint-900.isobit --result tuned"
 )]
 pub(crate) struct Verify {
-    /// Files from `generate --receipt` or `train --receipt`, or folders of them
+    /// Files from the --receipt of `generate`, `train` or `run`, or folders of them
     #[arg(required = true, value_name = "RECEIPT")]
     receipts: Vec<PathBuf>,
     /// The model that they should be of, such as hf://OWNER/NAME [default: the one that each names]
@@ -26,8 +26,8 @@ pub(crate) struct Verify {
     /// Where a training run's data is [default: the path that the receipt names]
     #[arg(long, value_name = "F")]
     data: Option<PathBuf>,
-    /// Also check that this folder holds the model that a training run ends with
-    #[arg(long, value_name = "DIR")]
+    /// Also check that this folder holds the model that a training run ends with, or this file an ONNX run's outputs
+    #[arg(long, value_name = "PATH")]
     result: Option<PathBuf>,
     /// Replay a training run from this checkpoint of its own [default: its first step]
     #[arg(long, value_name = "CHECKPOINT")]

@@ -282,7 +282,13 @@ pub trait Ops: sealed::Sealed {
     }
 
     /// The transpose of [`Ops::conv`], with a weight of `[channels, filters / groups, ..]`.
-    fn conv_transpose(&mut self, x: Value, weight: Value, window: &Window, groups: usize) -> Result<Value> {
+    fn conv_transpose(
+        &mut self,
+        x: Value,
+        weight: Value,
+        window: &Window,
+        groups: usize,
+    ) -> Result<Value> {
         self.op("conv_transpose", &[x, weight], &window.attrs().with("groups", groups))
     }
 

@@ -6,9 +6,9 @@ pub use crate::op::attention::AttentionShape;
 pub use crate::op::conv::ConvShape;
 pub use crate::op::matmul::MatmulShape;
 pub use crate::op::pool::pool_axes;
-pub use crate::op::window::WindowAxis;
 pub use crate::op::slice::SliceRange;
 pub use crate::op::transpose::permutation;
+pub use crate::op::window::WindowAxis;
 
 /// Resolves an axis number, which counts from the end when negative.
 pub fn axis(axis: i64, rank: usize) -> Result<usize> {

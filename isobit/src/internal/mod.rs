@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `model_bench`, `op_bench` | Timing a model's prefill and decode, and one op in turn with its peers |
+//! | `onnx_bench` | Timing an ONNX model |
 //! | `calibration` | Fitting the energy estimate to a meter |
 //! | `export`, `stale_exports` | Writing a backend's code into a folder |
 //! | `failures` | Saving the cases that a conformance run failed |
@@ -12,6 +13,8 @@ mod calibration;
 mod export;
 mod failures;
 mod model_bench;
+#[cfg(feature = "onnx")]
+mod onnx_bench;
 mod op_bench;
 mod stale_exports;
 mod vectors;
@@ -24,6 +27,10 @@ pub use isobit_conformance::{
 };
 pub use isobit_energy::{Activity, Window};
 pub use isobit_formats as files;
+#[cfg(feature = "onnx")]
+pub use isobit_onnx::{arrays as onnx_arrays, op_table as onnx_op_table};
 pub use model_bench::{ModelBench, Phase, PhaseResult};
+#[cfg(feature = "onnx")]
+pub use onnx_bench::OnnxBench;
 pub use op_bench::{OpGraph, OpInput, Runner, TimeRange, random_tensor, time_interleaved};
 pub use vectors::{Judging, export_vectors, judge_vectors};

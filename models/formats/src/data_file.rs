@@ -49,7 +49,9 @@ impl DataFile {
         &self.path
     }
 
-    pub(crate) fn len(&self) -> u64 {
+    /// Its length in bytes.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
         self.len
     }
 
@@ -61,7 +63,7 @@ impl DataFile {
     }
 
     /// An error if the file ends before `end`.
-    pub(crate) fn expect_len(&self, end: u64) -> Result<()> {
+    pub fn expect_len(&self, end: u64) -> Result<()> {
         if end > self.len {
             let problem = format!("is cut off at {} of at least {end} bytes", self.len);
             return Err(
@@ -72,7 +74,7 @@ impl DataFile {
     }
 
     /// Gives bytes that the file held when it was opened, or an error. Threads can read at the same time.
-    pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+    pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         /// A harmless change, such as a rename, costs one more attempt.
         const ATTEMPTS: usize = 4;
         self.expect_len(offset.saturating_add(bytes.len() as u64))?;

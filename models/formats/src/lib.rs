@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`safetensors`], [`gguf`], `npy` | Files of tensors. The last needs the feature `npy` |
+//! | [`safetensors`], [`gguf`], `npy`, `npz` | Files of tensors. The last two need features of those names |
 //! | [`folder`] | A Hugging Face model folder |
 //! | [`text`], [`json`], `config_map` | Text and JSON as users write them |
 //! | `read` | Reading a whole file, up to a limit, and listing a folder |
@@ -20,6 +20,8 @@ pub mod json;
 mod lock;
 #[cfg(feature = "npy")]
 pub mod npy;
+#[cfg(feature = "npz")]
+pub mod npz;
 pub mod output;
 mod protected;
 mod read;

@@ -29,11 +29,12 @@ pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {
 pub fn read_rounding(path: impl AsRef<Path>) -> Result<(Tensor, usize)> {
     let path = path.as_ref();
     let file = File::open(path).map_err(|error| Error::file(path, error))?;
-    parse(&file).map_err(|error| error.in_file(path))
+    let metadata = file.metadata().map_err(|error| Error::file(path, error))?;
+    parse(file, metadata.is_file().then_some(metadata.len())).map_err(|error| error.in_file(path))
 }
 
 /// Converts the data as it is read, so that it needs no memory but the tensor's.
-fn parse(file: &File) -> Result<(Tensor, usize)> {
+pub(crate) fn parse(file: impl Read, len: Option<u64>) -> Result<(Tensor, usize)> {
     let mut data = BufReader::new(file);
     let (header, header_len) = read_header(&mut data)?;
     let npyz::DType::Plain(stored) = header.dtype() else {
@@ -55,13 +56,10 @@ fn parse(file: &File) -> Result<(Tensor, usize)> {
     let ty = TensorType::new(dtype, shape)?;
     let is_fortran = header.order() == Order::Fortran;
     let needed = ty.len() as u64 * stored.size_field();
-    // A regular file shows that it is too short before any memory is taken.
-    let metadata = file.metadata().map_err(unreadable)?;
-    let found = metadata.len().saturating_sub(header_len);
-    ensure!(
-        !metadata.is_file() || found >= needed,
-        "is cut off: it has {found} of {needed} bytes of data"
-    );
+    // A file of known length shows that it is too short before any memory is taken.
+    if let Some(found) = len.map(|len| len.saturating_sub(header_len)) {
+        ensure!(found >= needed, "is cut off: it has {found} of {needed} bytes of data");
+    }
 
     let array = NpyFile::with_header(header, &mut data);
     let mut rounded = 0;
@@ -230,6 +228,17 @@ pub fn encode(out: &mut dyn Write, tensor: &Tensor) -> io::Result<()> {
             encode_values(out, &shape, words.iter().copied().map(f32::from_le_bytes))
         }
     }
+}
+
+/// Writes an i32 tensor as integers of another width, in which its values must fit.
+pub fn encode_integers<T: npyz::AutoSerialize + TryFrom<i32>>(
+    out: &mut dyn Write,
+    tensor: &Tensor,
+) -> io::Result<()> {
+    let shape: Vec<u64> = tensor.shape().iter().map(|&size| size as u64).collect();
+    let values = tensor.values::<i32>().map_err(io::Error::other)?;
+    // The writer fails if it is given too few values.
+    encode_values(out, &shape, values.iter().map_while(|&value| T::try_from(value).ok()))
 }
 
 fn encode_values<T: npyz::AutoSerialize>(

@@ -41,12 +41,12 @@ struct Replayed {
     plugins: PluginLog,
 }
 
-struct Audit<'a> {
-    receipt: &'a Receipt,
-    scope: Scope,
+pub(crate) struct Audit<'a> {
+    pub(crate) receipt: &'a Receipt,
+    pub(crate) scope: Scope,
     /// Known once a model is loaded.
-    recomputer: Option<Recomputer>,
-    seconds: f64,
+    pub(crate) recomputer: Option<Recomputer>,
+    pub(crate) seconds: f64,
 }
 
 impl Receipt {
@@ -76,6 +76,7 @@ impl Receipt {
         match &self.record {
             Record::Generation(record) => record.check_alone(&self.provenance).is_ok(),
             Record::Training(record) => record.check_alone(&self.provenance).is_ok(),
+            Record::Onnx(record) => record.check_alone(&self.provenance).is_ok(),
         }
     }
 
@@ -86,9 +87,20 @@ impl Receipt {
         receipt_folder: Option<&Path>,
         load: impl FnOnce() -> Result<ChosenModel>,
     ) -> Result<Verification> {
+        self.audit_with(|audit| audit.run(options, receipt_folder, load))
+    }
+
+    /// Gives the verdict of `checks`, unless the receipt cannot be verified at all.
+    pub(crate) fn audit_with(
+        &self,
+        checks: impl FnOnce(&mut Audit<'_>) -> Check<Verdict>,
+    ) -> Result<Verification> {
         let mut audit =
             Audit { receipt: self, scope: Scope::default(), recomputer: None, seconds: 0.0 };
-        let (verdict, scope) = match audit.run(options, receipt_folder, load) {
+        let (verdict, scope) = match self
+            .unverifiable()
+            .map_or_else(|| checks(&mut audit), |verdict| Err(Halt::Verdict(verdict)))
+        {
             Ok(verdict) => (verdict, audit.scope),
             Err(Halt::Verdict(verdict)) => (verdict, Scope::default()),
             Err(Halt::Error(error)) => return Err(printable_error(error)),
@@ -105,9 +117,6 @@ impl Audit<'_> {
         load: impl FnOnce() -> Result<ChosenModel>,
     ) -> Check<Verdict> {
         let receipt = self.receipt;
-        if let Some(verdict) = receipt.unverifiable() {
-            return Err(Halt::Verdict(verdict));
-        }
         let replay = match &receipt.record {
             Record::Generation(record) => {
                 options.expect_none_for_training()?;
@@ -118,6 +127,12 @@ impl Audit<'_> {
                 let replay =
                     TrainingReplay::prepare(record, &receipt.provenance, options, receipt_folder)?;
                 Replay::Training(Box::new(replay))
+            }
+            Record::Onnx(_) => {
+                let error = Error::invalid("the receipt is of an ONNX model");
+                return Err(error
+                    .with_remedy("use `verify_onnx` or `verify_file`, with the feature `onnx`")
+                    .into());
             }
         };
 

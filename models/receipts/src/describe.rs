@@ -29,7 +29,11 @@ pub(crate) fn model(
     match found.origin() {
         OriginKind::Path => {
             let tag = if recorded.files.contains_key("model.gguf") { ":TAG" } else { "" };
-            let remedy = format!("--model hf://OWNER/NAME{tag} compares it with the hub's");
+            let remedy = if recorded.files.contains_key("model.onnx") {
+                "Compare its hash with that of the file that you mean".into()
+            } else {
+                format!("--model hf://OWNER/NAME{tag} compares it with the hub's")
+            };
             scope.omit(
                 "origin",
                 format!("which model this is: {claim}, and a path can hold any. {remedy}"),
@@ -73,7 +77,7 @@ pub(crate) fn limits(receipt: &Receipt, plugins: &PluginLog, scope: &mut Scope) 
 
     if receipt.format() == 1 {
         let own = match receipt.record {
-            Record::Generation(_) => "the request",
+            Record::Generation(_) | Record::Onnx(_) => "the request",
             Record::Training(_) => {
                 "the data's own bytes, so text that is never scored may differ; checkpoints; the finished model's files"
             }

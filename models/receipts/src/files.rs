@@ -61,6 +61,9 @@ struct WantedModel {
     activations: Activations,
 }
 
+#[cfg(feature = "onnx")]
+type SharedSession = std::sync::Arc<isobit_onnx::Session>;
+
 /// Opens the device when it is first needed, and keeps the latest model. Failures are kept too, and not tried again.
 struct Loader<'a> {
     open_device: Box<dyn Fn() -> Result<Device> + 'a>,
@@ -68,6 +71,8 @@ struct Loader<'a> {
     /// For each model, the longest context that a receipt needs.
     contexts: HashMap<WantedModel, usize>,
     latest: Option<(WantedModel, Result<Model>)>,
+    #[cfg(feature = "onnx")]
+    latest_session: Option<(PathBuf, Result<SharedSession>)>,
 }
 
 impl Receipt {
@@ -155,11 +160,18 @@ impl Queued {
 
     fn verify(self, options: &VerifyOptions, loader: &mut Loader<'_>) -> Result<Verification> {
         let (receipt, hash) = self.receipt.map_err(printable_error)?;
-        let load = || {
-            let model = loader.load(self.model?, options)?;
-            Ok(ChosenModel { model, is_receipts_choice: options.model.is_none() })
+        let is_receipts_choice = options.model.is_none();
+        let verification = match &receipt.record {
+            #[cfg(feature = "onnx")]
+            crate::receipt::Record::Onnx(record) => receipt.audit_with(|audit| {
+                audit.run_onnx(record, options, is_receipts_choice, || {
+                    loader.load_session(self.model?.name, options)
+                })
+            }),
+            _ => receipt.audit(options, self.path.parent(), || {
+                Ok(ChosenModel { model: loader.load(self.model?, options)?, is_receipts_choice })
+            }),
         };
-        let verification = receipt.audit(options, self.path.parent(), load);
         let mut verification =
             verification.map_err(|error| printable_error(error.about(self.path.display())))?;
         verification.file = Some((self.path, hash));
@@ -207,7 +219,30 @@ impl<'a> Loader<'a> {
                 *context = receipt.context().max(*context);
             }
         }
-        Self { open_device: Box::new(open_device), device: None, contexts, latest: None }
+        Self {
+            open_device: Box::new(open_device),
+            device: None,
+            contexts,
+            latest: None,
+            #[cfg(feature = "onnx")]
+            latest_session: None,
+        }
+    }
+
+    #[cfg(feature = "onnx")]
+    fn load_session(&mut self, path: PathBuf, options: &VerifyOptions) -> Result<SharedSession> {
+        self.latest = None;
+        let latest = self.latest_session.take().filter(|(latest, _)| *latest == path);
+        let session = match latest {
+            Some((_, session)) => session,
+            None => {
+                let device = self.device.get_or_insert_with(&self.open_device).clone()?;
+                let session = crate::onnx::load_session(&path, &device);
+                options.report_load(session, &device, &path)
+            }
+        };
+        self.latest_session = Some((path, session.clone()));
+        session
     }
 
     fn load(&mut self, wanted: WantedModel, options: &VerifyOptions) -> Result<Model> {
@@ -233,16 +268,23 @@ impl<'a> Loader<'a> {
                 Model::load_with(&wanted.name, &device, &unquantised).map_err(|_| error)
             });
         }
-        if options.model.is_none() {
-            model = model.map_err(|error| error.with_remedy(MODEL_REMEDY));
-        }
-        if let Some(report) = &options.on_load
-            && model.is_ok()
-        {
-            report(&device, &wanted.name);
-        }
+        let model = options.report_load(model, &device, &wanted.name);
         self.latest = Some((wanted, model.clone()));
         model
+    }
+}
+
+impl VerifyOptions {
+    /// Tells the caller that a model has loaded, or adds the remedy to the error.
+    fn report_load<T>(&self, loaded: Result<T>, device: &Device, name: &Path) -> Result<T> {
+        match (&loaded, &self.on_load) {
+            (Ok(_), Some(report)) => report(device, name),
+            (Err(error), _) if self.model.is_none() => {
+                return Err(error.clone().with_remedy(MODEL_REMEDY));
+            }
+            _ => {}
+        }
+        loaded
     }
 }
 

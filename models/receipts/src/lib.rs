@@ -10,7 +10,7 @@
 //! | `receipt` | [`Receipt`]: making, reading and writing one |
 //! | `folder` | Writing one for each line of a file of prompts |
 //! | `provenance` | The fields that say which model, release and plug-ins made it |
-//! | `generation`, `training` | Each kind's fields, and its replay |
+//! | `generation`, `training`, `onnx` | Each kind's fields, and its replay |
 //! | `audit`, `describe` | The checks of one receipt, cheapest first, and what the verdict says of either kind |
 //! | `files`, `paths`, `options` | Verifying receipts' files: finding and loading what they name |
 //! | `verdict`, `scope`, `verification` | What a replay found, what it covered, and both as text and JSON |
@@ -22,6 +22,7 @@ mod escape;
 mod files;
 mod folder;
 mod generation;
+mod onnx;
 mod options;
 mod paths;
 mod provenance;

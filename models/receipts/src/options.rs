@@ -47,7 +47,8 @@ impl VerifyOptions {
         Self { data: Some(path.into()), ..self }
     }
 
-    /// Also checks that a folder holds the model that a training run ends with.
+    /// Also checks that a folder holds the model that a training run ends with, or that a file holds an ONNX run's
+    /// outputs.
     #[must_use]
     pub fn result(self, folder: impl Into<PathBuf>) -> Self {
         Self { result: Some(folder.into()), ..self }
@@ -95,6 +96,20 @@ impl VerifyOptions {
         if let Some(report) = &self.on_step {
             report(done, total);
         }
+    }
+
+    /// An error that names any option which an ONNX run cannot use.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn expect_none_but_for_onnx(&self) -> Result<()> {
+        for (flag, is_given) in [
+            ("--data", self.data.is_some()),
+            ("--from", self.from.is_some()),
+            ("--to", self.to.is_some()),
+            ("--context", self.context.is_some()),
+        ] {
+            ensure!(!is_given, "the receipt is of an ONNX model, so {flag} does not apply");
+        }
+        Ok(())
     }
 
     /// An error that names any option which only a training run can use.

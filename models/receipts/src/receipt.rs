@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::escape::printable_error;
 use crate::generation::GenerationRecord;
+use crate::onnx::OnnxRecord;
 use crate::provenance::{ModelRecord, Provenance};
 use crate::training::TrainingRecord;
 use crate::unique_keys::UniqueKeys;
@@ -20,7 +21,7 @@ const FORMAT: u32 = 2;
 /// A receipt takes about 100 bytes a step.
 const MAX_BYTES: u64 = 256 << 20;
 
-/// A record of a generation or a training run that anyone with the model's files can verify.
+/// A record of a generation, a training run or a run of an ONNX model, which anyone with the model's files can verify.
 ///
 /// It shows that the output follows from the model and the input. It is not signed, so it does not show who ran it.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,9 +39,10 @@ pub struct Receipt {
 pub(crate) enum Record {
     Generation(GenerationRecord),
     Training(TrainingRecord),
+    Onnx(OnnxRecord),
 }
 
-/// A receipt as it is stored. Exactly one of `generation` and `training` is present.
+/// A receipt as it is stored. Exactly one of `generation`, `training` and `onnx` is present.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ReceiptJson {
@@ -56,6 +58,8 @@ struct ReceiptJson {
     generation: Option<GenerationRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     training: Option<TrainingRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    onnx: Option<OnnxRecord>,
 }
 
 /// The fields that every format has. Reading only these takes no memory for the rest.
@@ -93,6 +97,15 @@ impl Receipt {
         Self { format, provenance, bounded_kernels, record, model_name }
     }
 
+    /// A receipt in the format that is written.
+    pub(crate) fn of_record(
+        provenance: Provenance,
+        bounded_kernels: Vec<String>,
+        record: Record,
+    ) -> Self {
+        Self::new(FORMAT, provenance, bounded_kernels, record)
+    }
+
     /// The receipt of a request's generation so far, which must have been [hashed](isobit_lm::ResponseOptions::hash).
     ///
     /// It records the request's messages, tools and template variables, and verifying renders them again.
@@ -124,7 +137,7 @@ impl Receipt {
         let model = completion.model();
         let provenance = own_provenance(&ModelFiles::of(model)?, model.plugins());
         let record = GenerationRecord::of(completion, prompt, request, &provenance)?;
-        Ok(Self::new(FORMAT, provenance, model.bounded_kernels(), Record::Generation(record)))
+        Ok(Self::of_record(provenance, model.bounded_kernels(), Record::Generation(record)))
     }
 
     /// The receipt of a run whose every step took its batch from [`Dataset::batches`], with the default loss. A
@@ -140,7 +153,7 @@ impl Receipt {
         };
         let provenance = own_provenance(model, trainer.audit_trail().plugins);
         let record = TrainingRecord::of(trainer, data, &provenance)?;
-        Ok(Self::new(FORMAT, provenance, trainer.bounded_kernels(), Record::Training(record)))
+        Ok(Self::of_record(provenance, trainer.bounded_kernels(), Record::Training(record)))
     }
 
     /// Reads a receipt's JSON.
@@ -165,10 +178,13 @@ impl Receipt {
         // Serde would also take an array for a struct.
         ensure!(text.trim_start().starts_with('{'), "it is not a JSON object");
         let json: ReceiptJson = serde_json::from_str(text).map_err(malformed)?;
-        let record = match (json.generation, json.training) {
-            (Some(generation), None) => Record::Generation(generation),
-            (None, Some(training)) => Record::Training(training),
-            _ => return Err(Error::invalid("it needs either `generation` or `training`")),
+        let record = match (json.generation, json.training, json.onnx) {
+            (Some(generation), None, None) => Record::Generation(generation),
+            (None, Some(training), None) => Record::Training(training),
+            (None, None, Some(onnx)) => Record::Onnx(onnx),
+            _ => {
+                return Err(Error::invalid("it needs either `generation` or `training` or `onnx`"));
+            }
         };
         json.model.check_origin()?;
         let provenance =
@@ -187,6 +203,7 @@ impl Receipt {
         match &self.record {
             Record::Generation(generation) => fields.extend(generation.added_fields()),
             Record::Training(training) => fields.extend(training.added_fields()),
+            Record::Onnx(onnx) => fields.push(AddedField::required("onnx", &Some(onnx))),
         }
         for AddedField { name, is_present, is_required } in fields {
             if self.format == 1 {
@@ -201,20 +218,22 @@ impl Receipt {
     /// The receipt's JSON, indented, with a final newline.
     pub fn to_json(&self) -> String {
         let Provenance { release, model, plugins } = self.provenance.clone();
-        let (generation, training) = match self.record.clone() {
-            Record::Generation(generation) => (Some(generation), None),
-            Record::Training(training) => (None, Some(training)),
-        };
-        let json = ReceiptJson {
+        let mut json = ReceiptJson {
             format: self.format,
             contract: CONTRACT_VERSION,
             release,
             model,
             plugins,
             bounded_kernels: self.bounded_kernels.clone(),
-            generation,
-            training,
+            generation: None,
+            training: None,
+            onnx: None,
         };
+        match self.record.clone() {
+            Record::Generation(generation) => json.generation = Some(generation),
+            Record::Training(training) => json.training = Some(training),
+            Record::Onnx(onnx) => json.onnx = Some(onnx),
+        }
         // Strings, numbers and maps with string keys cannot fail.
         serde_json::to_string_pretty(&json).unwrap_or_default() + "\n"
     }
@@ -274,16 +293,17 @@ impl Receipt {
     /// For a training run, the path that its data was read from.
     pub fn data(&self) -> Option<&str> {
         match &self.record {
-            Record::Generation(_) => None,
+            Record::Generation(_) | Record::Onnx(_) => None,
             Record::Training(training) => Some(training.data_path()),
         }
     }
 
-    /// The context, in tokens, that a model needs to verify the receipt.
+    /// The context, in tokens, that a language model needs to verify the receipt.
     pub fn context(&self) -> usize {
         match &self.record {
             Record::Generation(generation) => generation.context(),
             Record::Training(training) => training.context(),
+            Record::Onnx(_) => 0,
         }
     }
 
@@ -291,7 +311,7 @@ impl Receipt {
     pub fn activations(&self) -> isobit_lm::Activations {
         match &self.record {
             Record::Generation(generation) => generation.activations(),
-            Record::Training(_) => isobit_lm::Activations::F32,
+            Record::Training(_) | Record::Onnx(_) => isobit_lm::Activations::F32,
         }
     }
 
@@ -308,11 +328,12 @@ impl Receipt {
         match &self.record {
             Record::Generation(_) => self.format == 1,
             Record::Training(training) => training.may_be_from_first_release(),
+            Record::Onnx(_) => false,
         }
     }
 }
 
-fn own_provenance(model: &ModelFiles, plugins: PluginLog) -> Provenance {
+pub(crate) fn own_provenance(model: &ModelFiles, plugins: PluginLog) -> Provenance {
     Provenance {
         release: Some(RELEASE.into()),
         model: ModelRecord::of(model),

@@ -55,7 +55,7 @@ pub enum Cause {
     Output,
     /// The checkpoint to start from is not the run's.
     Checkpoint,
-    /// The delivered model is not the one that the run ends with.
+    /// The delivered model, or file of outputs, is not the one that the run ends with.
     Result,
 }
 

@@ -52,7 +52,8 @@ impl<'a> Windows<'a> {
     fn tap_vector(&self, tap: [usize; 3], vector: usize) -> TapVector {
         let first = vector * LANES;
         let mut offsets = [0u32; LANES];
-        let mut mask: [u32; LANES] = std::array::from_fn(|lane| if first + lane < self.count { !0 } else { 0 });
+        let mut mask: [u32; LANES] =
+            std::array::from_fn(|lane| if first + lane < self.count { !0 } else { 0 });
         for ((axis, starts), tap) in self.axes.iter().zip(&self.starts).zip(tap) {
             let size = axis.input as u32;
             let shift = (tap * axis.dilation) as u32;
@@ -71,7 +72,8 @@ impl<'a> Windows<'a> {
             least = least.min(if mask[lane] == 0 { i32::MAX } else { origin });
             greatest = greatest.max(if mask[lane] == 0 { i32::MIN } else { origin });
         }
-        let consecutive_from = (least >= greatest).then_some(greatest.max(-(LANES as i32)) as isize);
+        let consecutive_from =
+            (least >= greatest).then_some(greatest.max(-(LANES as i32)) as isize);
         TapVector { offsets, mask, consecutive_from }
     }
 

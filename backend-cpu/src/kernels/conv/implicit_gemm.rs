@@ -37,29 +37,55 @@ struct ConvKernel<S> {
     epilogue: Option<Epilogue>,
 }
 
-pub(super) fn work<S: Simd>(simd: S, shape: &ConvShape, epilogue: Option<Epilogue>, threads: usize) -> Work {
+pub(super) fn work<S: Simd>(
+    simd: S,
+    shape: &ConvShape,
+    epilogue: Option<Epilogue>,
+    threads: usize,
+) -> Work {
     let axes = three_axes(&shape.axes);
     let matrices = shape.images * shape.groups;
     let m = shape.filters;
     let k = shape.channels * shape.taps();
     let n = product(&axes, |axis| axis.output);
 
-    let column_blocks = n.div_ceil(NR).min(m.saturating_mul(k).saturating_mul(n) / MIN_TASK_FMAS).max(1);
+    let column_blocks =
+        n.div_ceil(NR).min(m.saturating_mul(k).saturating_mul(n) / MIN_TASK_FMAS).max(1);
     let wanted_tasks = if threads == 1 { 1 } else { threads * TASKS_PER_THREAD };
     let row_blocks = wanted_tasks.div_ceil(matrices * column_blocks).min(m / MIN_BLOCK_ROWS).max(1);
     let kc = k.div_ceil(k.div_ceil(KC).max(1)).next_multiple_of(DOT_CHUNK).max(DOT_CHUNK);
 
     let scratch = kc * NR * size_of::<f32>() + epilogue.as_ref().map_or(0, Epilogue::scratch_bytes);
     let &ConvShape { groups, channels, .. } = shape;
-    let kernel = ConvKernel { simd, axes, matrices, groups, channels, m, k, n, kc, row_blocks, column_blocks, epilogue };
-    Work::new(matrices * row_blocks * column_blocks, move |task| kernel.run(task)).with_scratch(scratch)
+    let kernel = ConvKernel {
+        simd,
+        axes,
+        matrices,
+        groups,
+        channels,
+        m,
+        k,
+        n,
+        kc,
+        row_blocks,
+        column_blocks,
+        epilogue,
+    };
+    Work::new(matrices * row_blocks * column_blocks, move |task| kernel.run(task))
+        .with_scratch(scratch)
 }
 
 impl<S: Simd> ConvKernel<S> {
     fn run(&self, task: &mut Task<'_>) {
         let &Self { simd, m, k, n, .. } = self;
-        let columns = balanced_range(n, LANES, self.column_blocks, task.index() % self.column_blocks);
-        let rows = balanced_range(m, MR, self.row_blocks, task.index() / self.column_blocks % self.row_blocks);
+        let columns =
+            balanced_range(n, LANES, self.column_blocks, task.index() % self.column_blocks);
+        let rows = balanced_range(
+            m,
+            MR,
+            self.row_blocks,
+            task.index() / self.column_blocks % self.row_blocks,
+        );
         let matrix = task.index() / self.column_blocks / self.row_blocks;
 
         let image_len = self.channels * product(&self.axes, |axis| axis.input);
@@ -77,12 +103,16 @@ impl<S: Simd> ConvKernel<S> {
             for k_start in (0..k.max(1)).step_by(self.kc) {
                 let kc = self.kc.min(k - k_start);
                 let buffer = windows.pack(simd, image, k_start, PanelBuffer::new(simd, packed, kc));
-                let gemm = Gemm { accumulate: k_start > 0, ..buffer.gemm(rows.len(), width, &weight[k_start..], k) };
+                let gemm = Gemm {
+                    accumulate: k_start > 0,
+                    ..buffer.gemm(rows.len(), width, &weight[k_start..], k)
+                };
                 // SAFETY: the block lies inside the output, and the blocks of different tasks are disjoint.
                 unsafe { gemm.run_raw(simd, output.add(first_row * n + first_column), n) };
             }
             if let Some(epilogue) = &self.epilogue {
-                let block = Block { output, first_row, rows: rows.len(), first_column, columns: width };
+                let block =
+                    Block { output, first_row, rows: rows.len(), first_column, columns: width };
                 // SAFETY: as above.
                 unsafe { epilogue.apply(simd, task, scratch, block) };
             }

@@ -38,8 +38,14 @@ fn lower(site: &Site<'_>) -> Result<Lowering> {
     let epilogue = Epilogue::of(cpu.isa, site.call(), product(&axes, |axis| axis.output))?;
     let is_depthwise = shape.channels == 1 && shape.filters <= planes::MAX_FILTERS;
     match planes::PhaseLayout::new(&axes).filter(|_| is_depthwise) {
-        Some(layout) => with_simd!(cpu.isa, |simd| planes::depthwise(simd, &shape, layout, epilogue)).lower(site),
-        None => with_simd!(cpu.isa, |simd| implicit_gemm::work(simd, &shape, epilogue, cpu.threads)).lower(site),
+        Some(layout) => {
+            with_simd!(cpu.isa, |simd| planes::depthwise(simd, &shape, layout, epilogue))
+                .lower(site)
+        }
+        None => {
+            with_simd!(cpu.isa, |simd| implicit_gemm::work(simd, &shape, epilogue, cpu.threads))
+                .lower(site)
+        }
     }
 }
 

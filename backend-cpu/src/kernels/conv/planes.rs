@@ -54,8 +54,10 @@ impl PhaseLayout {
         let both = [vertical, horizontal];
         let phase = [0, 1].map(|axis| band[axis] + (both[axis].span() - 1) / both[axis].stride);
         let phases = both.map(|axis| axis.stride.min(axis.span()));
-        let elements = phase.iter().chain(&phases).try_fold(1usize, |all, &size| all.checked_mul(size))?;
-        let is_flat = depth.input == 1 && depth.span() == 1 && depth.before == 0 && depth.output == 1;
+        let elements =
+            phase.iter().chain(&phases).try_fold(1usize, |all, &size| all.checked_mul(size))?;
+        let is_flat =
+            depth.input == 1 && depth.span() == 1 && depth.before == 0 && depth.output == 1;
         if !is_flat || elements > MAX_PHASE_ELEMENTS {
             return None;
         }
@@ -63,7 +65,9 @@ impl PhaseLayout {
         for y in (0..vertical.span()).step_by(vertical.dilation) {
             for x in (0..horizontal.span()).step_by(horizontal.dilation) {
                 let number = y % vertical.stride * phases[1] + x % horizontal.stride;
-                taps.push((number * phase[0] + y / vertical.stride) * phase[1] + x / horizontal.stride);
+                taps.push(
+                    (number * phase[0] + y / vertical.stride) * phase[1] + x / horizontal.stride,
+                );
             }
         }
         Some(Self { vertical, horizontal, band, phase, phases, taps })
@@ -112,15 +116,28 @@ impl PhaseLayout {
         let end = (planes * self.bands_per_plane()).min(start + self.bands_per_task());
         (start..end).map(|number| {
             let within = number % self.bands_per_plane();
-            let first = [within / self.bands_across() * self.band[0], within % self.bands_across() * self.band[1]];
-            let size = [self.band[0].min(self.vertical.output - first[0]), self.band[1].min(self.horizontal.output - first[1])];
+            let first = [
+                within / self.bands_across() * self.band[0],
+                within % self.bands_across() * self.band[1],
+            ];
+            let size = [
+                self.band[0].min(self.vertical.output - first[0]),
+                self.band[1].min(self.horizontal.output - first[1]),
+            ];
             Band { plane: number / self.bands_per_plane(), first, size }
         })
     }
 
     /// Splits a band of `plane` into `phases`, passing each element through `convert`. The padding is `fill`.
     #[inline(always)]
-    fn split<T: Copy>(&self, plane: &[f32], band: &Band, fill: T, convert: impl Fn(f32) -> T, phases: &mut [T]) {
+    fn split<T: Copy>(
+        &self,
+        plane: &[f32],
+        band: &Band,
+        fill: T,
+        convert: impl Fn(f32) -> T,
+        phases: &mut [T],
+    ) {
         let Self { vertical, horizontal, .. } = self;
         let stride = horizontal.stride;
         phases.fill(fill);
@@ -151,7 +168,10 @@ impl PhaseLayout {
                             *out = convert(x);
                         }
                     }
-                    _ => out.iter_mut().zip(src.iter().step_by(stride)).for_each(|(out, &x)| *out = convert(x)),
+                    _ => out
+                        .iter_mut()
+                        .zip(src.iter().step_by(stride))
+                        .for_each(|(out, &x)| *out = convert(x)),
                 }
             }
         }
@@ -159,7 +179,11 @@ impl PhaseLayout {
 
     /// The runs of results that cover a band, each with its offset.
     #[inline(always)]
-    fn runs<'a>(&self, band: &Band, results: &'a mut [f32]) -> impl Iterator<Item = (usize, &'a mut [f32; RUN])> {
+    fn runs<'a>(
+        &self,
+        band: &Band,
+        results: &'a mut [f32],
+    ) -> impl Iterator<Item = (usize, &'a mut [f32; RUN])> {
         let windows = (band.size[0] - 1) * self.phase[1] + band.size[1];
         (0..windows).step_by(RUN).zip(results.as_chunks_mut().0)
     }
@@ -169,21 +193,34 @@ impl PhaseLayout {
     /// # Safety
     /// No other task writes this band of this plane.
     #[inline(always)]
-    unsafe fn store(&self, task: &Task<'_>, plane: usize, band: &Band, results: &[f32]) -> std::ops::Range<usize> {
+    unsafe fn store(
+        &self,
+        task: &Task<'_>,
+        plane: usize,
+        band: &Band,
+        results: &[f32],
+    ) -> std::ops::Range<usize> {
         // A band has whole rows or lies within one, so its outputs are consecutive.
         let start = band.first[0] * self.horizontal.output + band.first[1];
         let range = start..start + band.size[0] * band.size[1];
         let plane_start = plane * self.output_len();
         // SAFETY: the caller's duty.
-        let out = unsafe { task.output::<f32>(0, plane_start + range.start..plane_start + range.end) };
-        for (out, results) in out.chunks_exact_mut(band.size[1]).zip(results.chunks(self.phase[1])) {
+        let out =
+            unsafe { task.output::<f32>(0, plane_start + range.start..plane_start + range.end) };
+        for (out, results) in out.chunks_exact_mut(band.size[1]).zip(results.chunks(self.phase[1]))
+        {
             out.copy_from_slice(&results[..band.size[1]]);
         }
         range
     }
 }
 
-pub(super) fn depthwise<S: Simd>(simd: S, shape: &ConvShape, layout: PhaseLayout, epilogue: Option<Epilogue>) -> Work {
+pub(super) fn depthwise<S: Simd>(
+    simd: S,
+    shape: &ConvShape,
+    layout: PhaseLayout,
+    epilogue: Option<Epilogue>,
+) -> Work {
     let &ConvShape { groups, filters, .. } = shape;
     let planes = shape.images * groups;
     let epilogue_bytes = epilogue.as_ref().map_or(0, Epilogue::scratch_bytes);
@@ -200,7 +237,8 @@ pub(super) fn depthwise<S: Simd>(simd: S, shape: &ConvShape, layout: PhaseLayout
                     let plane = &task.input(0)[band.plane * layout.input_len()..];
                     layout.split(plane, &band, 0.0, |x| x, phases);
                     for filter in 0..filters {
-                        let weights = &task.input(1)[(band.plane % groups * filters + filter) * layout.taps.len()..];
+                        let weights = &task.input(1)
+                            [(band.plane % groups * filters + filter) * layout.taps.len()..];
                         for (start, out) in layout.runs(&band, results) {
                             dot_products(simd, &phases[start..], &layout.taps, weights, out);
                         }
@@ -208,7 +246,13 @@ pub(super) fn depthwise<S: Simd>(simd: S, shape: &ConvShape, layout: PhaseLayout
                         // SAFETY: each band belongs to one task.
                         let range = unsafe { layout.store(task, first_row, &band, results) };
                         if let Some(epilogue) = &epilogue {
-                            let block = Block { output, first_row, rows: 1, first_column: range.start, columns: range.len() };
+                            let block = Block {
+                                output,
+                                first_row,
+                                rows: 1,
+                                first_column: range.start,
+                                columns: range.len(),
+                            };
                             // SAFETY: these are the band's own outputs.
                             unsafe { epilogue.apply(simd, task, scratch, block) };
                         }
@@ -222,9 +266,17 @@ pub(super) fn depthwise<S: Simd>(simd: S, shape: &ConvShape, layout: PhaseLayout
 
 /// Rule 3 (dot product) over the taps, for one run of windows.
 #[inline(always)]
-fn dot_products<S: Simd>(simd: S, phases: &[f32], taps: &[usize], weights: &[f32], out: &mut [f32; RUN]) {
+fn dot_products<S: Simd>(
+    simd: S,
+    phases: &[f32],
+    taps: &[usize],
+    weights: &[f32],
+    out: &mut [f32; RUN],
+) {
     let out = out.as_chunks_mut::<LANES>().0;
-    for (chunk, (taps, weights)) in taps.chunks(DOT_CHUNK).zip(weights.chunks(DOT_CHUNK)).enumerate() {
+    for (chunk, (taps, weights)) in
+        taps.chunks(DOT_CHUNK).zip(weights.chunks(DOT_CHUNK)).enumerate()
+    {
         let mut sums = [simd.zero(); RUN_VECTORS];
         for (&offset, &weight) in taps.iter().zip(weights) {
             let weight = simd.splat(weight);
@@ -259,7 +311,9 @@ pub(super) fn max_pool<S: Simd>(simd: S, call: &Call) -> Result<Work> {
                     for (start, out) in layout.runs(&band, results) {
                         let mut best = [i32::MIN; RUN];
                         for offset in &layout.taps {
-                            for (best, &rank) in best.iter_mut().zip(&phases[start + offset..][..RUN]) {
+                            for (best, &rank) in
+                                best.iter_mut().zip(&phases[start + offset..][..RUN])
+                            {
                                 *best = rank.max(*best);
                             }
                         }

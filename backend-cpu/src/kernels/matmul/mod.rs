@@ -108,7 +108,13 @@ struct MatmulKernel<S, B> {
 }
 
 impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
-    fn work(simd: S, shape: MatmulShape, matrix_b: B, epilogue: Option<Epilogue>, threads: usize) -> Work {
+    fn work(
+        simd: S,
+        shape: MatmulShape,
+        matrix_b: B,
+        epilogue: Option<Epilogue>,
+        threads: usize,
+    ) -> Work {
         let blocking = Blocking::new(&shape, threads);
         let tasks = shape.batches * blocking.row_blocks * blocking.column_blocks;
         let kernel = Self { simd, shape, matrix_b, blocking, epilogue };
@@ -163,7 +169,13 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
         let first_row = batch * shape.m + rows.start;
         let mut finish = |task: &Task<'_>, columns: Range<usize>| {
             if let Some(epilogue) = &self.epilogue {
-                let part = Block { output, first_row, rows: rows.len(), first_column: columns.start, columns: columns.len() };
+                let part = Block {
+                    output,
+                    first_row,
+                    rows: rows.len(),
+                    first_column: columns.start,
+                    columns: columns.len(),
+                };
                 // SAFETY: the columns are some of this task's block.
                 unsafe { epilogue.apply(self.simd, task, scratch, part) };
             }
@@ -256,7 +268,13 @@ fn lower(site: &Site<'_>, matrix_b: impl MatrixB) -> Result<Lowering> {
     let cpu = site.driver::<CpuDriver>()?;
     let shape = MatmulShape::of(site.call())?;
     let epilogue = Epilogue::of(cpu.isa, site.call(), shape.n)?;
-    let work = with_simd!(cpu.isa, |simd| MatmulKernel::work(simd, shape, matrix_b, epilogue, cpu.threads));
+    let work = with_simd!(cpu.isa, |simd| MatmulKernel::work(
+        simd,
+        shape,
+        matrix_b,
+        epilogue,
+        cpu.threads
+    ));
     work.lower(site)
 }
 

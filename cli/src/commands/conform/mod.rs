@@ -8,6 +8,7 @@ use std::time::Duration;
 use isobit::conformance::{Report, Suite};
 use isobit::extend::{Grade, Registry};
 use isobit::internal::files::output::{OutputFile, expect_distinct};
+use isobit::internal::onnx_arrays::borrowed;
 use isobit::internal::{
     Event, Judging, LiveTable, OpGraph, export_vectors, judge_vectors, save_failures,
 };
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 
 use self::precision::DeclaredPrecision;
 use crate::device_options::Tuning;
+use crate::onnx_inputs::OnnxInputArgs;
 use crate::options::{AttrArgs, loading, progress_bar};
 use crate::output;
 use crate::single_op::parse_operand;
@@ -63,6 +65,8 @@ pub(crate) struct Conform {
     /// Check the calls that this model makes, in place of the built-in cases
     #[arg(long, conflicts_with_all = ["shape", "case", "sample", "energy"])]
     model: Option<PathBuf>,
+    #[command(flatten)]
+    inputs: OnnxInputArgs,
     /// With --model, the most tokens in a sequence [default: the model's limit, up to 8192]
     #[arg(long, value_name = "N", requires = "model")]
     context: Option<usize>,
@@ -208,9 +212,16 @@ impl Conform {
         for op in &self.op {
             suite = suite.op(op);
         }
-        match &self.model {
-            Some(model) => self.with_model(suite, model),
-            None => Ok(suite),
+        let flags =
+            [("--context", self.context.is_some()), ("--activations", self.activations.is_some())];
+        let onnx = self.inputs.open(self.model.as_deref(), &flags)?;
+        match (&self.model, onnx) {
+            (Some(path), Some(onnx)) => {
+                let (graph, _) = onnx.model.graph(&borrowed(&onnx.inputs))?;
+                Ok(suite.graph(&graph).source(&path.display().to_string()))
+            }
+            (Some(model), None) => self.with_model(suite, model),
+            (None, _) => Ok(suite),
         }
     }
 

@@ -7,7 +7,15 @@ pub(crate) struct Atan;
 
 /// The coefficients of `(atan(t) / t - 1) / t²`, as a polynomial in `t²`.
 const SERIES: [u32; 9] = [
-    0xbeaa_aa9f, 0x3e4c_c8f2, 0xbe12_1042, 0x3de0_460d, 0xbdac_040a, 0x3d6d_1265, 0xbcfe_b7de, 0x3c32_0872, 0xbae9_96d6,
+    0xbeaa_aa9f,
+    0x3e4c_c8f2,
+    0xbe12_1042,
+    0x3de0_460d,
+    0xbdac_040a,
+    0x3d6d_1265,
+    0xbcfe_b7de,
+    0x3c32_0872,
+    0xbae9_96d6,
 ];
 /// π/2 as the sum of two floats.
 const HALF_PI: [u32; 2] = [0x3fc9_0fdb, 0xb33b_bd2e];

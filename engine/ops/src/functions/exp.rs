@@ -27,25 +27,28 @@ impl Function for Exp {
 /// `e^(x + tail)`, where `tail` is at most about an ULP of `x`.
 #[inline(always)]
 pub(super) fn with_tail<M: Machine>(m: &M, x: M::Float, tail: Option<M::Float>) -> M::Float {
-        // At these limits the result has already underflowed to 0, or overflowed.
-        let low = m.float(-104.0);
-        let high = m.float(89.0);
-        let one = m.float(1.0);
-        let x = m.select(m.less(x, low), low, x);
-        let x = m.select(m.less(high, x), high, x);
+    // At these limits the result has already underflowed to 0, or overflowed.
+    let low = m.float(-104.0);
+    let high = m.float(89.0);
+    let one = m.float(1.0);
+    let x = m.select(m.less(x, low), low, x);
+    let x = m.select(m.less(high, x), high, x);
 
-        let rounded = m.fma(x, constant(m, LOG2_E), constant(m, ROUNDER));
-        let minus_n = m.sub(constant(m, ROUNDER), rounded);
-        let r = m.fma(minus_n, constant(m, LN_2_HIGH), x);
-        let r = m.fma(minus_n, constant(m, LN_2_LOW), r);
-        let r = match tail { Some(tail) => m.add(r, tail), None => r };
-        let exp_r = m.fma(m.fma(polynomial(m, r, SERIES), r, one), r, one);
+    let rounded = m.fma(x, constant(m, LOG2_E), constant(m, ROUNDER));
+    let minus_n = m.sub(constant(m, ROUNDER), rounded);
+    let r = m.fma(minus_n, constant(m, LN_2_HIGH), x);
+    let r = m.fma(minus_n, constant(m, LN_2_LOW), r);
+    let r = match tail {
+        Some(tail) => m.add(r, tail),
+        None => r,
+    };
+    let exp_r = m.fma(m.fma(polynomial(m, r, SERIES), r, one), r, one);
 
-        // 2^n may not fit an f32, so it is applied as two factors that do. Only the second product rounds.
-        let n = m.sub_int(m.bits(rounded), m.int(ROUNDER as i32));
-        let half = m.shift_right(n, m.int(1));
-        let partly_scaled = m.mul(exp_r, power_of_two(m, half));
-        m.mul(partly_scaled, power_of_two(m, m.sub_int(n, half)))
+    // 2^n may not fit an f32, so it is applied as two factors that do. Only the second product rounds.
+    let n = m.sub_int(m.bits(rounded), m.int(ROUNDER as i32));
+    let half = m.shift_right(n, m.int(1));
+    let partly_scaled = m.mul(exp_r, power_of_two(m, half));
+    m.mul(partly_scaled, power_of_two(m, m.sub_int(n, half)))
 }
 
 /// `2^n`, for an exponent in the normal range.

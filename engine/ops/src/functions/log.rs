@@ -42,14 +42,14 @@ impl Function for Log {
 /// The `e` and the `f` of a positive `x`.
 #[inline(always)]
 pub(super) fn split<M: Machine>(m: &M, x: M::Float) -> (M::Float, M::Float) {
-        // A subnormal is first scaled by 2^23, which makes it normal.
-        let is_subnormal = m.less(x, m.float(f32::MIN_POSITIVE));
-        let scaled = m.select(is_subnormal, m.mul(x, m.float(8_388_608.0)), x);
+    // A subnormal is first scaled by 2^23, which makes it normal.
+    let is_subnormal = m.less(x, m.float(f32::MIN_POSITIVE));
+    let scaled = m.select(is_subnormal, m.mul(x, m.float(8_388_608.0)), x);
 
-        // Subtracting the bits of √½ makes the exponent field step at √2 rather than at 2, and removes its bias.
-        let shifted = m.sub_int(m.bits(scaled), m.int(SQRT_HALF));
-        let scaled_e = m.shift_right(shifted, m.int(23));
-        let e = m.to_float(m.sub_int(scaled_e, m.select_int(is_subnormal, m.int(23), m.int(0))));
-        let mantissa = m.with_bits(m.add_int(m.and(shifted, m.int(0x7f_ffff)), m.int(SQRT_HALF)));
-        (e, m.sub(mantissa, m.float(1.0)))
+    // Subtracting the bits of √½ makes the exponent field step at √2 rather than at 2, and removes its bias.
+    let shifted = m.sub_int(m.bits(scaled), m.int(SQRT_HALF));
+    let scaled_e = m.shift_right(shifted, m.int(23));
+    let e = m.to_float(m.sub_int(scaled_e, m.select_int(is_subnormal, m.int(23), m.int(0))));
+    let mantissa = m.with_bits(m.add_int(m.and(shifted, m.int(0x7f_ffff)), m.int(SQRT_HALF)));
+    (e, m.sub(mantissa, m.float(1.0)))
 }

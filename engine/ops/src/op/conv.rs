@@ -53,7 +53,8 @@ impl ConvShape {
     }
 
     fn output_shape(&self) -> Vec<usize> {
-        [vec![self.images, self.groups * self.filters], each(&self.axes, |axis| axis.output)].concat()
+        [vec![self.images, self.groups * self.filters], each(&self.axes, |axis| axis.output)]
+            .concat()
     }
 }
 
@@ -99,7 +100,8 @@ impl Op for Conv {
         let rows_per_tile = (MAX_UNFOLDED_ELEMENTS / row_elements).max(1);
         let images_per_tile = (rows_per_tile / rows).max(1);
 
-        let weight = g.reshape(inputs[1], &[dims.groups, dims.filters, dims.channels * dims.taps()])?;
+        let weight =
+            g.reshape(inputs[1], &[dims.groups, dims.filters, dims.channels * dims.taps()])?;
         let mut batches = Vec::new();
         for image in (0..dims.images).step_by(images_per_tile) {
             let images = g.slice(inputs[0], 0, image as i64, (image + images_per_tile) as i64)?;
@@ -179,7 +181,8 @@ pub(super) fn weight_gradient(
 
     let swap_first_two: Vec<usize> = [1, 0].into_iter().chain(2..shape.len()).collect();
     let kernel = g.transpose(dy, &swap_first_two)?;
-    let swap = |axis: &WindowAxis| WindowAxis { stride: axis.dilation, dilation: axis.stride, ..*axis };
+    let swap =
+        |axis: &WindowAxis| WindowAxis { stride: axis.dilation, dilation: axis.stride, ..*axis };
     let axes: Vec<WindowAxis> = axes.iter().map(swap).collect();
     let gradient = g.op("conv", &[x, kernel], &window::attrs_of(&axes).with("groups", groups))?;
     g.transpose(gradient, &swap_first_two)

@@ -58,7 +58,12 @@ fn split_taps(g: &mut Graph, mut weight: Value, at: usize, axis: &WindowAxis) ->
 }
 
 /// From `[channels, filters, ..kernel]` to the weight of the convolution whose output channels are `[filters, ..phases]`.
-fn phase_weight(g: &mut Graph, mut weight: Value, groups: usize, axes: &[WindowAxis]) -> Result<Value> {
+fn phase_weight(
+    g: &mut Graph,
+    mut weight: Value,
+    groups: usize,
+    axes: &[WindowAxis],
+) -> Result<Value> {
     for (number, axis) in axes.iter().enumerate().rev() {
         weight = split_taps(g, weight, 2 + number, axis)?;
     }
@@ -70,7 +75,10 @@ fn phase_weight(g: &mut Graph, mut weight: Value, groups: usize, axes: &[WindowA
     let order: Vec<usize> = [0, 2].into_iter().chain(phases).chain([1]).chain(taps).collect();
     let ordered = g.transpose(grouped, &order)?;
     let filters = groups * shape[1] * each(axes, |axis| axis.stride).iter().product::<usize>();
-    g.reshape(ordered, &[vec![filters, channels], each(axes, |axis| phase_axis(axis).kernel)].concat())
+    g.reshape(
+        ordered,
+        &[vec![filters, channels], each(axes, |axis| phase_axis(axis).kernel)].concat(),
+    )
 }
 
 impl Op for ConvTranspose {

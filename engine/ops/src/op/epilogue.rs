@@ -28,7 +28,8 @@ pub fn chain_call(call: &Call) -> Result<Call> {
     let inputs = declare_inputs(&mut g, call)?;
     g.decompose(call, &inputs)?;
     let last = g.nodes().last().filter(|node| node.call().op().name() == "chain");
-    last.map(|node| node.call().clone()).ok_or_else(|| Error::invalid(format!("{call} has no chain")))
+    last.map(|node| node.call().clone())
+        .ok_or_else(|| Error::invalid(format!("{call} has no chain")))
 }
 
 impl Op for WithEpilogue {
@@ -50,7 +51,10 @@ impl Op for WithEpilogue {
     }
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
-        ensure!(call.inputs()[..2].iter().all(|ty| ty.rank() >= 2), "the product's operands need two axes");
+        ensure!(
+            call.inputs()[..2].iter().all(|ty| ty.rank() >= 2),
+            "the product's operands need two axes"
+        );
         let mut g = Graph::new();
         let inputs = declare_inputs(&mut g, call)?;
         let [product, output] = self.build(&mut g, call, &inputs)?;
@@ -99,7 +103,13 @@ const MATMUL: WithEpilogue = WithEpilogue {
 const CONV: WithEpilogue = WithEpilogue {
     name: "conv_chain",
     product: "conv",
-    attributes: &[PROGRAM, conv::ATTRIBUTES[0], conv::ATTRIBUTES[1], conv::ATTRIBUTES[2], conv::ATTRIBUTES[3]],
+    attributes: &[
+        PROGRAM,
+        conv::ATTRIBUTES[0],
+        conv::ATTRIBUTES[1],
+        conv::ATTRIBUTES[2],
+        conv::ATTRIBUTES[3],
+    ],
 };
 
 register_op!(MATMUL, CONV);

@@ -50,6 +50,10 @@ fn cost(call: &Call) -> Cost {
     Cost::of_one_pass(call).with_products(products)
 }
 
-register_op!(const {
-    Formula::new("masked_attention", 4..=4, masked_attention).with_attributes(ATTRIBUTES).with_cost(cost)
-});
+register_op!(
+    const {
+        Formula::new("masked_attention", 4..=4, masked_attention)
+            .with_attributes(ATTRIBUTES)
+            .with_cost(cost)
+    }
+);

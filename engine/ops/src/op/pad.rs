@@ -21,7 +21,11 @@ fn extension(mode: &str) -> Result<Option<Extension>> {
             let within = position.rem_euclid(period);
             within.min(period - within)
         },
-        _ => return Err(Error::invalid(format!("`mode` is constant, edge, reflect or wrap, not {mode}"))),
+        _ => {
+            return Err(Error::invalid(format!(
+                "`mode` is constant, edge, reflect or wrap, not {mode}"
+            )));
+        }
     }))
 }
 
@@ -34,7 +38,10 @@ fn pad(g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
         padding.len() == 2 * count && count <= rank,
         "`padding` needs the starts and then the ends of up to {rank} axes, not {padding:?}"
     );
-    ensure!(padding.iter().all(|&size| i32::try_from(size).is_ok()), "`padding` cannot be {padding:?}");
+    ensure!(
+        padding.iter().all(|&size| i32::try_from(size).is_ok()),
+        "`padding` cannot be {padding:?}"
+    );
     let extension = extension(call.attr("mode")?)?;
     let fill = match inputs.get(1) {
         Some(&fill) => {

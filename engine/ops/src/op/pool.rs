@@ -115,7 +115,8 @@ fn argmax_pool(g: &mut Graph, x: Value, axes: &[WindowAxis]) -> Result<Value> {
         })?;
         let offsets = g.constant(offsets);
         let starts = window::multiples(g, axis.output, axis.stride)?;
-        let starts = g.reshape(starts, &shape::resized(&vec![1; axes.len()], number, axis.output))?;
+        let starts =
+            g.reshape(starts, &shape::resized(&vec![1; axes.len()], number, axis.output))?;
         let position = expression!(g, add(starts, gather(offsets, best_tap)));
         // Only a window whose maximum is -∞ can choose the padding.
         let position = expression!(g, minimum(maximum(position, 0), [axis.input as i32 - 1]));
@@ -129,7 +130,8 @@ fn avg_pool(g: &mut Graph, x: Value, axes: &[WindowAxis], counts_padding: bool) 
     let shape = g.ty(x)?.shape().to_vec();
     let planes = g.reshape(x, &[&[shape[0] * shape[1], 1], &shape[2..]].concat())?;
     let ones = g.full(&[vec![1, 1], each(axes, |axis| axis.kernel)].concat(), 1.0)?;
-    let exact: Vec<_> = axes.iter().map(|axis| WindowAxis { after: axis.exact_after(), ..*axis }).collect();
+    let exact: Vec<_> =
+        axes.iter().map(|axis| WindowAxis { after: axis.exact_after(), ..*axis }).collect();
     let sums = g.op("conv", &[planes, ones], &window::attrs_of(&exact))?;
     let sums = g.reshape(sums, &[&shape[..2], &each(axes, |axis| axis.output)].concat())?;
 

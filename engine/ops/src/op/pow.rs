@@ -21,7 +21,8 @@ impl Op for Pow {
             expression!(g, bitwise_and(less(0.0, a), less(maximum(a, abs(y)), infinity)));
         let ordinary = build_power(g, a, y)?;
         let limit = expression!(g, select(bitwise_xor(less(a, 1.0), less(y, 0.0)), 0.0, infinity));
-        let magnitude = expression!(g, select(equal(a, 1.0), 1.0, select(is_ordinary, ordinary, limit)));
+        let magnitude =
+            expression!(g, select(equal(a, 1.0), 1.0, select(is_ordinary, ordinary, limit)));
 
         let is_integer = expression!(g, equal(round(y), y));
         let half = expression!(g, mul(y, 0.5));
@@ -30,7 +31,8 @@ impl Op for Pow {
         let signed = expression!(g, select(is_negated, neg(magnitude), magnitude));
 
         let is_finite_negative = expression!(g, bitwise_and(less(x, 0.0), less(a, infinity)));
-        let has_value = expression!(g, select(is_finite_negative, is_integer, less_equal(0.0, maximum(a, y))));
+        let has_value =
+            expression!(g, select(is_finite_negative, is_integer, less_equal(0.0, maximum(a, y))));
         let is_one = expression!(g, bitwise_or(equal(x, 1.0), equal(y, 0.0)));
         Ok(vec![expression!(g, select(is_one, 1.0, select(has_value, signed, [f32::NAN])))])
     }

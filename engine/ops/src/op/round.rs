@@ -21,7 +21,9 @@ impl Mode {
             "floor" => Ok(Self::Floor),
             "ceil" => Ok(Self::Ceil),
             "trunc" => Ok(Self::Trunc),
-            other => Err(Error::invalid(format!("`mode` is nearest, floor, ceil or trunc, not {other}"))),
+            other => {
+                Err(Error::invalid(format!("`mode` is nearest, floor, ceil or trunc, not {other}")))
+            }
         }
     }
 }

@@ -116,7 +116,8 @@ impl Op for Scatter {
         let ids = g.flatten(inputs[1])?;
         let last = last_writers(g, ids, shape[axis])?;
         let own = g.arange(shape[axis])?;
-        let chosen = expression!(g, select(equal(last, 0), own, add(last, [shape[axis] as i32 - 1])));
+        let chosen =
+            expression!(g, select(equal(last, 0), own, add(last, [shape[axis] as i32 - 1])));
         Ok(vec![g.take(both, chosen, axis as i64)?])
     }
 }

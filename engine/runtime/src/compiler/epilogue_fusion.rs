@@ -17,7 +17,8 @@ const MAX_RANK: usize = 6;
 
 pub(super) fn fuse(selector: &KernelSelector<'_>, schedule: &mut Schedule) -> Result<()> {
     let mut reads: HashMap<Value, usize> = HashMap::new();
-    let read_by_launches = schedule.launches.iter().flat_map(|launch| launch.inputs.iter().copied());
+    let read_by_launches =
+        schedule.launches.iter().flat_map(|launch| launch.inputs.iter().copied());
     for value in read_by_launches.chain(schedule.live_out()) {
         *reads.entry(value).or_default() += 1;
     }
@@ -88,7 +89,8 @@ fn broadcast_alike(operand: &[usize], output: &[usize], product: &[usize]) -> Op
 
 /// The program of an elementwise launch, with its input at `place` moved to the front.
 fn program(consumer: &PlannedLaunch, place: usize) -> Result<String> {
-    let renumber = |number: usize| if number == place { 0 } else { number + usize::from(number < place) };
+    let renumber =
+        |number: usize| if number == place { 0 } else { number + usize::from(number < place) };
     if consumer.op_name() != "chain" {
         return Ok(chain::link(&consumer.call, (0..consumer.inputs.len()).map(renumber)));
     }

@@ -28,12 +28,15 @@ pub(super) fn foldable_nodes(graph: &Graph, results: &[Value]) -> Result<Vec<boo
     for value in graph.values() {
         is_constant.push(match graph.source(value)? {
             Source::Constant(_) => true,
-            &Source::Node(node) => graph.nodes()[node].inputs().iter().all(|input| is_constant[input.index()]),
+            &Source::Node(node) => {
+                graph.nodes()[node].inputs().iter().all(|input| is_constant[input.index()])
+            }
             _ => false,
         });
     }
     let next_states = graph.assignments().iter().map(|&(_, next)| next);
-    let constant_results = results.iter().copied().chain(next_states).filter(|value| is_constant[value.index()]);
+    let constant_results =
+        results.iter().copied().chain(next_states).filter(|value| is_constant[value.index()]);
     let mut is_foldable = vec![true; graph.nodes().len()];
     for node in dead_code::ancestors(graph, constant_results) {
         is_foldable[node] = false;
@@ -59,7 +62,12 @@ pub(super) struct Folder {
 
 impl Folder {
     /// The constants that stand for a node's outputs, if its `inputs` are constants and folding is worthwhile.
-    pub(super) fn fold(&mut self, graph: &Graph, node: &Node, inputs: &[Value]) -> Result<Option<Vec<Constant>>> {
+    pub(super) fn fold(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        inputs: &[Value],
+    ) -> Result<Option<Vec<Constant>>> {
         let call = node.call();
         let mut constants = Vec::new();
         for &input in inputs {
@@ -70,7 +78,8 @@ impl Folder {
         if expands(call) || cost.operations > cost.bytes + MAX_OPERATIONS {
             return Ok(None);
         }
-        let inherited: usize = constants.iter().filter_map(|constant| self.lazy_nodes.get(&constant.id())).sum();
+        let inherited: usize =
+            constants.iter().filter_map(|constant| self.lazy_nodes.get(&constant.id())).sum();
         // Whatever the reference cannot compile is left to the device, which computes it or reports the error.
         let Ok(reference) = Device::open("reference") else { return Ok(None) };
         let Ok(subgraph) = subgraph(call, &constants) else { return Ok(None) };
@@ -79,7 +88,8 @@ impl Folder {
             let outputs = run(&reference, &subgraph).ok();
             return Ok(outputs.map(|tensors| tensors.into_iter().map(Constant::from).collect()));
         }
-        if inherited >= MAX_LAZY_NODES || reference.plan(&subgraph, &CompileOptions::new()).is_err() {
+        if inherited >= MAX_LAZY_NODES || reference.plan(&subgraph, &CompileOptions::new()).is_err()
+        {
             return Ok(None);
         }
         let Some(source) = constants.iter().max_by_key(|constant| constant.ty().byte_len()) else {
@@ -90,7 +100,8 @@ impl Folder {
         for (number, ty) in call.outputs().iter().enumerate() {
             let subgraph = subgraph.clone();
             let load = move || Ok(run(&Device::open("reference")?, &subgraph)?.swap_remove(number));
-            let constant = source.shared(format!("output {number} of {key}"), || Constant::lazy(ty.clone(), load));
+            let constant = source
+                .shared(format!("output {number} of {key}"), || Constant::lazy(ty.clone(), load));
             self.lazy_nodes.insert(constant.id(), inherited + 1);
             folded.push(constant);
         }
@@ -101,8 +112,10 @@ impl Folder {
     fn key(&self, call: &Call, constants: &[Constant]) -> Result<String> {
         let mut key = format!("{call:?} at {:p} on", std::ptr::from_ref(call.op()).cast::<()>());
         for constant in constants {
-            let is_small = constant.ty().byte_len() <= SMALL_BYTES && !self.lazy_nodes.contains_key(&constant.id());
-            let name = if is_small { constant.hash()?.to_string() } else { constant.id().to_string() };
+            let is_small = constant.ty().byte_len() <= SMALL_BYTES
+                && !self.lazy_nodes.contains_key(&constant.id());
+            let name =
+                if is_small { constant.hash()?.to_string() } else { constant.id().to_string() };
             let _ = write!(key, " {name}");
         }
         Ok(key)

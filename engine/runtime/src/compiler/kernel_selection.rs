@@ -8,8 +8,8 @@ use std::any::Any;
 use std::fmt;
 
 use isobit_core::{
-    Attrs, Call, Error, ErrorKind, Grade, Graph, Kernel, Lowering, OpKind, Result, Site, Source, Value,
-    ensure,
+    Attrs, Call, Error, ErrorKind, Grade, Graph, Kernel, Lowering, OpKind, Result, Site, Source,
+    Value, ensure,
 };
 
 use super::schedule::{PlannedLaunch, TypedValue};
@@ -132,14 +132,20 @@ impl<'a> KernelSelector<'a> {
             if input.ty.dtype().is_block() {
                 return Ok(None);
             }
-            parameters.push(scratch_graph.input(&number.to_string(), input.ty.dtype(), input.ty.shape())?);
+            parameters.push(scratch_graph.input(
+                &number.to_string(),
+                input.ty.dtype(),
+                input.ty.shape(),
+            )?);
         }
         scratch_graph.apply_named(op, &parameters, attrs)?;
         let [node] = scratch_graph.nodes() else { return Ok(None) };
         let call = node.call().clone();
 
         let inputs: Vec<Value> = inputs.iter().map(|input| input.value).collect();
-        let Some(SelectedKernel { kernel, lowering }) = self.select(graph, &call, &inputs)?.selected else {
+        let Some(SelectedKernel { kernel, lowering }) =
+            self.select(graph, &call, &inputs)?.selected
+        else {
             return Ok(None);
         };
         let outputs = replaced.outputs.clone();

@@ -44,7 +44,9 @@ fn bypass(
     let mut inputs: Vec<TypedValue<'_>> = matmul.typed_inputs().collect();
     inputs[operand] = TypedValue { value: producer.inputs[0], ty: &ty };
     let replacement = selector.replacement(&schedule.graph, matmul, "matmul", &inputs, &attrs)?;
-    Ok(replacement.filter(|new| selector.may_replace(matmul, new.kernel) && selector.may_replace(producer, new.kernel)))
+    Ok(replacement.filter(|new| {
+        selector.may_replace(matmul, new.kernel) && selector.may_replace(producer, new.kernel)
+    }))
 }
 
 /// The type that the operand has before `producer`, and the matmul's attributes for reading that.
@@ -66,7 +68,8 @@ fn bypassed_operand(
             swap.swap(read.rank() - 2, read.rank() - 1);
             let swapped: Vec<usize> = swap.iter().map(|&axis| read.shape()[axis]).collect();
             // There may be reshapes on either side, so the two are compared by where they move each element.
-            let actual = index_map(producer.call.inputs()[0].shape(), &shape::permutation(&producer.call)?);
+            let actual =
+                index_map(producer.call.inputs()[0].shape(), &shape::permutation(&producer.call)?);
             if actual.axes() != index_map(&swapped, &swap).axes() {
                 return Ok(None);
             }
