@@ -58,6 +58,19 @@ impl<'a, S: Simd> PanelBuffer<'a, S> {
         &mut self.floats[start..][..LANES].as_chunks_mut().0[0]
     }
 
+    /// One of the vectors in each of the rows from `first_row` on that are `step` apart: a list that starts with the first,
+    /// and the distance between them in it.
+    pub(crate) fn strided_vectors(
+        &mut self,
+        first_row: usize,
+        step: usize,
+        vector: usize,
+    ) -> (&mut [[f32; LANES]], usize) {
+        let stride = self.row_stride();
+        let start = first_row * stride + vector * self.vector_stride();
+        (self.floats[start..].as_chunks_mut().0, step * stride / LANES)
+    }
+
     /// One of the vectors in each of `ROWS` rows, with their bounds checked once.
     #[inline(always)]
     pub(super) fn rows_of_vector<const ROWS: usize>(

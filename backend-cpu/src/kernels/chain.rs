@@ -22,9 +22,9 @@ use crate::driver::CpuDriver;
 use crate::simd::{Isa, with_simd};
 
 /// The elements in a strip.
-pub(super) const STRIP_LEN: usize = 512;
+const STRIP_LEN: usize = 512;
 /// The scratch memory for one strip of the widest element type.
-pub(super) const STRIP_BYTES: usize = STRIP_LEN * size_of::<f32>();
+const STRIP_BYTES: usize = STRIP_LEN * size_of::<f32>();
 /// A chain's values are numbered: first its inputs, and then each op's result.
 pub(super) const MAX_VALUES: usize = MAX_INPUTS + MAX_LINKS;
 /// Caps the cost of an element, which keeps the tasks of a long chain from getting small.

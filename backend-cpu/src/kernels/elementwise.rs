@@ -6,7 +6,7 @@ use isobit_ops::functions::{self, Function, Machine, Scalar};
 
 use super::reduce::{maximum, minimum};
 use super::{NumberType, unsupported_dtype};
-use crate::simd::Simd;
+use crate::simd::{Simd, map_function};
 use crate::work::Word;
 
 /// Maps the bytes of up to three operands to the bytes of a result. All have the same number of elements.
@@ -55,7 +55,7 @@ pub(super) fn element_loop<S: Simd>(simd: S, call: &Call) -> Result<ElementLoop>
         "exp" => function(simd, functions::Exp),
         "log" => function(simd, functions::Log),
         "tanh" => function(simd, functions::Tanh),
-        "erf" => function(simd, functions::Erf),
+        "erf" => interleaved(simd, functions::Erf),
         "sin" => function(simd, functions::Sin),
         "cos" => function(simd, functions::Cos),
         "sigmoid" => function(simd, functions::Sigmoid),
@@ -64,7 +64,7 @@ pub(super) fn element_loop<S: Simd>(simd: S, call: &Call) -> Result<ElementLoop>
         "gelu" if call.attr::<&str>("approximate")? == "tanh" => {
             function(simd, functions::GeluTanh)
         }
-        "gelu" => function(simd, functions::GeluErf),
+        "gelu" => interleaved(simd, functions::GeluErf),
 
         op => return Err(Error::unsupported(format!("it has no loop for `{op}`"))),
     })
@@ -160,6 +160,17 @@ fn function<S: Simd, F: Function>(simd: S, _: F) -> ElementLoop {
         #[inline(always)]
         |x| F::eval(&S::MACHINE, x),
     )
+}
+
+/// The same for a program so long that its latency, and not the processor's throughput, would be the limit.
+fn interleaved<S: Simd, F: Function>(simd: S, _: F) -> ElementLoop {
+    let run = move |[x, ..]: [&[u8]; 3], out: &mut [u8]| {
+        simd.vectorize(
+            #[inline(always)]
+            || map_function::<S, F>(cast_slice(x), |x| x, cast_slice_mut(out)),
+        );
+    };
+    ElementLoop { cost: 4, run: Box::new(run) }
 }
 
 fn unary<S: Simd, A: Word, R: Word>(

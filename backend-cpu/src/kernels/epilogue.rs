@@ -8,13 +8,20 @@ use isobit_ops::functions::{Function, Relu};
 use isobit_ops::shape::IndexMap;
 use isobit_ops::{chain, epilogue};
 
-use super::chain::{FusedOp, MAX_VALUES, STRIP_BYTES, STRIP_LEN, fused_ops, run_ops};
+use super::chain::{FusedOp, MAX_VALUES, fused_ops, run_ops};
 use super::movement::copy_strided;
 use crate::Task;
-use crate::simd::{Isa, Simd};
+use crate::gemm::{F32, Gemm, MR, NR};
+use crate::simd::{CACHE_LINE, Isa, LANES, Simd, prefetch};
 
 /// The launch's inputs that come before the epilogue's own.
 const PRODUCT_INPUTS: usize = 2;
+/// The rows of a panel that are multiplied and then finished together. They are one strip.
+const GROUP_ROWS: usize = 2 * MR;
+/// A bias and a residual.
+const MAX_TERMS: usize = 2;
+const STRIP_LEN: usize = GROUP_ROWS * NR;
+const STRIP_BYTES: usize = STRIP_LEN * size_of::<f32>();
 
 /// A block of an output that is viewed as a matrix.
 #[derive(Clone, Copy)]
@@ -43,6 +50,8 @@ struct Operand {
     /// Maps a row of the output to the index of its first element. It is unused for an irregular operand.
     rows: IndexMap,
     along: Along,
+    /// Whether every row of the output meets the same elements.
+    repeats_rows: bool,
 }
 
 impl Operand {
@@ -58,12 +67,9 @@ impl Operand {
         let outer = elements.axes().split_last().map_or(&[][..], |(_, outer)| outer);
         let rows =
             IndexMap::new(outer.iter().copied().chain([(run_len / row_len, stride * row_len)]));
-        Self { input, element_size: ty.dtype().size(), elements, rows, along }
-    }
-
-    /// Whether every row of the output meets the same elements.
-    fn repeats_rows(&self) -> bool {
-        self.along != Along::Irregular && self.rows.axes().iter().all(|&(_, stride)| stride == 0)
+        let repeats_rows =
+            along != Along::Irregular && rows.axes().iter().all(|&(_, stride)| stride == 0);
+        Self { input, element_size: ty.dtype().size(), elements, rows, along, repeats_rows }
     }
 
     /// The operand's elements from a place in the output on.
@@ -114,6 +120,59 @@ impl Epilogue {
         }
     }
 
+    /// Runs the last slice of a block's GEMM a few rows at a time. Their operands are prefetched while they are
+    /// multiplied, and they are finished while they are still in L1.
+    ///
+    /// # Safety
+    /// As for [`Self::apply`]. The GEMM has the block's shape.
+    pub(super) unsafe fn run_after<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        scratch: &mut [u8],
+        gemm: &Gemm<'_, F32>,
+        block: Block,
+    ) {
+        let groups = (block.rows / GROUP_ROWS).max(1);
+        let mut prefetches = gemm.prefetch.chunks(gemm.prefetch.len().div_ceil(groups).max(1));
+        for group in 0..groups {
+            let first = group * GROUP_ROWS;
+            // The last group takes the odd rows too, so that no tile is very short.
+            let rows = if group + 1 == groups { block.rows - first } else { GROUP_ROWS };
+            let part = Block { first_row: block.first_row + first, rows, ..block };
+            self.prefetch(task, part);
+            let a = gemm.a.get(first * gemm.a_row_stride..).unwrap_or_default();
+            let rows_of_gemm =
+                Gemm { m: rows, a, prefetch: prefetches.next().unwrap_or_default(), ..*gemm };
+            // SAFETY: the part lies inside the block.
+            unsafe {
+                rows_of_gemm.run_raw(
+                    simd,
+                    part.output.add(part.first_row * self.row_len + part.first_column),
+                    self.row_len,
+                );
+                self.apply_to_rows(simd, task, scratch, part, group > 0);
+            }
+        }
+    }
+
+    /// Prefetches the block's operands, and the output's next rows.
+    fn prefetch(&self, task: &Task<'_>, block: Block) {
+        for row in block.first_row + block.rows..block.first_row + 2 * block.rows {
+            let start = block.output.wrapping_add(row * self.row_len + block.first_column);
+            prefetch_panel_row(start.cast());
+        }
+        let is_matrix =
+            |operand: &&Operand| operand.along == Along::Contiguous && !operand.repeats_rows;
+        for operand in self.operands.iter().filter(is_matrix) {
+            let elements = task.input::<u8>(operand.input).as_ptr();
+            for row in block.first_row..block.first_row + block.rows {
+                let start = (operand.rows.offset(row) + block.first_column) * operand.element_size;
+                prefetch_panel_row(elements.wrapping_add(start));
+            }
+        }
+    }
+
     /// # Safety
     /// The block lies inside the output, and nothing else uses it during the call.
     pub(super) unsafe fn apply<S: Simd>(
@@ -123,18 +182,33 @@ impl Epilogue {
         scratch: &mut [u8],
         block: Block,
     ) {
-        match &self.program {
-            // SAFETY: the caller's duty.
-            Program::Additions { operands, has_relu } => unsafe {
-                self.add(simd, task, operands, *has_relu, block)
-            },
-            Program::Chain(ops) => {
-                for start in (0..block.columns).step_by(STRIP_LEN) {
-                    let columns = STRIP_LEN.min(block.columns - start);
-                    let part = Block { first_column: block.first_column + start, columns, ..block };
-                    // SAFETY: the part lies inside the block.
-                    unsafe { self.run_chain(simd, task, ops, scratch, part) };
+        for start in (0..block.columns).step_by(STRIP_LEN) {
+            let columns = STRIP_LEN.min(block.columns - start);
+            let part = Block { first_column: block.first_column + start, columns, ..block };
+            // SAFETY: the part lies inside the block.
+            unsafe { self.apply_to_rows(simd, task, scratch, part, false) };
+        }
+    }
+
+    /// With `continues`, the last call with this scratch memory had the same columns, and filled a strip.
+    ///
+    /// # Safety
+    /// As for [`Self::apply`]. The block is no wider than a strip.
+    unsafe fn apply_to_rows<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        scratch: &mut [u8],
+        block: Block,
+        continues: bool,
+    ) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            match &self.program {
+                Program::Additions { operands, has_relu } => {
+                    self.add(simd, task, operands, *has_relu, block)
                 }
+                Program::Chain(ops) => self.run_chain(simd, task, ops, scratch, block, continues),
             }
         }
     }
@@ -162,24 +236,28 @@ impl Epilogue {
         has_relu: bool,
         block: Block,
     ) {
+        // Adding -0 changes nothing, so it stands for a term that the program lacks.
+        let mut terms = [Term::Scalar(-0.0); MAX_TERMS];
         simd.vectorize(
             #[inline(always)]
-            || {
+            move || {
                 for row in block.first_row..block.first_row + block.rows {
-                    // SAFETY: the caller's duty.
-                    let out = unsafe { self.row(&block, row) };
-                    for &operand in operands {
+                    for (term, &operand) in terms.iter_mut().zip(operands) {
                         let operand = &self.operands[operand];
-                        let terms = operand.floats(task, row, block.first_column);
-                        if operand.along == Along::Repeated {
-                            let term = terms[0];
-                            out.iter_mut().for_each(|out| *out += term);
+                        let floats = operand.floats(task, row, block.first_column);
+                        *term = if operand.along == Along::Repeated {
+                            Term::Scalar(floats[0])
                         } else {
-                            out.iter_mut().zip(terms).for_each(|(out, term)| *out += term);
-                        }
+                            Term::Row(floats)
+                        };
                     }
-                    if has_relu {
-                        out.iter_mut().for_each(|out| *out = Relu::eval(&S::MACHINE, *out));
+                    // SAFETY: the caller's duty.
+                    let (vectors, rest) = unsafe { self.row(&block, row) }.as_chunks_mut::<LANES>();
+                    for (number, vector) in vectors.iter_mut().enumerate() {
+                        add_terms::<S, LANES>(vector, &terms, number * LANES, has_relu);
+                    }
+                    for (column, element) in (vectors.len() * LANES..).zip(rest) {
+                        add_terms::<S, 1>(std::array::from_mut(element), &terms, column, has_relu);
                     }
                 }
             },
@@ -195,8 +273,9 @@ impl Epilogue {
         ops: &[FusedOp],
         scratch: &mut [u8],
         block: Block,
+        continues: bool,
     ) {
-        let rows_per_strip = STRIP_LEN / block.columns;
+        let rows_per_strip = (STRIP_LEN / block.columns).min(GROUP_ROWS);
         let end = block.first_row + block.rows;
         for first_row in (block.first_row..end).step_by(rows_per_strip) {
             let rows = first_row..end.min(first_row + rows_per_strip);
@@ -217,7 +296,7 @@ impl Epilogue {
             for (value, operand) in values[1..].iter_mut().zip(&self.operands) {
                 let strip = next_buffer(operand.element_size);
                 // Each operand keeps its buffer, which may still hold the right elements.
-                if first_row == block.first_row || !operand.repeats_rows() {
+                if first_row == block.first_row && !continues || !operand.repeats_rows {
                     self.gather(simd, task, operand, Block { first_row, ..block }, strip);
                 }
                 *value = strip;
@@ -268,6 +347,46 @@ impl Epilogue {
     }
 }
 
+/// Prefetches the floats of one row of a panel, which need not start on a cache line.
+#[inline(always)]
+fn prefetch_panel_row(start: *const u8) {
+    for line in 0..=NR * size_of::<f32>() / CACHE_LINE {
+        prefetch(start.wrapping_add(line * CACHE_LINE));
+    }
+}
+
+/// What an operand adds to one row.
+#[derive(Clone, Copy)]
+enum Term<'a> {
+    Scalar(f32),
+    Row(&'a [f32]),
+}
+
+#[inline(always)]
+fn add_terms<S: Simd, const N: usize>(
+    out: &mut [f32; N],
+    terms: &[Term<'_>; MAX_TERMS],
+    column: usize,
+    has_relu: bool,
+) {
+    let mut sums = *out;
+    for &term in terms {
+        let values = match term {
+            Term::Scalar(value) => [value; N],
+            Term::Row(row) => row[column..][..N].as_chunks().0[0],
+        };
+        for lane in 0..N {
+            sums[lane] += values[lane];
+        }
+    }
+    if has_relu {
+        for sum in &mut sums {
+            *sum = Relu::eval(&S::MACHINE, *sum);
+        }
+    }
+    *out = sums;
+}
+
 /// The program of a chain that only adds its other inputs to the first, one after another, and may end in a ReLU.
 fn additions(call: &Call) -> Result<Option<Program>> {
     let graph = chain::graph(call)?;
@@ -277,7 +396,9 @@ fn additions(call: &Call) -> Result<Option<Program>> {
     let mut has_relu = false;
     for node in graph.nodes() {
         match (node.call().op().name(), node.inputs()) {
-            ("add", &[a, b]) if !has_relu && (a == sum || b == sum) => {
+            ("add", &[a, b])
+                if !has_relu && operands.len() < MAX_TERMS && (a == sum || b == sum) =>
+            {
                 let term = if a == sum { b } else { a };
                 let Some(operand) = inputs[1..].iter().position(|&input| input == term) else {
                     return Ok(None);

@@ -9,7 +9,7 @@ use isobit_ops::functions::{CutExp, Exp, Function, Log};
 use super::NumberType;
 use super::partition::parallel_for;
 use super::reduce::{argmax, max, max_key, sum};
-use crate::simd::Simd;
+use crate::simd::{Simd, map_function};
 use crate::work::Word;
 use crate::{Task, Work};
 
@@ -75,9 +75,7 @@ macro_rules! map_rows {
 #[inline(always)]
 fn shifted_exp<S: Simd, E: Function>(simd: S, row: &[f32], out: &mut [f32]) -> (f32, f32) {
     let max = max(row);
-    for (out, &x) in out.iter_mut().zip(row) {
-        *out = E::eval(&S::MACHINE, x - max);
-    }
+    map_function::<S, E>(row, |x| x - max, out);
     (max, sum(simd, out, |x| x))
 }
 

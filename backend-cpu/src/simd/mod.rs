@@ -8,6 +8,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod byte_dot;
+mod interleaved;
 mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -16,6 +17,7 @@ mod portable;
 use isobit_ops::functions::Machine;
 
 pub(crate) use byte_dot::{ByteDot, DotIsa, Vector, Words, signed_quants, with_byte_dot};
+pub(crate) use interleaved::map_function;
 pub(crate) use isa::{Isa, NamedIsa, with_simd};
 
 /// The floats in a [`Simd::Vector`]. The number is the same on every ISA, so prepacked weights are too.

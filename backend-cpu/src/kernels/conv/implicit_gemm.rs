@@ -17,7 +17,7 @@ const KC: usize = 5 * DOT_CHUNK;
 /// The fewest filters that are worth a block of their own, since every block packs B again.
 const MIN_BLOCK_ROWS: usize = 8 * MR;
 /// The tasks to aim for on each thread.
-const TASKS_PER_THREAD: usize = 4;
+const TASKS_PER_THREAD: usize = 2;
 /// The fewest FMAs that are worth a task.
 const MIN_TASK_FMAS: usize = 256 << 10;
 
@@ -107,14 +107,15 @@ impl<S: Simd> ConvKernel<S> {
                     accumulate: k_start > 0,
                     ..buffer.gemm(rows.len(), width, &weight[k_start..], k)
                 };
-                // SAFETY: the block lies inside the output, and the blocks of different tasks are disjoint.
-                unsafe { gemm.run_raw(simd, output.add(first_row * n + first_column), n) };
-            }
-            if let Some(epilogue) = &self.epilogue {
                 let block =
                     Block { output, first_row, rows: rows.len(), first_column, columns: width };
-                // SAFETY: as above.
-                unsafe { epilogue.apply(simd, task, scratch, block) };
+                // SAFETY: the block lies inside the output, and the blocks of different tasks are disjoint.
+                unsafe {
+                    match self.epilogue.as_ref().filter(|_| k_start + kc == k) {
+                        Some(epilogue) => epilogue.run_after(simd, task, scratch, &gemm, block),
+                        None => gemm.run_raw(simd, output.add(first_row * n + first_column), n),
+                    }
+                }
             }
         }
     }

@@ -35,6 +35,9 @@ const MC: usize = 96 * MR;
 const MC_TRANSPOSED: usize = 32 * MR;
 /// The fewest rows that are worth a block of their own, since every block packs B again.
 const MC_MIN: usize = 8 * MR;
+/// The same where B is wide enough for the threads to divide its panels instead.
+const MC_MIN_WIDE: usize = 21 * MR;
+const MIN_PANELS_PER_THREAD: usize = 4;
 /// The most steps of `k` that are packed at a time. `KC × NR` of B stays in L2, and `MR × KC` of A in L1. A multiple
 /// of [`DOT_CHUNK`], so that `k` is only cut where rule 3 (dot product) cuts it.
 const KC: usize = 5 * DOT_CHUNK;
@@ -66,7 +69,9 @@ impl Blocking {
 
         // A thread starts on consecutive tasks. So with a row block for each thread, a thread finds in its own cache
         // the rows of A that it computed in the launches before.
-        let row_blocks_for_threads = threads.div_ceil(batches).min(m / MC_MIN);
+        let has_panels_for_threads = n / NR >= MIN_PANELS_PER_THREAD * threads;
+        let fewest_rows = if has_panels_for_threads { MC_MIN_WIDE } else { MC_MIN };
+        let row_blocks_for_threads = threads.div_ceil(batches).min(m / fewest_rows);
         let row_blocks = m.div_ceil(mc).max(row_blocks_for_threads);
 
         let wanted = (threads * tasks_per_thread).div_ceil(batches * row_blocks);
@@ -89,9 +94,18 @@ struct OutputBlock<'a, Bits> {
     b: &'a [Bits],
     /// Column 0 of the block's first row of C.
     c: *mut f32,
+    /// The first element of all the batches' C, and the block's first row among all their rows.
+    output: *mut f32,
+    first_row: usize,
 }
 
 impl<Bits> OutputBlock<'_, Bits> {
+    /// Some of the block's columns, for an epilogue.
+    fn part(&self, columns: Range<usize>) -> Block {
+        let &Self { output, first_row, rows, .. } = self;
+        Block { output, first_row, rows, first_column: columns.start, columns: columns.len() }
+    }
+
     /// The columns of each of the block's panels.
     fn panels(&self) -> impl Iterator<Item = Range<usize>> {
         let end = self.columns.end;
@@ -163,38 +177,23 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
             a: task.input(0).get(a_start + rows.start * shape.a_strides[0]..).unwrap_or_default(),
             b: &task.input(1)[b_start..],
             c: output.wrapping_add((batch * shape.m + rows.start) * shape.n),
-        };
-
-        let scratch = task.scratch(self.epilogue_bytes());
-        let first_row = batch * shape.m + rows.start;
-        let mut finish = |task: &Task<'_>, columns: Range<usize>| {
-            if let Some(epilogue) = &self.epilogue {
-                let part = Block {
-                    output,
-                    first_row,
-                    rows: rows.len(),
-                    first_column: columns.start,
-                    columns: columns.len(),
-                };
-                // SAFETY: the columns are some of this task's block.
-                unsafe { epilogue.apply(self.simd, task, scratch, part) };
-            }
+            output,
+            first_row: batch * shape.m + rows.start,
         };
 
         // SAFETY: the block lies inside the output, and the blocks of different tasks are disjoint.
         unsafe {
             if self.is_streaming() {
-                self.run_streaming(&block);
-                finish(task, block.columns);
+                self.run_streaming(&block, task);
             } else {
-                self.run_packing(&block, task, &mut finish);
+                self.run_packing(&block, task);
             }
         }
     }
 
     /// # Safety
     /// The block's elements of C are valid, and nothing else uses them during the call.
-    unsafe fn run_streaming(&self, block: &OutputBlock<'_, B::Bits>) {
+    unsafe fn run_streaming(&self, block: &OutputBlock<'_, B::Bits>, task: &mut Task<'_>) {
         for panel in block.panels() {
             // SAFETY: the panel's columns are inside the block, which has all the rows since they are so few.
             unsafe {
@@ -202,22 +201,21 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
                 self.matrix_b.stream_panel(self.simd, &self.shape, block.a, block.b, panel, c);
             }
         }
+        if let Some(epilogue) = &self.epilogue {
+            let scratch = task.scratch(epilogue.scratch_bytes());
+            // SAFETY: the caller's duty.
+            unsafe { epilogue.apply(self.simd, task, scratch, block.part(block.columns.clone())) };
+        }
     }
 
-    /// Calls `finish` with each panel's columns as soon as they are complete.
-    ///
     /// # Safety
     /// The block's elements of C are valid, and nothing else uses them during the call.
-    unsafe fn run_packing(
-        &self,
-        block: &OutputBlock<'_, B::Bits>,
-        task: &mut Task<'_>,
-        finish: &mut dyn FnMut(&Task<'_>, Range<usize>),
-    ) {
+    unsafe fn run_packing(&self, block: &OutputBlock<'_, B::Bits>, task: &mut Task<'_>) {
         let simd = self.simd;
         let shape = &self.shape;
         let packed_b = task.scratch::<f32>(self.packed_b_len());
         let packed_a = task.scratch::<f32>(self.packed_a_len());
+        let scratch = task.scratch(self.epilogue_bytes());
 
         // If `k` is 0, one empty slice still writes zeros to C.
         for k_start in (0..shape.k.max(1)).step_by(self.blocking.kc) {
@@ -255,9 +253,13 @@ impl<S: Simd, B: MatrixB> MatmulKernel<S, B> {
                     ..buffer.gemm(block.rows, panel.len(), a, a_row_stride)
                 };
                 // SAFETY: the panel's columns are inside the block.
-                unsafe { gemm.run_raw(simd, block.c.add(panel.start), shape.n) };
-                if k_start + kc == shape.k {
-                    finish(task, panel);
+                unsafe {
+                    match self.epilogue.as_ref().filter(|_| k_start + kc == shape.k) {
+                        Some(epilogue) => {
+                            epilogue.run_after(simd, task, scratch, &gemm, block.part(panel))
+                        }
+                        None => gemm.run_raw(simd, block.c.add(panel.start), shape.n),
+                    }
                 }
             }
         }

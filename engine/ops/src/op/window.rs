@@ -86,6 +86,10 @@ impl WindowAxis {
         let stride = self.stride as i64;
         let room = padded - self.span() as i64 + if ceil { stride - 1 } else { 0 };
         ensure!(room >= 0, "a window of {} does not fit in {padded} padded positions", self.span());
+        ensure!(
+            self.input as i64 + self.before.abs() + self.after.abs() <= i32::MAX.into(),
+            "the padded axis is too long"
+        );
         self.output = (room / stride + 1) as usize;
         if ceil && self.output > 1 && self.position(self.output - 1, 0) >= self.input as i64 {
             self.output -= 1;

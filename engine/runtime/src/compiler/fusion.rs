@@ -187,7 +187,13 @@ impl<'a> Grouper<'a> {
         let sinks_past_unfusible = self.next_unfusible < group.root();
         let raises_memory_use = sinks_past_unfusible && self.frees_memory(producer);
 
+        // A convolution's bias is better left next to it, for epilogue fusion.
+        let follows_conv = self.schedule.launches[..index].last().is_some_and(|before| {
+            before.op_name() == "conv" && producer.inputs.contains(&before.outputs[0])
+        });
+
         !is_read_through_view
+            && !(sinks_past_unfusible && follows_conv)
             && !is_broadcast
             && !raises_memory_use
             && group.with_producer(index).is_within_limits(self.schedule)

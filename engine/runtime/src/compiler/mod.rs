@@ -9,6 +9,7 @@
 //! | `common_subexpressions` | One call | The outputs of an equal, earlier call |
 //! | `folding` | One call on constants | Its outputs, as constants |
 //! | `matmul_operands` | A schedule | A schedule whose matmuls absorb transposes and widening |
+//! | `norm_fusion` | A schedule | A schedule with one launch for each written-out layer norm |
 //! | `fusion` | A schedule | A schedule with fewer elementwise launches |
 //! | `epilogue_fusion` | A schedule | A schedule whose products apply the elementwise launch that follows them |
 //! | `memory_planner` | A schedule | A schedule with the copies that it needs, and a [`MemoryPlan`] |
@@ -25,6 +26,7 @@ mod kernel_selection;
 mod lowering;
 mod matmul_operands;
 mod memory_planner;
+mod norm_fusion;
 mod schedule;
 
 use isobit_core::{Graph, Result, Value};
@@ -42,6 +44,7 @@ pub(crate) fn compile(device: &Device, graph: &Graph, options: &CompileOptions) 
     let live_nodes = dead_code::live_nodes(graph, &results);
     let mut schedule = lowering::lower(&selector, graph, &live_nodes, &results)?;
     matmul_operands::absorb(&selector, &mut schedule)?;
+    norm_fusion::fuse(&selector, &mut schedule)?;
     dead_code::remove_dead_launches(&mut schedule);
     let mut schedule = fusion::fuse(&selector, schedule)?;
     epilogue_fusion::fuse(&selector, &mut schedule)?;

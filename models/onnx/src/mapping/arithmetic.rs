@@ -205,6 +205,8 @@ pub(super) fn cast(g: &mut Builder<'_>, input: &Operand, to: ElementType) -> Res
         ));
     }
     let x = g.value(input)?;
+    // A 16-bit float may still be unrounded.
+    let x = g.cast(x, input.element.dtype())?;
     if to == ElementType::I64 && input.element.is_float() {
         // ONNX leaves open what a float beyond int64 becomes, and models do cast infinities that they then discard.
         let is_past_i32 = expression!(

@@ -6,7 +6,7 @@ use super::{Mapping, op};
 #[rustfmt::skip]
 pub(super) const OPS: &[Mapping] = &[
     op("NegativeLogLikelihoodLoss", 12, 3, "ignore_index reduction", "`-x * weight` at each target. A mean is `sum` of those over `sum` of the weights", Float(negative_log_likelihood)),
-    op("SoftmaxCrossEntropyLoss", 12, 3, "ignore_index reduction", "`NegativeLogLikelihoodLoss` of `log_softmax`", Many(cross_entropy)),
+    op("SoftmaxCrossEntropyLoss", 12, 3, "ignore_index reduction", "`NegativeLogLikelihoodLoss` of `LogSoftmax`", Many(cross_entropy)),
 ];
 
 fn negative_log_likelihood(
@@ -53,7 +53,7 @@ fn negative_log_likelihood(
 fn cross_entropy(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
     let input = n.float_input(0)?;
     let scores = g.value(input)?;
-    let log_probabilities = g.log_softmax(scores, 1)?;
+    let log_probabilities = super::reduce::log_softmax(g, scores, 1)?;
     let loss = negative_log_likelihood(g, n, log_probabilities)?;
     Ok(vec![g.computed(input.element, loss)?, g.computed(input.element, log_probabilities)?])
 }

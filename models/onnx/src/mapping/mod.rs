@@ -1,7 +1,7 @@
 //! The mapping from ONNX's ops to isobit's. Each file has a table of one family, and the functions that it names.
 //!
-//! A mapping sees one node and nothing around it, so no pattern of nodes can change a bit. It computes in f32 or i32,
-//! and rounds or wraps once, to the node's type. `conformance/onnx/mapping-v1.txt` pins the results.
+//! A mapping sees one node and nothing around it, so no pattern of nodes can change a bit. It computes in f32 or i32.
+//! `conformance/onnx/mapping-v1.txt` pins the results.
 
 mod activation;
 mod arithmetic;

@@ -26,7 +26,7 @@ pub(super) const OPS: &[Mapping] = &[
     op("CumProd", 26, 2, "exclusive reverse", "As `CumSum`, with `*`", One(|g, n| cumulative(g, n, "mul", 1))),
     op("LogCumSumExp", 29, 1, "axis", "As `CumSum`, with `maximum(p, q) + Log1p(exp(p = q ? 0 : -abs(p - q)))`", Float(log_cum_sum_exp)),
     op("Softmax", 1, 1, "axis", "`softmax`", Float(|g, n, _| along_rows(g, n, |g, x, axis| g.softmax(x, axis as i64)))),
-    op("LogSoftmax", 1, 1, "axis", "`log_softmax`", Float(|g, n, _| along_rows(g, n, |g, x, axis| g.log_softmax(x, axis as i64)))),
+    op("LogSoftmax", 1, 1, "axis", "With `d = x - max(x)`: `d - Log1p(sum(d = 0 ? 0 : exp(d)) + f32(the number of zeros in d - 1))`", Float(|g, n, _| along_rows(g, n, log_softmax))),
     op("Hardmax", 1, 1, "axis", "`argmax`", Float(|g, n, _| along_rows(g, n, hardmax))),
 ];
 
@@ -228,6 +228,23 @@ fn along_rows(
     let x = g.value(&rows)?;
     let y = if input.len() == 0 { x } else { build(g, x, axis)? };
     g.view(y, &input.shape)
+}
+
+/// Unlike the op `log_softmax`, this leaves the maximum's 1 out of the sum, so a result near 0 keeps its precision.
+pub(super) fn log_softmax(g: &mut Builder<'_>, x: Value, axis: usize) -> Result<Value> {
+    let along = Attrs::new().with("axis", axis).with("keepdims", true);
+    let max = g.op("max", &[x], &along)?;
+    let shifted = g.sub(x, max)?;
+    let is_max = expression!(g, equal(shifted, 0.0));
+    let smaller = expression!(g, select(is_max, 0.0, exp(shifted)));
+    let smaller = g.op("sum", &[smaller], &along)?;
+    let ties = expression!(g, select(is_max, 1, 0));
+    let ties = g.op("sum", &[ties], &along)?;
+    let other_ties = expression!(g, sub(ties, 1));
+    let other_ties = g.cast(other_ties, F32)?;
+    let rest = g.add(smaller, other_ties)?;
+    let log = log1p(g, rest)?;
+    g.sub(shifted, log)
 }
 
 fn hardmax(g: &mut Builder<'_>, x: Value, axis: usize) -> Result<Value> {

@@ -227,8 +227,26 @@ fn max_pool(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
 }
 
 fn average_pool(g: &mut Builder<'_>, n: &Node<'_>, x: Value) -> Result<Value> {
-    let attrs = Settings::sliding(n, None)?.pool_attrs(n)?;
-    g.op("avg_pool", &[x], &attrs.with("count_include_pad", n.flag("count_include_pad", false)?))
+    let settings = Settings::sliding(n, None)?;
+    let counts_padding = n.flag("count_include_pad", false)?;
+    let y =
+        g.op("avg_pool", &[x], &settings.pool_attrs(n)?.with("count_include_pad", counts_padding))?;
+    // PyTorch and onnxruntime do not count the part of a window that overhangs the padding, and ONNX's own cases do.
+    // PyTorch settles it for its exports, but it has no dilated average.
+    let outputs = g.shape(y)?;
+    let count = settings.inputs.len();
+    let is_disputed = |axis: usize| {
+        let covered = (outputs[2 + axis] as i64 - 1) * settings.stride[axis] + settings.span(axis);
+        settings.dilation[axis] > 1
+            && covered
+                > settings.inputs[axis] + settings.padding[axis] + settings.padding[count + axis]
+    };
+    if counts_padding && (0..count).any(is_disputed) {
+        return Err(Error::unsupported(
+            "`count_include_pad` with `dilations` and `ceil_mode` is not supported, since runtimes disagree on it",
+        ));
+    }
+    Ok(y)
 }
 
 /// The p-th root of `add_up(|x|^p)`.

@@ -112,19 +112,18 @@ impl<'a> Builder<'a> {
         Ok(self.graph.ty(value)?.shape().into())
     }
 
-    /// The operand for a value whose elements are already exact in `element`, as after any op that only moves them.
+    /// The operand for a value whose elements are already within `element`, as after any op that only moves them.
     pub(crate) fn moved(&self, element: ElementType, value: Value) -> Result<Operand> {
         let ty = self.graph.ty(value)?;
         ensure!(ty.dtype().widened() == element.dtype().widened(), "it does not take {element}");
         Ok(Operand { element, shape: ty.shape().into(), data: Data::Computed(value) })
     }
 
-    /// The operand for a result that was computed in 32 bits. A narrower float is rounded, and a narrower integer wraps.
+    /// The operand for a result that was computed in 32 bits. A narrower integer wraps, and a float stays f32.
     pub(crate) fn computed(&mut self, element: ElementType, value: Value) -> Result<Operand> {
         let g = &mut self.graph;
         let spare_bits = 32 - 8 * element.size() as i32;
         let value = match element {
-            ElementType::F16 | ElementType::BF16 => g.cast(value, element.dtype())?,
             ElementType::U8 | ElementType::U16 => {
                 expression!(g, bitwise_and(value, [*element.range().end()]))
             }

@@ -22,7 +22,7 @@ pub(super) enum Data {
     /// Integers or bools that the file and the inputs' shapes decide.
     Integers(Arc<[i64]>),
     Constant(Constant),
-    /// A 16-bit float may be held as the f32 that it widens to.
+    /// A 16-bit float may be held as an f32, which is rounded only when it is cast or output.
     Computed(Value),
 }
 
