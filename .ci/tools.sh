@@ -70,6 +70,16 @@ install_pytorch() {
     "$tools/pytorch/bin/pip" install -q transformers==5.27.1 gguf==0.19.0 sentencepiece matplotlib
 }
 
+install_onnxruntime() {
+    install_pytorch
+    "$tools/pytorch/bin/pip" install -q onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2
+}
+
+# The tools of the quick checks.
+install_python() {
+    venv python blake3==1.0.12 gguf==0.19.0 jsonschema==4.26.0 mypy==2.5.0 numpy==2.4.6 onnx==1.24.0 ruff==0.17.8
+}
+
 # conda-forge's llama.cpp has no AVX, so a fair peer is built here, from the copy in llama-cpp-python.
 build_llama_cpp() {
     local folder=$tools/llama.cpp

@@ -12,13 +12,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_models
 import quantised
 from contests import BINARIES, Bench, Model, Rows
 from report import HEADER, Row, plot
 from timing import fail, in_turn, summary
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
-GENERAL = {"matmul": Bench.matmul, "rows": Bench.rows, "compile": Bench.compiling}
+GENERAL = {"matmul": Bench.matmul, "rows": Bench.rows, "compile": Bench.compiling, "onnx": onnx_models.contest}
 Contests = dict[str, Callable[[Model], Rows]]
 ON_MODELS: Contests = {
     "16-bit": Model.sixteen_bits,

@@ -9,15 +9,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import onnx
 from jsonschema import Draft202012Validator
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASED = ROOT / "conformance/released/v1"
 CHAT = {"id": 1, "messages": [{"role": "system", "content": "Be brief."}], "top_p": 0.9}
+RELU = '<opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
 def make_receipts(isobit: Path, folder: Path) -> list[Path]:
     (folder / "chat.jsonl").write_text(json.dumps(CHAT))
+    onnx.save(onnx.parser.parse_model(RELU), folder / "relu.onnx")
+    np.save(folder / "x.npy", np.ones(2, "f4"))
     model = ["--model", str(RELEASED / "model")]
     train = [
         "train",
@@ -27,6 +32,7 @@ def make_receipts(isobit: Path, folder: Path) -> list[Path]:
         "--steps=2",
     ]
     commands = [
+        ["run", "relu.onnx", "x.npy", "--receipt=onnx.json"],
         [
             "generate",
             "hi",
@@ -54,7 +60,7 @@ def make_receipts(isobit: Path, folder: Path) -> list[Path]:
     ]
     for command in commands:
         subprocess.run([isobit, *command], cwd=folder, check=True, capture_output=True)
-    names = ["one.json", "lines/line-1.json", "adamw.json", "sgd.json"]
+    names = ["one.json", "lines/line-1.json", "adamw.json", "sgd.json", "onnx.json"]
     return [folder / name for name in names]
 
 

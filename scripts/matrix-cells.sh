@@ -132,7 +132,7 @@ feature_alone() {
     local -A marks=(
         [none]="" [ane]="prost" [cpu]="isobit-backend-cpu" [cuda]="cudarc libloading nvml-wrapper" [wgpu]="libloading nvml-wrapper wgpu"
         [conformance]="isobit-conformance minijinja" [plugins]="isobit-conformance libloading minijinja"
-        [formats]="npyz" [models]="minijinja tokenizers" [hub]="minijinja tokenizers ureq"
+        [formats]="npyz" [onnx]="npyz" [models]="minijinja tokenizers" [hub]="minijinja tokenizers ureq"
     )
     cargo clippy "${flags[@]}" -- -D warnings
     found=$(cargo tree "${flags[@]}" -e normal --prefix none | cut -d' ' -f1 | LC_ALL=C sort -u |
@@ -145,7 +145,7 @@ feature_alone() {
 type_check() {
     oldest_rust
     CARGO_TARGET_DIR=target/arm cargo clippy --locked --target "$1" -p isobit -p isobit-core --no-default-features \
-        --features cpu,cuda,wgpu,ane,plugins,models,blake3/pure -- -D warnings
+        --features cpu,cuda,wgpu,ane,plugins,models,onnx,blake3/pure -- -D warnings
 }
 
 # outside FEATURES BACKENDS

@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 PINNED = Path(__file__).with_name("mapping-v1.txt")
 LEAST_PASSED = 1250
@@ -70,14 +71,35 @@ def as_array(value: Any) -> Any:
     return value.astype("f4") if value.dtype.name == "bfloat16" else np.asarray(value)
 
 
-def compare(case: Any, found: Any) -> None:
-    _, expected = case.data_sets[0]
+def difference(case: Any, found: Any, expected: Any) -> str:
+    """What keeps the outputs from being as expected, or an empty text."""
     for info, value in zip(case.model.graph.output, expected):
         is_bf16 = info.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16
         rtol = max(case.rtol, 2**-6) if is_bf16 else case.rtol
-        np.testing.assert_allclose(
-            found[info.name], as_array(value), rtol, case.atol, strict=True
-        )
+        try:
+            np.testing.assert_allclose(
+                found[info.name], as_array(value), rtol, case.atol, strict=True
+            )
+        except AssertionError as error:
+            return " ".join(str(error).split())[:400]
+    return ""
+
+
+def judge(case: Any, inputs: Any, found: Any) -> tuple[str, str]:
+    """A few expanded cases expect more precision than their own nodes have in f32.
+
+    Such a case is `unattainable` if the package's own evaluator misses it too, and gives what isobit does.
+    """
+    expected = case.data_sets[0][1]
+    problem = difference(case, found, expected)
+    if not problem:
+        return "passed", ""
+    if "_expanded" in case.name:
+        theirs = ReferenceEvaluator(case.model).run(None, inputs, intermediate=True)
+        outputs = [theirs[info.name] for info in case.model.graph.output]  # type: ignore[call-overload]
+        if difference(case, theirs, expected) and not difference(case, found, outputs):
+            return "unattainable", problem
+    return "wrong", problem
 
 
 def run(isobit: str, folder: Path, case: Any) -> Outcome:
@@ -103,11 +125,8 @@ def run(isobit: str, folder: Path, case: Any) -> Outcome:
         is_named = done.returncode == 2 and re.search(reason, outcome.detail)
         outcome.verdict = "refused" if is_named else "wrong"
         return outcome
-    try:
-        with np.load(outputs) as found:
-            compare(case, found)
-    except AssertionError as error:
-        outcome.verdict, outcome.detail = "wrong", " ".join(str(error).split())[:400]
+    with np.load(outputs) as found:
+        outcome.verdict, outcome.detail = judge(case, arrays, found)
     given = model.read_bytes() + b"".join(x.tobytes() for x in arrays.values())
     outcome.inputs_hash = hashlib.sha256(given).hexdigest()[:8]
     outcome.outputs_hash = json.loads(done.stdout)["hash"][:16]

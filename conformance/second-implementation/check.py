@@ -14,14 +14,14 @@ from typing import Any
 import gguf
 import numpy as np
 from blake3 import blake3
-from contract import blocks, forward, statistics
+from contract import blocks, statistics, tape
 from contract.composites import COMPOSITES, call
 from contract.forward import F32, I32, Array, bits, cast, mul_high, random_bits
 from contract.optimisers import adamw, update
 from contract.tape import Value, backward
 
 PINNED = Path(__file__).resolve().parent.parent / "contract-v1.txt"
-OPS = {**forward.OPS, **statistics.OPS, "adamw": adamw}
+OPS = {**tape.OPS, **statistics.OPS, "adamw": adamw}
 
 
 def tensor_hash(x: Array, dtype: str) -> bytes:

@@ -9,8 +9,8 @@ use isobit_runtime::Device;
 
 use crate::oracle::function;
 
-/// The functions of rule 6.
-pub const FUNCTIONS: [&str; 6] = ["exp", "log", "tanh", "erf", "sin", "cos"];
+/// The functions of rule 6 that have one argument.
+pub const FUNCTIONS: [&str; 7] = ["exp", "log", "tanh", "erf", "sin", "cos", "atan"];
 
 const BLOCK: usize = 1 << 14;
 

@@ -21,6 +21,9 @@ mod current {
     struct Graphs;
     #[doc = include_str!("../../docs/models.md")]
     struct Models;
+    #[cfg(feature = "onnx")]
+    #[doc = include_str!("../../docs/onnx.md")]
+    struct Onnx;
     #[doc = include_str!("../../docs/receipts.md")]
     struct Receipts;
     #[doc = include_str!("../../docs/training.md")]

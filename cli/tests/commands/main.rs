@@ -5,6 +5,9 @@ mod energy;
 mod help;
 mod kills;
 mod limits;
+mod onnx;
+#[path = "../../../isobit/tests/api/onnx_file.rs"]
+mod onnx_file;
 mod paths;
 mod prompts;
 mod receipts;

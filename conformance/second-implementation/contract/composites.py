@@ -3,12 +3,14 @@
 The order in which these programs create nodes decides the order in which gradients add.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from . import indexing
 from .forward import Axes
 from .tape import Value, node, scalar
 
@@ -36,6 +38,31 @@ def chain(*inputs: Value, program: str) -> Value:
     for op, operands in re.findall(r"(\w+)\(([\d,]+)\)", program):
         values.append(call(op, *(values[int(i)] for i in operands.split(","))))
     return values[-1]
+
+
+def with_epilogue(product: str) -> Callable[..., Value]:
+    def fused(a: Value, b: Value, *more: Value, program: str, **attributes: Any) -> Value:
+        return call("chain", node(product, a, b, **attributes), *more, program=program)
+
+    return fused
+
+
+def masked_attention(
+    q: Value, k: Value, v: Value, mask: Value, scale: float | None = None
+) -> Value:
+    *leading, depth = q.data.shape
+    keys = k.data.shape[-2]
+    heads = math.prod(k.data.shape[:-2])
+    q, k, v = (x.reshape(heads, -1, x.data.shape[-1]) for x in (q, k, v))
+    s = node("matmul", q, k, transpose_b=True).reshape(*leading, keys)
+    s = s * scalar(1 / math.sqrt(depth) if scale is None else scale) + mask
+    m = node("max", s).data[..., None]
+    blind = m == -np.inf
+    d = s - Value(np.where(blind, 0, m))
+    p = node("select", Value(d.data < -32), scalar(0), node("exp", d))
+    t = node("sum", p).reshape(*leading, 1)
+    mixed = node("matmul", p.reshape(heads, -1, keys), v).reshape(*leading, -1)
+    return mixed / node("select", Value(blind), scalar(1), t)
 
 
 def add_products(t: Value, a: Value, b: Value) -> Value:
@@ -97,6 +124,10 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
         "select", node("less", scalar(0), x), x, x * scalar(negative_slope)
     ),
     "chain": chain,
+    "matmul_chain": with_epilogue("matmul"),
+    "conv_chain": with_epilogue("conv"),
+    "masked_attention": masked_attention,
+    **indexing.COMPOSITES,
     "mul_sum": lambda a, b: node("sum", a * b),
     "add_products": add_products,
     "mean": mean,

@@ -128,12 +128,13 @@ def signed(y: Array, x: Array) -> Array:
     return np.asarray(bits(y) ^ (bits(x) & -0x80000000)).view(F32)
 
 
-def exp(x: Array) -> Array:
+def exp(x: Array, tail: Array | None = None) -> Array:
     x = np.where(x < -104, -104, x)
     x = np.where(x > 89, 89, x)
     t = fma(x, const(0x3FB8AA3B), const(0x4B400000))
     u = const(0x4B400000) - t
     r = fma(u, const(0xB102E308), fma(u, const(0x3F317218), x))
+    r = r if tail is None else r + tail
     y = fma(fma(poly(r, "3efffffe 3e2aaa49 3d2aac57 3c091cbf 3ab52749"), r, 1), r, 1)
     n = bits(t) - 0x4B400000
     h = n >> 1
@@ -145,11 +146,15 @@ def cut_exp(x: Array) -> Array:
     return np.where(x < -32, 0, exp(x))
 
 
-def log(x: Array) -> Array:
+def split(x: Array) -> tuple[Array, Array]:
     small = x < const(0x00800000)
     i = bits(np.where(small, x * 8388608, x)) - 0x3F3504F3
     e = ((i >> 23) - np.where(small, 23, 0)).astype(F32)
-    f = ((i & 0x7FFFFF) + 0x3F3504F3).view(F32) - 1
+    return e, ((i & 0x7FFFFF) + 0x3F3504F3).view(F32) - 1
+
+
+def log(x: Array) -> Array:
+    e, f = split(x)
     low = "befffffc 3eaaaaa8 be80021c 3e4cd214 be2a1201"
     p = poly(f, low + " 3e113595 be07a787 3e043f30 bd9c1f5e")
     y = fma(e, const(0x3F317218), fma(e, const(0xB102E308), fma(f * f, p, f)))

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from . import forward as f
+from . import windows
 from .forward import F32, Array, Axes, const, fma, matmul
+from .powers import ieee_pow
 
 Gradients = Sequence[Array | None]
 
@@ -112,6 +114,11 @@ def rope(u: Array, y: Array, x: Array, cos: Array, sin: Array) -> Gradients:
     return f.rope(u, cos, -sin), u0 * x0 + u1 * x1, u1 * x0 - u0 * x1
 
 
+def power(u: Array, y: Array, a: Array, b: Array) -> Gradients:
+    da = u * np.where(b == 0, 0, b * ieee_pow(a, b - 1))
+    return da, u * np.where(a == 0, 0, y * f.log(a))
+
+
 def top_k(u: Array, y: Array, x: Array, k: int) -> Gradients:
     out = np.zeros_like(x)
     np.put_along_axis(out, f.top_k(x, k)[1], 0 + u, -1)
@@ -156,6 +163,9 @@ RULES: dict[str, Callable[..., Gradients]] = {
     "erf": lambda u, y, x: [u * (f.exp(-(x * x)) * const(0x3F906EBB))],
     "sin": lambda u, y, x: [u * f.OPS["cos"](x)],
     "cos": lambda u, y, x: [-(u * f.OPS["sin"](x))],
+    "atan": lambda u, y, x: [u / fma(x, x, 1)],
+    "pow": power,
+    "round": lambda u, y, x, mode="nearest": [None],
     "sigmoid": lambda u, y, x: [u * (y * (1 - y))],
     "silu": silu,
     "relu": lambda u, y, x: [np.where(x <= 0, 0, u)],
@@ -172,6 +182,7 @@ RULES: dict[str, Callable[..., Gradients]] = {
     "gather": lambda u, y, x, ids: [f.scatter_add(np.zeros_like(x), ids, u)],
     "top_k": top_k,
     "scatter_add": lambda u, y, table, ids, parts: [u, None, u[ids]],
+    **windows.RULES,
     **{
         op: moved_back(op)
         for op in ("reshape", "transpose", "slice", "concat", "write")

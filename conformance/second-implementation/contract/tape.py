@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .forward import F32, OPS, Array, total
+from . import forward, powers, windows
+from .forward import F32, Array, total
 from .gradients import RULES, Gradients
 
 NUMBERS = itertools.count()
+OPS = {**forward.OPS, **powers.OPS, **windows.OPS}
 
 
 class Value:

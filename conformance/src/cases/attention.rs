@@ -2,7 +2,7 @@
 
 use isobit_core::{Result, Tensor};
 
-use super::{any_shape, around, ranks};
+use super::{any_shape, around, part_of, ranks};
 use crate::{Cases, Draw, Example};
 
 type Sizes = [usize; 7];
@@ -65,7 +65,12 @@ pub(super) fn cases() -> Vec<Cases> {
         let example = Example::new(qkv(sizes, draw)?);
         Ok(if sizes[0] == 1 { example } else { example.with("causal", true) })
     });
+    let masked = Cases::new("masked_attention", "f32", masked)
+        .sizes([[2, 2, 2, 3, 19, 8, 5]])
+        .model_shapes([[1, 1, 1, 2, 140, 4, 3], [2, 1, 3, 4, 9, 131, 2], [2, 3, 1, 5, 8, 4, 4]])
+        .edges([[1, 1, 1, 3, 0, 4, 4], [1, 1, 2, 0, 5, 4, 4]]);
     vec![
+        masked,
         spread,
         causal,
         ragged,
@@ -216,4 +221,20 @@ fn spread(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
     let value = |i: usize| if i / width % keys == i % width * keys / width { 4.0 } else { 0.0 };
     let v = Tensor::new(v.shape(), &(0..v.ty().len()).map(value).collect::<Vec<f32>>())?;
     example([Tensor::zeros(q.ty().clone())?, k, v], &causal(sizes), sizes)
+}
+
+/// The mask has a bias for some keys and hides the others, and at times all of them.
+fn masked(sizes: Sizes, draw: &mut Draw) -> Result<Example> {
+    let [batches, kv_heads, group, queries, keys, ..] = sizes;
+    let shape = part_of(&[batches, kv_heads * group, queries, keys], draw);
+    let mut mask = draw.floats(&shape)?.values::<f32>()?.to_vec();
+    for row in mask.chunks_mut(shape.last().map_or(1, |&keys| keys.max(1))) {
+        let hidden_of_four = draw.below(5);
+        for bias in row.iter_mut().filter(|_| draw.below(4) < hidden_of_four) {
+            *bias = f32::NEG_INFINITY;
+        }
+    }
+    let mut example = Example::new(qkv(sizes, draw)?);
+    example.inputs.push(Tensor::new(shape, &mask)?);
+    Ok(example)
 }

@@ -89,6 +89,9 @@ pub(super) fn cases() -> Vec<Cases> {
     all.push(ranked("chain", "gate", CHAINS[0].1, |example| example.with("program", CHAINS[0].2)));
     all.push(flat("gelu", "tanh", &[F32], |example| example.with("approximate", "tanh")));
     all.push(ranked("cast", "f32", &[F32], |example| example.with("dtype", F16)));
+    all.extend([few("atan", "f32", &[F32]), few("pow", "f32", &[F32, F32])]);
+    all.extend([few("div_int", "i32", &[I32, I32]), special_scalar("pow", &[F32, F32])]);
+    all.extend(["nearest", "floor", "ceil", "trunc"].map(|mode| few("round", mode, &[F32])));
     all.push(flat("add", "narrow", &[F16, BF16], |example| example));
     for (from, &to) in
         DType::PLAIN.iter().flat_map(|from| DType::PLAIN.iter().map(move |to| (from, to)))
@@ -120,6 +123,22 @@ fn flat(
     .limits([[65_537]])
     .ranges([[140_003]])
     .extended([[(1 << 20) + 70_001]])
+}
+
+/// A few cases of an op that no built-in backend has a kernel for. The variants of `round` are its modes.
+fn few(op: &'static str, variant: &'static str, types: &'static [DType]) -> Cases {
+    Cases::new(op, variant, move |[rows, n], draw| {
+        let mut inputs = vec![draw.tensor(types[0], &[rows, n])?];
+        for &dtype in &types[1..] {
+            inputs.push(draw.tensor(dtype, &[n])?);
+        }
+        let example = Example::new(inputs).batched(&[(0, 0)], 0);
+        Ok(if op == "round" { example.with("mode", variant) } else { example })
+    })
+    .sizes([[3, 131]])
+    .edges([[0, 3], [1, 1]])
+    .extended((1..=130).map(|n| [1, n]))
+    .ranges([[1, 20_003]])
 }
 
 /// Input number `narrow` lacks the axes that the bits of `missing` name.

@@ -3,10 +3,13 @@
 mod attention;
 mod blocks;
 mod elementwise;
+mod epilogues;
+mod indexing;
 mod matmul;
 mod movement;
 mod rows;
 mod training;
+mod windows;
 
 use isobit_core::{Graph, Registry, Result};
 
@@ -26,6 +29,9 @@ pub(crate) fn built_in() -> Vec<Cases> {
         movement::cases(),
         training::cases(),
         blocks::cases(),
+        indexing::cases(),
+        epilogues::cases(),
+        windows::cases(),
     ]
     .concat()
 }

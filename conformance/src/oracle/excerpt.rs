@@ -57,6 +57,13 @@ impl Excerpt {
             "attention" => {
                 vec![Independent { output_axis: 2, inputs: vec![(0, 2), (3, 1)], kept: QUERIES }]
             }
+            "conv" if call.attr::<usize>("groups")? == 1 => {
+                let rank = got.shape().len();
+                vec![
+                    Independent { output_axis: rank, inputs: vec![(0, rank)], kept: 1 },
+                    Independent { output_axis: rank - 1, inputs: vec![(1, rank)], kept: 1 },
+                ]
+            }
             _ => return Ok(None),
         };
 

@@ -1,5 +1,7 @@
 //! What a forger can do to a receipt's JSON, written from `docs/receipt-format.md`. The command's tests use it too.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
 /// The contract's byte layouts.
@@ -87,6 +89,22 @@ impl Layout {
         }
     }
 
+    fn onnx_input(&mut self, input: &Value) {
+        let mut tensor = Self(blake3::Hasher::new());
+        tensor.text(&input["dtype"]);
+        tensor.list(&input["shape"], Self::whole);
+        tensor.0.update(
+            &STANDARD.decode(input["data"].as_str().unwrap_or_default()).unwrap_or_default(),
+        );
+        self.text(&input["name"]);
+        self.0.update(tensor.0.finalize().as_bytes());
+    }
+
+    fn onnx(&mut self, onnx: &Value) {
+        self.whole(&onnx["mapping"]);
+        self.list(&onnx["inputs"], Self::onnx_input);
+    }
+
     fn plugin(&mut self, plugin: &Value) {
         self.text(&plugin["name"]);
         self.text(&plugin["hash"]);
@@ -119,8 +137,10 @@ impl Layout {
 /// Recomputes every hash that needs no model: the input's, and that of a generation's steps.
 pub(crate) fn reseal(receipt: &mut Value) {
     let mut layout = Layout(blake3::Hasher::new());
-    let kind = if receipt.get("training").is_some() { "training" } else { "generation" };
+    let kind = ["training", "onnx"].into_iter().find(|kind| receipt.get(kind).is_some());
+    let kind = kind.unwrap_or("generation");
     match kind {
+        "onnx" => layout.onnx(&receipt[kind]),
         "training" => layout.training(&receipt[kind]),
         _ => layout.generation(&receipt[kind]),
     }

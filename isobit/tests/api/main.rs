@@ -19,6 +19,8 @@ mod graphs;
 mod int8;
 mod invariance;
 mod letters;
+mod onnx;
+mod onnx_file;
 mod real_model;
 mod receipts;
 mod records;

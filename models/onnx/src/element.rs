@@ -5,6 +5,9 @@ use std::ops::RangeInclusive;
 
 use isobit_core::{DType, Error, Result};
 
+/// ONNX's number for float64, which no device holds and so is no [`ElementType`].
+pub(crate) const FLOAT64: i64 = 11;
+
 /// The names of `TensorProto.DataType`, by number.
 const NAMES: [&str; 29] = [
     "undefined",

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use isobit_core::{Error, Result};
 
+use crate::element::FLOAT64;
 use crate::file::{Attribute, GraphDef, ModelDef, NodeDef, OpId, Opsets};
 use crate::mapping::{self, NEWEST_OPSET};
 use crate::{ElementType, quote};
@@ -103,6 +104,7 @@ impl<'a> Survey<'a> {
             if !mapping.attributes.split_whitespace().any(|known| known == name) {
                 self.lacks(format!("the attribute {} of `{}`", quote(name), mapping.op));
             } else if let ("to" | "dtype", &Attribute::Int(code)) = (name.as_str(), attribute)
+                && (mapping.op, code) != ("Cast", FLOAT64)
                 && let Err(error) = ElementType::from_code(code)
             {
                 self.lacks(error.to_string());

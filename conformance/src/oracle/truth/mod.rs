@@ -9,7 +9,9 @@
 )]
 
 mod draws;
+mod indexing;
 mod training;
+mod windows;
 
 use isobit_core::{Attrs, DType, Tensor};
 
@@ -61,6 +63,7 @@ pub(crate) fn function(name: &str) -> Option<fn(f64) -> f64> {
         "erf" => libm::erf,
         "sin" => f64::sin,
         "cos" => f64::cos,
+        "atan" => f64::atan,
         "sqrt" => f64::sqrt,
         "sigmoid" => |x| 1.0 / (1.0 + (-x).exp()),
         "silu" => |x| x / (1.0 + (-x).exp()),
@@ -97,6 +100,12 @@ pub(crate) fn truth_at(
         if op == "chain" {
             return chain(attrs.get("program").ok()?, &x, inputs[0].dtype(), output);
         }
+        if let Some(product) = op.strip_suffix("_chain") {
+            let values = indices(shape).map(|index| element(product, &x[..2], attrs, &index));
+            let product = Array { shape: shape.to_vec(), values: values.collect::<Option<_>>()? };
+            let operands = [&[product], &x[2..]].concat();
+            return chain(attrs.get("program").ok()?, &operands, DType::F32, output);
+        }
         if op == "reshape" {
             return Some(x[0].values.clone());
         }
@@ -111,6 +120,12 @@ pub(crate) fn truth_at(
 
 fn axis(attrs: &Attrs, default: i64, rank: usize) -> usize {
     attrs.get("axis").unwrap_or(default).rem_euclid(rank as i64) as usize
+}
+
+/// An attribute that is one integer or several.
+fn integers(attrs: &Attrs, name: &str) -> Option<Vec<i64>> {
+    let several = attrs.get::<&[i64]>(name).map(<[_]>::to_vec);
+    several.or_else(|_| attrs.get(name).map(|one| vec![one])).ok()
 }
 
 /// Ranks NaN highest and -0 below +0.
@@ -165,6 +180,14 @@ fn elementwise(
             "sub" => a - b,
             "mul" => a * b,
             "div" => a / b,
+            "div_int" => wrap(i.checked_div(j).unwrap_or(0)),
+            "pow" => a.powf(b),
+            "round" => match attrs.get("mode").unwrap_or("nearest") {
+                "floor" => a.floor(),
+                "ceil" => a.ceil(),
+                "trunc" => a.trunc(),
+                _ => a.round_ties_even(),
+            },
             "fma" => a * b + c,
             "neg" => -a,
             "abs" => a.abs(),
@@ -229,9 +252,7 @@ fn reduction(op: &str, x: &Array, attrs: &Attrs, dtype: DType) -> Option<Vec<f64
 
 fn reduce_lines(x: &Array, attrs: &Attrs, reduce: fn(&[f64]) -> f64) -> Vec<f64> {
     let rank = x.shape.len();
-    let axes: Vec<i64> = attrs
-        .get::<&[i64]>("axis")
-        .map_or_else(|_| vec![axis(attrs, -1, rank) as i64], <[_]>::to_vec);
+    let axes = integers(attrs, "axis").unwrap_or(vec![-1]);
     let kept: Vec<usize> = (0..rank)
         .filter(|&axis| !axes.iter().any(|a| a.rem_euclid(rank as i64) == axis as i64))
         .collect();
@@ -306,7 +327,8 @@ fn element(op: &str, x: &[Array], attrs: &Attrs, index: &[usize]) -> Option<f64>
     Some(match op {
         "matmul" => matmul(&x[0], &x[1], attrs, index),
         "linear_int8" => linear_int8(&x[0], &x[1], index)?,
-        "attention" => attention(x, attrs, index),
+        "attention" => attention(x, None, attrs, index),
+        "masked_attention" => attention(&x[..3], Some(&x[3]), attrs, index),
         "random_bits" => {
             f64::from(draws::word(&x[0].line(index, index.len() - 1), index[index.len() - 1]) as i32)
         }
@@ -350,7 +372,8 @@ fn element(op: &str, x: &[Array], attrs: &Attrs, index: &[usize]) -> Option<f64>
                 index[axis].checked_sub(x[2].values[0] as usize).filter(|&i| i < x[1].shape[axis]);
             inside.map_or_else(|| x[0].at(index), |i| x[1].at(&moved(axis, i)))
         }
-        _ => return None,
+        _ => windows::element(op, x, attrs, index)
+            .or_else(|| indexing::element(op, x, attrs, index))?,
     })
 }
 
@@ -393,7 +416,7 @@ fn linear_int8(x: &Array, weight: &Array, index: &[usize]) -> Option<f64> {
     Some(total)
 }
 
-fn attention(x: &[Array], attrs: &Attrs, index: &[usize]) -> f64 {
+fn attention(x: &[Array], mask: Option<&Array>, attrs: &Attrs, index: &[usize]) -> f64 {
     let (q, k, v, rank) = (&x[0], &x[1], &x[2], index.len());
     let (batch, query, keys) =
         (&index[..rank.saturating_sub(3)], index[rank - 2], k.shape[rank - 2]);
@@ -410,10 +433,15 @@ fn attention(x: &[Array], attrs: &Attrs, index: &[usize]) -> f64 {
         f64::from(attrs.get("scale").unwrap_or((q.shape[rank - 1] as f64).sqrt().recip() as f32));
     let query = q.line(index, rank - 1);
     let score = |key| {
-        query.iter().zip(k.line(&place(key), rank - 1)).map(|(q, k)| q * k).sum::<f64>() * scale
+        let product: f64 =
+            query.iter().zip(k.line(&place(key), rank - 1)).map(|(q, k)| q * k).sum();
+        product * scale + mask.map_or(0.0, |mask| mask.at(&[&index[..rank - 1], &[key]].concat()))
     };
     let scores: Vec<f64> = (0..visible).map(score).collect();
     let top = max(&scores);
+    if mask.is_some() && top == f64::NEG_INFINITY {
+        return 0.0;
+    }
     let total: f64 = scores.iter().map(|score| (score - top).exp()).sum();
     scores
         .iter()

@@ -11,7 +11,7 @@ use isobit_core::{Error, Result, ensure};
 
 pub(crate) use self::storage::Storage;
 use self::wire::{Budget, Field, for_each_field};
-use crate::translate::Operand;
+use crate::translate::OnnxValue;
 use crate::{Dimension, ElementType, quote};
 
 /// The most levels of graphs within graphs.
@@ -39,7 +39,7 @@ pub(crate) struct OpId {
 #[derive(Default)]
 pub(crate) struct GraphDef {
     pub(crate) nodes: Vec<NodeDef>,
-    pub(crate) initializers: Vec<(String, Supported<Operand>)>,
+    pub(crate) initializers: Vec<(String, Supported<OnnxValue>)>,
     pub(crate) inputs: Vec<ValueDef>,
     pub(crate) outputs: Vec<ValueDef>,
 }
@@ -68,7 +68,7 @@ pub(crate) enum Attribute {
     Float(f32),
     Int(i64),
     Text(String),
-    Tensor(Operand),
+    Tensor(OnnxValue),
     Graph(GraphDef),
     Floats(Vec<f32>),
     Ints(Vec<i64>),
@@ -251,7 +251,7 @@ impl<'a> Parser<'a> {
                 1 => name = field.text()?,
                 2..=6 => single[number as usize] = Some(field),
                 7 => {
-                    self.budget.spend(field.floats()?.len())?;
+                    self.budget.spend(field.floats::<4>()?.len())?;
                     floats.extend(field.floats()?.iter().copied().map(f32::from_le_bytes));
                 }
                 8 => self.push_integers(field, &mut ints)?,

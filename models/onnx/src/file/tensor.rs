@@ -5,7 +5,8 @@ use isobit_core::{Constant, Error, Result, Tensor, TensorType, ensure};
 use super::storage::Bytes;
 use super::wire::{Field, for_each_field};
 use super::{MAX_RANK, Parser, Supported, supported};
-use crate::translate::{MAX_HOST_ELEMENTS, Operand, narrow};
+use crate::element::FLOAT64;
+use crate::translate::{Doubles, MAX_HOST_ELEMENTS, OnnxValue, Operand, narrow};
 use crate::{ElementType, quote};
 
 /// A tensor of up to this many bytes is read at once and kept.
@@ -28,13 +29,16 @@ struct TensorFields<'a> {
 const FLOAT_DATA: u64 = 4;
 const INT32_DATA: u64 = 5;
 const INT64_DATA: u64 = 7;
+const DOUBLE_DATA: u64 = 10;
+/// float64 tensors are read at once, so this many of their elements count as one of the file's fields.
+const DOUBLES_PER_FIELD: usize = 4;
 
 impl<'a> Parser<'a> {
     /// A tensor's name, and the tensor.
-    pub(super) fn tensor(&self, message: Field<'a>) -> Result<(String, Supported<Operand>)> {
+    pub(super) fn tensor(&self, message: Field<'a>) -> Result<(String, Supported<OnnxValue>)> {
         let mut fields = TensorFields::default();
         for_each_field(message.bytes()?, |number, field| {
-            if matches!(number, FLOAT_DATA | INT32_DATA | INT64_DATA) {
+            if matches!(number, FLOAT_DATA | INT32_DATA | INT64_DATA | DOUBLE_DATA) {
                 return fields.list(number, field);
             }
             self.budget.spend(1)?;
@@ -77,8 +81,11 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn operand(&self, fields: TensorFields<'a>) -> Result<Operand> {
-        let element = ElementType::from_code(fields.code)?;
+    fn operand(&self, fields: TensorFields<'a>) -> Result<OnnxValue> {
+        // A float64 is stored as an int64 is, but for the field that lists it.
+        let is_float64 = fields.code == FLOAT64;
+        let element =
+            if is_float64 { ElementType::I64 } else { ElementType::from_code(fields.code)? };
         ensure!(
             fields.dims.len() <= MAX_RANK,
             "it has more than {MAX_RANK} axes, which is the limit"
@@ -100,8 +107,15 @@ impl<'a> Parser<'a> {
             let found = listed.len();
             (Bytes::Memory(listed.into()), 0, found)
         };
-        ensure!(found == len, "{element}{:?} takes {len} bytes, but it has {found}", ty.shape());
-        stored_operand(element, ty, bytes, offset)
+        ensure!(found == len, "the shape {:?} takes {len} bytes, but it has {found}", ty.shape());
+        if !is_float64 {
+            return stored_operand(element, ty, bytes, offset).map(OnnxValue::Tensor);
+        }
+        self.budget.spend(ty.len() / DOUBLES_PER_FIELD)?;
+        let mut raw = vec![0; len];
+        bytes.read(offset, &mut raw)?;
+        let values = raw.as_chunks().0.iter().copied().map(f64::from_le_bytes).collect();
+        Ok(OnnxValue::Float64(Doubles { shape: ty.shape().into(), values }))
     }
 
     /// The file, the offset and the length of a tensor's external data.
@@ -127,7 +141,11 @@ impl TensorFields<'_> {
         let (list, bytes) = self.listed.get_or_insert((number, Vec::new()));
         ensure!(*list == number, "a tensor lists elements of two types");
         if number == FLOAT_DATA {
-            bytes.extend(field.floats()?.as_flattened());
+            bytes.extend(field.floats::<4>()?.as_flattened());
+            return Ok(());
+        }
+        if number == DOUBLE_DATA {
+            bytes.extend(field.floats::<8>()?.as_flattened());
             return Ok(());
         }
         let size = if number == INT64_DATA { 8 } else { 4 };
@@ -141,11 +159,12 @@ impl TensorFields<'_> {
     fn listed_bytes(self, element: ElementType) -> Result<Vec<u8>> {
         let Some((list, bytes)) = self.listed else { return Ok(Vec::new()) };
         let expected = match element {
+            _ if self.code == FLOAT64 => DOUBLE_DATA,
             ElementType::F32 => FLOAT_DATA,
             ElementType::I64 => INT64_DATA,
             _ => INT32_DATA,
         };
-        ensure!(list == expected, "its elements are not listed as {element}");
+        ensure!(list == expected, "its elements are listed as another type");
         if element.size() >= 4 {
             return Ok(bytes);
         }

@@ -102,10 +102,10 @@ impl<'a> Field<'a> {
     }
 
     /// The bytes of each value of a float field, which may be repeated and packed.
-    pub(super) fn floats(self) -> Result<&'a [[u8; 4]]> {
+    pub(super) fn floats<const BYTES: usize>(self) -> Result<&'a [[u8; BYTES]]> {
         match self {
-            Self::Fixed(bytes @ [_, _, _, _]) => Ok(bytes.as_chunks().0),
-            Self::Delimited(bytes) if bytes.len().is_multiple_of(4) => Ok(bytes.as_chunks().0),
+            Self::Fixed(bytes) if bytes.len() == BYTES => Ok(bytes.as_chunks().0),
+            Self::Delimited(bytes) if bytes.len().is_multiple_of(BYTES) => Ok(bytes.as_chunks().0),
             _ => Err(damaged()),
         }
     }

@@ -24,7 +24,7 @@ fn constant(_: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     } else if let Some(values) = n.floats("value_floats")? {
         Operand::floats(ElementType::F32, &[values.len()], |index| values[index])
     } else {
-        n.tensor("value")?.cloned().ok_or_else(|| Node::missing("value"))
+        n.tensor("value")?.ok_or_else(|| Node::missing("value"))?.tensor().cloned()
     }
 }
 
@@ -43,10 +43,16 @@ pub(super) fn integer_vector(
 fn constant_of_shape(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let shape = sizes(&g.integers(n.input(0)?)?)?;
     let value = match n.tensor("value")? {
-        Some(value) => value.reshape([])?,
+        Some(value) => value.tensor()?.reshape([])?,
         None => Operand::floats(ElementType::F32, &[], |_| 0.0)?,
     };
     super::movement::broadcast(g, &value, &shape)
+}
+
+pub(super) fn range_len(start: f64, limit: f64, delta: f64) -> Result<usize> {
+    let steps = ((limit - start) / delta).ceil();
+    ensure!(steps.is_finite(), "steps of {delta} never lead from {start} to {limit}");
+    expect_table(steps.max(0.0))
 }
 
 fn range(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
@@ -54,9 +60,7 @@ fn range(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     if element.is_float() {
         let [start, limit, delta] =
             [g.number(n.input(0)?)?, g.number(n.input(1)?)?, g.number(n.input(2)?)?];
-        let steps = ((limit - start) / delta).ceil();
-        ensure!(steps.is_finite(), "steps of {delta} never lead from {start} to {limit}");
-        let len = expect_table(steps.max(0.0))?;
+        let len = range_len(start, limit, delta)?;
         return Operand::floats(element, &[len], |index| (start + index as f64 * delta) as f32);
     }
     let [start, limit, delta] =

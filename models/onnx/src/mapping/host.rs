@@ -10,7 +10,8 @@ type Rule = fn(&[i64]) -> Option<i64>;
 
 /// The result of a node, if it is elementwise and the host has all its inputs.
 pub(super) fn elementwise(op: &str, node: &Node<'_>) -> Result<Option<Operand>> {
-    let inputs: Option<Vec<&Operand>> = node.inputs.iter().map(Option::as_ref).collect();
+    let inputs: Option<Vec<&Operand>> =
+        (0..node.inputs.len()).map(|input| node.optional(input)).collect();
     let Some(inputs) = inputs.filter(|inputs| inputs.iter().all(|input| input.on_host().is_some()))
     else {
         return Ok(None);

@@ -7,6 +7,7 @@ mod activation;
 mod arithmetic;
 mod attention;
 mod einsum;
+mod float64;
 mod functions;
 mod generate;
 mod grid_sample;
@@ -20,6 +21,7 @@ mod norm;
 mod recurrent;
 mod reduce;
 mod resize;
+mod sequence;
 mod shapes;
 mod windows;
 
@@ -56,6 +58,8 @@ enum Build {
     One(fn(&mut Builder<'_>, &Node<'_>) -> Result<Operand>),
     /// The outputs, as far as the last that the node names.
     Many(fn(&mut Builder<'_>, &Node<'_>) -> Result<Vec<Operand>>),
+    /// An op that takes or gives a sequence. No other is given one.
+    OnSequence(fn(&mut Builder<'_>, &Node<'_>) -> Result<OnnxValue>),
 }
 
 const fn op(
@@ -98,6 +102,7 @@ static MAPPINGS: LazyLock<BTreeMap<&str, &Mapping>> = LazyLock::new(|| {
         recurrent::OPS,
         reduce::OPS,
         resize::OPS,
+        sequence::OPS,
         shapes::OPS,
         windows::OPS,
     ];
@@ -109,26 +114,34 @@ pub(crate) fn find(op: &str) -> Option<&'static Mapping> {
 }
 
 /// Adds a node of a supported op to the graph, and gives its outputs.
-pub(crate) fn apply(op: &str, g: &mut Builder<'_>, node: &Node<'_>) -> Result<Vec<Operand>> {
+pub(crate) fn apply(op: &str, g: &mut Builder<'_>, node: &Node<'_>) -> Result<Vec<OnnxValue>> {
     let mapping = find(op).ok_or_else(|| Error::unsupported("the op is not supported"))?;
     ensure!(
         node.inputs.len() <= mapping.max_inputs,
         "it takes at most {} inputs",
         mapping.max_inputs
     );
-    if let Some(result) = host::elementwise(op, node)? {
-        return Ok(vec![result]);
+    if float64::takes_part(node) {
+        return float64::apply(op, g, node);
     }
-    match mapping.build {
+    if !matches!(mapping.build, OnSequence(_)) {
+        node.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?;
+    }
+    if let Some(result) = host::elementwise(op, node)? {
+        return Ok(vec![OnnxValue::Tensor(result)]);
+    }
+    let tensors = match mapping.build {
         Float(build) => {
             let input = node.float_input(0)?;
             let x = g.value(input)?;
             let y = build(g, node, x)?;
-            Ok(vec![g.computed(input.element, y)?])
+            vec![g.computed(input.element, y)?]
         }
-        One(build) => Ok(vec![build(g, node)?]),
-        Many(build) => build(g, node),
-    }
+        One(build) => vec![build(g, node)?],
+        Many(build) => build(g, node)?,
+        OnSequence(build) => return Ok(vec![build(g, node)?]),
+    };
+    Ok(tensors.into_iter().map(OnnxValue::Tensor).collect())
 }
 
 /// The supported ops, as the table in Markdown that `docs/onnx-ops.md` ends with.
@@ -205,7 +218,7 @@ mod prelude {
     pub(super) use isobit_core::{Attrs, Error, Result, TensorType, Value, ensure};
     pub(super) use isobit_ops::{Ops, expression, shape};
 
-    pub(super) use super::Build::{Float, Many, One};
+    pub(super) use super::Build::{Float, Many, OnSequence, One};
     pub(super) use crate::ElementType;
-    pub(super) use crate::translate::{Builder, Node, Operand};
+    pub(super) use crate::translate::{Builder, Node, OnnxValue, Operand};
 }

@@ -62,7 +62,7 @@ fn transpose(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     permute(g, input, &axes)
 }
 
-fn concat(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
+pub(super) fn concat(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let inputs = n.alike_inputs()?;
     let axis = inputs[0].axis(n.required_int("axis")?)?;
     let vectors: Option<Vec<&[i64]>> =
@@ -124,14 +124,22 @@ fn split(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
             .collect()
     };
     let lens = n.list(g, "split", 1)?.filter(|lens| !lens.is_empty()).unwrap_or_else(equal_parts);
+    ensure!(lens.len() as i64 == count, "it has {} sizes for {count} outputs", lens.len());
+    split_into(g, input, axis, &lens)
+}
+
+pub(super) fn split_into(
+    g: &mut Builder<'_>,
+    input: &Operand,
+    axis: usize,
+    lens: &[i64],
+) -> Result<Vec<Operand>> {
+    let size = input.shape[axis] as i64;
     let fits = lens.iter().all(|len| (0..=size).contains(len)) && lens.iter().sum::<i64>() == size;
-    ensure!(
-        fits && lens.len() as i64 == count,
-        "an axis of {size} cannot be split into {count} parts of those sizes"
-    );
+    ensure!(fits, "an axis of {size} cannot be split into {} parts of those sizes", lens.len());
     let mut start = 0;
     let mut parts = Vec::new();
-    for len in lens {
+    for &len in lens {
         parts.push(strided(g, input, axis, start, 1, len as usize)?);
         start += len;
     }

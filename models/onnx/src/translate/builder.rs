@@ -15,7 +15,7 @@ use crate::ElementType;
 /// The most nodes in a translated graph.
 const MAX_NODES: usize = 1 << 20;
 /// The most elements in a list that decides a shape, such as the sizes of a `Split`.
-const MAX_LIST_LEN: usize = 1 << 16;
+pub(crate) const MAX_LIST_LEN: usize = 1 << 16;
 
 /// It derefs to the graph, so it has the methods of [`Ops`].
 pub(crate) struct Builder<'a> {

@@ -18,15 +18,16 @@ use isobit_core::{Error, Graph, Result, Tensor, ensure};
 use isobit_ops::Ops;
 use isobit_runtime::Device;
 
-pub(crate) use self::builder::Builder;
+pub(crate) use self::builder::{Builder, MAX_LIST_LEN};
 pub(crate) use self::node::Node;
-pub(crate) use self::operand::{MAX_HOST_ELEMENTS, Operand, narrow};
+pub(crate) use self::operand::{Doubles, MAX_HOST_ELEMENTS, OnnxValue, Operand, narrow};
 use crate::file::{Attribute, FunctionDef, GraphDef, MAX_RANK, ModelDef, NodeDef, Opsets};
 use crate::{ElementType, OnnxModel, mapping, quote};
 
 /// The most levels of function calls and branches within each other.
 const MAX_DEPTH: usize = 64;
-/// The most operands and attributes of all the nodes, with those of a function counted at every call.
+/// The most operands and attributes of all the nodes, with those of a function counted at every call. So that the
+/// host's memory is bounded too, each item of a sequence counts as one, and so do eight float64 elements.
 const MAX_OPERANDS: usize = 1 << 22;
 
 pub(crate) struct Translation {
@@ -53,21 +54,22 @@ pub(crate) fn translate(
         model.inputs().iter().map(|input| (&*input.name, input.element)).collect();
     for (name, tensor) in inputs {
         let value = walker.builder.input(name, tensor.dtype(), tensor.shape())?;
-        scope.values.insert(name, walker.builder.moved(declared[name.as_str()], value)?);
+        let operand = walker.builder.moved(declared[name.as_str()], value)?;
+        scope.values.insert(name, OnnxValue::Tensor(operand));
     }
     let frame = Frame { opsets: &definition.opsets, attributes: HashMap::new() };
     walker.nodes(&definition.graph.nodes, &mut scope, &frame, 0)?;
 
     let mut builder = walker.builder;
     for (number, output) in model.outputs().iter().enumerate() {
-        let operand = scope.find(&output.name)?;
+        let about_output = |error: Error| error.about(format_args!("output {output}"));
+        let operand = scope.find(&output.name)?.tensor().map_err(about_output)?;
         let found = operand.element;
         ensure!(
             found == output.element,
             "the model declares the output {output}, but computes {found}"
         );
-        let value =
-            builder.value(operand).map_err(|error| error.about(format_args!("output {output}")))?;
+        let value = builder.value(operand).map_err(about_output)?;
         let value = builder.cast(value, found.dtype())?;
         builder.output(&number.to_string(), value)?;
     }
@@ -76,7 +78,7 @@ pub(crate) fn translate(
 
 /// The named values of a graph or of a function's body. A branch also sees those of the graph around it.
 struct Scope<'a, 'p> {
-    values: HashMap<&'a str, Operand>,
+    values: HashMap<&'a str, OnnxValue>,
     /// A function's inputs that its caller left out.
     absent: Vec<&'a str>,
     parent: Option<&'p Scope<'a, 'p>>,
@@ -87,8 +89,8 @@ impl<'a, 'p> Scope<'a, 'p> {
         Self { values: HashMap::new(), absent: Vec::new(), parent }
     }
 
-    fn define(&mut self, name: &'a str, operand: Operand) -> Result<()> {
-        ensure!(self.values.insert(name, operand).is_none(), "{} is defined twice", quote(name));
+    fn define(&mut self, name: &'a str, value: OnnxValue) -> Result<()> {
+        ensure!(self.values.insert(name, value).is_none(), "{} is defined twice", quote(name));
         Ok(())
     }
 
@@ -99,7 +101,7 @@ impl<'a, 'p> Scope<'a, 'p> {
         Ok(())
     }
 
-    fn find_optional(&self, name: &str) -> Result<Option<&Operand>> {
+    fn find_optional(&self, name: &str) -> Result<Option<&OnnxValue>> {
         match (self.values.get(name), self.parent) {
             _ if name.is_empty() => Ok(None),
             (Some(operand), _) => Ok(Some(operand)),
@@ -109,7 +111,7 @@ impl<'a, 'p> Scope<'a, 'p> {
         }
     }
 
-    fn find(&self, name: &str) -> Result<&Operand> {
+    fn find(&self, name: &str) -> Result<&OnnxValue> {
         self.find_optional(name)?.ok_or_else(|| undefined(name))
     }
 }
@@ -207,7 +209,13 @@ impl<'a> Walker<'a> {
         } else if def.op.name == "If" {
             self.branch(&node, scope, frame, depth)?
         } else {
-            mapping::apply(&def.op.name, &mut self.builder, &node)?
+            // These two read one item of a sequence, and any other op may read all of its inputs.
+            if !matches!(def.op.name.as_str(), "SequenceAt" | "SequenceLength") {
+                self.spend(node.inputs.iter().flatten().map(OnnxValue::cost).sum())?;
+            }
+            let outputs = mapping::apply(&def.op.name, &mut self.builder, &node)?;
+            self.spend(outputs.iter().map(OnnxValue::cost).sum())?;
+            outputs
         };
         self.builder.expect_room()?;
 
@@ -217,7 +225,7 @@ impl<'a> Walker<'a> {
                 _ if name.is_empty() => {}
                 Some(output) => {
                     ensure!(
-                        output.rank() <= MAX_RANK,
+                        output.tensor().map_or(0, Operand::rank) <= MAX_RANK,
                         "its output has more than {MAX_RANK} axes, which is the limit"
                     );
                     scope.define(name, output)?;
@@ -238,7 +246,7 @@ impl<'a> Walker<'a> {
         function: &'a FunctionDef,
         node: Node<'a>,
         depth: usize,
-    ) -> Result<Vec<Operand>> {
+    ) -> Result<Vec<OnnxValue>> {
         self.spend(
             function.inputs.len()
                 + function.outputs.len()
@@ -281,7 +289,7 @@ impl<'a> Walker<'a> {
         scope: &Scope<'a, '_>,
         frame: &Frame<'a>,
         depth: usize,
-    ) -> Result<Vec<Operand>> {
+    ) -> Result<Vec<OnnxValue>> {
         ensure!(node.inputs.len() == 1, "it takes 1 input");
         let is_true = self.builder.integer(node.input(0)?)? != 0;
         let name = if is_true { "then_branch" } else { "else_branch" };

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use isobit_core::{Error, Result, ensure};
 
-use super::{Builder, Operand};
+use super::{Builder, OnnxValue, Operand};
 use crate::file::Attribute;
 use crate::{ElementType, quote};
 
+#[derive(Clone)]
 pub(crate) struct Node<'a> {
     /// An optional input that was left out is `None`.
-    pub(crate) inputs: Vec<Option<Operand>>,
+    pub(crate) inputs: Vec<Option<OnnxValue>>,
     pub(crate) attributes: HashMap<&'a str, &'a Attribute>,
     pub(crate) outputs: &'a [String],
     pub(crate) opset: i64,
@@ -30,13 +31,18 @@ macro_rules! optional_attributes {
 }
 
 impl<'a> Node<'a> {
+    /// An input, if it is there and is a tensor. Most mappings are given no other kind.
     pub(crate) fn optional(&self, input: usize) -> Option<&Operand> {
-        self.inputs.get(input)?.as_ref()
+        self.inputs.get(input)?.as_ref()?.tensor().ok()
+    }
+
+    pub(crate) fn any_input(&self, input: usize) -> Result<&OnnxValue> {
+        let value = self.inputs.get(input).and_then(Option::as_ref);
+        value.ok_or_else(|| Error::invalid(format!("it lacks its input number {}", input + 1)))
     }
 
     pub(crate) fn input(&self, input: usize) -> Result<&Operand> {
-        self.optional(input)
-            .ok_or_else(|| Error::invalid(format!("it lacks its input number {}", input + 1)))
+        self.any_input(input)?.tensor()
     }
 
     /// An input, which must be a float.
@@ -82,7 +88,7 @@ impl<'a> Node<'a> {
         ints: &'a [i64], "a list of integers", Attribute::Ints(values) => values;
         floats: &'a [f32], "a list of floats", Attribute::Floats(values) => values;
         texts: &'a [String], "a list of strings", Attribute::Texts(values) => values;
-        tensor: &'a Operand, "a tensor", Attribute::Tensor(tensor) => tensor;
+        tensor: &'a OnnxValue, "a tensor", Attribute::Tensor(tensor) => tensor;
     }
 
     pub(crate) fn int(&self, name: &str, default: i64) -> Result<i64> {

@@ -9,6 +9,41 @@ use crate::ElementType;
 /// The most integers in a tensor that the host computes with, in 64 bits. Shapes and indices have far fewer.
 pub(crate) const MAX_HOST_ELEMENTS: usize = 1 << 10;
 
+/// Whatever a name in a graph stands for. Only a tensor reaches a device.
+#[derive(Clone)]
+pub(crate) enum OnnxValue {
+    Tensor(Operand),
+    Sequence(Arc<[Operand]>),
+    Float64(Doubles),
+}
+
+/// A float64 tensor, which only the host computes with.
+#[derive(Clone)]
+pub(crate) struct Doubles {
+    pub(crate) shape: Vec<usize>,
+    pub(crate) values: Arc<[f64]>,
+}
+
+impl OnnxValue {
+    pub(crate) fn tensor(&self) -> Result<&Operand> {
+        match self {
+            Self::Tensor(operand) => Ok(operand),
+            Self::Sequence(_) => Err(Error::unsupported("a sequence is not supported here")),
+            Self::Float64(_) => Err(Error::unsupported("float64 is not supported here")),
+        }
+    }
+
+    /// How much of the limit on a model's operands it takes to make this.
+    pub(super) fn cost(&self) -> usize {
+        match self {
+            Self::Tensor(_) => 0,
+            Self::Sequence(items) => items.len(),
+            Self::Float64(doubles) => doubles.values.len() / 8,
+        }
+    }
+}
+
+/// A tensor of a type that a device can hold.
 #[derive(Clone)]
 pub(crate) struct Operand {
     pub(crate) element: ElementType,
