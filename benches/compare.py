@@ -19,7 +19,12 @@ from report import HEADER, Row, plot
 from timing import fail, in_turn, summary
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
-GENERAL = {"matmul": Bench.matmul, "rows": Bench.rows, "compile": Bench.compiling, "onnx": onnx_models.contest}
+GENERAL = {
+    "matmul": Bench.matmul,
+    "rows": Bench.rows,
+    "compile": Bench.compiling,
+    "onnx": onnx_models.contest,
+}
 Contests = dict[str, Callable[[Model], Rows]]
 ON_MODELS: Contests = {
     "16-bit": Model.sixteen_bits,

@@ -27,13 +27,21 @@ def prepare(bench: Bench, name: str, batch: int, tokens: int) -> list[str]:
 
 
 def ours(bench: Bench, model: str, inputs: str) -> Figures:
-    result, memory = bench.isobit("--model", model, "--input", inputs, "--seconds", SECONDS)
-    return {"rate": 1e3 / result["run_ms"], "memory": memory, "new": result["new_shape_run_ms"]}
+    result, memory = bench.isobit(
+        "--model", model, "--input", inputs, "--seconds", SECONDS
+    )
+    return {
+        "rate": 1e3 / result["run_ms"],
+        "memory": memory,
+        "new": result["new_shape_run_ms"],
+    }
 
 
 def theirs(bench: Bench, model: str, inputs: str) -> Figures:
     script = Path(__file__).with_name("peer_onnx.py")
-    result, memory = run([sys.executable, script, model, inputs, bench.threads, SECONDS])
+    result, memory = run(
+        [sys.executable, script, model, inputs, bench.threads, SECONDS]
+    )
     return {"rate": 1e3 / result["run_ms"], "memory": memory - result["python_mib"]}
 
 
@@ -43,9 +51,18 @@ def contest(bench: Bench) -> Rows:
         sides = {side.__name__: partial(side, bench, *files) for side in (ours, theirs)}
         mine, its = in_turn(sides, bench.rounds).values()
         yield Row(f"{title}, runs/s", mine["rate"], "onnxruntime", its["rate"], target)
-        yield Row(f"{title}, MiB", mine["memory"], "onnxruntime", its["memory"], 1.0, True)
+        yield Row(
+            f"{title}, MiB", mine["memory"], "onnxruntime", its["memory"], 1.0, True
+        )
         if tokens == 16:
             one_run = [1e3 / rate for rate in mine["rate"]]
             # The target is 50 ms.
             most = 50 / max(one_run)
-            yield Row(f"{title} as a new shape, ms", mine["new"], "A known shape", one_run, most, True)
+            yield Row(
+                f"{title} as a new shape, ms",
+                mine["new"],
+                "A known shape",
+                one_run,
+                most,
+                True,
+            )

@@ -30,7 +30,15 @@ class Runner:
     def __call__(self, inputs: Arrays, *options: str) -> Any:
         given, result = self.folder / "inputs.npz", self.folder / "output.npy"
         np.savez(given, **inputs)
-        command = [self.isobit, "run", str(self.model), str(given), "-o", str(result), *options]
+        command = [
+            self.isobit,
+            "run",
+            str(self.model),
+            str(given),
+            "-o",
+            str(result),
+            *options,
+        ]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             raise AssertionError(done.stderr.strip())
@@ -42,13 +50,20 @@ def expect_same(what: str, found: Any, expected: Any) -> None:
         raise AssertionError(f"the bytes differ {what}")
 
 
-def error_ratio(source: Source, model: Path, inputs: Arrays, ours: Any) -> tuple[float, float]:
+def error_ratio(
+    source: Source, model: Path, inputs: Arrays, ours: Any
+) -> tuple[float, float]:
     """Our RMS error relative to the output's size, and over onnxruntime's."""
-    wide = [torch.from_numpy(x.astype("f8") if x.dtype == "f4" else x) for x in inputs.values()]
+    wide = [
+        torch.from_numpy(x.astype("f8") if x.dtype == "f4" else x)
+        for x in inputs.values()
+    ]
     with torch.no_grad():
         truth = OneOutput(source).double()(*wide).numpy()
     theirs = onnxruntime.InferenceSession(model).run(None, inputs)[0]
-    our_error, their_error, size = (float(np.sqrt(np.mean(x**2))) for x in (ours - truth, theirs - truth, truth))
+    our_error, their_error, size = (
+        float(np.sqrt(np.mean(x**2))) for x in (ours - truth, theirs - truth, truth)
+    )
     return our_error / size, our_error / their_error
 
 
@@ -70,7 +85,9 @@ def check_padding(run: Runner, inputs: Arrays) -> None:
     length = alone.shape[1]
     for extra, token in ((1, 0), (17, 1234), (113, 0), (300, 77)):
         padded = {
-            name: np.pad(x, [(0, 0), (0, extra)], constant_values=token * (name == "input_ids"))
+            name: np.pad(
+                x, [(0, 0), (0, extra)], constant_values=token * (name == "input_ids")
+            )
             for name, x in first.items()
         }
         expect_same(f"before {extra} tokens of padding", run(padded)[:, :length], alone)
@@ -78,7 +95,17 @@ def check_padding(run: Runner, inputs: Arrays) -> None:
 
 def instruction_sets(isobit: str) -> list[str]:
     def works(isa: str) -> bool:
-        command = [isobit, "bench", "--op", "neg", "--shape", "1", "--no-energy", "--isa", isa]
+        command = [
+            isobit,
+            "bench",
+            "--op",
+            "neg",
+            "--shape",
+            "1",
+            "--no-energy",
+            "--isa",
+            isa,
+        ]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
     return [isa for isa in ("scalar", "avx2", "avx512", "neon") if works(isa)]
@@ -90,7 +117,11 @@ def main() -> int:
     onnxruntime.set_default_logger_severity(3)
     isas = instruction_sets(isobit)
     jobs = [(name, source, 20, REAL_LIMIT) for name, source in REAL.items()]
-    jobs += [(name, source, opset, SEEDED_LIMIT) for name, source in SEEDED.items() for opset in source.opsets]
+    jobs += [
+        (name, source, opset, SEEDED_LIMIT)
+        for name, source in SEEDED.items()
+        for opset in source.opsets
+    ]
     failures = 0
     for name, source, opset, limit in jobs:
         label = name if name in REAL else f"{name}, opset {opset}"
@@ -103,11 +134,16 @@ def main() -> int:
             ours = run(inputs)
             error, ratio = error_ratio(source, model, inputs, ours)
             if not ratio <= limit:
-                raise AssertionError(f"its error of {error:.1e} is {ratio:.2f} times onnxruntime's")
+                raise AssertionError(
+                    f"its error of {error:.1e} is {ratio:.2f} times onnxruntime's"
+                )
             check_invariance(run, inputs, ours, isas)
             if name == "minilm":
                 check_padding(run, inputs)
-            print(f"ok      {label}: RMS error {error:.1e}, {ratio:.2f} times onnxruntime's", flush=True)
+            print(
+                f"ok      {label}: RMS error {error:.1e}, {ratio:.2f} times onnxruntime's",
+                flush=True,
+            )
         except Exception as error:  # noqa: BLE001
             failures += 1
             print(f"FAILED  {label}: {' '.join(str(error).split())[:400]}", flush=True)

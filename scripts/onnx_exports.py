@@ -54,7 +54,9 @@ def text(length: int, *more: str) -> Callable[[int], Inputs]:
     """The last sequence of a batch ends in padding."""
 
     def inputs(batch: int) -> Inputs:
-        ids = torch.randint(5, 500, (batch, length), generator=torch.Generator().manual_seed(1))
+        ids = torch.randint(
+            5, 500, (batch, length), generator=torch.Generator().manual_seed(1)
+        )
         mask = torch.ones_like(ids)
         mask[1:, length - 3 :] = 0
         others = {name: ids % 2 if "type" in name else ids.flip(1) for name in more}
@@ -82,8 +84,12 @@ REAL = {
         text(16, "token_type_ids"),
         hub_export="Xenova/all-MiniLM-L6-v2",
     ),
-    "resnet-50": Source(pretrained("ResNetForImageClassification", "microsoft/resnet-50"), IMAGE),
-    "vit-base": Source(pretrained("ViTForImageClassification", "google/vit-base-patch16-224"), IMAGE),
+    "resnet-50": Source(
+        pretrained("ResNetForImageClassification", "microsoft/resnet-50"), IMAGE
+    ),
+    "vit-base": Source(
+        pretrained("ViTForImageClassification", "google/vit-base-patch16-224"), IMAGE
+    ),
     "whisper-tiny-encoder": Source(
         lambda: pretrained("WhisperModel", "openai/whisper-tiny")().encoder,
         floats("input_features", 80, 3000),
@@ -91,29 +97,147 @@ REAL = {
 }
 
 SMALL_IMAGE = floats("pixel_values", 3, 64, 64)
-LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+LAYERS = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+}
 WORDS = {"vocab_size": 512, "use_cache": False}
-RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1] * 4}
-DETECTOR = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 10, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+RESNET = {
+    "model_type": "resnet",
+    "embedding_size": 8,
+    "hidden_sizes": [8, 16, 24, 32],
+    "depths": [1] * 4,
+}
+DETECTOR = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "num_queries": 10,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+}
 SEEDED = {
-    "llama": Source(seeded("LlamaForCausalLM", **LAYERS, **WORDS, num_key_value_heads=2), text(12)),
-    "gpt2": Source(seeded("GPT2LMHeadModel", **WORDS, n_embd=32, n_layer=2, n_head=4), text(12)),
-    "t5": Source(seeded("T5Model", **WORDS, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4), text(40, "decoder_input_ids"), opsets=(16,)),
-    "deberta-v2": Source(seeded("DebertaV2Model", **LAYERS, vocab_size=512, relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=8), text(12)),
-    "modernbert": Source(seeded("ModernBertModel", **LAYERS, vocab_size=512, pad_token_id=0, local_attention=4), text(12)),
+    "llama": Source(
+        seeded("LlamaForCausalLM", **LAYERS, **WORDS, num_key_value_heads=2), text(12)
+    ),
+    "gpt2": Source(
+        seeded("GPT2LMHeadModel", **WORDS, n_embd=32, n_layer=2, n_head=4), text(12)
+    ),
+    "t5": Source(
+        seeded(
+            "T5Model", **WORDS, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4
+        ),
+        text(40, "decoder_input_ids"),
+        opsets=(16,),
+    ),
+    "deberta-v2": Source(
+        seeded(
+            "DebertaV2Model",
+            **LAYERS,
+            vocab_size=512,
+            relative_attention=True,
+            pos_att_type=["c2p", "p2c"],
+            position_buckets=8,
+        ),
+        text(12),
+    ),
+    "modernbert": Source(
+        seeded(
+            "ModernBertModel",
+            **LAYERS,
+            vocab_size=512,
+            pad_token_id=0,
+            local_attention=4,
+        ),
+        text(12),
+    ),
     "xlm-roberta": Source(seeded("XLMRobertaModel", **LAYERS, **WORDS), text(12)),
-    "mamba": Source(seeded("MambaModel", **WORDS, hidden_size=16, num_hidden_layers=2), text(8)),
-    "swin": Source(seeded("SwinModel", image_size=64, embed_dim=16, depths=[2, 2], num_heads=[2, 4], window_size=4), SMALL_IMAGE, opsets=(16,)),
-    "convnext-v2": Source(seeded("ConvNextV2Model", hidden_sizes=[8, 16, 24, 32], depths=[1] * 4), SMALL_IMAGE),
-    "mobilenet-v2": Source(seeded("MobileNetV2Model", depth_multiplier=0.35, initializer_range=0.25), SMALL_IMAGE),
-    "mobilevit": Source(seeded("MobileViTModel", hidden_sizes=[16, 16, 16], initializer_range=0.15), SMALL_IMAGE),
-    "dinov2": Source(seeded("Dinov2Model", hidden_size=32, num_hidden_layers=2, num_attention_heads=4, patch_size=8), SMALL_IMAGE),
-    "segformer": Source(seeded("SegformerForSemanticSegmentation", depths=[1] * 4, decoder_hidden_size=16), SMALL_IMAGE),
-    "dpt": Source(seeded("DPTForDepthEstimation", **{**LAYERS, "num_hidden_layers": 4}, image_size=64, backbone_out_indices=[0, 1, 2, 3], neck_hidden_sizes=[8, 8, 16, 16], fusion_hidden_size=16, initializer_range=0.1), SMALL_IMAGE),
-    "detr": Source(seeded("DetrForObjectDetection", **DETECTOR, backbone_config=RESNET), SMALL_IMAGE),
-    "rt-detr": Source(seeded("RTDetrForObjectDetection", **DETECTOR, encoder_hidden_dim=32, decoder_in_channels=[32] * 3, initializer_range=0.1, backbone_config={**RESNET, "out_indices": [2, 3, 4]}), SMALL_IMAGE),
-    "wav2vec2": Source(seeded("Wav2Vec2Model", **LAYERS, conv_dim=[16] * 7, num_conv_pos_embedding_groups=4), floats("input_values", 4000)),
-    "encodec-decoder": Source(lambda: seeded("EncodecModel", num_filters=4, hidden_size=16)().decoder, floats("hidden_states", 16, 9), opsets=(16,)),
+    "mamba": Source(
+        seeded("MambaModel", **WORDS, hidden_size=16, num_hidden_layers=2), text(8)
+    ),
+    "swin": Source(
+        seeded(
+            "SwinModel",
+            image_size=64,
+            embed_dim=16,
+            depths=[2, 2],
+            num_heads=[2, 4],
+            window_size=4,
+        ),
+        SMALL_IMAGE,
+        opsets=(16,),
+    ),
+    "convnext-v2": Source(
+        seeded("ConvNextV2Model", hidden_sizes=[8, 16, 24, 32], depths=[1] * 4),
+        SMALL_IMAGE,
+    ),
+    "mobilenet-v2": Source(
+        seeded("MobileNetV2Model", depth_multiplier=0.35, initializer_range=0.25),
+        SMALL_IMAGE,
+    ),
+    "mobilevit": Source(
+        seeded("MobileViTModel", hidden_sizes=[16, 16, 16], initializer_range=0.15),
+        SMALL_IMAGE,
+    ),
+    "dinov2": Source(
+        seeded(
+            "Dinov2Model",
+            hidden_size=32,
+            num_hidden_layers=2,
+            num_attention_heads=4,
+            patch_size=8,
+        ),
+        SMALL_IMAGE,
+    ),
+    "segformer": Source(
+        seeded(
+            "SegformerForSemanticSegmentation", depths=[1] * 4, decoder_hidden_size=16
+        ),
+        SMALL_IMAGE,
+    ),
+    "dpt": Source(
+        seeded(
+            "DPTForDepthEstimation",
+            **{**LAYERS, "num_hidden_layers": 4},
+            image_size=64,
+            backbone_out_indices=[0, 1, 2, 3],
+            neck_hidden_sizes=[8, 8, 16, 16],
+            fusion_hidden_size=16,
+            initializer_range=0.1,
+        ),
+        SMALL_IMAGE,
+    ),
+    "detr": Source(
+        seeded("DetrForObjectDetection", **DETECTOR, backbone_config=RESNET),
+        SMALL_IMAGE,
+    ),
+    "rt-detr": Source(
+        seeded(
+            "RTDetrForObjectDetection",
+            **DETECTOR,
+            encoder_hidden_dim=32,
+            decoder_in_channels=[32] * 3,
+            initializer_range=0.1,
+            backbone_config={**RESNET, "out_indices": [2, 3, 4]},
+        ),
+        SMALL_IMAGE,
+    ),
+    "wav2vec2": Source(
+        seeded(
+            "Wav2Vec2Model",
+            **LAYERS,
+            conv_dim=[16] * 7,
+            num_conv_pos_embedding_groups=4,
+        ),
+        floats("input_values", 4000),
+    ),
+    "encodec-decoder": Source(
+        lambda: seeded("EncodecModel", num_filters=4, hidden_size=16)().decoder,
+        floats("hidden_states", 16, 9),
+        opsets=(16,),
+    ),
 }
 
 
@@ -125,9 +249,14 @@ def export(name: str, source: Source, folder: Path, opset: int = 20) -> Path:
     if path.exists():
         return path
     inputs = source.inputs(2)
-    options: dict[str, Any] = {"dynamo": False, "dynamic_axes": {name: {0: "batch"} for name in inputs}}
+    options: dict[str, Any] = {
+        "dynamo": False,
+        "dynamic_axes": {name: {0: "batch"} for name in inputs},
+    }
     if opset >= 18:
-        options = {"dynamic_shapes": (tuple({0: torch.export.Dim.AUTO} for _ in inputs),)}
+        options = {
+            "dynamic_shapes": (tuple({0: torch.export.Dim.AUTO} for _ in inputs),)
+        }
     folder.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(

@@ -56,7 +56,9 @@ def change_array(rng: random.Random, x: Any) -> Any:
         return x
     shape = list(x.shape)
     place = rng.randrange(len(shape) + 1)
-    shape[place : place + rng.choice([0, 1, 1, 1])] = rng.choice([[], [0], [1], [2], [5]])
+    shape[place : place + rng.choice([0, 1, 1, 1])] = rng.choice(
+        [[], [0], [1], [2], [5]]
+    )
     return np.resize(x, shape)
 
 
@@ -70,7 +72,11 @@ def mutate(rng: random.Random, case: Any) -> tuple[Any, Arrays]:
     for _ in range(rng.choice([1, 1, 2, 3])):
         node, choice = rng.choice(graph.node), rng.random()
         has_schema = onnx.defs.has(node.op_type)
-        if choice < 0.4 and has_schema and onnx.defs.get_schema(node.op_type).attributes:
+        if (
+            choice < 0.4
+            and has_schema
+            and onnx.defs.get_schema(node.op_type).attributes
+        ):
             change_attribute(rng, node)
         elif choice < 0.85 and arrays:
             name = rng.choice(list(arrays))
@@ -81,8 +87,13 @@ def mutate(rng: random.Random, case: Any) -> tuple[Any, Arrays]:
             model.opset_import[0].version = rng.randint(7, 29)
     # Constants take other paths than inputs do, and int64 ones can be wide.
     for declared in list(graph.input):
-        if rng.random() < 0.4 and declared.type.tensor_type.elem_type != onnx.TensorProto.BFLOAT16:
-            graph.initializer.append(onnx.numpy_helper.from_array(arrays.pop(declared.name), declared.name))
+        if (
+            rng.random() < 0.4
+            and declared.type.tensor_type.elem_type != onnx.TensorProto.BFLOAT16
+        ):
+            graph.initializer.append(
+                onnx.numpy_helper.from_array(arrays.pop(declared.name), declared.name)
+            )
             graph.input.remove(declared)
     return model, arrays
 
@@ -94,7 +105,9 @@ def attempt(isobit: str, stem: Path, model: Any, arrays: Arrays) -> str:
     np.savez(files[1], **arrays)
     command = [isobit, "run", *map(str, files), "--threads", "1"]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS, check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=SECONDS, check=False
+        )
     except subprocess.TimeoutExpired:
         return f"it took more than {SECONDS} s"
     if done.returncode not in (0, 2):

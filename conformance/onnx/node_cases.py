@@ -56,7 +56,9 @@ def nodes(graph: Any) -> Iterator[Any]:
 
 
 def is_in_scope(graph: Any) -> bool:
-    types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
+    types = [
+        value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)
+    ]
     names = {onnx.TensorProto.DataType.Name(code) for code in types}
     ops = (node.op_type for node in nodes(graph))
     return names <= IN_SCOPE_TYPES and not any(map(OUT_OF_SCOPE_OPS.fullmatch, ops))
@@ -96,7 +98,7 @@ def judge(case: Any, inputs: Any, found: Any) -> tuple[str, str]:
         return "passed", ""
     if "_expanded" in case.name:
         theirs = ReferenceEvaluator(case.model).run(None, inputs, intermediate=True)
-        outputs = [theirs[info.name] for info in case.model.graph.output]  # type: ignore[call-overload]
+        outputs = [theirs[info.name] for info in case.model.graph.output]
         if difference(case, theirs, expected) and not difference(case, found, outputs):
             return "unattainable", problem
     return "wrong", problem
@@ -121,7 +123,9 @@ def run(isobit: str, folder: Path, case: Any) -> Outcome:
     )
     if done.returncode != 0:
         outcome.detail = done.stderr.replace(f"{model}: ", "").strip()
-        reason = "does not support: |is not supported|these are supported|it supports|fit in"
+        reason = (
+            "does not support: |is not supported|these are supported|it supports|fit in"
+        )
         is_named = done.returncode == 2 and re.search(reason, outcome.detail)
         outcome.verdict = "refused" if is_named else "wrong"
         return outcome
@@ -162,7 +166,9 @@ def check_backend(isobit: str, folder: Path, backend: str, count: int) -> list[s
     verdicts = [json.loads(line) for line in done.stdout.splitlines()]
     failed = [verdict for verdict in verdicts if not verdict["holds"]]
     print(f"{len(verdicts) - len(failed)} of {count} have the same bytes on {backend}")
-    problems = [f"{backend}: {v['receipt']}: {v.get('error') or v['message']}" for v in failed]
+    problems = [
+        f"{backend}: {v['receipt']}: {v.get('error') or v['message']}" for v in failed
+    ]
     if len(verdicts) != count:
         problems.append(f"{backend} verified {len(verdicts)}: {done.stderr[-500:]}")
     return problems
@@ -176,9 +182,14 @@ def main() -> int:
     parser.add_argument("--pin", action="store_true")
     args = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
-        cases = [c for c in load_model_tests(kind="node") if re.search(args.only, c.name)]
+        cases = [
+            c for c in load_model_tests(kind="node") if re.search(args.only, c.name)
+        ]
 
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
         folder = Path(name)
         outcomes = list(pool.map(lambda case: run(args.isobit, folder, case), cases))
         problems = [f"{o.name}: {o.detail}" for o in outcomes if o.verdict == "wrong"]
@@ -188,7 +199,9 @@ def main() -> int:
 
     problems += check_pinned([o for o in ran if o.verdict == "passed"], args.pin)
     in_scope = [outcome for outcome in outcomes if outcome.in_scope]
-    refusals = (re.sub("`test_.*?`", "…", o.detail) for o in in_scope if o.verdict == "refused")
+    refusals = (
+        re.sub("`test_.*?`", "…", o.detail) for o in in_scope if o.verdict == "refused"
+    )
     for reason, count in collections.Counter(refusals).most_common():
         print(f"{count:4} {reason}")
     counts = collections.Counter(outcome.verdict for outcome in in_scope)

@@ -103,3 +103,45 @@ fn error(got: f32, truth: f64) -> f64 {
     }
     (f64::from(got) - truth).abs() / Rounding::new(FloatFormat::F32, false).ulp(truth)
 }
+
+#[cfg(test)]
+mod tests {
+    use isobit_core::{Attrs, Tensor};
+    use isobit_ops::host::Random;
+
+    use super::*;
+
+    /// Bases are anywhere or near 1, and each exponent is drawn so that the power may have any magnitude.
+    #[test]
+    #[allow(
+        clippy::disallowed_methods,
+        reason = "the platform's functions are the independent source"
+    )]
+    fn pow_is_within_2_ulp() -> Result<()> {
+        const PAIRS: usize = 1 << 19;
+        let mut random = Random::new(0, 0);
+        let mut bases = Vec::new();
+        let mut exponents = Vec::new();
+        for _ in 0..PAIRS {
+            let distance = random.word() >> (2 + random.below(30));
+            let bits = if random.below(2) == 0 {
+                0x3f80_0001 + distance
+            } else {
+                0x3f7f_ffff_u32.saturating_sub(distance)
+            };
+            let base = f32::from_bits(bits.clamp(1, f32::MAX.to_bits()));
+            let binary_exponent = f64::from(random.uniform()) * 138.0 - 11.0;
+            bases.push(base);
+            exponents.push((binary_exponent / f64::from(base).log2()) as f32);
+        }
+        let inputs = [Tensor::new([PAIRS], &bases)?, Tensor::new([PAIRS], &exponents)?];
+        let powers = Device::open("reference")?.eval("pow", &inputs, &Attrs::new())?;
+        let mut worst = 0.0f64;
+        for ((&x, &y), &power) in bases.iter().zip(&exponents).zip(powers[0].values::<f32>()?) {
+            worst = worst.max(error(power, f64::from(x).powf(y.into())));
+        }
+        assert!(worst <= 2.0, "{worst} ULP");
+        println!("{worst} ULP");
+        Ok(())
+    }
+}

@@ -41,7 +41,9 @@ def chain(*inputs: Value, program: str) -> Value:
 
 
 def with_epilogue(product: str) -> Callable[..., Value]:
-    def fused(a: Value, b: Value, *more: Value, program: str, **attributes: Any) -> Value:
+    def fused(
+        a: Value, b: Value, *more: Value, program: str, **attributes: Any
+    ) -> Value:
         return call("chain", node(product, a, b, **attributes), *more, program=program)
 
     return fused

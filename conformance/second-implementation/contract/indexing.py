@@ -47,7 +47,9 @@ def pad(
         if mode == "constant":
             ends = []
             for shape[axis] in widths:
-                ends.append([node("broadcast_to", fill, shape=tuple(shape))][: shape[axis]])
+                ends.append(
+                    [node("broadcast_to", fill, shape=tuple(shape))][: shape[axis]]
+                )
             x = node("concat", *ends[0], x, *ends[1], axis=axis)
         elif any(widths):
             own = np.arange(x.data.shape[axis], dtype=I32)

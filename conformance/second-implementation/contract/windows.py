@@ -85,7 +85,9 @@ def conv_transpose(
     x: Array, w: Array, groups: int = 1, sizes: Sequence[int] = (), **window: Axes
 ) -> Array:
     axes = axes_of(x, w.shape[2:], **window)
-    sizes = sizes or [(a.size - 1) * a.stride + a.span - a.before - a.after for a in axes]
+    sizes = sizes or [
+        (a.size - 1) * a.stride + a.span - a.before - a.after for a in axes
+    ]
     taps, inputs = zip(*map(sources, axes, sizes))
     count, filters = math.prod(sizes), w.shape[1]
     values = read(x, inputs).reshape(len(x), groups, -1, count)
@@ -156,7 +158,7 @@ def max_pool_rule(u: Array, y: Array, x: Array, **settings: Any) -> list[Array]:
     ids = argmax_pool(x, **settings)
     dx = np.zeros_like(x)
     for plane in np.ndindex(x.shape[:2]):
-        dx[plane].flat = scatter_add(dx[plane].ravel(), ids[plane], u[plane])
+        dx[plane].flat[:] = scatter_add(dx[plane].ravel(), ids[plane], u[plane])
     return [dx]
 
 

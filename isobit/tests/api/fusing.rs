@@ -61,12 +61,14 @@ fn a_broadcast_or_reshaped_result_is_computed_once_on_its_own() -> Result<()> {
 fn a_running_sum_is_not_delayed_until_all_its_terms_are_in_memory() -> Result<()> {
     let sum = |g: &mut Graph, x, _| {
         let first = g.softmax(x, -1)?;
-        let add = |sum, _| g.softmax(x, -1).and_then(|term| g.add(sum, term));
-        Ok(vec![(0..2).try_fold(first, add)?])
+        let second = g.log_softmax(x, -1)?;
+        let sum = g.add(first, second)?;
+        let third = g.op("max", &[x], &isobit::Attrs::new().with("keepdims", true))?;
+        Ok(vec![g.add(sum, third)?])
     };
     assert_eq!(
         plan(CompileOptions::new(), sum)?,
-        ["cpu/softmax", "cpu/softmax", "cpu/add", "cpu/softmax", "cpu/add"]
+        ["cpu/softmax", "cpu/log_softmax", "cpu/add", "cpu/max", "cpu/add"]
     );
     Ok(())
 }

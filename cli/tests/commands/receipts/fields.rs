@@ -240,7 +240,14 @@ fn a_change_to_any_field_fails_or_shows_in_the_verdict() {
         let mut held = verdicts_that_hold(&desk, &folder, written.len() + 1);
         let (true_verdict, true_report) =
             held.remove(&file("true")).expect("the true receipt holds");
-        assert!(changes.len() > 100 && held.len() > 3, "{} of {}", held.len(), changes.len());
+        // An ONNX run has no settings, so only its names can change.
+        let least_held = if receipt.get("onnx").is_some() { 3 } else { 6 };
+        assert!(
+            changes.len() > 100 && held.len() >= least_held,
+            "{} of {}",
+            held.len(),
+            changes.len()
+        );
         for (name, (verdict, report)) in held {
             let (Change { field, value }, is_resealed) = written[&name];
             let about = format!("{field} as {value:?} holds:\n{report}");

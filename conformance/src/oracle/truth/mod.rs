@@ -440,7 +440,7 @@ fn attention(x: &[Array], mask: Option<&Array>, attrs: &Attrs, index: &[usize]) 
     let scores: Vec<f64> = (0..visible).map(score).collect();
     let top = max(&scores);
     if mask.is_some() && top == f64::NEG_INFINITY {
-        return 0.0;
+        return (0..keys).map(|key| 0.0 * v.at(&place(key))).sum();
     }
     let total: f64 = scores.iter().map(|score| (score - top).exp()).sum();
     scores

@@ -57,8 +57,11 @@ impl GgufFile {
             file.expect_len(4)?;
         }
         if !start.starts_with(b"GGUF") {
-            let remedy =
-                "give a .gguf file, or the folder that holds config.json and the safetensors";
+            let remedy = if path.extension().is_some_and(|extension| extension == "onnx") {
+                "an ONNX model goes with `isobit run`, or an `onnx::Session`"
+            } else {
+                "give a .gguf file, or the folder that holds config.json and the safetensors"
+            };
             return Err(Error::bad_file(path, "is a file but not GGUF").with_remedy(remedy));
         }
         let mut reader = HeaderReader {

@@ -106,8 +106,11 @@ impl<'a> Node<'a> {
         Ok(value as usize)
     }
 
+    /// Runtimes disagree on what any other number than 0 or 1 means.
     pub(crate) fn flag(&self, name: &str, default: bool) -> Result<bool> {
-        Ok(self.int(name, default.into())? != 0)
+        let value = self.int(name, default.into())?;
+        ensure!(matches!(value, 0 | 1), "`{name}` must be 0 or 1, not {value}");
+        Ok(value == 1)
     }
 
     pub(crate) fn float(&self, name: &str, default: f32) -> Result<f32> {

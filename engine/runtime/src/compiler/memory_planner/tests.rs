@@ -121,8 +121,11 @@ mod buffer_reuse {
     /// The number of buffers for `count` launches of `neg` and then as many of `abs`, each on one result of `neg`.
     fn buffers_for_independent_launches(count: usize, len: usize) -> Result<usize> {
         let mut g = Graph::new();
-        let x = f32_input(&mut g, "x", &[len])?;
-        let negated: Vec<Value> = (0..count).map(|_| g.neg(x)).collect::<Result<_>>()?;
+        let mut negated = Vec::new();
+        for number in 0..count {
+            let x = f32_input(&mut g, &format!("x{number}"), &[len])?;
+            negated.push(g.neg(x)?);
+        }
         for (number, value) in negated.into_iter().enumerate() {
             let y = g.abs(value)?;
             g.output(&number.to_string(), y)?;
