@@ -11,13 +11,15 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import onnxruntime
 
 
 def main() -> None:
     model, arrays, threads, seconds = sys.argv[1:]
     status = Path("/proc/self/status").read_text(encoding="utf-8")
     python_kib = int(re.findall(r"VmRSS:\s*(\d+)", status)[0])
+    # Its library counts toward its memory, as our executable does. Python and NumPy do not.
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(threads)
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])

@@ -334,7 +334,7 @@ impl Graph {
     }
 
     /// Every value, in order of creation.
-    pub fn values(&self) -> impl ExactSizeIterator<Item = Value> {
+    pub fn values(&self) -> impl ExactSizeIterator<Item = Value> + DoubleEndedIterator {
         self.values.iter().enumerate().map(|(index, value)| Value { index, stamp: value.stamp })
     }
 

@@ -1,8 +1,6 @@
 //! The macrokernel: the two loops that cover a block of C with register tiles.
 
-use super::microkernel::{
-    HALF_LANES, Tile, edge_tile, half_tile, has_contiguous_rows, has_half_tiles, widest_tile,
-};
+use super::microkernel::{Tile, edge_tile, has_contiguous_rows, widest_tile};
 use super::{MR, PREFETCH_DISTANCE, StoredFloat};
 use crate::simd::{LANES, Simd};
 
@@ -52,9 +50,7 @@ impl<F: StoredFloat> Gemm<'_, F> {
             assert!(last_vector + LANES <= self.b.len());
         }
 
-        // Where several tiles span a packed panel, the first of each row prefetches the next rows of A, if they are one run.
-        let prefetches_a = b_vector_stride != LANES && a_row_stride == k && n > LANES;
-        let vectors_in_all_tiles = m.div_ceil(MR) * (n.div_ceil(LANES) - usize::from(prefetches_a));
+        let vectors_in_all_tiles = m.div_ceil(MR) * n.div_ceil(LANES);
         let prefetch_bytes_per_vector = self.prefetch.len() / vectors_in_all_tiles.max(1);
         let mut prefetch = self.prefetch.as_ptr();
 
@@ -63,7 +59,7 @@ impl<F: StoredFloat> Gemm<'_, F> {
             let rows = tile_height(m - row);
             let mut column = 0;
             while column < n {
-                let mut tile = Tile {
+                let tile = Tile {
                     k,
                     a: self.a.as_ptr().wrapping_add(row * a_row_stride),
                     a_row_stride,
@@ -76,26 +72,16 @@ impl<F: StoredFloat> Gemm<'_, F> {
                     prefetch,
                     prefetch_bytes_per_vector,
                 };
-                let is_prefetching_a = prefetches_a && column == 0;
-                if is_prefetching_a {
-                    tile.prefetch = tile.a.wrapping_add(rows * k).cast();
-                    tile.prefetch_bytes_per_vector = MR * k * size_of::<f32>();
-                }
                 // SAFETY: the assertions cover A and B, and the caller guarantees C.
                 let columns = unsafe {
                     match (n - column) / LANES {
-                        0 if has_half_tiles::<S, F>() && rows == MR && n - column <= HALF_LANES => {
-                            half_tile::<S, F>(simd, tile, n - column)
-                        }
                         0 => edge_tile::<S, F>(simd, tile, rows, n - column),
                         vectors => widest_tile::<S, F>(simd, tile, rows, vectors),
                     }
                 };
                 column += columns;
-                if !is_prefetching_a {
-                    prefetch =
-                        prefetch.wrapping_add(columns.div_ceil(LANES) * prefetch_bytes_per_vector);
-                }
+                prefetch =
+                    prefetch.wrapping_add(columns.div_ceil(LANES) * prefetch_bytes_per_vector);
             }
             row += rows;
         }

@@ -1,7 +1,6 @@
 //! The microkernel: one tile of C, accumulated in registers by rank-1 updates.
 
 use isobit_ops::DOT_CHUNK;
-use isobit_ops::functions::Machine;
 
 use super::{MR, StoredFloat, full_tile_spans_panel};
 use crate::simd::{CACHE_LINE, LANES, Simd, prefetch};
@@ -59,113 +58,6 @@ pub(super) unsafe fn edge_tile<S: Simd, F: StoredFloat>(
         }
     }
     columns
-}
-
-/// The columns of a [`half_tile`].
-pub(super) const HALF_LANES: usize = LANES / 2;
-
-/// Whether half a vector is whole registers, so that it takes half the FMAs, and B is f32.
-pub(super) const fn has_half_tiles<S: Simd, F: StoredFloat>() -> bool {
-    !has_contiguous_rows::<S, F>()
-}
-
-/// Computes [`MR`] rows of up to [`HALF_LANES`] columns, at the right edge of C, and returns `columns`. The 49 and 196
-/// positions of a convolution's small images leave such an edge.
-///
-/// So few accumulators would wait for each other's FMAs, so two chunks of rule 3 (dot product) run side by side.
-///
-/// # Safety
-/// As for [`edge_tile`].
-pub(super) unsafe fn half_tile<S: Simd, F: StoredFloat>(
-    simd: S,
-    tile: Tile<F::Bits>,
-    columns: usize,
-) -> usize {
-    let Tile { k, a, a_row_stride, b, b_row_stride, c, c_row_stride, accumulate, .. } = tile;
-    let a_rows: [*const f32; MR] =
-        std::hint::black_box(std::array::from_fn(|row| a.wrapping_add(row * a_row_stride)));
-    let mut totals = [[0.0; HALF_LANES]; MR];
-    // SAFETY: every access is to a row of the tile, a step below `k`, and in C a column below `columns`.
-    unsafe {
-        for (row, totals) in totals.iter_mut().enumerate().filter(|_| accumulate) {
-            for (column, total) in totals.iter_mut().enumerate().take(columns) {
-                *total = c.add(row * c_row_stride + column).read_volatile();
-            }
-        }
-        let totals = &mut totals;
-        simd.vectorize(
-            #[inline(always)]
-            move || {
-                let mut start = 0;
-                while start + 2 * DOT_CHUNK <= k {
-                    add_half_chunks::<S, F, 2>(
-                        &a_rows,
-                        b,
-                        b_row_stride,
-                        start..start + DOT_CHUNK,
-                        totals,
-                    );
-                    start += 2 * DOT_CHUNK;
-                }
-                for start in (start..k).step_by(DOT_CHUNK) {
-                    add_half_chunks::<S, F, 1>(
-                        &a_rows,
-                        b,
-                        b_row_stride,
-                        start..k.min(start + DOT_CHUNK),
-                        totals,
-                    );
-                }
-            },
-        );
-    }
-    for (row, totals) in totals.iter().enumerate() {
-        for (column, &total) in totals.iter().enumerate().take(columns) {
-            // SAFETY: as above. A volatile access keeps this short loop from becoming a call of `memcpy`.
-            unsafe { c.add(row * c_row_stride + column).write_volatile(total) };
-        }
-    }
-    columns
-}
-
-/// Adds the sums of `CHUNKS` consecutive chunks to `totals`, in order. `steps` are those of the first.
-///
-/// # Safety
-/// Those steps of `a_rows`, and of half a vector of B, are readable.
-#[inline(always)]
-#[allow(
-    clippy::needless_range_loop,
-    reason = "constant ranges are unrolled, which keeps the sums in registers"
-)]
-unsafe fn add_half_chunks<S: Simd, F: StoredFloat, const CHUNKS: usize>(
-    a_rows: &[*const f32; MR],
-    b: *const F::Bits,
-    b_row_stride: usize,
-    steps: std::ops::Range<usize>,
-    totals: &mut [[f32; HALF_LANES]; MR],
-) {
-    let mut sums = [[[0.0; HALF_LANES]; MR]; CHUNKS];
-    for first in steps {
-        for chunk in 0..CHUNKS {
-            let p = first + chunk * DOT_CHUNK;
-            // SAFETY: the caller's duty.
-            let b_row = unsafe { *b.add(p * b_row_stride).cast::<[F::Bits; HALF_LANES]>() };
-            for row in 0..MR {
-                // SAFETY: the caller's duty.
-                let a = unsafe { *a_rows[row].add(p) };
-                for lane in 0..HALF_LANES {
-                    sums[chunk][row][lane] =
-                        S::MACHINE.fma(a, F::widen(b_row[lane]), sums[chunk][row][lane]);
-                }
-            }
-        }
-    }
-    // Without `black_box`, the compiler would vectorise across rows here, and then in the loop too.
-    for sums in std::hint::black_box(sums) {
-        for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-            *total += sum;
-        }
-    }
 }
 
 /// Computes the widest tile of `rows` rows that fits the registers and has at most `vectors` vectors. Returns the

@@ -79,7 +79,7 @@ pub(crate) use prepack::{FloatPanels, panel_width};
 pub(crate) use quantised::{
     Int8Gemm, QuantisedChunk, QuantisedPanel, QuantisedPanels, quantise_chunk,
 };
-pub(crate) use transpose::transpose;
+pub(crate) use transpose::{transpose, transpose_raw};
 
 use crate::simd::{LANES, Simd};
 

@@ -18,16 +18,33 @@ pub(crate) fn transpose<S: Simd>(
         (rows - 1) * src_row_stride + columns <= src.len()
             && (columns - 1) * dst_row_stride + rows <= dst.len()
     );
+    // SAFETY: by the assertion.
+    unsafe {
+        transpose_raw(simd, src, src_row_stride, [rows, columns], dst.as_mut_ptr(), dst_row_stride)
+    }
+}
+
+/// [`transpose`], into rows between which other threads may be writing.
+///
+/// # Safety
+/// `src` holds its matrix, and the elements of the matrix at `dst_ptr` are writable.
+pub(crate) unsafe fn transpose_raw<S: Simd>(
+    simd: S,
+    src: &[f32],
+    src_row_stride: usize,
+    [rows, columns]: [usize; 2],
+    dst_ptr: *mut f32,
+    dst_row_stride: usize,
+) {
     let blocked_rows = rows / 8 * 8;
     let blocked_columns = columns / 8 * 8;
     let src_ptr = src.as_ptr();
-    let dst_ptr = dst.as_mut_ptr();
     simd.vectorize(
         #[inline(always)]
         move || {
             for i in (0..blocked_rows).step_by(8) {
                 for j in (0..blocked_columns).step_by(8) {
-                    // SAFETY: the block lies inside both matrices, by the assertion.
+                    // SAFETY: the block lies inside both matrices.
                     unsafe {
                         let row = |r: usize| &*src_ptr.add((i + r) * src_row_stride + j).cast();
                         let block =
@@ -42,10 +59,12 @@ pub(crate) fn transpose<S: Simd>(
     );
 
     // The right and bottom edges move one element at a time.
-    for i in 0..rows {
+    let first_row = if blocked_columns == columns { blocked_rows } else { 0 };
+    for i in first_row..rows {
         let first_column = if i < blocked_rows { blocked_columns } else { 0 };
         for j in first_column..columns {
-            dst[j * dst_row_stride + i] = src[i * src_row_stride + j];
+            // SAFETY: the element lies inside the matrix.
+            unsafe { *dst_ptr.add(j * dst_row_stride + i) = src[i * src_row_stride + j] };
         }
     }
 }

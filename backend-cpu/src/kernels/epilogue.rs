@@ -42,7 +42,7 @@ enum Along {
     Irregular,
 }
 
-struct Operand {
+struct ChainInput {
     input: usize,
     element_size: usize,
     /// Maps an index of the output to an index of the operand.
@@ -54,7 +54,7 @@ struct Operand {
     repeats_rows: bool,
 }
 
-impl Operand {
+impl ChainInput {
     fn new(call: &Call, input: usize, row_len: usize) -> Self {
         let ty = &call.inputs()[input];
         let elements = IndexMap::broadcast(ty.shape(), call.outputs()[0].shape());
@@ -80,7 +80,7 @@ impl Operand {
     }
 }
 
-enum Program {
+enum Ending {
     /// Adds these operands in turn, and then perhaps applies a ReLU.
     Additions {
         operands: Vec<usize>,
@@ -91,8 +91,8 @@ enum Program {
 
 pub(super) struct Epilogue {
     row_len: usize,
-    operands: Vec<Operand>,
-    program: Program,
+    operands: Vec<ChainInput>,
+    program: Ending,
 }
 
 impl Epilogue {
@@ -103,20 +103,20 @@ impl Epilogue {
         }
         let chain = epilogue::chain_call(call)?;
         let inputs = PRODUCT_INPUTS..call.inputs().len();
-        let operands: Vec<Operand> =
-            inputs.map(|input| Operand::new(call, input, row_len)).collect();
+        let operands: Vec<ChainInput> =
+            inputs.map(|input| ChainInput::new(call, input, row_len)).collect();
         let ops = fused_ops(isa, &chain)?;
         let is_regular = operands.iter().all(|operand| operand.along != Along::Irregular)
             && chain.inputs().iter().all(|ty| ty.dtype() == DType::F32);
-        let program = additions(&chain)?.filter(|_| is_regular).unwrap_or(Program::Chain(ops));
+        let program = additions(&chain)?.filter(|_| is_regular).unwrap_or(Ending::Chain(ops));
         Ok(Some(Self { row_len, operands, program }))
     }
 
     /// The scratch memory that [`Self::apply`] needs.
     pub(super) fn scratch_bytes(&self) -> usize {
         match &self.program {
-            Program::Additions { .. } => 0,
-            Program::Chain(ops) => STRIP_BYTES * (1 + self.operands.len() + ops.len()),
+            Ending::Additions { .. } => 0,
+            Ending::Chain(ops) => STRIP_BYTES * (1 + self.operands.len() + ops.len()),
         }
     }
 
@@ -160,15 +160,20 @@ impl Epilogue {
     fn prefetch(&self, task: &Task<'_>, block: Block) {
         for row in block.first_row + block.rows..block.first_row + 2 * block.rows {
             let start = block.output.wrapping_add(row * self.row_len + block.first_column);
-            prefetch_panel_row(start.cast());
+            prefetch_floats(start.cast(), NR);
         }
+        self.prefetch_operands(task, block);
+    }
+
+    /// Prefetches the block's part of each operand that has other elements for every row, as a residual does.
+    pub(super) fn prefetch_operands(&self, task: &Task<'_>, block: Block) {
         let is_matrix =
-            |operand: &&Operand| operand.along == Along::Contiguous && !operand.repeats_rows;
+            |operand: &&ChainInput| operand.along == Along::Contiguous && !operand.repeats_rows;
         for operand in self.operands.iter().filter(is_matrix) {
             let elements = task.input::<u8>(operand.input).as_ptr();
             for row in block.first_row..block.first_row + block.rows {
                 let start = (operand.rows.offset(row) + block.first_column) * operand.element_size;
-                prefetch_panel_row(elements.wrapping_add(start));
+                prefetch_floats(elements.wrapping_add(start), block.columns);
             }
         }
     }
@@ -205,10 +210,10 @@ impl Epilogue {
         // SAFETY: the caller's duty.
         unsafe {
             match &self.program {
-                Program::Additions { operands, has_relu } => {
+                Ending::Additions { operands, has_relu } => {
                     self.add(simd, task, operands, *has_relu, block)
                 }
-                Program::Chain(ops) => self.run_chain(simd, task, ops, scratch, block, continues),
+                Ending::Chain(ops) => self.run_chain(simd, task, ops, scratch, block, continues),
             }
         }
     }
@@ -317,7 +322,7 @@ impl Epilogue {
         &self,
         simd: S,
         task: &Task<'_>,
-        operand: &Operand,
+        operand: &ChainInput,
         block: Block,
         strip: &mut [u8],
     ) {
@@ -347,10 +352,10 @@ impl Epilogue {
     }
 }
 
-/// Prefetches the floats of one row of a panel, which need not start on a cache line.
+/// Prefetches a run of floats, which need not start on a cache line.
 #[inline(always)]
-fn prefetch_panel_row(start: *const u8) {
-    for line in 0..=NR * size_of::<f32>() / CACHE_LINE {
+pub(super) fn prefetch_floats(start: *const u8, len: usize) {
+    for line in 0..=len * size_of::<f32>() / CACHE_LINE {
         prefetch(start.wrapping_add(line * CACHE_LINE));
     }
 }
@@ -388,7 +393,7 @@ fn add_terms<S: Simd, const N: usize>(
 }
 
 /// The program of a chain that only adds its other inputs to the first, one after another, and may end in a ReLU.
-fn additions(call: &Call) -> Result<Option<Program>> {
+fn additions(call: &Call) -> Result<Option<Ending>> {
     let graph = chain::graph(call)?;
     let inputs: Vec<_> = graph.values().take(call.inputs().len()).collect();
     let mut sum = inputs[0];
@@ -410,5 +415,5 @@ fn additions(call: &Call) -> Result<Option<Program>> {
         }
         sum = node.outputs()[0];
     }
-    Ok(Some(Program::Additions { operands, has_relu }))
+    Ok(Some(Ending::Additions { operands, has_relu }))
 }

@@ -42,7 +42,11 @@ impl Bench {
             [bench.run, bench.first_run, bench.new_shape_run].map(milliseconds);
         let shapes: serde_json::Map<_, _> =
             inputs.iter().map(|(name, tensor)| (name.to_string(), json!(tensor.shape()))).collect();
-        let mut text = format!("{name} on {device}, with {}", json!(shapes));
+        let listed: Vec<String> = inputs
+            .iter()
+            .map(|(name, tensor)| format!("{} {:?}", name.escape_debug(), tensor.shape()))
+            .collect();
+        let mut text = format!("{name} on {device}, with {}", listed.join(", "));
         text += &format!(
             "\nfirst run      {first_run:>9.2} ms\non a new shape {new_shape_run:>9.2} ms\nrun            {run:>9.2} ms"
         );

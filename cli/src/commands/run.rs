@@ -59,7 +59,7 @@ impl Run {
         let inputs = borrowed(&inputs.tensors);
         model.check_inputs(&inputs)?;
         if receipt_file.is_some() {
-            Receipt::check_onnx_inputs(&inputs)?;
+            Receipt::check_onnx_inputs(&model, &inputs)?;
         }
 
         let options = SessionOptions::new().compile(self.device.compile());

@@ -53,7 +53,7 @@ fn diff_bench_and_conform_take_an_onnx_model() {
     let report = json(root, "conform --backend cpu --isa scalar --model model.onnx --input x.npy");
     assert_eq!(report["failed"], 0);
     let results = report["results"].as_array().unwrap();
-    assert!(results.iter().any(|result| result["name"] == "conv_chain"), "{report}");
+    assert!(results.iter().any(|result| result["name"] == "conv_chain-packed"), "{report}");
 }
 
 #[test]

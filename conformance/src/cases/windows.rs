@@ -59,7 +59,15 @@ fn image(sizes: [usize; 3], form: usize) -> Result<(Vec<usize>, Vec<Slide>)> {
 }
 
 pub(super) fn cases() -> Vec<Cases> {
-    let mut all = vec![dense(), depthwise(), volumes(), cropped(), transposed(), with_epilogues()];
+    let mut all = vec![
+        dense(),
+        constant(),
+        depthwise(),
+        volumes(),
+        cropped(),
+        transposed(),
+        with_epilogues(),
+    ];
     all.extend(["max_pool", "argmax_pool", "avg_pool"].map(pool));
     all
 }
@@ -94,6 +102,23 @@ fn dense() -> Cases {
     // The decomposition unfolds a few rows at a time.
     .thorough([[1, 64, 1, 130, 120, 0]])
     .up_to([3, 20, 20, 9, 30, 144])
+}
+
+/// A constant weight with enough filters to fill vectors, as in a model.
+fn constant() -> Cases {
+    Cases::new("conv", "constant", |[groups, channels, filters, height, width, form], draw| {
+        let example = conv([2, groups, channels, filters], [0, height, width], form, draw)?;
+        Ok(example.constant(1).batched(&[(0, 0)], 0))
+    })
+    .sizes([[1, 15, 13, 2, 7, 0]])
+    .edges((0..24).map(|form| {
+        [1 + form % 2, 1 + form % 3, [16, 29, 48, 60, 77][form % 5], form % 3 * 2, 1 + form, form]
+    }))
+    // Several blocks of windows, and several chunks.
+    .limits([[1, 1, 12, 23, 23, 2], [1, 300, 16, 1, 7, 1]])
+    .extended((1..=70).map(|size| [1, 3, 60 + size, 2, size, size % 5]))
+    .timed([[1, 64, 64, 28, 28, 0], [1, 256, 256, 14, 14, 1]])
+    .up_to([2, 20, 70, 5, 12, 144])
 }
 
 fn depthwise() -> Cases {
@@ -141,9 +166,11 @@ fn transposed() -> Cases {
     .edges((0..24).map(|form| [1 + form % 2, 3, 2, form % 3 * 2, 5, form]))
 }
 
+/// With more than 40 filters, the weight is a constant.
 fn with_epilogues() -> Cases {
     Cases::new("conv_chain", "f32", |[groups, channels, filters, height, width, ending], draw| {
         let example = conv([2, groups, channels, filters], [0, height, width], 0, draw)?;
+        let example = if filters > 40 { example.constant(1) } else { example };
         let shape = [2, groups * filters, height, width];
         epilogues::add(example, &shape[..], &[groups * filters, 1, 1], ending, draw)
     })
@@ -151,6 +178,7 @@ fn with_epilogues() -> Cases {
     .model_shapes(
         (0..EPILOGUES).flat_map(|ending| [[1, 2, 26, 5, 15, ending], [3, 1, 2, 5, 15, ending]]),
     )
+    .model_shapes((0..EPILOGUES).map(|ending| [1 + ending % 2, 1, 45, 3, 7, ending]))
     .limits([[1, 75, 3, 2, 9, 2], [1, 1, 1, 70, 70, 3]])
     .up_to([3, 5, 30, 9, 30, EPILOGUES])
 }

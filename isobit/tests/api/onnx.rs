@@ -193,7 +193,7 @@ fn an_int64_result_that_needs_more_than_32_bits_is_an_error() -> Result<()> {
     assert_eq!(run(squares(), &Tensor::new([1], &[46_340])?)?.values::<i32>()?, [2_147_395_600]);
     assert_error(
         run(squares(), &Tensor::new([1], &[65_536])?),
-        "node Mul `y`: an int64 result does not fit",
+        "node Mul `y`: an integer result does not fit",
     );
     Ok(())
 }
@@ -281,6 +281,51 @@ fn external_data_is_read_only_from_inside_the_models_folder() -> Result<()> {
 }
 
 #[test]
+fn external_data_must_have_its_checksum_and_a_printable_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = |weight: Message| {
+        let graph = x_to_y(FLOAT, &[weight], &[node("y = Add x w")]);
+        std::fs::write(folder.path().join("m.onnx"), model(18, graph, &[])).unwrap();
+        OnnxModel::open(folder.path().join("m.onnx"))
+    };
+    std::fs::write(folder.path().join("w.bin"), "abcd").unwrap();
+    let with_checksum =
+        |sum: &str| external("w", &[1], "./w.bin", 0).bytes(13, entry("checksum", sum));
+    assert!(open(with_checksum("81fe8bfe87576c3ecb22426f8e57847382917acf")).is_ok());
+    assert_error(open(with_checksum(&"0".repeat(40))), "does not have its `checksum`");
+    assert_error(open(external("w", &[1], "\u{1b}[2J\n", 0)), "unprintable name `\\u{1b}[2J\\n`");
+}
+
+#[test]
+fn a_cube_is_the_same_whether_or_not_its_exponent_is_one_constant() -> Result<()> {
+    let nodes =
+        [node("shape = Shape x"), node("powers = Expand three shape"), node("y = Pow x powers")];
+    let session =
+        session(model(18, x_to_y(FLOAT, &[floats("three", &[], &[3.0])], &nodes), &[]), &cpu())?;
+    let x = uniform(0, &[100], 9.0);
+    let together = session.run(&[("x", &x)])?.remove(0);
+    for (&x, &cube) in x.values::<f32>()?.iter().zip(together.values::<f32>()?) {
+        assert_eq!(session.run(&[("x", &vector(&[x]))])?, [vector(&[cube])]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_convolution_without_a_kernel_unfolds_a_bounded_part_of_a_large_image() -> Result<()> {
+    use isobit::{DType, Graph, Ops, Window};
+
+    let mut g = Graph::new();
+    let x = g.input("x", DType::F32, [1, 64, 512, 512])?;
+    let weight = g.input("w", DType::F32, [1, 64, 3, 3])?;
+    let y = g.conv(x, weight, &Window::new().padding(&[1]), 1)?;
+    g.output("y", y)?;
+    let plan = Device::open("reference")?.plan(&g, &isobit::CompileOptions::new())?;
+    // The image is 64 MiB, and unfolded it would be 576.
+    assert!(plan.arena_bytes() < 256 << 20, "{}", plan.arena_bytes());
+    Ok(())
+}
+
+#[test]
 fn an_absurd_model_is_refused_at_a_limit() {
     let x = vector(&[1.0]);
     let call = [node("y = local.F0 x")];
@@ -303,6 +348,16 @@ fn an_absurd_model_is_refused_at_a_limit() {
         nested = x_to_y(FLOAT, &[], &[node("y = If x").with("then_branch", subgraph(nested))]);
     }
     assert_error(run(model(18, nested, &[]), &x), "more than 32 deep");
+
+    let bounds =
+        [integers("zero", &[], &[0]), integers("end", &[], &[1 << 24]), integers("one", &[], &[1])];
+    let tables: Vec<_> =
+        (0..100).map(|number| node(&format!("t{number} = Range zero end one"))).collect();
+    assert_error(run(model(18, x_to_y(FLOAT, &bounds, &tables), &[]), &x), "which is the limit");
+
+    let axes = [integers("axes", &[16], &Vec::from_iter(0..16))];
+    let deep = [node("wide = Cast x").with("to", int(DOUBLE)), node("y = Unsqueeze wide axes")];
+    assert_error(run(model(18, x_to_y(FLOAT, &axes, &deep), &[]), &x), "more than 16 axes");
 
     let huge = [integers("shape", &[2], &[1 << 30, 1 << 30])];
     assert_error(

@@ -106,9 +106,13 @@ pub(crate) fn integers(name: &str, shape: &[i64], values: &[i64]) -> Message {
     tensor(name, INT64, shape).integers(7, values)
 }
 
+/// An entry of a tensor's `external_data`.
+pub(crate) fn entry(key: &str, value: &str) -> Message {
+    Message::default().bytes(1, key).bytes(2, value)
+}
+
 /// Floats in another file.
 pub(crate) fn external(name: &str, shape: &[i64], location: &str, offset: usize) -> Message {
-    let entry = |key: &str, value: &str| Message::default().bytes(1, key).bytes(2, value);
     let entries = [entry("location", location), entry("offset", &offset.to_string())];
     tensor(name, FLOAT, shape).each(13, entries).integer(14, 1)
 }

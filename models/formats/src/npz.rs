@@ -20,8 +20,9 @@ pub struct Array {
     pub rounded: usize,
 }
 
-/// Reads what `numpy.savez` or `numpy.savez_compressed` wrote. `expect` can refuse a name before its array is read.
-pub fn read(path: &Path, expect: impl Fn(&str) -> Result<()>) -> Result<Vec<Array>> {
+/// Reads what `numpy.savez` or `numpy.savez_compressed` wrote. `expect` can refuse an array, by its name and its
+/// bytes, before it is read.
+pub fn read(path: &Path, expect: impl Fn(&str, u64) -> Result<()>) -> Result<Vec<Array>> {
     let (file, _) = crate::open_regular(path, MAX_BYTES, "an .npz archive")?;
     let damaged = |error: zip::result::ZipError| {
         Error::bad_file(path, format_args!("is not an .npz archive, or is damaged: {error}"))
@@ -33,8 +34,8 @@ pub fn read(path: &Path, expect: impl Fn(&str) -> Result<()>) -> Result<Vec<Arra
         let entry = archive.by_index(index).map_err(damaged)?;
         let file_name = String::from_utf8_lossy(entry.name_raw()).into_owned();
         let name = file_name.strip_suffix(".npy").unwrap_or(&file_name).to_string();
-        expect(&name).map_err(|error| error.about(path.display()))?;
         let len = entry.size();
+        expect(&name, len).map_err(|error| error.about(path.display()))?;
         total = total.saturating_add(len);
         if total > MAX_BYTES {
             return Err(Error::bad_file(

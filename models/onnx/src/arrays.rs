@@ -1,5 +1,7 @@
 //! A model's inputs and outputs as NumPy's files.
 
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -8,6 +10,8 @@ use isobit_formats::output::{OutputFile, name_of};
 use isobit_formats::{Transaction, npy, npz};
 
 use crate::{ElementType, OnnxModel, TensorInfo, inputs, quote};
+
+const MAX_NPY_HEADER_BYTES: u64 = 1 << 17;
 
 /// Where some of a model's inputs come from.
 #[derive(Clone, Debug)]
@@ -69,9 +73,9 @@ pub struct Inputs {
 impl Inputs {
     pub fn read(model: &OnnxModel, sources: &[InputSource]) -> Result<Self> {
         let mut inputs = Self::default();
-        let expect_input = |name: &str| {
-            let is_known = model.inputs().iter().any(|input| input.name == name);
-            if is_known { Ok(()) } else { Err(inputs::unknown(model.inputs(), name)) }
+        let names: HashSet<&str> = model.inputs().iter().map(|input| &*input.name).collect();
+        let expect_input = |name: &str, _| {
+            if names.contains(name) { Ok(()) } else { Err(inputs::unknown(model.inputs(), name)) }
         };
         for source in sources {
             match source {
@@ -135,7 +139,7 @@ impl<'a> OutputArrays<'a> {
 
     pub fn stage(&self, transaction: &mut Transaction, tensors: &[Tensor]) -> Result<()> {
         // A model may list one output twice.
-        let mut names = std::collections::HashSet::new();
+        let mut names = HashSet::new();
         let numbers: Vec<usize> =
             (0..tensors.len()).filter(|&number| names.insert(&self.outputs[number].name)).collect();
         let names: Vec<&str> =
@@ -167,27 +171,38 @@ fn encode(out: &mut dyn Write, element: ElementType, tensor: &Tensor) -> io::Res
 /// A sentence on how a file of outputs differs from `tensors`, if it does.
 pub fn difference(model: &OnnxModel, tensors: &[Tensor], path: &Path) -> Result<Option<String>> {
     let outputs = model.outputs();
+    let by_name: HashMap<&str, &Tensor> =
+        outputs.iter().map(|output| &*output.name).zip(tensors).collect();
+    let not_that_output = |name: &str| format!("its array {} is not that output", quote(name));
     let arrays = if name_of(path).ends_with(".npy") {
         let (tensor, rounded) = npy::read_rounding(path)?;
         vec![npz::Array { name: outputs[0].name.clone(), tensor, rounded }]
     } else {
-        npz::read(path, |_| Ok(()))?
+        // The archive is someone else's, so nothing is decompressed that could not be an output.
+        let problem = Cell::new(None);
+        let arrays = npz::read(path, |name, bytes| {
+            problem.set(Some(match by_name.get(name) {
+                None => format!("it has an array {}, which is not an output", quote(name)),
+                Some(tensor) if bytes > 8 * tensor.ty().len() as u64 + MAX_NPY_HEADER_BYTES => {
+                    not_that_output(name)
+                }
+                Some(_) => return Ok(()),
+            }));
+            Err(Error::invalid("it is not the outputs"))
+        });
+        if let Some(problem) = problem.take() {
+            return Ok(Some(problem));
+        }
+        arrays?
     };
-    if let Some(missing) =
-        outputs.iter().find(|output| !arrays.iter().any(|array| array.name == output.name))
-    {
+    let found: HashSet<&str> = arrays.iter().map(|array| &*array.name).collect();
+    if let Some(missing) = outputs.iter().find(|output| !found.contains(&*output.name)) {
         return Ok(Some(format!("it has no array {}", quote(&missing.name))));
     }
-    for array in arrays {
-        let Some(number) = outputs.iter().position(|output| output.name == array.name) else {
-            return Ok(Some(format!(
-                "it has an array {}, which is not an output",
-                quote(&array.name)
-            )));
-        };
+    for array in &arrays {
         let widened = |tensor: &Tensor| tensor.to_dtype(tensor.dtype().widened());
-        if array.rounded > 0 || widened(&array.tensor)? != widened(&tensors[number])? {
-            return Ok(Some(format!("its array {} is not that output", quote(&array.name))));
+        if array.rounded > 0 || widened(&array.tensor)? != widened(by_name[&*array.name])? {
+            return Ok(Some(not_that_output(&array.name)));
         }
     }
     Ok(None)

@@ -1,6 +1,6 @@
 //! A caller's tensors, checked against the inputs that a model declares.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use isobit_core::{DType, Error, Result, Tensor, TensorType, ensure};
 use isobit_ops::optim::Init;
@@ -31,9 +31,10 @@ fn by_name<'a, T>(
     declared: &[TensorInfo],
     given: impl Iterator<Item = (&'a str, T)>,
 ) -> Result<HashMap<&'a str, T>> {
+    let names: HashSet<&str> = declared.iter().map(|input| &*input.name).collect();
     let mut found = HashMap::new();
     for (name, value) in given {
-        if !declared.iter().any(|input| input.name == name) {
+        if !names.contains(name) {
             return Err(unknown(declared, name));
         }
         ensure!(found.insert(name, value).is_none(), "input {} is given twice", quote(name));
@@ -119,10 +120,11 @@ pub(crate) fn fill(
         }
     }
 
+    let has_values: HashSet<&String> = given.iter().map(|(name, _)| name).collect();
     let mut seeded = Vec::new();
     for (stream, input) in (0..).zip(declared) {
         let shape = match known.get(input.name.as_str()) {
-            _ if given.iter().any(|(name, _)| *name == input.name) => continue,
+            _ if has_values.contains(&input.name) => continue,
             Some(shape) => shape.to_vec(),
             None if input.is_optional => continue,
             None => implied_shape(input, &sizes).ok_or_else(|| {

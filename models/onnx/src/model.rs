@@ -120,8 +120,8 @@ impl OnnxModel {
 
     /// The graph that computes the outputs for inputs like these, and the tensors to set its inputs to.
     ///
-    /// Its outputs are named by number, from `0`. An int64 result that does not fit in 32 bits is an error only in a
-    /// [`Session`](crate::Session).
+    /// Its outputs are named by number, from `0`. If it computes with int64, it has one more, `overflows`, which is not
+    /// all zeros when a result did not fit in 32 bits. A [`Session`](crate::Session) makes that an error.
     pub fn graph(&self, inputs: &[(&str, &Tensor)]) -> Result<(Graph, Vec<(String, Tensor)>)> {
         let inputs = self.check_inputs(inputs)?;
         let graph = with_standard_mode(|| translate::translate(self, &inputs, None))?.graph;

@@ -88,7 +88,7 @@ impl Compiled {
             && let Some(node) = flags.values::<i32>()?.iter().position(|&flag| flag != 0)
         {
             let error =
-                Error::unsupported("an int64 result does not fit in 32 bits, which is the limit");
+                Error::unsupported("an integer result does not fit in 32 bits, which is the limit");
             return Err(error.about(&self.overflow_labels[node]));
         }
         Ok(outputs)

@@ -247,6 +247,8 @@ impl<'a> Loader<'a> {
 
     fn load(&mut self, wanted: WantedModel, options: &VerifyOptions) -> Result<Model> {
         // An earlier model is dropped first, so that two are never in memory.
+        #[cfg(feature = "onnx")]
+        self.latest_session.take();
         if let Some((latest, model)) = self.latest.take()
             && latest == wanted
         {

@@ -2,17 +2,21 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `direct`, `filter_panels` | A convolution with a constant weight, and that weight's layout |
 //! | `implicit_gemm` | A convolution as a GEMM whose B is unfolded one panel at a time |
 //! | `im2col` | Packing such a panel |
 //! | `planes` | Depthwise convolution and max pooling, whose windows lie in one plane |
 
+mod direct;
+mod filter_panels;
 mod im2col;
 mod implicit_gemm;
 mod planes;
 
-use isobit_core::{Lowering, Result, Site, register_kernel};
+use isobit_core::{Error, Lowering, Result, Site, register_kernel};
 use isobit_ops::shape::{ConvShape, WindowAxis};
 
+use self::direct::DirectKernel;
 use super::CpuKernel;
 use super::epilogue::Epilogue;
 use crate::driver::CpuDriver;
@@ -49,7 +53,23 @@ fn lower(site: &Site<'_>) -> Result<Lowering> {
     }
 }
 
+fn lower_prepacked(site: &Site<'_>) -> Result<Lowering> {
+    if !site.is_constant(1) {
+        return Err(Error::unsupported("the weight is not a constant"));
+    }
+    let cpu = site.driver::<CpuDriver>()?;
+    let shape = ConvShape::of(site.call())?;
+    let kernel = with_simd!(cpu.isa, |simd| DirectKernel::new(simd, &shape, cpu.threads))
+        .map_err(Error::unsupported)?;
+    let epilogue =
+        Epilogue::of(cpu.isa, site.call(), shape.axes.iter().map(|axis| axis.output).product())?;
+    let panels = kernel.panels;
+    Ok(with_simd!(cpu.isa, |simd| kernel.work(simd, epilogue)).lower(site)?.with_layout(1, panels))
+}
+
 register_kernel! {
+    CpuKernel::prepacked("conv-packed", "conv", lower_prepacked),
+    CpuKernel::prepacked("conv_chain-packed", "conv_chain", lower_prepacked),
     CpuKernel::new("conv", lower),
     CpuKernel::new("conv_chain", lower),
     kernel!("max_pool", |simd, call| planes::max_pool(simd, call)?),

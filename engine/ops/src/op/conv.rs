@@ -110,7 +110,18 @@ impl Op for Conv {
                 let mut axes = dims.axes.clone();
                 axes[0].before -= (row * axes[0].stride) as i64;
                 axes[0].output = rows_per_tile.min(rows - row);
-                tiles.push(multiply_unfolded(g, images, weight, &axes)?);
+                // The other axes are unfolded first, so the tile's rows are cut out before that.
+                let zero = g.scalar(0.0);
+                let band = super::pad::with_constant(
+                    g,
+                    images,
+                    2,
+                    [axes[0].before, axes[0].exact_after()],
+                    zero,
+                )?;
+                axes[0].input = g.ty(band)?.shape()[2];
+                axes[0].before = 0;
+                tiles.push(multiply_unfolded(g, band, weight, &axes)?);
             }
             batches.push(join(g, &tiles, 2)?);
         }

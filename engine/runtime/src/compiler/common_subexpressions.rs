@@ -48,6 +48,8 @@ struct EarlierCall {
 pub(super) struct KnownCalls {
     calls: HashMap<CallKey, EarlierCall>,
     scalars: HashMap<(DType, Vec<u8>), Value>,
+    /// The answers of [`Self::canonical`], by the constant's id. Loading a folded scalar may take long.
+    canonical: HashMap<u64, Value>,
 }
 
 impl KnownCalls {
@@ -55,8 +57,13 @@ impl KnownCalls {
     pub(super) fn canonical(&mut self, graph: &Graph, value: Value) -> Result<Value> {
         match graph.source(value)? {
             Source::Constant(constant) if constant.ty().rank() == 0 => {
+                if let Some(&known) = self.canonical.get(&constant.id()) {
+                    return Ok(known);
+                }
                 let key = (constant.ty().dtype(), constant.load()?.bytes().to_vec());
-                Ok(*self.scalars.entry(key).or_insert(value))
+                let first = *self.scalars.entry(key).or_insert(value);
+                self.canonical.insert(constant.id(), first);
+                Ok(first)
             }
             _ => Ok(value),
         }

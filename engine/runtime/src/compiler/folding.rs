@@ -19,6 +19,8 @@ use crate::{CompileOptions, Device};
 pub(super) const SMALL_BYTES: usize = 64 << 10;
 /// The most arithmetic that is left to the slow reference, apart from one operation for each byte that a node moves.
 const MAX_OPERATIONS: f64 = (1 << 24) as f64;
+/// Folding loads all of a node's inputs, so a slice or a gather is left alone if they are this much more than it moves.
+const MAX_SOURCE_RATIO: f64 = 8.0;
 /// The most nodes that loading one lazy constant computes. Nothing is kept between loads, so a shared input counts twice.
 const MAX_LAZY_NODES: usize = 32;
 
@@ -75,7 +77,9 @@ impl Folder {
             constants.push(constant.clone());
         }
         let cost = call.op().cost(call)?;
-        if expands(call) || cost.operations > cost.bytes + MAX_OPERATIONS {
+        let reads_little =
+            bytes(call.inputs()) as f64 > (MAX_SOURCE_RATIO * cost.bytes).max(SMALL_BYTES as f64);
+        if expands(call) || reads_little || cost.operations > cost.bytes + MAX_OPERATIONS {
             return Ok(None);
         }
         let inherited: usize =

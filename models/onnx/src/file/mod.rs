@@ -5,7 +5,7 @@ mod storage;
 mod tensor;
 mod wire;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use isobit_core::{Error, Result, ensure};
 
@@ -33,7 +33,7 @@ pub(crate) struct ModelDef {
 pub(crate) struct OpId {
     pub(crate) domain: String,
     pub(crate) name: String,
-    overload: String,
+    pub(crate) overload: String,
 }
 
 #[derive(Default)]
@@ -79,12 +79,29 @@ pub(crate) enum Attribute {
     Unsupported(String),
 }
 
+impl Attribute {
+    /// The bytes that a mapping may read or copy each time that it meets the attribute.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Text(text) | Self::Reference(text) => text.len(),
+            Self::Floats(values) => size_of_val(&values[..]),
+            Self::Ints(values) => size_of_val(&values[..]),
+            Self::Texts(texts) => size_of_val(&texts[..]),
+            Self::Float(_)
+            | Self::Int(_)
+            | Self::Tensor(_)
+            | Self::Graph(_)
+            | Self::Unsupported(_) => 0,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct FunctionDef {
     pub(crate) inputs: Vec<String>,
     pub(crate) outputs: Vec<String>,
     /// The attributes that have no default.
-    pub(crate) attributes: Vec<String>,
+    pub(crate) attributes: HashSet<String>,
     pub(crate) defaults: Vec<(String, Attribute)>,
     pub(crate) nodes: Vec<NodeDef>,
     pub(crate) opsets: Opsets,
@@ -186,7 +203,7 @@ impl<'a> Parser<'a> {
                 1 => id.name = field.text()?,
                 4 => function.inputs.push(field.text()?),
                 5 => function.outputs.push(field.text()?),
-                6 => function.attributes.push(field.text()?),
+                6 => drop(function.attributes.insert(field.text()?)),
                 7 => function.nodes.push(self.node(field, 0)?),
                 9 => self.opset(field, &mut function.opsets)?,
                 10 => id.domain = domain(field)?,

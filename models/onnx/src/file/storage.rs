@@ -1,7 +1,7 @@
 //! Where a model's bytes are: its own file or memory, and the files of external data beside it.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use isobit_core::{Error, Hash, Hasher, Result, ensure};
@@ -34,15 +34,16 @@ pub(crate) struct Storage {
     pub(super) main: Bytes,
     /// By their location as the model gives it.
     external: Mutex<BTreeMap<String, Arc<DataFile>>>,
+    checksums: Mutex<BTreeMap<PathBuf, String>>,
 }
 
 impl Storage {
     pub(crate) fn of_file(file: Arc<DataFile>) -> Self {
-        Self { main: Bytes::File(file), external: Mutex::default() }
+        Self { main: Bytes::File(file), external: Mutex::default(), checksums: Mutex::default() }
     }
 
     pub(crate) fn of_memory(bytes: Arc<[u8]>) -> Self {
-        Self { main: Bytes::Memory(bytes), external: Mutex::default() }
+        Self { main: Bytes::Memory(bytes), external: Mutex::default(), checksums: Mutex::default() }
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
@@ -54,7 +55,18 @@ impl Storage {
 
     /// Opens a file of external data, which must lie inside the model's folder.
     pub(super) fn external(&self, location: &str) -> Result<Arc<DataFile>> {
-        if let Some(file) = self.external.lock().get(location) {
+        let is_printable = location
+            .chars()
+            .all(|c| "\\'\"".contains(c) || c.is_alphanumeric() || c.escape_debug().len() == 1);
+        ensure!(is_printable, "its external data has the unprintable name {}", quote(location));
+        // One file has one key, however its path is spelt.
+        let parts = location.split('/').filter(|part| !matches!(*part, "" | "."));
+        let key = format!(
+            "{}{}",
+            if location.starts_with('/') { "/" } else { "" },
+            parts.collect::<Vec<_>>().join("/")
+        );
+        if let Some(file) = self.external.lock().get(&key) {
             return Ok(file.clone());
         }
         let Some(model) = self.path() else {
@@ -76,12 +88,34 @@ impl Storage {
             "{outside}"
         );
         let file = DataFile::open(&path)?;
-        self.external.lock().insert(location.into(), file.clone());
+        self.external.lock().insert(key, file.clone());
         Ok(file)
     }
 
+    /// Compares the SHA-1 of a whole file of external data with the one that a tensor gives.
+    pub(super) fn expect_checksum(&self, file: &DataFile, expected: &str) -> Result<()> {
+        const PIECE_BYTES: u64 = 1 << 20;
+        let mut checksums = self.checksums.lock();
+        if !checksums.contains_key(file.path()) {
+            let mut hasher = sha1_smol::Sha1::new();
+            for offset in (0..file.len()).step_by(PIECE_BYTES as usize) {
+                let mut piece = vec![0; PIECE_BYTES.min(file.len() - offset) as usize];
+                file.read(offset, &mut piece)?;
+                hasher.update(&piece);
+            }
+            checksums.insert(file.path().into(), hasher.digest().to_string());
+        }
+        let path = file.path();
+        ensure!(
+            checksums[path].eq_ignore_ascii_case(expected),
+            "{} does not have its `checksum`",
+            path.display()
+        );
+        Ok(())
+    }
+
     /// The paths of the model's file and of its external data.
-    pub(crate) fn paths(&self) -> Vec<std::path::PathBuf> {
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
         let external = self.external.lock();
         self.path()
             .into_iter()

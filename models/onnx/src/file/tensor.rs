@@ -24,14 +24,15 @@ struct TensorFields<'a> {
     location: Option<String>,
     offset: Option<String>,
     length: Option<String>,
+    checksum: Option<String>,
 }
 
 const FLOAT_DATA: u64 = 4;
 const INT32_DATA: u64 = 5;
 const INT64_DATA: u64 = 7;
 const DOUBLE_DATA: u64 = 10;
-/// float64 tensors are read at once, so this many of their elements count as one of the file's fields.
-const DOUBLES_PER_FIELD: usize = 4;
+/// Small tensors and float64 ones are read at once, so this many of their elements count as one of the file's fields.
+const KEPT_ELEMENTS_PER_FIELD: usize = 16;
 
 impl<'a> Parser<'a> {
     /// A tensor's name, and the tensor.
@@ -76,6 +77,7 @@ impl<'a> Parser<'a> {
             "location" => fields.location = Some(value),
             "offset" => fields.offset = Some(value),
             "length" => fields.length = Some(value),
+            "checksum" => fields.checksum = Some(value),
             _ => {}
         }
         Ok(())
@@ -108,10 +110,12 @@ impl<'a> Parser<'a> {
             (Bytes::Memory(listed.into()), 0, found)
         };
         ensure!(found == len, "the shape {:?} takes {len} bytes, but it has {found}", ty.shape());
+        if is_float64 || ty.len() <= MAX_HOST_ELEMENTS {
+            self.budget.spend(ty.len() / KEPT_ELEMENTS_PER_FIELD)?;
+        }
         if !is_float64 {
             return stored_operand(element, ty, bytes, offset).map(OnnxValue::Tensor);
         }
-        self.budget.spend(ty.len() / DOUBLES_PER_FIELD)?;
         let mut raw = vec![0; len];
         bytes.read(offset, &mut raw)?;
         let values = raw.as_chunks().0.iter().copied().map(f64::from_le_bytes).collect();
@@ -129,6 +133,9 @@ impl<'a> Parser<'a> {
         let location =
             location.ok_or_else(|| Error::invalid("its external data has no location"))?;
         let file = self.storage.external(location)?;
+        if let Some(checksum) = &fields.checksum {
+            self.storage.expect_checksum(&file, checksum)?;
+        }
         let offset = number(&fields.offset)?.unwrap_or(0);
         file.expect_len(offset.saturating_add(len as u64))?;
         let found = number(&fields.length)?.map_or(len, |length| length as usize);

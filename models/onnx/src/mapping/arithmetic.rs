@@ -14,7 +14,7 @@ pub(super) const OPS: &[Mapping] = &[
     op("Mean", 8, ANY, "", "`add` from left to right, and then `div` by the count", Float(mean)),
     op("Div", 7, 2, "", "`div`, or `div_int`", One(div)),
     op("Mod", 10, 2, "fmod", "The exact remainder. Without `fmod`, the divisor is then added if the signs differ", One(remainder)),
-    op("Pow", 7, 2, "", "`pow`. For a constant scalar exponent of 2 or 3, `x * x` or `x * x * x`. Integer powers are exact", One(pow)),
+    op("Pow", 7, 2, "", "`pow`. Where the exponent is 2 or 3, `x * x` or `x * x * x`. Integer powers are exact", One(pow)),
     op("Neg", 6, 1, "", "`neg`", One(|g, n| unary(g, n, "neg"))),
     op("Abs", 6, 1, "", "`abs`", One(|g, n| unary(g, n, "abs"))),
     op("Sign", 9, 1, "", "`0 < x ? 1 : x < 0 ? -1 : abs(x)`", One(sign)),
@@ -127,7 +127,18 @@ fn pow(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let y = g.value(exponent)?;
     let [float_x, float_y] = [g.cast(x, F32)?, g.cast(y, F32)?];
     let mut power = g.pow(float_x, float_y)?;
-    if !base.element.is_float() {
+    if base.element.is_float() {
+        // Whether an exponent is one constant can depend on the batch's size, so the shortcut above must change no bit.
+        let square = g.mul(float_x, float_x)?;
+        power = expression!(
+            g,
+            select(
+                equal(float_y, 2.0),
+                square,
+                select(equal(float_y, 3.0), mul(square, float_x), power)
+            )
+        );
+    } else {
         let whole_y = g.cast(y, I32)?;
         let exact = integer_power(g, x, whole_y)?;
         let truncated = g.cast(power, I32)?;
@@ -191,7 +202,7 @@ fn clip(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
 }
 
 pub(super) fn cast(g: &mut Builder<'_>, input: &Operand, to: ElementType) -> Result<Operand> {
-    if input.element == to {
+    if input.element == to && !to.dtype().is_narrow() {
         return Ok(input.clone());
     }
     if let Some(values) = input.on_host() {

@@ -57,6 +57,12 @@ pub(super) fn range_len(start: f64, limit: f64, delta: f64) -> Result<usize> {
 
 fn range(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let element = n.alike_inputs()?[0].element;
+    // The host computes in f64, which honours either.
+    let stash_type = n.int("stash_type", ElementType::F32 as i64)?;
+    ensure!(
+        [ElementType::F32 as i64, crate::element::FLOAT64].contains(&stash_type),
+        "`stash_type` cannot be {stash_type}"
+    );
     if element.is_float() {
         let [start, limit, delta] =
             [g.number(n.input(0)?)?, g.number(n.input(1)?)?, g.number(n.input(2)?)?];

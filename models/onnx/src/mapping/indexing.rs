@@ -216,8 +216,8 @@ fn reverse_sequence(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let batch = input.axis(n.int("batch_axis", 1)?)?;
     let time = input.axis(n.int("time_axis", 0)?)?;
     ensure!(batch != time, "`batch_axis` is `time_axis`");
-    let lens =
-        g.value(&indices(n, 1)?.reshape(along(input.rank(), batch, input.shape[batch]))?)?;
+    let lens = indices(n, 1)?.reshape(along(input.rank(), batch, input.shape[batch]))?;
+    let lens = super::checked_lengths(g, &lens, input.shape[time])?;
     let steps = positions(g, &input.shape, time)?;
     let ids = expression!(g, select(less(steps, lens), sub(sub(lens, 1), steps), steps));
     let ids = g.broadcast_to(ids, &input.shape)?;
@@ -240,6 +240,7 @@ pub(super) fn sort_keys(g: &mut Builder<'_>, input: &Operand, is_reversed: bool)
 fn top_k(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
     let input = n.input(0)?;
     let axis = input.axis(n.int("axis", -1)?)? as i64;
+    n.expect_given_once("k", 1)?;
     let k = match n.optional(1) {
         Some(k) => g.integer(k)?,
         None => n.required_int("k")?,

@@ -154,7 +154,8 @@ pub fn op_table() -> String {
     table
 }
 
-fn expect_table(len: f64) -> Result<usize> {
+pub(crate) fn expect_table(len: f64) -> Result<usize> {
+    ensure!(len >= 0.0, "{len} is not a size");
     ensure!(
         len <= MAX_TABLE_LEN as f64,
         "it needs a table of {len} elements, and the limit is {MAX_TABLE_LEN}"
@@ -197,6 +198,17 @@ fn along(rank: usize, axis: usize, size: usize) -> Vec<usize> {
 fn positions(g: &mut Builder<'_>, shape: &[usize], axis: usize) -> Result<Value> {
     let numbers = g.arange(shape[axis])?;
     g.view(numbers, &along(shape.len(), axis, shape[axis]))
+}
+
+/// Lengths, with a check on every run that each is from 0 to `most`.
+fn checked_lengths(g: &mut Builder<'_>, lengths: &Operand, most: usize) -> Result<Value> {
+    let lengths = g.value(lengths)?;
+    let valid = g.arange(most + 1)?;
+    // A gather would count a negative index from the end.
+    Ok(expression!(
+        g,
+        gather(valid, select(less(lengths, 0), sub(lengths, [most as i32 + 1]), lengths))
+    ))
 }
 
 /// Reverses an axis.

@@ -249,6 +249,7 @@ fn pad(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let amounts = n.required_list(g, "pads", 1)?;
     let axes = listed_or_all(n.list(g, "axes", 3)?.as_deref(), input.rank())?;
     let mode = n.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
+    n.expect_given_once("value", 2)?;
     let fill = match (n.optional(2).filter(|fill| fill.len() > 0), n.optional_float("value")?) {
         _ if mode != "constant" => None,
         (Some(fill), _) => Some(g.value(fill)?),

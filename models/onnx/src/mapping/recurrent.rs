@@ -105,6 +105,7 @@ impl Direction<'_> {
 
     fn activate(&self, g: &mut Builder<'_>, number: usize, mut x: Value) -> Result<Value> {
         if let Some(limit) = self.node.optional_float("clip")? {
+            ensure!(limit > 0.0, "`clip` cannot be {limit}");
             x = expression!(g, minimum(maximum(x, [-limit]), [limit]));
         }
         g.op(self.activations[number], &[x], &Attrs::new())
@@ -228,8 +229,10 @@ fn run(
             None => g.full(&[batch, hidden], 0.0)?,
         });
     }
-    let lengths =
-        n.optional(4).map(|lengths| g.value(&lengths.reshape([batch, 1])?)).transpose()?;
+    let lengths = n
+        .optional(4)
+        .map(|lengths| super::checked_lengths(g, &lengths.reshape([batch, 1])?, steps))
+        .transpose()?;
     let mut outputs = vec![g.full(&[0, hidden], 0.0)?];
     for count in 0..steps {
         let step = if is_reversed { steps - 1 - count } else { count };

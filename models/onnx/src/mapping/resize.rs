@@ -214,6 +214,9 @@ fn resize(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let mode = n.choice("mode", &["nearest", "linear", "cubic"])?;
     let input = if mode == "nearest" { n.input(0)? } else { n.float_input(0)? };
     let coordinates = if n.opset < 11 {
+        if let Some(name) = n.attributes.keys().filter(|&&name| name != "mode").min() {
+            return Err(Error::invalid(format!("`{name}` is not an attribute before opset 11")));
+        }
         "asymmetric"
     } else {
         n.choice("coordinate_transformation_mode", COORDINATES)?

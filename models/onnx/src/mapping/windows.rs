@@ -21,7 +21,7 @@ pub(super) const OPS: &[Mapping] = &[
 ];
 
 /// A node's window along each spatial axis.
-struct Settings {
+struct WindowAttributes {
     inputs: Vec<i64>,
     kernel: Vec<i64>,
     stride: Vec<i64>,
@@ -45,7 +45,7 @@ fn setting(n: &Node<'_>, name: &str, count: usize, least: i64) -> Result<Vec<i64
     Ok(values)
 }
 
-impl Settings {
+impl WindowAttributes {
     /// A convolution's kernel is that of its `weight`.
     fn of(n: &Node<'_>, weight: Option<&Operand>) -> Result<Self> {
         let spatial = |operand: &Operand| {
@@ -137,12 +137,12 @@ fn convolve(g: &mut Builder<'_>, n: &Node<'_>, op: &str, x: Value, attrs: &Attrs
 }
 
 fn conv(g: &mut Builder<'_>, n: &Node<'_>, x: Value) -> Result<Value> {
-    let attrs = Settings::sliding(n, Some(n.input(1)?))?.attrs();
+    let attrs = WindowAttributes::sliding(n, Some(n.input(1)?))?.attrs();
     convolve(g, n, "conv", x, &attrs.with("groups", n.int("group", 1)?))
 }
 
 fn conv_transpose(g: &mut Builder<'_>, n: &Node<'_>, x: Value) -> Result<Value> {
-    let mut settings = Settings::of(n, Some(n.input(1)?))?;
+    let mut settings = WindowAttributes::of(n, Some(n.input(1)?))?;
     let count = settings.inputs.len();
     let extra = setting(n, "output_padding", count, 0)?;
     // Some exporters put the batch and the channels in front.
@@ -200,7 +200,7 @@ fn max_pool(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
         "it does not take {}",
         input.element
     );
-    let attrs = Settings::sliding(n, None)?.pool_attrs(n)?;
+    let attrs = WindowAttributes::sliding(n, None)?.pool_attrs(n)?;
     let x = g.value(input)?;
     let x = g.cast(x, F32)?;
     let y = g.op("max_pool", &[x], &attrs)?;
@@ -227,7 +227,7 @@ fn max_pool(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
 }
 
 fn average_pool(g: &mut Builder<'_>, n: &Node<'_>, x: Value) -> Result<Value> {
-    let settings = Settings::sliding(n, None)?;
+    let settings = WindowAttributes::sliding(n, None)?;
     let counts_padding = n.flag("count_include_pad", false)?;
     let y =
         g.op("avg_pool", &[x], &settings.pool_attrs(n)?.with("count_include_pad", counts_padding))?;
@@ -272,7 +272,7 @@ fn lp_norm(
 }
 
 fn lp_pool(g: &mut Builder<'_>, n: &Node<'_>, x: Value) -> Result<Value> {
-    let mut settings = Settings::sliding(n, None)?;
+    let mut settings = WindowAttributes::sliding(n, None)?;
     // Only its shape is used, which says how far `ceil_mode` extends the padding.
     let pooled = g.op("max_pool", &[x], &settings.pool_attrs(n)?)?;
     let output_shape = g.shape(pooled)?;
@@ -300,6 +300,7 @@ fn lrn(g: &mut Builder<'_>, n: &Node<'_>, x: Value) -> Result<Value> {
     let shape = &n.input(0)?.shape;
     ensure!(shape.len() >= 2, "its input must have a channel axis");
     let size = n.count("size")? as i64;
+    ensure!(size <= MAX_SETTING, "`size` must be from 1 to {MAX_SETTING}");
     let (images, channels, inner) = shape::around(shape, 1);
     let squares = g.mul(x, x)?;
     let squares = g.reshape(squares, &[images, 1, channels, inner])?;

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 
-use isobit_core::{DType, Error, Graph, Result, Tensor, Value, ensure};
+use isobit_core::{Constant, DType, Error, Graph, Result, Source, Tensor, Value, ensure};
 use isobit_ops::{Ops, expression};
 use isobit_runtime::Device;
 
 use super::evaluator::Evaluator;
 use super::operand::{Data, narrow};
-use super::{Operand, Translation};
+use super::{OnnxValue, Operand, Translation};
 use crate::ElementType;
+use crate::mapping::expect_table;
 
 /// The most nodes in a translated graph.
 const MAX_NODES: usize = 1 << 20;
@@ -26,6 +27,10 @@ pub(crate) struct Builder<'a> {
     label: String,
     /// Each flag that an int64 result has overflowed, with its node's label.
     overflows: Vec<(Value, String)>,
+    /// What [`Self::new_table_bytes`] has counted: the graph's first values, and the constants up to an id.
+    counted_values: usize,
+    counted_id: u64,
+    evaluated_bytes: usize,
 }
 
 impl Deref for Builder<'_> {
@@ -50,6 +55,9 @@ impl<'a> Builder<'a> {
             constants: HashMap::new(),
             label: String::new(),
             overflows: Vec::new(),
+            counted_values: 0,
+            counted_id: Constant::from(Tensor::scalar(0)).id(),
+            evaluated_bytes: 0,
         }
     }
 
@@ -65,6 +73,30 @@ impl<'a> Builder<'a> {
             "the model needs more than {MAX_NODES} ops, which is the limit"
         );
         Ok(())
+    }
+
+    /// The bytes of the tables that the host has computed since the last call. The file's own constants are older.
+    pub(super) fn new_table_bytes(&mut self, outputs: &[OnnxValue]) -> Result<usize> {
+        let mut tables = HashMap::new();
+        for value in self.graph.values().rev().take(self.graph.values().len() - self.counted_values) {
+            if let Source::Constant(constant) = self.graph.source(value)? {
+                tables.insert(constant.id(), constant.ty().byte_len());
+            }
+        }
+        for output in outputs {
+            if let OnnxValue::Tensor(Operand { data: Data::Constant(constant), .. }) = output {
+                tables.insert(constant.id(), constant.ty().byte_len());
+            }
+        }
+        tables.retain(|&id, _| id > self.counted_id);
+        self.counted_values = self.graph.values().len();
+        self.counted_id = tables.keys().copied().fold(self.counted_id, u64::max);
+        Ok(tables.values().sum::<usize>() + std::mem::take(&mut self.evaluated_bytes))
+    }
+
+    /// [`Ops::arange`], within the limit on tables.
+    pub(crate) fn arange(&mut self, len: usize) -> Result<Value> {
+        self.graph.arange(expect_table(len as f64)?)
     }
 
     pub(super) fn finish(mut self) -> Result<Translation> {
@@ -176,6 +208,7 @@ impl<'a> Builder<'a> {
 
     /// The elements of an operand that decides a shape. Any input that it depends on is bound by value.
     pub(crate) fn evaluate(&mut self, operand: &Operand) -> Result<Tensor> {
+        self.evaluated_bytes += expect_table(operand.len() as f64)? * size_of::<f32>();
         let value = match &operand.data {
             Data::Constant(constant) => return constant.load(),
             &Data::Computed(value) => value,

@@ -12,7 +12,7 @@ mod evaluator;
 mod node;
 mod operand;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use isobit_core::{Error, Graph, Result, Tensor, ensure};
 use isobit_ops::Ops;
@@ -20,14 +20,15 @@ use isobit_runtime::Device;
 
 pub(crate) use self::builder::{Builder, MAX_LIST_LEN};
 pub(crate) use self::node::Node;
+use self::operand::BYTES_PER_OPERAND;
 pub(crate) use self::operand::{Doubles, MAX_HOST_ELEMENTS, OnnxValue, Operand, narrow};
 use crate::file::{Attribute, FunctionDef, GraphDef, MAX_RANK, ModelDef, NodeDef, Opsets};
 use crate::{ElementType, OnnxModel, mapping, quote};
 
 /// The most levels of function calls and branches within each other.
 const MAX_DEPTH: usize = 64;
-/// The most operands and attributes of all the nodes, with those of a function counted at every call. So that the
-/// host's memory is bounded too, each item of a sequence counts as one, and so do eight float64 elements.
+/// The most operands and attributes of all the nodes, with those of a function counted at every call. So that
+/// the host's time and memory are bounded too, names, lists and whatever the host computes also count, by their size.
 const MAX_OPERANDS: usize = 1 << 22;
 
 pub(crate) struct Translation {
@@ -80,13 +81,13 @@ pub(crate) fn translate(
 struct Scope<'a, 'p> {
     values: HashMap<&'a str, OnnxValue>,
     /// A function's inputs that its caller left out.
-    absent: Vec<&'a str>,
+    absent: HashSet<&'a str>,
     parent: Option<&'p Scope<'a, 'p>>,
 }
 
 impl<'a, 'p> Scope<'a, 'p> {
     fn new(parent: Option<&'p Self>) -> Self {
-        Self { values: HashMap::new(), absent: Vec::new(), parent }
+        Self { values: HashMap::new(), absent: HashSet::new(), parent }
     }
 
     fn define(&mut self, name: &'a str, value: OnnxValue) -> Result<()> {
@@ -106,7 +107,7 @@ impl<'a, 'p> Scope<'a, 'p> {
             _ if name.is_empty() => Ok(None),
             (Some(operand), _) => Ok(Some(operand)),
             (None, Some(parent)) => parent.find_optional(name),
-            (None, None) if self.absent.contains(&name) => Ok(None),
+            (None, None) if self.absent.contains(name) => Ok(None),
             (None, None) => Err(undefined(name)),
         }
     }
@@ -138,9 +139,13 @@ impl<'a> Walker<'a> {
         self.operands += operands;
         ensure!(
             self.operands <= MAX_OPERANDS,
-            "the model's nodes have more than {MAX_OPERANDS} operands, which is the limit"
+            "the model's operands, names and tables come to more than {MAX_OPERANDS} operands, which is the limit"
         );
         Ok(())
+    }
+
+    fn spend_on_names<'n>(&mut self, names: impl IntoIterator<Item = &'n String>) -> Result<()> {
+        self.spend(names.into_iter().map(|name| 1 + name.len() / BYTES_PER_OPERAND).sum())
     }
 
     fn nodes(
@@ -179,14 +184,23 @@ impl<'a> Walker<'a> {
         frame: &Frame<'a>,
         depth: usize,
     ) -> Result<()> {
-        self.spend(1 + def.inputs.len() + def.outputs.len() + def.attributes.len())?;
+        self.spend(1)?;
+        self.spend_on_names(
+            [&def.op.domain, &def.op.name, &def.op.overload]
+                .into_iter()
+                .filter(|name| name.len() >= BYTES_PER_OPERAND),
+        )?;
+        self.spend_on_names(def.inputs.iter().chain(&def.outputs))?;
+        self.spend_on_names(def.attributes.iter().map(|(name, _)| name))?;
         let mut attributes = HashMap::new();
         for (name, attribute) in &def.attributes {
+            self.spend(attribute.size() / BYTES_PER_OPERAND)?;
             let resolved = match attribute {
                 Attribute::Reference(outer) => frame.attributes.get(outer.as_str()).copied(),
                 attribute => Some(attribute),
             };
             if let Some(attribute) = resolved {
+                self.spend(attribute.size() / BYTES_PER_OPERAND)?;
                 ensure!(
                     attributes.insert(name.as_str(), attribute).is_none(),
                     "it has two attributes {}",
@@ -215,6 +229,8 @@ impl<'a> Walker<'a> {
             }
             let outputs = mapping::apply(&def.op.name, &mut self.builder, &node)?;
             self.spend(outputs.iter().map(OnnxValue::cost).sum())?;
+            let table_bytes = self.builder.new_table_bytes(&outputs)?;
+            self.spend(table_bytes / BYTES_PER_OPERAND)?;
             outputs
         };
         self.builder.expect_room()?;
@@ -225,7 +241,7 @@ impl<'a> Walker<'a> {
                 _ if name.is_empty() => {}
                 Some(output) => {
                     ensure!(
-                        output.tensor().map_or(0, Operand::rank) <= MAX_RANK,
+                        output.rank() <= MAX_RANK,
                         "its output has more than {MAX_RANK} axes, which is the limit"
                     );
                     scope.define(name, output)?;
@@ -247,12 +263,10 @@ impl<'a> Walker<'a> {
         node: Node<'a>,
         depth: usize,
     ) -> Result<Vec<OnnxValue>> {
-        self.spend(
-            function.inputs.len()
-                + function.outputs.len()
-                + function.attributes.len()
-                + function.defaults.len(),
+        self.spend_on_names(
+            function.inputs.iter().chain(&function.outputs).chain(&function.attributes),
         )?;
+        self.spend_on_names(function.defaults.iter().map(|(name, _)| name))?;
         ensure!(
             node.inputs.len() <= function.inputs.len(),
             "the function takes {} inputs",
@@ -263,14 +277,14 @@ impl<'a> Walker<'a> {
         for name in &function.inputs {
             match inputs.next().flatten() {
                 Some(operand) => scope.define(name, operand)?,
-                None => scope.absent.push(name),
+                None => drop(scope.absent.insert(name)),
             }
         }
         let mut attributes: HashMap<_, _> =
             function.defaults.iter().map(|(name, value)| (name.as_str(), value)).collect();
         for (name, value) in node.attributes {
-            let is_declared = attributes.insert(name, value).is_some()
-                || function.attributes.iter().any(|known| known == name);
+            let is_declared =
+                attributes.insert(name, value).is_some() || function.attributes.contains(name);
             ensure!(is_declared, "the function has no attribute {}", quote(name));
             if let Attribute::Graph(_) = value {
                 return Err(Error::unsupported(
@@ -296,7 +310,8 @@ impl<'a> Walker<'a> {
         let Some(Attribute::Graph(graph)) = node.attributes.get(name) else {
             return Err(Error::invalid(format!("`{name}` must be a graph")));
         };
-        self.spend(graph.initializers.len() + graph.outputs.len())?;
+        self.spend_on_names(graph.initializers.iter().map(|(name, _)| name))?;
+        self.spend_on_names(graph.outputs.iter().map(|output| &output.name))?;
         let mut inner = Scope::new(Some(scope));
         inner.define_initializers(graph)?;
         self.nodes(&graph.nodes, &mut inner, frame, depth + 1)?;

@@ -150,14 +150,17 @@ impl<'a> Node<'a> {
         name: &str,
         input: usize,
     ) -> Result<Option<Vec<i64>>> {
-        match (self.ints(name)?, self.optional(input)) {
-            (Some(_), Some(_)) => {
-                Err(Error::invalid(format!("`{name}` is both an attribute and an input")))
-            }
-            (Some(values), None) => Ok(Some(values.into())),
-            (None, Some(operand)) => g.integers(operand).map(Some),
-            (None, None) => Ok(None),
+        self.expect_given_once(name, input)?;
+        match self.optional(input) {
+            Some(operand) => g.integers(operand).map(Some),
+            None => Ok(self.ints(name)?.map(Into::into)),
         }
+    }
+
+    pub(crate) fn expect_given_once(&self, name: &str, input: usize) -> Result<()> {
+        let is_twice = self.attributes.contains_key(name) && self.optional(input).is_some();
+        ensure!(!is_twice, "`{name}` is both an attribute and an input");
+        Ok(())
     }
 
     pub(crate) fn required_list(

@@ -9,6 +9,9 @@ use crate::ElementType;
 /// The most integers in a tensor that the host computes with, in 64 bits. Shapes and indices have far fewer.
 pub(crate) const MAX_HOST_ELEMENTS: usize = 1 << 10;
 
+/// This many bytes of names, lists and the host's tensors count as one operand.
+pub(super) const BYTES_PER_OPERAND: usize = 256;
+
 /// Whatever a name in a graph stands for. Only a tensor reaches a device.
 #[derive(Clone)]
 pub(crate) enum OnnxValue {
@@ -33,12 +36,20 @@ impl OnnxValue {
         }
     }
 
-    /// How much of the limit on a model's operands it takes to make this.
+    pub(super) fn rank(&self) -> usize {
+        match self {
+            Self::Tensor(operand) => operand.rank(),
+            Self::Sequence(items) => items.iter().map(Operand::rank).max().unwrap_or(0),
+            Self::Float64(doubles) => doubles.shape.len(),
+        }
+    }
+
+    /// How much of the limit on a model's operands it takes to make this, or to read all of it.
     pub(super) fn cost(&self) -> usize {
         match self {
-            Self::Tensor(_) => 0,
+            Self::Tensor(operand) => operand.on_host().map_or(0, size_of_val) / BYTES_PER_OPERAND,
             Self::Sequence(items) => items.len(),
-            Self::Float64(doubles) => doubles.values.len() / 8,
+            Self::Float64(doubles) => size_of_val(&*doubles.values) / BYTES_PER_OPERAND,
         }
     }
 }

@@ -75,8 +75,8 @@ impl Receipt {
         inputs: &[(&str, &Tensor)],
         outputs: &[Tensor],
     ) -> Result<Self> {
-        Self::check_onnx_inputs(inputs)?;
         let model = session.model();
+        Self::check_onnx_inputs(model, inputs)?;
         let count = model.outputs().len();
         ensure!(outputs.len() == count, "the model has {count} outputs, not {}", outputs.len());
         let (plugins, bounded_kernels) = kernels_of(session, inputs)?;
@@ -100,8 +100,9 @@ impl Receipt {
 
     /// Checks, before a run, that a receipt can hold its inputs.
     #[doc(hidden)]
-    pub fn check_onnx_inputs(inputs: &[(&str, &Tensor)]) -> Result<()> {
-        let bytes: usize = inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
+    pub fn check_onnx_inputs(model: &OnnxModel, inputs: &[(&str, &Tensor)]) -> Result<()> {
+        let bytes: usize =
+            model.check_inputs(inputs)?.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
         ensure!(
             bytes <= MAX_INPUT_BYTES,
             "a receipt holds up to {MAX_INPUT_BYTES} bytes of inputs, not {bytes}; use smaller batches"

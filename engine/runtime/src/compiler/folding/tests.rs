@@ -102,3 +102,14 @@ fn a_large_product_is_left_to_the_device() -> Result<()> {
     assert_eq!(kernel_names(&plan(&reference(), &graph)?), ["matmul", "add"]);
     Ok(())
 }
+
+#[test]
+fn a_small_part_of_a_large_constant_is_not_folded() -> Result<()> {
+    for (len, expected) in [(SMALL_BYTES / 3, &["add"][..]), (SMALL_BYTES / 100, &["slice", "add"])]
+    {
+        let graph =
+            added_to_input(Tensor::zeros(large()?)?, |g, whole| g.slice(whole, 0, 0, len as i64))?;
+        assert_eq!(kernel_names(&plan(&reference(), &graph)?), expected);
+    }
+    Ok(())
+}
