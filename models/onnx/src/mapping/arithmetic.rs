@@ -202,7 +202,7 @@ fn clip(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
 }
 
 pub(super) fn cast(g: &mut Builder<'_>, input: &Operand, to: ElementType) -> Result<Operand> {
-    if input.element == to && !to.dtype().is_narrow() {
+    if input.element == to {
         return Ok(input.clone());
     }
     if let Some(values) = input.on_host() {

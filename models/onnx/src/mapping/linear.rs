@@ -20,7 +20,7 @@ fn scaled(g: &mut Builder<'_>, x: Value, factor: f32) -> Result<Value> {
 }
 
 fn gemm(g: &mut Builder<'_>, n: &Node<'_>, a: Value) -> Result<Value> {
-    ensure!(n.input(0)?.rank() == 2 && n.input(1)?.rank() == 2, "A and B must be matrices");
+    ensure!(n.input(1)?.rank() == 2, "B must be a matrix");
     Node::expect_alike(n.input(0)?, n.input(1)?)?;
     let b = g.value(n.input(1)?)?;
     let attrs = Attrs::new()

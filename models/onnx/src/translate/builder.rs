@@ -78,7 +78,8 @@ impl<'a> Builder<'a> {
     /// The bytes of the tables that the host has computed since the last call. The file's own constants are older.
     pub(super) fn new_table_bytes(&mut self, outputs: &[OnnxValue]) -> Result<usize> {
         let mut tables = HashMap::new();
-        for value in self.graph.values().rev().take(self.graph.values().len() - self.counted_values) {
+        for value in self.graph.values().rev().take(self.graph.values().len() - self.counted_values)
+        {
             if let Source::Constant(constant) = self.graph.source(value)? {
                 tables.insert(constant.id(), constant.ty().byte_len());
             }
