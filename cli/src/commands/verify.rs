@@ -23,7 +23,7 @@ pub(crate) struct Verify {
     /// The model that they should be of, such as hf://OWNER/NAME [default: the one that each names]
     #[arg(long)]
     model: Option<PathBuf>,
-    /// Where a training run's data is [default: the path that the receipt names]
+    /// Where a training run's data is [default: the path that the receipt names], or your copy of an ONNX run's inputs
     #[arg(long, value_name = "F")]
     data: Option<PathBuf>,
     /// Also check that this folder holds the model that a training run ends with, or this file an ONNX run's outputs

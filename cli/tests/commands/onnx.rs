@@ -35,6 +35,9 @@ fn run_writes_outputs_that_its_receipt_covers() {
     json(root, "run model.onnx zeros.npy -o other.npz");
     assert_eq!(run(root, "verify r.json --result other.npz").status.code(), Some(1));
 
+    assert!(json(root, "verify r.json --data x.npy")["not_checked"]["inputs"].is_null());
+    assert_eq!(run(root, "verify r.json --data zeros.npy").status.code(), Some(1));
+
     std::fs::rename(root.join("model.onnx"), root.join("moved.onnx")).unwrap();
     assert_eq!(run(root, "verify r.json").status.code(), Some(2));
     assert_eq!(json(root, "verify r.json --model moved.onnx")["holds"], true);
@@ -69,6 +72,7 @@ fn a_mistake_is_named_and_nothing_is_written() {
         ("run model.onnx x.npy -o out.npy", "the model has 2 outputs"),
         ("run model.onnx x.npy --receipt model.onnx", "the model"),
         ("run pointer.onnx x.npy -o out.npz", "Git LFS"),
+        ("run owner/name x.npy", "is a local file"),
         ("run x.npy x.npy -o out.npz", "ONNX"),
         ("bench --model model.onnx", "has no fixed shape"),
         ("bench --model model.onnx --input x.npy --prefill 3", "--prefill does not apply"),

@@ -172,6 +172,47 @@ fn float64_inside_a_model_keeps_its_precision() -> Result<()> {
 }
 
 #[test]
+fn a_float_that_is_only_tested_in_float64_needs_one_program() -> Result<()> {
+    let nodes = [
+        node("wide = Cast x").with("to", int(DOUBLE)),
+        node("test = IsInf wide"),
+        node("y = Cast test").with("to", int(FLOAT)),
+    ];
+    let session = session(model(18, x_to_y(FLOAT, &[], &nodes), &[]), &cpu())?;
+    assert_eq!(session.run(&[("x", &vector(&[f32::MAX]))])?, [vector(&[0.0])]);
+    assert_eq!(session.run(&[("x", &vector(&[f32::INFINITY]))])?, [vector(&[1.0])]);
+    assert!(format!("{session:?}").contains("1 programs"), "{session:?}");
+    Ok(())
+}
+
+#[test]
+fn nearest_resizing_by_a_fraction_takes_the_pixels_that_pytorch_does() -> Result<()> {
+    let resize = [node("y = Resize x  scale")
+        .with("coordinate_transformation_mode", text("asymmetric"))
+        .with("nearest_mode", text("floor"))];
+    let x = vector(&Vec::from_iter((0..12u8).map(f32::from)));
+    let cases: [(f32, &[f32]); 2] = [
+        (1.0 / 3.0, &[0.0, 3.0, 6.0, 9.0]),
+        (2.0 / 3.0, &[0.0, 1.0, 3.0, 4.0, 6.0, 7.0, 9.0, 10.0]),
+    ];
+    for (scale, expected) in cases {
+        let graph = x_to_y(FLOAT, &[floats("scale", &[1], &[scale])], &resize);
+        assert_eq!(run(model(18, graph, &[]), &x)?, vector(expected));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failure_mentions_axes_of_one_name_that_differ() -> Result<()> {
+    let inputs = [value("a", FLOAT, "n"), value("b", FLOAT, "n")];
+    let graph = graph(&inputs, &[], &[node("y = Add a b")], &[value("y", FLOAT, "n")]);
+    let outcome = session(model(18, graph, &[]), &cpu())?
+        .run(&[("a", &vector(&[0.0; 2])), ("b", &vector(&[0.0; 3]))]);
+    assert_error(outcome, "the axis `n` is 2 in the input `a`, but 3 in `b`");
+    Ok(())
+}
+
+#[test]
 fn an_initializer_is_the_default_of_an_input_of_its_name() -> Result<()> {
     let inputs = [value("x", FLOAT, "1"), value("b", FLOAT, "1")];
     let graph = graph(

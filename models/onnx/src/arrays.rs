@@ -35,7 +35,7 @@ impl InputSource {
         if let Some((name, value)) = named.max_by_key(|(name, _)| name.len()) {
             let sizes: Option<Vec<usize>> =
                 value.split(['x', ',']).map(|size| size.parse().ok()).collect();
-            return Ok(match sizes {
+            return Ok(match sizes.or((value == "scalar").then(Vec::new)) {
                 Some(shape) if !Path::new(value).exists() => Self::Shape(name.clone(), shape),
                 _ => Self::Array(name.clone(), value.into()),
             });
@@ -201,8 +201,14 @@ pub fn difference(model: &OnnxModel, tensors: &[Tensor], path: &Path) -> Result<
     }
     for array in &arrays {
         let widened = |tensor: &Tensor| tensor.to_dtype(tensor.dtype().widened());
-        if array.rounded > 0 || widened(&array.tensor)? != widened(by_name[&*array.name])? {
-            return Ok(Some(not_that_output(&array.name)));
+        let expected = by_name[&*array.name];
+        if array.tensor.shape() != expected.shape() {
+            let shapes =
+                format!("its shape is {:?}, not {:?}", array.tensor.shape(), expected.shape());
+            return Ok(Some(format!("{}: {shapes}", not_that_output(&array.name))));
+        }
+        if array.rounded > 0 || widened(&array.tensor)? != widened(expected)? {
+            return Ok(Some(format!("{}: its values differ", not_that_output(&array.name))));
         }
     }
     Ok(None)

@@ -86,8 +86,15 @@ fn convert(input: &TensorInfo, tensor: &Tensor) -> Result<Tensor> {
         );
         return Ok(converted);
     }
-    let kind = if given == DType::I32 { "integer" } else { given.name() };
-    ensure!(given == element.dtype(), "it was given {kind} values");
+    let kind = match given {
+        DType::I32 => "integer",
+        DType::Bool => "bool",
+        _ => "float",
+    };
+    ensure!(
+        given == element.dtype(),
+        "it was given {kind} values; convert them to {element} first"
+    );
     if element.is_integer()
         && let Some(value) =
             tensor.values::<i32>()?.iter().find(|value| !element.range().contains(value))
@@ -95,6 +102,30 @@ fn convert(input: &TensorInfo, tensor: &Tensor) -> Result<Tensor> {
         return Err(Error::invalid(format!("it was given {value}, which is not a {element}")));
     }
     Ok(tensor.clone())
+}
+
+/// A sentence on two axes of one name that were given different sizes. Some models mean that, so it is only a hint.
+pub(crate) fn mismatched_axes(
+    declared: &[TensorInfo],
+    given: &[(String, Tensor)],
+) -> Option<String> {
+    let shapes: HashMap<&String, &[usize]> =
+        given.iter().map(|(name, tensor)| (name, tensor.shape())).collect();
+    let mut first_uses = HashMap::new();
+    for input in declared {
+        let shape = shapes.get(&input.name).copied().unwrap_or_default();
+        for (dimension, size) in input.shape.iter().flatten().zip(shape) {
+            let Dimension::Variable(axis) = dimension else { continue };
+            let (first, first_size) = *first_uses.entry(axis).or_insert((&input.name, size));
+            if first_size != size && !axis.is_empty() {
+                let [axis, first, other] = [axis, first, &input.name].map(|name| quote(name));
+                return Some(format!(
+                    "the axis {axis} is {first_size} in the input {first}, but {size} in {other}"
+                ));
+            }
+        }
+    }
+    None
 }
 
 /// See [`OnnxModel::seeded_inputs`](crate::OnnxModel::seeded_inputs).
@@ -109,8 +140,12 @@ pub(crate) fn fill(
         of_tensors.chain(shapes.iter().map(|(name, shape)| (name.as_str(), &shape[..]))),
     )?;
     let mut sizes = HashMap::new();
+    let mut batch = None;
     for input in declared {
         let shape = known.get(input.name.as_str()).copied().unwrap_or_default();
+        if let Some([Dimension::Variable(_), ..]) = input.shape.as_deref() {
+            batch = batch.or(shape.first().copied());
+        }
         for (dimension, &size) in input.shape.iter().flatten().zip(shape) {
             if let Dimension::Variable(name) = dimension
                 && !name.is_empty()
@@ -127,7 +162,7 @@ pub(crate) fn fill(
             _ if has_values.contains(&input.name) => continue,
             Some(shape) => shape.to_vec(),
             None if input.is_optional => continue,
-            None => implied_shape(input, &sizes).ok_or_else(|| {
+            None => implied_shape(input, &sizes, batch.unwrap_or(1)).ok_or_else(|| {
                 let problem = format!("input {input} has no fixed shape");
                 Error::invalid(problem)
                     .with_remedy("give one, as in --input NAME=1x128, or give its values")
@@ -148,10 +183,14 @@ pub(crate) fn fill(
     Ok(given)
 }
 
-fn implied_shape(input: &TensorInfo, sizes: &HashMap<&String, usize>) -> Option<Vec<usize>> {
+fn implied_shape(
+    input: &TensorInfo,
+    sizes: &HashMap<&String, usize>,
+    batch: usize,
+) -> Option<Vec<usize>> {
     let size = |(axis, dimension): (usize, &Dimension)| match dimension {
         Dimension::Fixed(size) => Some(*size),
-        Dimension::Variable(name) => sizes.get(name).copied().or((axis == 0).then_some(1)),
+        Dimension::Variable(name) => sizes.get(name).copied().or((axis == 0).then_some(batch)),
     };
     input.shape.as_ref()?.iter().enumerate().map(size).collect()
 }

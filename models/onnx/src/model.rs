@@ -55,6 +55,12 @@ impl OnnxModel {
     /// If the model needs anything that is not supported, the error lists it all.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        if !path.exists() {
+            return Err(Error::not_found(
+                path,
+                "is missing; an ONNX model is a local file, so download it first",
+            ));
+        }
         let file = DataFile::open(path)?;
         expect_size(file.len()).map_err(|error| error.in_file(path))?;
         let mut bytes = vec![0; file.len() as usize];
@@ -137,7 +143,7 @@ impl OnnxModel {
     /// Seeded tensors for the inputs that are not `given`, for timing and checking a model without data.
     ///
     /// An input has its shape in `shapes`, or else the model's, where each variable size must follow from an axis of
-    /// the same name. A first axis that nothing decides has size 1.
+    /// the same name. A first axis that nothing decides is as another input's, or 1.
     #[doc(hidden)]
     pub fn seeded_inputs(
         &self,

@@ -125,7 +125,7 @@ impl Session {
     /// as i32.
     pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<Vec<Tensor>> {
         let inputs = self.model.check_inputs(inputs)?;
-        self.compiled(&inputs)?.run(&inputs)
+        self.compiled(&inputs)?.run(&inputs).map_err(|error| self.with_hint(error, &inputs))
     }
 
     /// The program that [`Self::run`] uses for these inputs. Asking for it compiles it ahead of time.
@@ -138,7 +138,7 @@ impl Session {
         // Compiling holds no lock, so that a new shape does not stall the threads that have known ones.
         let compiled = match known {
             Some(compiled) => compiled,
-            None => Arc::new(self.compile(inputs)?),
+            None => Arc::new(self.compile(inputs).map_err(|error| self.with_hint(error, inputs))?),
         };
 
         // Programs are dropped only now, since the new one shares its weights with them.
@@ -155,6 +155,13 @@ impl Session {
         }
         cache.push(compiled.clone());
         Ok(compiled)
+    }
+
+    fn with_hint(&self, error: Error, inputs: &[(String, Tensor)]) -> Error {
+        match crate::inputs::mismatched_axes(self.model.inputs(), inputs) {
+            Some(hint) => error.with_remedy(&hint),
+            None => error,
+        }
     }
 
     fn compile(&self, inputs: &[(String, Tensor)]) -> Result<Compiled> {

@@ -30,7 +30,8 @@ pub(crate) fn model(
         OriginKind::Path => {
             let tag = if recorded.files.contains_key("model.gguf") { ":TAG" } else { "" };
             let remedy = if recorded.files.contains_key("model.onnx") {
-                "Compare its hash with that of the file that you mean".into()
+                "--model FILE.onnx compares it with your own copy, and b3sum gives the same hashes"
+                    .into()
             } else {
                 format!("--model hf://OWNER/NAME{tag} compares it with the hub's")
             };

@@ -41,7 +41,7 @@ impl VerifyOptions {
         Self { model: Some(name.into()), ..self }
     }
 
-    /// Another copy of a training run's data.
+    /// Another copy of a training run's data, or of an ONNX run's inputs as a NumPy file.
     #[must_use]
     pub fn data(self, path: impl Into<PathBuf>) -> Self {
         Self { data: Some(path.into()), ..self }
@@ -102,7 +102,6 @@ impl VerifyOptions {
     #[cfg(feature = "onnx")]
     pub(crate) fn expect_none_but_for_onnx(&self) -> Result<()> {
         for (flag, is_given) in [
-            ("--data", self.data.is_some()),
             ("--from", self.from.is_some()),
             ("--to", self.to.is_some()),
             ("--context", self.context.is_some()),

@@ -64,7 +64,8 @@ pub(super) fn groups_and_axes(call: &Call) -> Result<(usize, Vec<WindowAxis>)> {
     let weight = call.inputs()[1].shape();
     let axes = window::axes_of(call, weight.get(2..).unwrap_or_default())?;
     let groups: usize = call.attr("groups")?;
-    let is_divided = (1..=TensorType::MAX_ELEMENTS).contains(&groups) && weight[0] % groups == 0;
+    let is_divided =
+        (1..=TensorType::MAX_ELEMENTS).contains(&groups) && weight[0].is_multiple_of(groups);
     ensure!(is_divided, "{groups} groups do not divide the weight's first axis");
     Ok((groups, axes))
 }

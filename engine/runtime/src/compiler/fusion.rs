@@ -191,9 +191,10 @@ impl<'a> Grouper<'a> {
         let follows_conv = self.schedule.launches[..index].last().is_some_and(|before| {
             before.op_name() == "conv" && producer.inputs.contains(&before.outputs[0])
         });
+        let leaves_its_conv = sinks_past_unfusible && follows_conv;
 
         !is_read_through_view
-            && !(sinks_past_unfusible && follows_conv)
+            && !leaves_its_conv
             && !is_broadcast
             && !raises_memory_use
             && group.with_producer(index).is_within_limits(self.schedule)

@@ -18,12 +18,49 @@ const MAX_ANGLE: f64 = (1 << 26) as f64;
 
 /// Whether a node reads or makes float64.
 pub(super) fn takes_part(n: &Node<'_>) -> bool {
-    n.inputs.iter().flatten().any(|input| matches!(input, OnnxValue::Float64(_)))
+    n.inputs
+        .iter()
+        .flatten()
+        .any(|input| matches!(input, OnnxValue::Float64(_) | OnnxValue::Widened(_)))
         || matches!(n.attributes.get("to"), Some(Attribute::Int(FLOAT64)))
         || matches!(n.attributes.get("value"), Some(Attribute::Tensor(OnnxValue::Float64(_))))
 }
 
 pub(super) fn apply(op: &str, g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<OnnxValue>> {
+    // A float is tested or cast back as it is, so that a model which only does that is not bound to its inputs.
+    let stays_wide = op == "Cast" && n.required_int("to")? == FLOAT64;
+    match n.inputs.first().and_then(Option::as_ref) {
+        Some(OnnxValue::Tensor(operand)) if stays_wide => {
+            let widened = if operand.element.is_float() {
+                arithmetic::cast(g, operand, ElementType::F32)?
+            } else {
+                operand.clone()
+            };
+            return Ok(vec![OnnxValue::Widened(widened)]);
+        }
+        Some(OnnxValue::Widened(operand))
+            if operand.element.is_float()
+                && !stays_wide
+                && matches!(op, "Cast" | "IsInf" | "IsNaN") =>
+        {
+            return super::apply(
+                op,
+                g,
+                &Node { inputs: vec![Some(OnnxValue::Tensor(operand.clone()))], ..n.clone() },
+            );
+        }
+        _ => {}
+    }
+    let mut node = n.clone();
+    for input in node.inputs.iter_mut().flatten() {
+        if let OnnxValue::Widened(operand) = input {
+            *input = OnnxValue::Float64(evaluate(g, operand)?);
+        }
+    }
+    compute(op, g, &node)
+}
+
+fn compute(op: &str, g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<OnnxValue>> {
     let result = match op {
         "Cast" => return Ok(vec![cast(g, n)?]),
         "Constant" => return Ok(n.tensor("value")?.into_iter().cloned().collect()),
@@ -97,8 +134,7 @@ fn evaluate(g: &mut Builder<'_>, operand: &Operand) -> Result<Doubles> {
         return filled(&operand.shape, |index| values[index] as f64);
     }
     if operand.element.is_float() {
-        let floats = arithmetic::cast(g, operand, ElementType::F32)?;
-        let floats = g.evaluate(&floats)?.to_dtype(F32)?;
+        let floats = g.evaluate(operand)?.to_dtype(F32)?;
         let values = floats.values::<f32>()?;
         return filled(&operand.shape, |index| values[index].into());
     }
@@ -109,12 +145,9 @@ fn evaluate(g: &mut Builder<'_>, operand: &Operand) -> Result<Doubles> {
 }
 
 fn cast(g: &mut Builder<'_>, n: &Node<'_>) -> Result<OnnxValue> {
-    let x = match n.any_input(0)? {
-        OnnxValue::Float64(doubles) => doubles.clone(),
-        other => evaluate(g, other.tensor()?)?,
-    };
+    let x = input(n, 0)?;
     if n.required_int("to")? == FLOAT64 {
-        return Ok(OnnxValue::Float64(x));
+        return Ok(OnnxValue::Float64(x.clone()));
     }
     let element = n.element_type("to", None)?;
     let result = if element.is_float() {

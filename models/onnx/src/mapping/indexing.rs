@@ -11,7 +11,7 @@ pub(super) const OPS: &[Mapping] = &[
     op("GatherElements", 11, 2, "axis", "`take_along_axis`", One(gather_elements)),
     op("GatherND", 11, 2, "batch_dims", "`gather`", One(gather_nd)),
     op("Scatter", 9, 3, "axis", "`scatter`", One(scatter_elements)),
-    op("ScatterElements", 11, 3, "axis reduction", "`scatter`, or `scatter_add` for the reduction `add`. Other reductions are refused", One(scatter_elements)),
+    op("ScatterElements", 11, 3, "axis reduction", "`scatter`, or `scatter_add` for the reduction `add`. `max` and `min` are exact, and other reductions are refused", One(scatter_elements)),
     op("ScatterND", 11, 3, "reduction", "As `ScatterElements`", One(scatter_nd)),
     op("TensorScatter", 24, 3, "axis mode", "`scatter`", One(tensor_scatter)),
     op("ReverseSequence", 10, 2, "batch_axis time_axis", "`take_along_axis`", One(reverse_sequence)),
@@ -142,15 +142,51 @@ fn scatter_rows(
     let updates = n.input(2)?;
     Node::expect_alike(table, updates)?;
     let [x, source] = [g.value(table)?, g.value(updates)?];
-    let result = if n.choice("reduction", &["none", "add"])? == "add" {
-        g.arithmetic(table.element, &[x, source], |g, values| {
+    let result = match n.choice("reduction", &["none", "add", "max", "min"])? {
+        "add" => g.arithmetic(table.element, &[x, source], |g, values| {
             g.scatter_add(values[0], rows, values[1])
-        })?
-    } else {
-        let result = g.scatter(x, rows, source, 0)?;
-        g.moved(table.element, result)?
+        })?,
+        "none" => {
+            let result = g.scatter(x, rows, source, 0)?;
+            g.moved(table.element, result)?
+        }
+        extreme => scatter_extremes(g, table, rows, updates, extreme == "max")?,
     };
     result.reshape(&n.input(0)?.shape[..])
+}
+
+/// Sorts the updates so that the most extreme comes last, since of equal indices the last wins in `scatter`.
+fn scatter_extremes(
+    g: &mut Builder<'_>,
+    table: &Operand,
+    rows: Value,
+    updates: &Operand,
+    is_max: bool,
+) -> Result<Operand> {
+    let row_shape = &table.shape[1..];
+    ensure!(
+        updates.shape == [&g.shape(rows)?, row_shape].concat(),
+        "the updates do not have the indices' shape"
+    );
+    let row_len: usize = row_shape.iter().product();
+    let count = g.ty(rows)?.len();
+    let rows = g.view(rows, &[count, 1])?;
+    let columns = g.arange(row_len)?;
+    let ids = expression!(g, add(mul(rows, [row_len as i32]), columns));
+    let ids = g.flatten(ids)?;
+
+    let x = g.value(&table.reshape([table.len()])?)?;
+    if updates.len() == 0 {
+        return g.moved(table.element, x);
+    }
+    let updates = updates.reshape([updates.len()])?;
+    let order = best_positions(g, &updates, 0, updates.len() as i64, is_max)?;
+    let order = super::flip(g, order, 0)?;
+    let source = g.value(&updates)?;
+    let [ids, source] = [g.gather(ids, order)?, g.gather(source, order)?];
+    let extremes = g.scatter(x, ids, source, 0)?;
+    let result = if is_max { g.maximum(x, extremes)? } else { g.minimum(x, extremes)? };
+    g.moved(table.element, result)
 }
 
 fn scatter_nd(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
@@ -245,12 +281,26 @@ fn top_k(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
         Some(k) => g.integer(k)?,
         None => n.required_int("k")?,
     };
+    let ids = best_positions(g, input, axis, k, n.flag("largest", true)?)?;
+    let x = g.value(input)?;
+    let values = g.take_along_axis(x, ids, axis)?;
+    Ok(vec![g.moved(input.element, values)?, g.moved(ElementType::I64, ids)?])
+}
+
+/// The positions of the `k` largest or smallest elements along an axis, from the most extreme on.
+fn best_positions(
+    g: &mut Builder<'_>,
+    input: &Operand,
+    axis: i64,
+    k: i64,
+    is_largest: bool,
+) -> Result<Value> {
     let best = |g: &mut Builder<'_>, keys: Value, k: i64| -> Result<Value> {
         let keys = g.cast(keys, F32)?;
         Ok(g.apply_named("top_k", &[keys], &Attrs::new().with("k", k).with("axis", axis))?[1])
     };
-    let keys = sort_keys(g, input, !n.flag("largest", true)?)?;
-    let ids = if input.element.is_float() {
+    let keys = sort_keys(g, input, !is_largest)?;
+    Ok(if input.element.is_float() {
         best(g, keys, k)?
     } else {
         // A radix sort on two halves, each of which is exact in f32.
@@ -260,10 +310,7 @@ fn top_k(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Vec<Operand>> {
         let high = g.take_along_axis(high, by_low, axis)?;
         let by_high = best(g, high, k)?;
         g.take_along_axis(by_low, by_high, axis)?
-    };
-    let x = g.value(input)?;
-    let values = g.take_along_axis(x, ids, axis)?;
-    Ok(vec![g.moved(input.element, values)?, g.moved(ElementType::I64, ids)?])
+    })
 }
 
 /// The row-major numbers of the elements that are not zero.

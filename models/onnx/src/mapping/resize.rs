@@ -13,7 +13,7 @@ pub(super) const OPS: &[Mapping] = &[
     op(
         "Resize", 10, 4,
         "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
-        "For each axis that changes, in ascending order, `take` or `resample`. The weights are computed in f64 and rounded to f32. Integers take only `nearest`",
+        "For each axis that changes, in ascending order, `take` or `resample`. The weights are computed in f64 and rounded to f32, and so is the quotient by the scale for `nearest`. Integers take only `nearest`",
         One(resize),
     ),
     op("Upsample", 9, 2, "mode", "As `Resize` at opset 10", One(resize)),
@@ -31,17 +31,24 @@ struct Axis {
 
 impl Axis {
     /// The position in the input that an output stands for.
-    fn source(&self, coordinates: &str, output: usize) -> f64 {
+    ///
+    /// For `nearest`, the quotient by the scale is rounded to f32, as PyTorch and onnxruntime have it. Otherwise a scale
+    /// such as 1/3, which f32 holds a little too large, would leave it just below the pixel that is meant.
+    fn source(&self, coordinates: &str, output: usize, is_nearest: bool) -> f64 {
+        let unscaled = |position: f64| {
+            let quotient = position / self.scale;
+            if is_nearest { f64::from(quotient as f32) } else { quotient }
+        };
         let position = output as f64;
         let last = self.input as f64 - 1.0;
         let steps = self.output as f64 - 1.0;
-        let centred = (position + 0.5) / self.scale - 0.5;
+        let centred = unscaled(position + 0.5) - 0.5;
         let [start, end] = self.region;
         match coordinates {
             "align_corners" | "pytorch_half_pixel" if self.output == 1 => 0.0,
             "align_corners" => position * last / steps,
-            "asymmetric" => position / self.scale,
-            "tf_half_pixel_for_nn" => (position + 0.5) / self.scale,
+            "asymmetric" => unscaled(position),
+            "tf_half_pixel_for_nn" => unscaled(position + 0.5),
             "tf_crop_and_resize" if self.output == 1 => (end - start) * last / 2.0 + start * last,
             "tf_crop_and_resize" => position * (end - start) * last / steps + start * last,
             "half_pixel_symmetric" => {
@@ -227,7 +234,7 @@ fn resize(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let mut outside_masks = Vec::new();
     for (number, axis) in axes(g, n, crops)? {
         let sources: Vec<f64> = (0..expect_table(axis.output as f64)?)
-            .map(|output| axis.source(coordinates, output))
+            .map(|output| axis.source(coordinates, output, mode == "nearest"))
             .collect();
         x = if mode == "nearest" || sources.is_empty() {
             let ids = nearest(g, n, &axis, &sources)?;

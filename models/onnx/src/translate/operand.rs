@@ -18,6 +18,8 @@ pub(crate) enum OnnxValue {
     Tensor(Operand),
     Sequence(Arc<[Operand]>),
     Float64(Doubles),
+    /// A tensor that was cast to float64. The host evaluates it only if an op computes with it.
+    Widened(Operand),
 }
 
 /// A float64 tensor, which only the host computes with.
@@ -32,13 +34,15 @@ impl OnnxValue {
         match self {
             Self::Tensor(operand) => Ok(operand),
             Self::Sequence(_) => Err(Error::unsupported("a sequence is not supported here")),
-            Self::Float64(_) => Err(Error::unsupported("float64 is not supported here")),
+            Self::Float64(_) | Self::Widened(_) => {
+                Err(Error::unsupported("float64 is not supported here"))
+            }
         }
     }
 
     pub(super) fn rank(&self) -> usize {
         match self {
-            Self::Tensor(operand) => operand.rank(),
+            Self::Tensor(operand) | Self::Widened(operand) => operand.rank(),
             Self::Sequence(items) => items.iter().map(Operand::rank).max().unwrap_or(0),
             Self::Float64(doubles) => doubles.shape.len(),
         }
@@ -48,6 +52,7 @@ impl OnnxValue {
     pub(super) fn cost(&self) -> usize {
         match self {
             Self::Tensor(operand) => operand.on_host().map_or(0, size_of_val) / BYTES_PER_OPERAND,
+            Self::Widened(_) => 0,
             Self::Sequence(items) => items.len(),
             Self::Float64(doubles) => size_of_val(&*doubles.values) / BYTES_PER_OPERAND,
         }

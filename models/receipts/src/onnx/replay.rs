@@ -7,7 +7,7 @@ use std::time::Instant;
 use base64::Engine;
 use isobit_core::{Error, Hash, Result, Tensor, ensure};
 use isobit_lm::{ModelFiles, PluginLog};
-use isobit_onnx::arrays::{self, borrowed};
+use isobit_onnx::arrays::{self, InputSource, Inputs, borrowed};
 use isobit_onnx::{MAPPING_VERSION, OnnxModel, Session, SessionOptions};
 use isobit_runtime::Device;
 
@@ -151,7 +151,15 @@ impl Audit<'_> {
                 .halt(format_args!("{detail}. The receipt names {}", describe_origin(&recorded))));
         }
         let inputs = borrowed(&inputs);
-        model.check_inputs(&inputs).map_err(|error| Cause::Input.halt(error))?;
+        let checked = model.check_inputs(&inputs).map_err(|error| Cause::Input.halt(error))?;
+        if let Some(path) = &options.data {
+            let own = Inputs::read(model, &[InputSource::parse(model, path)?])?;
+            let own = model.check_inputs(&borrowed(&own.tensors))?;
+            if borrowed(&own) != borrowed(&checked) {
+                return Err(Cause::Input
+                    .halt(format_args!("{} does not hold the receipt's inputs", path.display())));
+            }
+        }
         let (plugins, bounded_kernels) = kernels_of(&session, &inputs)?;
         expect_exact(&bounded_kernels)?;
         let start = Instant::now();
@@ -162,6 +170,19 @@ impl Audit<'_> {
         record.compare(model, &outputs)?;
         describe::model(&recorded, &found, is_receipts_choice, &mut self.scope);
         self.describe_arrays(&inputs, record);
+        match &options.data {
+            Some(path) => {
+                self.scope.row(
+                    "data",
+                    format!("{} holds those inputs", quote_name(&path.to_string_lossy())),
+                );
+                self.scope.field("data", path.to_string_lossy());
+            }
+            None => self.scope.omit(
+                "inputs",
+                "that these are the inputs that you mean. --data INPUTS.npz compares your copy",
+            ),
+        }
         match &options.result {
             Some(path) => {
                 if let Some(detail) = arrays::difference(model, &outputs, path)? {
@@ -205,7 +226,7 @@ impl OnnxRecord {
         {
             let ArrayDigest { name, dtype, shape, hash } = found;
             return Err(Cause::Output.halt(format_args!(
-                "the output {} is {dtype}{shape:?} with hash {hash}",
+                "the output {} recomputes as {dtype}{shape:?} with hash {hash}, which is not what the receipt records",
                 quote_name(name)
             )));
         }
