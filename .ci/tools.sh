@@ -75,6 +75,11 @@ install_onnxruntime() {
     "$tools/pytorch/bin/pip" install -q onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2
 }
 
+install_sentence_transformers() {
+    install_pytorch
+    "$tools/pytorch/bin/pip" install -q sentence-transformers==6.3.0
+}
+
 # The tools of the quick checks.
 install_python() {
     venv python blake3==1.0.12 gguf==0.19.0 jsonschema==4.26.0 mypy==2.5.0 numpy==2.4.6 onnx==1.24.0 ruff==0.17.8

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import embeddings
 import onnx_models
 import quantised
 from contests import BINARIES, Bench, Model, Rows
@@ -24,6 +25,7 @@ GENERAL = {
     "rows": Bench.rows,
     "compile": Bench.compiling,
     "onnx": onnx_models.contest,
+    "embed": embeddings.contest,
 }
 Contests = dict[str, Callable[[Model], Rows]]
 ON_MODELS: Contests = {

@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `commands` | One file for each command |
-//! | `options`, `device_options`, `single_op`, `onnx_inputs` | The options that several commands share |
+//! | `options`, `device_options`, `request_options`, `single_op`, `onnx_inputs` | The options that several commands share |
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `output` | Standard output and standard error |
@@ -16,6 +16,7 @@ mod metering;
 mod onnx_inputs;
 mod options;
 mod output;
+mod request_options;
 mod single_op;
 #[cfg(feature = "cuda")]
 mod vendor;
@@ -24,8 +25,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    bench, completions, conform, devices, diff, energy, export, generate, logits, op, run, train,
-    verify,
+    bench, chat, completions, conform, devices, diff, embed, energy, export, generate, logits, op,
+    run, score, train, verify,
 };
 
 /// A tensor runtime whose backends all compute the same bits.
@@ -44,6 +45,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(generate::Generate),
+    Chat(chat::Chat),
+    Score(score::Score),
+    Embed(embed::Embed),
     Logits(logits::Logits),
     Run(run::Run),
     Train(train::Train),
@@ -76,6 +80,9 @@ fn run() -> isobit::Result<ExitCode> {
     };
     match command {
         Command::Generate(command) => command.run(),
+        Command::Chat(command) => command.run(),
+        Command::Score(command) => command.run(),
+        Command::Embed(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Run(command) => command.run(),
         Command::Train(command) => command.run(),

@@ -1,7 +1,7 @@
 //! Writing to stdout and stderr.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 
 use isobit::{Error, Result};
@@ -10,6 +10,14 @@ use isobit::{Error, Result};
 pub(crate) fn print(text: impl Display) -> Result<bool> {
     let mut stdout = std::io::stdout().lock();
     is_read(write!(stdout, "{text}").and_then(|()| stdout.flush()))
+}
+
+/// [`print`] for a model's text, whose control characters must not reach a terminal. A pipe gets it as it is.
+pub(crate) fn print_generated(text: &str) -> Result<bool> {
+    if !std::io::stdout().is_terminal() {
+        return print(text);
+    }
+    print(text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}"))
 }
 
 /// What a write to stdout means.
@@ -38,4 +46,10 @@ pub(crate) fn activations(activations: isobit::models::Activations) -> String {
         return String::new();
     }
     format!(", with {} activations", activations.name())
+}
+
+/// An object that has fields, with one more in front whose JSON stays as it was written, such as an `id`.
+pub(crate) fn with_raw_field(object: &serde_json::Value, name: &str, json: Option<&str>) -> String {
+    let text = object.to_string();
+    json.map_or_else(|| text.clone(), |json| format!("{{\"{name}\":{json},{}", &text[1..]))
 }

@@ -68,9 +68,10 @@ pub mod plugins;
 pub mod models {
     pub use isobit_hub::Download;
     pub use isobit_lm::{
-        Activations, Batch, Cancel, Completion, Conversation, GenerateOptions, Generation,
-        LineResponse, LineResponses, Model, ModelOptions, PhaseEnergy, RawJson, Request, Response,
-        ResponseOptions, ResponseStream, Stop, Timings, Token,
+        Activations, Batch, Cancel, Completion, Conversation, EmbedOptions, Embedder, EncodedText,
+        GenerateOptions, Generation, LineResponse, LineResponses, Model, ModelOptions, PhaseEnergy,
+        PlainText, RawJson, Request, Response, ResponseOptions, ResponseStream, Score, ScoreTotal,
+        Scorer, Stop, TextFile, TextRecord, Timings, Token,
     };
     pub use isobit_receipts::{
         Cause, FileVerification, NotChecked, Receipt, ReceiptFolder, Verdict, Verification,

@@ -26,6 +26,8 @@ mod current {
     struct Onnx;
     #[doc = include_str!("../../docs/receipts.md")]
     struct Receipts;
+    #[doc = include_str!("../../docs/texts.md")]
+    struct Texts;
     #[doc = include_str!("../../docs/training.md")]
     struct Training;
     #[cfg(feature = "wgpu")]

@@ -5,14 +5,13 @@ use std::process::ExitCode;
 use isobit::energy::Recording;
 use isobit::internal::files::output::expect_distinct;
 use isobit::internal::files::text::{MAX_PROMPT_BYTES, read_text};
-use isobit::models::{
-    Model, RawJson, Receipt, ReceiptFolder, Request, Response, ResponseOptions, Stop,
-};
+use isobit::models::{Model, Receipt, ReceiptFolder, Request, Response, ResponseOptions, Stop};
 use isobit::{Device, Error, Result};
 
 use crate::metering::MeterArgs;
 use crate::options::ModelArgs;
 use crate::output;
+use crate::request_options::{RequestArgs, message};
 
 /// Stream a model's answer to a prompt
 #[derive(clap::Args)]
@@ -21,10 +20,16 @@ use crate::output;
 isobit generate --prompts prompts.jsonl --model model.gguf"
 )]
 pub(crate) struct Generate {
+    /// What to say to the model, or - to read that from standard input
+    #[arg(required_unless_present = "prompts")]
+    prompt: Option<String>,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
     #[command(flatten)]
-    request: RequestArgs,
+    settings: RequestArgs,
     /// Answer each line of a JSON Lines file with a line of JSON, as they come; - is standard input
-    #[arg(long, value_name = "F.jsonl", conflicts_with = "prompt")]
+    #[arg(long, value_name = "F.jsonl", conflicts_with_all = ["prompt", "system"])]
     prompts: Option<PathBuf>,
     /// How many of those are decoded at a time; this changes no bit
     #[arg(long, value_name = "N", default_value_t = 8, conflicts_with = "prompt")]
@@ -44,57 +49,6 @@ pub(crate) struct Generate {
     meter: MeterArgs,
 }
 
-#[derive(clap::Args)]
-struct RequestArgs {
-    /// What to say to the model, or - to read that from standard input
-    #[arg(required_unless_present = "prompts")]
-    prompt: Option<String>,
-    /// Variables for the chat template, such as '{"enable_thinking": false}'; `now` sets its date
-    #[arg(long, value_name = "JSON")]
-    chat_template_kwargs: Option<RawJson>,
-    /// Continue the prompt as plain text, without the chat template
-    #[arg(long)]
-    raw: bool,
-    /// Stop after this many tokens [default: 256]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// Also stop at these token ids, separated by commas
-    #[arg(long, value_name = "IDS", value_delimiter = ',')]
-    stop_tokens: Option<Vec<u32>>,
-    /// 0 is greedy [default: 0, or 1 with --top-k or --top-p]
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    /// Draw from the K likeliest tokens only; 0 keeps all
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Draw from the fewest tokens whose probabilities reach P
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    top_p: Option<f32>,
-    /// The seed of the draws [default: 0]
-    #[arg(long, value_name = "S")]
-    seed: Option<u64>,
-}
-
-impl RequestArgs {
-    fn request(&self) -> Result<Request> {
-        let mut request = Request::default();
-        request.prompt = self.prompt.clone();
-        if self.prompt.as_deref() == Some("-") {
-            let text = read_text(std::io::stdin(), MAX_PROMPT_BYTES as u64);
-            request.prompt = Some(text.map_err(|error| error.about("standard input"))?);
-        }
-        request.chat_template_kwargs = self.chat_template_kwargs.clone();
-        request.raw = Some(self.raw);
-        request.max_tokens = self.max_tokens;
-        request.stop_tokens = self.stop_tokens.clone();
-        request.temperature = self.temperature;
-        request.top_k = self.top_k;
-        request.top_p = self.top_p;
-        request.seed = self.seed;
-        Ok(request)
-    }
-}
-
 impl Generate {
     pub(crate) fn run(self) -> Result<ExitCode> {
         expect_distinct(&[
@@ -103,12 +57,29 @@ impl Generate {
             ("--receipt", self.receipt.as_deref()),
             ("--trace", self.meter.trace_path()),
         ])?;
-        let request = self.request.request()?;
+        let request = self.request()?;
         match &self.prompts {
             Some(path) => self.answer_lines(path, &request)?,
             None => self.answer(&request)?,
         }
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn request(&self) -> Result<Request> {
+        let mut request = self.settings.request();
+        request.raw = Some(self.raw);
+        request.prompt = self.prompt.clone();
+        if self.prompt.as_deref() == Some("-") {
+            let text = read_text(std::io::stdin(), MAX_PROMPT_BYTES as u64);
+            request.prompt = Some(text.map_err(|error| error.about("standard input"))?);
+        }
+        let mut messages = self.settings.first_messages();
+        if !messages.is_empty() {
+            request.check()?;
+            messages.extend(request.prompt.take().map(|prompt| message("user", &prompt)));
+            request.messages = Some(serde_json::Value::from(messages).to_string().parse()?);
+        }
+        Ok(request)
     }
 
     fn load(&self) -> Result<Model> {
@@ -134,7 +105,7 @@ impl Generate {
         let must_finish = receipt_file.is_some() || trace.is_some();
         if !self.json {
             for token in &mut stream {
-                let is_read = output::print(token?.text)?;
+                let is_read = output::print_generated(&token?.text)?;
                 if !is_read && !must_finish {
                     return Ok(());
                 }

@@ -1,5 +1,7 @@
 //! The command as a script sees it.
 
+#[path = "../../../isobit/tests/api/encoder_folder.rs"]
+mod encoder_folder;
 mod endings;
 mod energy;
 mod help;
@@ -14,6 +16,7 @@ mod receipts;
 mod released;
 mod runs;
 mod stale;
+mod texts;
 mod train;
 
 use std::path::Path;

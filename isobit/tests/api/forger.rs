@@ -127,6 +127,10 @@ impl Layout {
             self.text(&"activations".into());
             self.text(activations);
         }
+        if let Some(strings) = receipt.pointer("/generation/settings/stop_strings") {
+            self.text(&"stop_strings".into());
+            self.list(strings, Self::text);
+        }
         if let Some(training) = receipt.get("training") {
             self.text(&training["data"]);
             self.text(&training["data_file_hash"]);

@@ -6,6 +6,7 @@ mod chats;
 mod checkpoints;
 mod conversations;
 mod datasets;
+mod encoder_folder;
 mod energy;
 mod errors;
 mod extending;
@@ -28,6 +29,7 @@ mod requests;
 mod runs;
 mod saving;
 mod tasks;
+mod texts;
 mod tokenizers;
 mod training;
 

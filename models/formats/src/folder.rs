@@ -40,6 +40,12 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 /// The [index](ShardIndex) of weights that are in several files.
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// The [modules](SentenceModule) of a sentence-transformers model.
+pub const MODULES: &str = "modules.json";
+/// The settings of its transformer, such as the most tokens.
+pub const SENTENCE_BERT_CONFIG: &str = "sentence_bert_config.json";
+/// Its prompts.
+pub const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
 /// The checkpoint in the output folder of a training run.
 pub const CHECKPOINT: &str = "checkpoint.isobit";
 
@@ -201,6 +207,37 @@ impl ShardIndex {
     /// The names of the files.
     pub fn shards(&self) -> BTreeSet<&str> {
         self.weight_map.values().map(String::as_str).collect()
+    }
+}
+
+/// An entry of [`MODULES`].
+#[derive(Deserialize)]
+pub struct SentenceModule {
+    /// Its own folder, which is empty for the model's.
+    pub path: String,
+    /// Its Python class.
+    #[serde(rename = "type")]
+    pub class: String,
+}
+
+impl SentenceModule {
+    /// Reads a folder's modules. One outside the folder is an error.
+    pub fn read_all(folder: &Folder) -> Result<Vec<Self>> {
+        let modules: Vec<Self> = folder.json(MODULES)?;
+        for Self { path, .. } in modules.iter().filter(|module| !module.path.is_empty()) {
+            if Path::new(path).file_name().is_none_or(|name| name != path.as_str()) {
+                return Err(Error::bad_file(
+                    &folder.path(MODULES),
+                    format!("{path:?} is outside the folder"),
+                ));
+            }
+        }
+        Ok(modules)
+    }
+
+    /// The file of its settings, if it has a folder of its own.
+    pub fn config_file(&self) -> Option<String> {
+        (!self.path.is_empty()).then(|| format!("{}/{CONFIG}", self.path))
     }
 }
 

@@ -30,4 +30,13 @@ pub struct Download<'a> {
 pub type OnDownload = dyn Fn(&Download<'_>) + Send + Sync;
 
 /// Refuses a model by its `config.json`, so that the weights of one that cannot run are never downloaded.
-pub type CheckConfig = fn(&Folder) -> Result<()>;
+pub type CheckConfig = fn(&Folder) -> Result<ModelKind>;
+
+/// Which files go with a model's config, tokenizer and weights.
+#[derive(Clone, Copy, Debug)]
+pub enum ModelKind {
+    /// Those of generation.
+    Decoder,
+    /// Those of sentence-transformers.
+    Encoder,
+}

@@ -180,7 +180,8 @@ mod tests {
         for revision in ["", "..", "a/../b", "/a", "a/", "a\\b", "c:a", "a?b", "a\nb", &long] {
             let name = format!("owner/name@{revision}");
             assert!(!is_revision(revision), "{name}");
-            let error = locate(Path::new(&name), |_| Ok(()), None).err().unwrap();
+            let error =
+                locate(Path::new(&name), |_| Ok(crate::ModelKind::Decoder), None).err().unwrap();
             assert!(error.to_string().contains("is not a revision"), "{error}");
         }
     }
@@ -196,7 +197,10 @@ mod tests {
     #[test]
     fn a_path_is_never_looked_for_on_the_hub() {
         for path in ["owner/name", "owner/name@main", "hf://owner/name"] {
-            let error = locate(Path::new(&path_name(path)), |_| Ok(()), None).err().unwrap();
+            let error =
+                locate(Path::new(&path_name(path)), |_| Ok(crate::ModelKind::Decoder), None)
+                    .err()
+                    .unwrap();
             assert!(error.to_string().contains("there is no such folder or file"), "{error}");
         }
         for path in ["model", "../a/b", "./a/b"] {

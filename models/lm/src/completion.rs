@@ -5,6 +5,7 @@ use isobit_ops::host::random_key;
 use isobit_runtime::Instance;
 use isobit_text::TextStream;
 
+use crate::stop_strings::{self, StopFilter};
 use crate::{GenerateOptions, Model, Stop, Token, step};
 
 /// A prompt and what has followed it so far.
@@ -16,6 +17,7 @@ pub struct Completion {
     sequence: Vec<u32>,
     prompt_len: usize,
     stream: TextStream,
+    stop_filter: StopFilter,
     text: String,
     logprobs: Vec<f32>,
     /// The hash of each step's logits, if hashing was asked for.
@@ -58,12 +60,14 @@ impl Completion {
         model.check_prompt(prompt)?;
         model.check_ids(&options.stop_tokens)?;
         options.sampling.check()?;
+        stop_strings::check(&options.stop_strings)?;
         Ok(Self {
             model: model.clone(),
             options: options.clone(),
             sequence: prompt.to_vec(),
             prompt_len: prompt.len(),
             stream: TextStream::after(model.tokenizer(), prompt),
+            stop_filter: StopFilter::default(),
             text: String::new(),
             logprobs: Vec::new(),
             hashes: Vec::new(),
@@ -163,6 +167,11 @@ impl Completion {
         };
         let printed = if is_stop_token { None } else { Some(id) };
         let text = self.stream.push(self.model.tokenizer(), printed, self.stop.is_some())?;
+        let (text, has_stop_string) =
+            self.stop_filter.push(&self.options.stop_strings, &text, self.stop.is_some());
+        if has_stop_string {
+            self.stop = Some(Stop::StopString);
+        }
         self.text += &text;
         Ok(Token { id, text, logprob, logits_hash })
     }

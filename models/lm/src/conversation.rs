@@ -4,11 +4,9 @@ use isobit_core::{DType, Result, Tensor, TensorType, ensure};
 use isobit_text::Message;
 
 use crate::sequences::Sequences;
-use crate::step::{self, Head};
+use crate::step::Head;
 use crate::{Completion, GenerateOptions, Generation, Model, Token};
 
-/// The most tokens in a step of scoring. Each has a row of logits, so memory grows with the vocabulary.
-const SCORE_CHUNK: usize = 48;
 /// A conversation's cache has only this slot.
 const SLOT: usize = 0;
 
@@ -66,25 +64,6 @@ impl Model {
     /// Starts a sequence with an empty KV cache of its own.
     pub fn conversation(&self) -> Conversation {
         Conversation { sequences: Sequences::new(self, 1) }
-    }
-
-    /// The log-probability of each token after the first, given those before it. These are the bits
-    /// that [`Token::logprob`] has.
-    pub fn score(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        // The last token is only a target, so a generation that filled the context can be scored.
-        let inputs = if tokens.len() > 1 { &tokens[..tokens.len() - 1] } else { tokens };
-        // An error gives the length that the caller knows.
-        self.check_prompt(if inputs.len() > self.context() { tokens } else { inputs })?;
-        self.check_ids(tokens)?;
-
-        let mut sequences = Sequences::new(self, 1);
-        let mut logprobs = Vec::with_capacity(tokens.len() - 1);
-        for (inputs, targets) in inputs.chunks(SCORE_CHUNK).zip(tokens[1..].chunks(SCORE_CHUNK)) {
-            let targets = ("targets", step::i32_vector(targets)?);
-            let instance = sequences.step(&[(SLOT, inputs)], Head::Score, Some(targets))?;
-            logprobs.extend(instance.get("logprobs")?.values::<f32>()?);
-        }
-        Ok(logprobs)
     }
 
     /// The logits after each token, `[tokens, vocabulary]`, computed `chunk` tokens at a step.

@@ -10,7 +10,7 @@ use crate::{Completion, Conversation};
 pub struct Token {
     /// The token's id.
     pub id: u32,
-    /// The text that it completes. This is empty for a stop token, or inside a character.
+    /// The text that it completes. This is empty for a stop token, inside a character, or while it may start a stop string.
     pub text: String,
     /// Its log-probability under the model, before temperature, top-k and top-p.
     pub logprob: f32,
@@ -24,6 +24,8 @@ pub struct Token {
 pub enum Stop {
     /// The model gave a stop token, which was the last token of the stream.
     StopToken,
+    /// The text reached a [stop string](crate::GenerateOptions::stop_strings), which it leaves out.
+    StopString,
     /// The limit on tokens was reached.
     MaxTokens,
     /// There is no room for another token.
@@ -45,6 +47,7 @@ impl Stop {
     pub fn name(self) -> &'static str {
         match self {
             Self::StopToken => "stop_token",
+            Self::StopString => "stop_string",
             Self::MaxTokens => "max_tokens",
             Self::ContextFull => "context_full",
             Self::Cancelled => "cancelled",

@@ -13,7 +13,8 @@
 //! | `network`, `attention`, `parameters` | The layers that those are written in, and their tensors |
 //! | `load`, `config`, `rope`, `weights` | Reading a Hugging Face folder |
 //! | `gguf`, `random` | A GGUF file or a seeded model, presented as such a folder |
-//! | `stops` | The tokens that end a generation |
+//! | `stops`, `stop_strings` | The tokens and the strings that end a generation |
+//! | `scorer`, `encoder`, `text_file` | Scoring texts, embedding them, and reading files of them |
 //! | `trainable`, `save` | Weights that can change, and writing a folder |
 //! | `provenance`, `plugin_log` | For receipts: the hashes of a model's files, and the plug-ins that ran |
 //! | `lru` | The small cache of programs and instances |
@@ -27,6 +28,7 @@ mod completion;
 mod config;
 mod conversation;
 pub mod decoder;
+mod encoder;
 mod generation;
 mod gguf;
 mod graph_decoder;
@@ -45,9 +47,12 @@ mod request;
 mod response;
 mod rope;
 mod save;
+mod scorer;
 mod sequences;
 mod step;
+mod stop_strings;
 mod stops;
+mod text_file;
 mod trainable;
 mod weights;
 
@@ -56,6 +61,7 @@ pub use batch::Batch;
 pub use completion::Completion;
 pub use config::Config;
 pub use conversation::Conversation;
+pub use encoder::{EmbedOptions, Embedder, EncodedText};
 pub use generation::{Generation, Stop, Token};
 pub use lines::{LineResponse, LineResponses};
 pub use model::Model;
@@ -66,3 +72,5 @@ pub use replay::ReplayedStep;
 pub use request::{RawJson, Request};
 pub use response::{PhaseEnergy, Response, ResponseOptions, ResponseStream, Timings};
 pub use save::stage_finite_tensors;
+pub use scorer::{Score, ScoreTotal, Scorer};
+pub use text_file::{PlainText, TextFile, TextRecord};

@@ -8,6 +8,7 @@ use isobit_core::float::with_standard_mode;
 use isobit_core::{Hash, Result, ensure};
 use isobit_formats::folder::{self, Documents, Folder};
 use isobit_formats::json::sorted;
+use isobit_hub::ModelKind;
 use isobit_text::{Templates, Tokenizer};
 
 use crate::config::Config;
@@ -131,9 +132,9 @@ impl AssetReader {
     }
 }
 
-fn check_config(folder: &Folder) -> Result<()> {
+fn check_config(folder: &Folder) -> Result<ModelKind> {
     with_standard_mode(|| Config::read(folder))?;
-    Ok(())
+    Ok(ModelKind::Decoder)
 }
 
 fn choose_context(config: &Config, options: &ModelOptions, default: usize) -> Result<usize> {

@@ -134,6 +134,8 @@ pub struct GenerateOptions {
     pub ignore_stops: bool,
     #[doc(hidden)]
     pub stop_tokens: Vec<u32>,
+    #[doc(hidden)]
+    pub stop_strings: Vec<String>,
     pub(crate) cancel: Cancel,
 }
 
@@ -183,6 +185,12 @@ impl GenerateOptions {
     #[must_use]
     pub fn stop_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
         Self { stop_tokens: tokens.into(), ..self }
+    }
+
+    /// Also stops once the generated text holds any of these strings. The text then ends before it.
+    #[must_use]
+    pub fn stop_strings(self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { stop_strings: strings.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Ends the generation when `cancel` is triggered.

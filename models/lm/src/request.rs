@@ -68,6 +68,9 @@ pub struct Request {
     /// Ids that end the generation, besides the model's own.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "wholes")]
     pub stop_tokens: Option<Vec<u32>>,
+    /// Strings that end the generation, and are left out of its text. In JSON, one string will do.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "strings")]
+    pub stop: Option<Vec<String>>,
     /// 0 is greedy. The default is 0, or 1 if `top_k` or `top_p` is given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub temperature: Option<f32>,
@@ -120,6 +123,7 @@ impl Request {
             raw: self.raw.or(defaults.raw),
             max_tokens: self.max_tokens.or(defaults.max_tokens),
             stop_tokens: self.stop_tokens.or_else(|| defaults.stop_tokens.clone()),
+            stop: self.stop.or_else(|| defaults.stop.clone()),
             temperature: self.temperature.or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p),
@@ -142,6 +146,7 @@ impl Request {
                 "`{field}` needs the chat template, so it cannot be raw"
             );
         }
+        crate::stop_strings::check(self.stop.as_deref().unwrap_or_default())?;
         self.sampling().check()
     }
 
@@ -152,6 +157,7 @@ impl Request {
             .sampling(self.sampling())
             .seed(self.seed.unwrap_or(0))
             .stop_tokens(self.stop_tokens.clone().unwrap_or_default())
+            .stop_strings(self.stop.iter().flatten())
     }
 
     /// The text that a model sees, and its ids. A model with no chat template continues `prompt` as plain text.
@@ -228,4 +234,17 @@ fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(from: D) -> Result<Option<T
 fn wholes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<u32>>, D::Error> {
     let numbers = Option::<Vec<_>>::deserialize(from)?;
     numbers.map(|numbers| numbers.into_iter().map(to_whole).collect()).transpose()
+}
+
+fn strings<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
+    enum Strings {
+        One(String),
+        Several(Vec<String>),
+    }
+    Ok(Option::deserialize(from)?.map(|strings| match strings {
+        Strings::One(string) => vec![string],
+        Strings::Several(strings) => strings,
+    }))
 }

@@ -79,6 +79,10 @@ impl SafetensorsWeights {
         Ok(Self { tensors: tensors.collect(), path, stored_as_head: None })
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
     fn find<'a>(&'a self, name: &'a str) -> Option<Stored<'a>> {
         let name = if self.stored_as_head.as_deref() == Some(name) { LM_HEAD } else { name };
         // A model that was saved without its head has no prefix on its names.

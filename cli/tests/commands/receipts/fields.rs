@@ -142,7 +142,7 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
     let chat = json!({
         "id": "one", "messages": [{ "role": "system", "content": "s" }, { "role": "user", "content": "u" }],
         "tools": [{ "name": "f" }], "chat_template_kwargs": { "mood": "!" },
-        "temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": 3, "stop_tokens": [1], "max_tokens": 3,
+        "temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": 3, "stop_tokens": [1], "stop": ["never", "nor this"], "max_tokens": 3,
     });
     desk.write("chat.jsonl", chat.to_string());
     desk.make("generate --prompts chat.jsonl --model owner/name --receipt chat");

@@ -27,7 +27,7 @@ pub fn ln(x: f64) -> f64 {
 }
 
 /// `e^x` for `|x| < 700`, as `2^n · e^r`.
-pub(super) fn exp(x: f64) -> f64 {
+pub fn exp(x: f64) -> f64 {
     let n = (x * LOG2_E + 0.5).floor();
     let r = x - n * LN_2;
     let mut series = 1.0;

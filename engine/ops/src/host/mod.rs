@@ -4,6 +4,6 @@ mod math;
 mod philox;
 mod rope_table;
 
-pub use math::{ln, sin_cos};
+pub use math::{exp, ln, sin_cos};
 pub use philox::{PHILOX_FACTORS, PHILOX_KEY_STEPS, Random, philox, random_key};
 pub use rope_table::RopeTable;

@@ -5,10 +5,10 @@
 //! serves to download a model, and to take an [`Inventory`] of the cache.
 
 use isobit_core::{Error, Result};
-use isobit_formats::folder::{self, Folder, ShardIndex};
+use isobit_formats::folder::{self, Folder, SentenceModule, ShardIndex};
 
 use super::cache::{Presence, Snapshot};
-use crate::CheckConfig;
+use crate::{CheckConfig, ModelKind};
 
 /// Says what is known of a file, perhaps after downloading it.
 type Visit<'a> = dyn FnMut(&str) -> Result<Presence> + 'a;
@@ -29,24 +29,43 @@ pub(super) fn walk(
             folder::ADAPTER_CONFIG
         )));
     }
-    match config? {
+    let kind = match config? {
         Presence::Cached => check_config(folder)?,
         Presence::Absent => {
             let remedy = "if it has GGUF files, name one by adding a tag such as :Q4_K_M";
             return Err(missing_file(folder::CONFIG).with_remedy(remedy));
         }
         Presence::Unknown => return Ok(()),
+    };
+    match kind {
+        ModelKind::Decoder => walk_generation(visit)?,
+        ModelKind::Encoder => walk_modules(folder, visit)?,
     }
-    visit(folder::GENERATION_CONFIG)?;
     walk_tokenizer(folder, visit)?;
     walk_weights(folder, visit)
 }
 
-fn walk_tokenizer(folder: &Folder, visit: &mut Visit<'_>) -> Result<()> {
+fn walk_modules(folder: &Folder, visit: &mut Visit<'_>) -> Result<()> {
+    if visit(folder::MODULES)? != Presence::Cached {
+        return Ok(());
+    }
+    visit(folder::SENTENCE_BERT_CONFIG)?;
+    visit(folder::SENTENCE_CONFIG)?;
+    for file in SentenceModule::read_all(folder)?.iter().filter_map(SentenceModule::config_file) {
+        visit(&file)?;
+    }
+    Ok(())
+}
+
+fn walk_generation(visit: &mut Visit<'_>) -> Result<()> {
+    visit(folder::GENERATION_CONFIG)?;
     // The tool template is presumed absent if the rest is whole. It comes first, so that no interrupted download leaves
     // a model that loads without it.
     visit(folder::TOOL_TEMPLATE)?;
-    visit(folder::CHAT_TEMPLATE)?;
+    visit(folder::CHAT_TEMPLATE).map(drop)
+}
+
+fn walk_tokenizer(folder: &Folder, visit: &mut Visit<'_>) -> Result<()> {
     if visit(folder::TOKENIZER_CONFIG)? != Presence::Unknown && reads_legacy_token_files(folder) {
         visit(folder::SPECIAL_TOKENS)?;
         visit(folder::ADDED_TOKENS)?;

@@ -33,7 +33,13 @@ static ALL: [&Architecture; 4] = [&llama::LLAMA, &qwen2::QWEN2, &qwen3::QWEN3, &
 pub(crate) fn named(setting: &str, name: &str) -> Result<&'static Architecture> {
     ALL.into_iter().find(|known| known.name == name).ok_or_else(|| {
         let known = ALL.map(|known| known.name).join(", ");
-        Error::unsupported(format!("`{setting}` is {name:?}, but only {known} are supported"))
+        let error =
+            Error::unsupported(format!("`{setting}` is {name:?}, but only {known} are supported"));
+        if crate::encoder::is_encoder(name) {
+            error.with_remedy("it is an encoder, so it can only embed")
+        } else {
+            error
+        }
     })
 }
 

@@ -135,11 +135,15 @@ impl GenerationRecord {
         let last_index = self.tokens.len() - 1;
         let last = self.tokens[last_index];
         let last_token = format!("token {last} {}", to_json(&model.tokenizer().spell(&[last])?));
-        let ends_with_own_stop = own_stops.contains(&last);
+        let ends_with_own_stop =
+            own_stops.contains(&last) && completion.stop() != Some(Stop::StopString);
         let reason = match completion.stop() {
             _ if ends_with_own_stop => format!("the model ended the answer, with {last_token}"),
             Some(Stop::StopToken) => {
                 format!("the answer was cut short at {last_token}, which `stop_tokens` adds")
+            }
+            Some(Stop::StopString) => {
+                "the answer was cut short at one of its `stop_strings`".into()
             }
             Some(Stop::MaxTokens) => "the answer was cut short by `max_tokens`".into(),
             Some(Stop::ContextFull) => "the answer was cut short by its `context`".into(),

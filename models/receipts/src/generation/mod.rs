@@ -70,10 +70,11 @@ impl GenerationRecord {
         Ok(record)
     }
 
-    pub(crate) fn added_fields(&self) -> [AddedField; 2] {
+    pub(crate) fn added_fields(&self) -> [AddedField; 3] {
         [
             AddedField::optional("request", &self.request),
             AddedField::optional("activations", &self.activations),
+            AddedField::optional("stop_strings", &self.settings.stop_strings),
         ]
     }
 
@@ -95,6 +96,12 @@ impl GenerationRecord {
         }
         if let Some(activations) = self.activations {
             hasher.text("activations").text(activations.name());
+        }
+        if let Some(strings) = &self.settings.stop_strings {
+            hasher.text("stop_strings").number(strings.len() as u64);
+            for string in strings {
+                hasher.text(string);
+            }
         }
         hasher.finish().to_string()
     }

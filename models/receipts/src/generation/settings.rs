@@ -20,6 +20,9 @@ pub(super) struct GenerationSettings {
     ignore_stops: bool,
     /// A replay stops at these, at those that the model's configs declare unless `ignore_stops`, and at no others.
     stop_tokens: Vec<u32>,
+    /// Absent if there are none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) stop_strings: Option<Vec<String>>,
 }
 
 impl GenerationSettings {
@@ -40,6 +43,7 @@ impl GenerationSettings {
             context: model.context(),
             ignore_stops: options.ignore_stops,
             stop_tokens,
+            stop_strings: Some(options.stop_strings.clone()).filter(|strings| !strings.is_empty()),
         }
     }
 
@@ -56,7 +60,8 @@ impl GenerationSettings {
             .seed(parse_seed(&self.seed)?)
             .stream(self.stream)
             .ignore_stops(true)
-            .stop_tokens(stop_tokens);
+            .stop_tokens(stop_tokens)
+            .stop_strings(self.stop_strings.iter().flatten());
         if let Some(max_tokens) = self.max_tokens {
             options = options.max_tokens(max_tokens);
         }

@@ -8,6 +8,7 @@ use isobit_formats::ConfigMap;
 use isobit_formats::folder::{self, Folder};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+use tokenizers::normalizers::{BertNormalizer, Lowercase, Sequence};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::{Affixes, Tokenizer, catch_panic, components, files};
@@ -71,6 +72,36 @@ impl Tokenizer {
         };
         config.apply(files::read(folder, class)?).map_err(in_config)
     }
+
+    /// [`Self::read`] for an encoder, whose WordPiece class takes its normaliser's flags from the config. With
+    /// `lowercases`, text is first put in lower case, as sentence-transformers can.
+    pub fn read_for_encoder(folder: &Folder, lowercases: bool) -> Result<Self> {
+        let mut tokenizer = Self::read(folder)?;
+        let Some(inner) = &mut tokenizer.inner else { return Ok(tokenizer) };
+        let fields: ConfigMap = folder.optional_json(folder::TOKENIZER_CONFIG)?;
+        let mut normalizer = inner.get_normalizer().cloned();
+        if let Some(NormalizerWrapper::BertNormalizer(bert)) = &mut normalizer {
+            set_bert_flags(bert, &fields)
+                .map_err(|error| error.in_file(&folder.path(folder::TOKENIZER_CONFIG)))?;
+        }
+        if lowercases {
+            let stages = [Lowercase.into()].into_iter().chain(normalizer).collect();
+            normalizer = Some(Sequence::new(stages).into());
+        }
+        catch_panic(|| inner.with_normalizer(normalizer).map(drop))?;
+        Ok(tokenizer)
+    }
+}
+
+/// The generic class keeps the normaliser of `tokenizer.json`. The others build their own, with these defaults.
+fn set_bert_flags(normalizer: &mut BertNormalizer, fields: &ConfigMap) -> Result<()> {
+    let class: Option<&str> = fields.get("tokenizer_class")?;
+    if !matches!(class, Some("PreTrainedTokenizerFast" | "TokenizersBackend")) {
+        normalizer.lowercase = fields.get("do_lower_case")?.unwrap_or(true);
+        normalizer.handle_chinese_chars = fields.get("tokenize_chinese_chars")?.unwrap_or(true);
+        normalizer.strip_accents = fields.get("strip_accents")?;
+    }
+    Ok(())
 }
 
 struct TokenizerConfig {

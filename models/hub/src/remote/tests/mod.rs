@@ -90,8 +90,11 @@ impl User {
     }
 }
 
-fn check_config(folder: &folder::Folder) -> Result<()> {
-    folder.json::<isobit_formats::ConfigMap>(folder::CONFIG)?.expect("model_type", "llama".into())
+fn check_config(folder: &folder::Folder) -> Result<crate::ModelKind> {
+    folder
+        .json::<isobit_formats::ConfigMap>(folder::CONFIG)?
+        .expect("model_type", "llama".into())?;
+    Ok(crate::ModelKind::Decoder)
 }
 
 fn put(path: &Path, bytes: impl AsRef<[u8]>) {

@@ -1,0 +1,60 @@
+//! The settings of a generation, which `generate` and `chat` share.
+
+use isobit::models::{RawJson, Request};
+use serde_json::{Value, json};
+
+#[derive(clap::Args)]
+pub(crate) struct RequestArgs {
+    /// A system message, which goes before the user's
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'; `now` sets its date
+    #[arg(long, value_name = "JSON")]
+    chat_template_kwargs: Option<RawJson>,
+    /// Stop before this text, in which a backslash is no escape; repeat for more
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Option<Vec<String>>,
+    /// Stop after this many tokens [default: 256]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Also stop at these token ids, separated by commas
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    stop_tokens: Option<Vec<u32>>,
+    /// 0 is greedy [default: 0, or 1 with --top-k or --top-p]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Draw from the K likeliest tokens only; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw from the fewest tokens whose probabilities reach P
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// The seed of the draws [default: 0]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl RequestArgs {
+    /// A request with these settings, and no prompt yet.
+    pub(crate) fn request(&self) -> Request {
+        let mut request = Request::default();
+        request.chat_template_kwargs = self.chat_template_kwargs.clone();
+        request.max_tokens = self.max_tokens;
+        request.stop_tokens = self.stop_tokens.clone();
+        request.stop = self.stop.clone();
+        request.temperature = self.temperature;
+        request.top_k = self.top_k;
+        request.top_p = self.top_p;
+        request.seed = self.seed;
+        request
+    }
+
+    /// The system message, if there is one.
+    pub(crate) fn first_messages(&self) -> Vec<Value> {
+        self.system.iter().map(|text| message("system", text)).collect()
+    }
+}
+
+pub(crate) fn message(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}

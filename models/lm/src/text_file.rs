@@ -1,0 +1,199 @@
+//! Files of texts to embed or to score: JSON Lines, or plain text.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use isobit_core::{Error, Result, ensure};
+use isobit_formats::json::problem_of;
+use isobit_formats::output::name_of;
+use isobit_formats::text::{Lines, read_text};
+
+use crate::RawJson;
+
+/// The most bytes in a plain file that is one text.
+const MAX_WHOLE_BYTES: u64 = 1 << 30;
+
+/// What a plain text file holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlainText {
+    /// A text on each line.
+    Lines,
+    /// One text.
+    Whole,
+}
+
+/// One text of a file.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TextRecord {
+    /// Its line, from 1.
+    pub line: usize,
+    /// Its `id`, as it was written.
+    pub id: Option<RawJson>,
+    /// Its `prompt`, if the text is a `continuation`.
+    pub prompt: Option<String>,
+    /// The text.
+    pub text: String,
+}
+
+/// An iterator over the texts of a file, which ends after the first error.
+///
+/// A `.txt` or `.md` file is plain text. Any other is JSON Lines, in which a line is a string, or an object with `text`, or
+/// with `prompt` and `continuation`, and with any `id`.
+pub struct TextFile {
+    path: PathBuf,
+    source: Option<Source>,
+    field: Option<String>,
+    line: usize,
+    /// The first of the blank lines that were just read.
+    blank_line: Option<usize>,
+}
+
+enum Source {
+    Whole(String),
+    Plain(Lines<Box<dyn Read>>),
+    Json(Lines<Box<dyn Read>>),
+}
+
+impl TextFile {
+    /// Opens a file, or standard input for `-`. With a `field`, that holds each object's text, and other fields are
+    /// passed over.
+    pub fn open(path: impl AsRef<Path>, plain: PlainText, field: Option<&str>) -> Result<Self> {
+        let path = path.as_ref();
+        let name = name_of(path);
+        let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+        if ["csv", "tsv", "parquet", "xlsx", "arrow"].contains(&extension) {
+            return Err(Error::bad_file(
+                path,
+                "is a table; save it as JSON Lines, or its texts as a .txt file",
+            ));
+        }
+        let is_plain = ["txt", "md"].contains(&extension);
+        ensure!(
+            !is_plain || field.is_none(),
+            "{} is plain text, so it has no fields",
+            path.display()
+        );
+        let reader: Box<dyn Read> = if path == "-" {
+            Box::new(std::io::stdin())
+        } else {
+            Box::new(std::fs::File::open(path).map_err(|error| Error::file(path, error))?)
+        };
+        let source = match (is_plain, plain) {
+            (false, _) => Source::Json(Lines::new(reader)),
+            (true, PlainText::Lines) => Source::Plain(Lines::new(reader)),
+            (true, PlainText::Whole) => {
+                let text =
+                    read_text(reader, MAX_WHOLE_BYTES).map_err(|error| error.in_file(path))?;
+                // As Python reads text, so that an editor's line endings do not change a score.
+                Source::Whole(text.replace("\r\n", "\n").replace('\r', "\n"))
+            }
+        };
+        Ok(Self {
+            path: path.into(),
+            source: Some(source),
+            field: field.map(Into::into),
+            line: 0,
+            blank_line: None,
+        })
+    }
+
+    /// Says where in the file a record is, in an error about it.
+    pub fn locate(&self, record: &TextRecord, error: Error) -> Error {
+        error.about(format_args!("line {}", record.line)).in_file(&self.path)
+    }
+
+    fn read(&mut self) -> Result<Option<TextRecord>> {
+        loop {
+            self.line += 1;
+            let plain = |line, text| TextRecord { line, id: None, prompt: None, text };
+            let (lines, is_json) = match &mut self.source {
+                None => return Ok(None),
+                Some(Source::Plain(lines)) => (lines, false),
+                Some(Source::Json(lines)) => (lines, true),
+                Some(Source::Whole(text)) => {
+                    let record = plain(1, std::mem::take(text));
+                    self.source = None;
+                    return Ok(Some(record));
+                }
+            };
+            let Some(text) = lines.read()?.transpose()? else { return Ok(None) };
+            if text.trim().is_empty() {
+                self.blank_line.get_or_insert(self.line);
+            } else if is_json {
+                return self.parse(&text).map(Some);
+            } else if let Some(blank) = self.blank_line {
+                self.line = blank;
+                return Err(Error::invalid(
+                    "is blank, so rows would not match lines; remove it, or use JSON Lines",
+                ));
+            } else {
+                return Ok(Some(plain(self.line, text)));
+            }
+        }
+    }
+
+    fn parse(&self, json: &str) -> Result<TextRecord> {
+        let damaged = |error: serde_json::Error| {
+            Error::invalid(format!("{} at column {}", problem_of(&error), error.column()))
+        };
+        let mut record =
+            TextRecord { line: self.line, id: None, prompt: None, text: String::new() };
+        let mut fields: BTreeMap<String, RawJson> = match json.trim_start().chars().next() {
+            Some('"') if self.field.is_none() => {
+                record.text = serde_json::from_str(json).map_err(damaged)?;
+                return Ok(record);
+            }
+            Some('{') => serde_json::from_str(json).map_err(damaged)?,
+            Some('[') => {
+                return Err(Error::invalid("is an array; put each text on a line of its own"));
+            }
+            _ => {
+                return Err(Error::invalid(
+                    r#"must be an object such as {"text": "Hello"}; plain text goes in a .txt file"#,
+                ));
+            }
+        };
+        record.id = fields.get("id").cloned();
+        let mut take = |name: &str| {
+            let Some(value) = fields.remove(name) else { return Ok(None) };
+            serde_json::from_str(value.as_str())
+                .map_err(|_| Error::invalid(format!("`{name}` must be a string")))
+        };
+        if let Some(field) = &self.field {
+            record.text =
+                take(field)?.ok_or_else(|| Error::invalid(format!("has no {field:?}")))?;
+            return Ok(record);
+        }
+        let texts: [Option<String>; 3] = [take("text")?, take("prompt")?, take("continuation")?];
+        if let Some(other) = fields.keys().find(|name| *name != "id") {
+            return Err(Error::invalid(format!(
+                "has the unknown field {other:?}; name the field of the text to pass over the others"
+            )));
+        }
+        match texts {
+            [Some(text), None, None] => Ok(TextRecord { text, ..record }),
+            [None, prompt @ Some(_), Some(text)] => Ok(TextRecord { prompt, text, ..record }),
+            _ => Err(Error::invalid("needs either `text`, or `prompt` and `continuation`")),
+        }
+    }
+}
+
+impl Iterator for TextFile {
+    type Item = Result<TextRecord>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let record = self.read().map_err(|error| {
+            self.source = None;
+            error.about(format_args!("line {}", self.line)).in_file(&self.path)
+        });
+        record.transpose()
+    }
+}
+
+impl std::fmt::Debug for TextFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "TextFile({})", self.path.display())
+    }
+}
