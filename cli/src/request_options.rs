@@ -1,5 +1,7 @@
 //! The settings of a generation, which `generate` and `chat` share.
 
+use std::collections::BTreeMap;
+
 use isobit::models::{RawJson, Request};
 use serde_json::{Value, json};
 
@@ -20,7 +22,7 @@ pub(crate) struct RequestArgs {
     /// Also stop at these token ids, separated by commas
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     stop_tokens: Option<Vec<u32>>,
-    /// 0 is greedy [default: 0, or 1 with --top-k or --top-p]
+    /// 0 is greedy [default: 0, or 1 with --top-k, --top-p or --min-p]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Draw from the K likeliest tokens only; 0 keeps all
@@ -29,6 +31,24 @@ pub(crate) struct RequestArgs {
     /// Draw from the fewest tokens whose probabilities reach P
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     top_p: Option<f32>,
+    /// Drop tokens whose probability is below this share of the largest
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Make each token of the prompt and the answer less likely again, by a factor such as 1.1
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repetition_penalty: Option<f32>,
+    /// Subtract this from a token's logit for each time that the answer has it; -2 to 2
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// Subtract this from the logit of each token that the answer has; -2 to 2
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Add from -100 to 100 to the logits of token ids, such as '{"504": -100}'
+    #[arg(long, value_name = "JSON", value_parser = biases)]
+    logit_bias: Option<BTreeMap<u32, f32>>,
+    /// Also give the N likeliest tokens at each step
+    #[arg(long, value_name = "N", requires = "json")]
+    top_logprobs: Option<usize>,
     /// The seed of the draws [default: 0]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -45,6 +65,12 @@ impl RequestArgs {
         request.temperature = self.temperature;
         request.top_k = self.top_k;
         request.top_p = self.top_p;
+        request.min_p = self.min_p;
+        request.repetition_penalty = self.repetition_penalty;
+        request.frequency_penalty = self.frequency_penalty;
+        request.presence_penalty = self.presence_penalty;
+        request.top_logprobs = self.top_logprobs;
+        request.logit_bias = self.logit_bias.clone();
         request.seed = self.seed;
         request
     }
@@ -53,6 +79,11 @@ impl RequestArgs {
     pub(crate) fn first_messages(&self) -> Vec<Value> {
         self.system.iter().map(|text| message("system", text)).collect()
     }
+}
+
+fn biases(json: &str) -> Result<BTreeMap<u32, f32>, String> {
+    serde_json::from_str(json)
+        .map_err(|_| r#"give token ids and numbers, such as '{"504": -100}'"#.into())
 }
 
 pub(crate) fn message(role: &str, content: &str) -> Value {

@@ -71,7 +71,7 @@ pub mod models {
         Activations, Batch, Cancel, Completion, Conversation, EmbedOptions, Embedder, EncodedText,
         GenerateOptions, Generation, LineResponse, LineResponses, Model, ModelOptions, PhaseEnergy,
         PlainText, RawJson, Request, Response, ResponseOptions, ResponseStream, Score, ScoreTotal,
-        Scorer, Stop, TextFile, TextRecord, Timings, Token,
+        Scorer, Stop, TextFile, TextRecord, Timings, Token, TopLogprob,
     };
     pub use isobit_receipts::{
         Cause, FileVerification, NotChecked, Receipt, ReceiptFolder, Verdict, Verification,

@@ -49,13 +49,7 @@ fn decoding_and_sampling_allocate_nothing() -> isobit::Result<()> {
     let decoding = allocations(|at| {
         set_all(
             &mut decode,
-            &[
-                ("tokens", &token),
-                ("positions", &[at]),
-                ("start", &[at]),
-                ("visible", &[at + 1]),
-                ("key", &[0; 4]),
-            ],
+            &[("tokens", &token), ("positions", &[at]), ("start", &[at]), ("visible", &[at + 1])],
         )?;
         decode.step().and_then(|()| decode.get_values("token", &mut token))
     });

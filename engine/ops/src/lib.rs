@@ -27,7 +27,7 @@ pub mod shape;
 pub use builder::Ops;
 pub use op::adamw::AdamWSettings;
 pub use op::elementwise::elementwise_ops;
-pub use op::sample::Sampling;
+pub use op::sample::{Draw, Sampling};
 pub use op::window::Window;
 pub use op::{chain, epilogue};
 

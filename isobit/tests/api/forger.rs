@@ -131,6 +131,16 @@ impl Layout {
             self.text(&"stop_strings".into());
             self.list(strings, Self::text);
         }
+        if let Some(set) = receipt.pointer("/generation/settings/adjustments") {
+            self.text(&"adjustments".into());
+            for name in ["repetition_penalty", "frequency_penalty", "presence_penalty", "min_p"] {
+                self.float(&set[name]);
+            }
+            self.list(&set["logit_bias"], |layout, pair| {
+                layout.whole(&pair[0]);
+                layout.float(&pair[1]);
+            });
+        }
         if let Some(training) = receipt.get("training") {
             self.text(&training["data"]);
             self.text(&training["data_file_hash"]);

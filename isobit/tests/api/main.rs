@@ -27,6 +27,7 @@ mod receipts;
 mod records;
 mod requests;
 mod runs;
+mod sampling;
 mod saving;
 mod tasks;
 mod texts;

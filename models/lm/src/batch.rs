@@ -140,7 +140,7 @@ impl Batch {
         for (row, prompt) in running.iter().enumerate() {
             let Some(completion) = self.completions.get_mut(&prompt.number) else { continue };
             let token = match &sampled {
-                Ok(sampled) => completion.push(sampled[row], context),
+                Ok(sampled) => completion.push(sampled[row].clone(), context),
                 Err(error) => Err(error.clone()),
             };
             self.report(prompt.number, token);

@@ -1,12 +1,11 @@
 //! What one prompt has generated so far, and the rules that end it.
 
 use isobit_core::{Hash, Result, ensure};
-use isobit_ops::host::random_key;
-use isobit_runtime::Instance;
 use isobit_text::TextStream;
 
-use crate::stop_strings::{self, StopFilter};
-use crate::{GenerateOptions, Model, Stop, Token, step};
+use crate::sampler::Place;
+use crate::stop_strings::StopFilter;
+use crate::{GenerateOptions, Model, Stop, Token, TopLogprob};
 
 /// A prompt and what has followed it so far.
 #[derive(Clone)]
@@ -20,37 +19,19 @@ pub struct Completion {
     stop_filter: StopFilter,
     text: String,
     logprobs: Vec<f32>,
+    top_logprobs: Vec<Vec<TopLogprob>>,
     /// The hash of each step's logits, if hashing was asked for.
     hashes: Vec<Hash>,
     pub(crate) stop: Option<Stop>,
 }
 
 /// The token that a step sampled for one sequence.
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 pub(crate) struct Sampled {
     pub(crate) id: u32,
     pub(crate) logprob: f32,
     pub(crate) logits_hash: Option<Hash>,
-}
-
-impl Sampled {
-    /// Reads the outputs of a step with [`Head::Sample`](step::Head::Sample), one for each sequence.
-    pub(crate) fn read_all(instance: &Instance, wants_hashes: bool) -> Result<Vec<Self>> {
-        let mut hashes = Vec::new();
-        if wants_hashes {
-            let logits = instance.get("logits")?;
-            hashes = step::row_hashes(logits.values()?, logits.ty().row_len())?;
-        }
-        let ids = instance.get("token")?;
-        let logprobs = instance.get("logprobs")?;
-        let rows = ids.values::<i32>()?.iter().zip(logprobs.values::<f32>()?).enumerate();
-        let sampled = rows.map(|(row, (&id, &logprob))| Self {
-            id: id as u32,
-            logprob,
-            logits_hash: hashes.get(row).copied(),
-        });
-        Ok(sampled.collect())
-    }
+    pub(crate) top: Vec<TopLogprob>,
 }
 
 impl Completion {
@@ -59,8 +40,9 @@ impl Completion {
     pub fn new(model: &Model, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
         model.check_prompt(prompt)?;
         model.check_ids(&options.stop_tokens)?;
-        options.sampling.check()?;
-        stop_strings::check(&options.stop_strings)?;
+        options.check()?;
+        let biased: Vec<u32> = options.adjustments.logit_bias.iter().map(|&(id, _)| id).collect();
+        model.check_ids(&biased).map_err(|error| error.about("the logit bias"))?;
         Ok(Self {
             model: model.clone(),
             options: options.clone(),
@@ -70,6 +52,7 @@ impl Completion {
             stop_filter: StopFilter::default(),
             text: String::new(),
             logprobs: Vec::new(),
+            top_logprobs: Vec::new(),
             hashes: Vec::new(),
             stop: (options.max_tokens == Some(0)).then_some(Stop::MaxTokens),
         })
@@ -93,6 +76,11 @@ impl Completion {
     /// The [log-probability](Token::logprob) of each generated token.
     pub fn logprobs(&self) -> &[f32] {
         &self.logprobs
+    }
+
+    /// The [likeliest tokens](Token::top_logprobs) in the place of each generated one. It is empty unless they were asked for.
+    pub fn top_logprobs(&self) -> &[Vec<TopLogprob>] {
+        &self.top_logprobs
     }
 
     /// The hash over each step's logits so far, if hashing was asked for.
@@ -135,24 +123,25 @@ impl Completion {
         self.stop.is_some()
     }
 
-    /// The key of the random draw for the token at a position.
-    pub(crate) fn random_key(&self, position: usize) -> [i32; 4] {
-        random_key(self.options.seed, self.options.stream, position as u32)
+    pub(crate) fn next_place(&self) -> Place<'_> {
+        Place { options: &self.options, prompt: self.prompt(), generated: self.tokens() }
     }
 
     /// Appends a token, and decides whether it ends a generation in a context of `context` tokens.
     pub(crate) fn push(&mut self, sampled: Sampled, context: usize) -> Result<Token> {
-        let Sampled { id, logprob, logits_hash } = sampled;
+        let Sampled { id, logprob, logits_hash, top } = sampled;
         // Such a step would give the same token and the same hash whatever the prompt.
         ensure!(
             !logprob.is_nan(),
             "the logits after {} tokens are not finite; the weights may be damaged",
             self.sequence.len()
         );
-        let logits_hash = logits_hash.filter(|_| self.options.hash);
         self.sequence.push(id);
         self.logprobs.push(logprob);
         self.hashes.extend(logits_hash);
+        if !top.is_empty() {
+            self.top_logprobs.push(top.clone());
+        }
 
         let is_stop_token = self.options.stop_tokens.contains(&id)
             || (!self.options.ignore_stops && self.model.stop_tokens().contains(&id));
@@ -173,7 +162,7 @@ impl Completion {
             self.stop = Some(Stop::StopString);
         }
         self.text += &text;
-        Ok(Token { id, text, logprob, logits_hash })
+        Ok(Token { id, text, logprob, top_logprobs: top, logits_hash })
     }
 }
 

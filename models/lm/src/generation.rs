@@ -12,10 +12,27 @@ pub struct Token {
     pub id: u32,
     /// The text that it completes. This is empty for a stop token, inside a character, or while it may start a stop string.
     pub text: String,
-    /// Its log-probability under the model, before temperature, top-k and top-p.
+    /// Its log-probability under the model, before any setting of the sampler.
     pub logprob: f32,
+    /// The likeliest tokens in its place, if they were [asked for](crate::GenerateOptions::top_logprobs).
+    pub top_logprobs: Vec<TopLogprob>,
     /// The hash of the logits that it was drawn from, if hashing was asked for.
     pub logits_hash: Option<Hash>,
+}
+
+/// One of the likeliest tokens at a step.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct TopLogprob {
+    /// The token's id.
+    pub id: u32,
+    /// Its [log-probability](Token::logprob).
+    #[serde(serialize_with = "widened")]
+    pub logprob: f32,
+}
+
+fn widened<S: serde::Serializer>(value: &f32, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64((*value).into())
 }
 
 /// Why a generation ended.

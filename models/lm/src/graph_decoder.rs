@@ -11,7 +11,7 @@ use crate::step::{self, Head};
 use crate::{Model, ModelOptions};
 
 pub(crate) const DEFAULT_CONTEXT: usize = 8192;
-/// Enough for a prefill chunk, and for decoding with two heads.
+/// Enough for a prefill chunk, and for decoding alone and in a batch.
 const CACHED_INSTANCES: usize = 3;
 
 pub(crate) struct GraphDecoderFactory;

@@ -9,6 +9,7 @@
 //! | `sequences` | Which tokens each KV cache holds, and the steps that extend them |
 //! | [`decoder`], `graph_decoder` | What runs those steps on a device |
 //! | `step`, `replay` | The graph of one step, and recomputing a generation by prefill |
+//! | `sampler`, `adjustments` | Choosing a token from logits, with biases and penalties |
 //! | `architecture` | Llama, Qwen2, Qwen3 and GPT-2 |
 //! | `network`, `attention`, `parameters` | The layers that those are written in, and their tensors |
 //! | `load`, `config`, `rope`, `weights` | Reading a Hugging Face folder |
@@ -21,6 +22,7 @@
 //!
 //! Methods that are `#[doc(hidden)]` are for the training and receipt crates.
 
+mod adjustments;
 mod architecture;
 mod attention;
 mod batch;
@@ -46,6 +48,7 @@ mod replay;
 mod request;
 mod response;
 mod rope;
+mod sampler;
 mod save;
 mod scorer;
 mod sequences;
@@ -56,13 +59,14 @@ mod text_file;
 mod trainable;
 mod weights;
 
+pub use adjustments::Adjustments;
 pub use architecture::parameter_group;
 pub use batch::Batch;
 pub use completion::Completion;
 pub use config::Config;
 pub use conversation::Conversation;
 pub use encoder::{EmbedOptions, Embedder, EncodedText};
-pub use generation::{Generation, Stop, Token};
+pub use generation::{Generation, Stop, Token, TopLogprob};
 pub use lines::{LineResponse, LineResponses};
 pub use model::Model;
 pub use options::{Activations, Cancel, GenerateOptions, ModelOptions};

@@ -1,6 +1,6 @@
 //! A loaded model.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -14,6 +14,7 @@ use crate::decoder::{self, Decoder, NewTokens};
 use crate::load::{Assets, ModelSource};
 use crate::lru::Lru;
 use crate::network::Network;
+use crate::sampler::DrawShape;
 use crate::step::{self, Head};
 use crate::{Activations, Config, ModelOptions, PluginLog};
 
@@ -37,6 +38,8 @@ struct Shared {
     greedy: Program,
     /// The other programs, by tokens a sequence and head.
     programs: Mutex<Lru<(usize, Head), Program>>,
+    /// The programs that draw tokens, of which there can be only a few.
+    draw_programs: Mutex<BTreeMap<DrawShape, Program>>,
     bounded_kernels: Mutex<BTreeSet<String>>,
     plugins: Mutex<PluginLog>,
 }
@@ -113,6 +116,7 @@ impl Model {
             decoder,
             greedy,
             programs: Mutex::new(Lru::new(CACHED_PROGRAMS)),
+            draw_programs: Mutex::default(),
             bounded_kernels: Mutex::new(bounded_kernels),
             plugins: Mutex::default(),
         };
@@ -188,7 +192,7 @@ impl Model {
     }
 
     /// The program that decodes one token greedily. Its plan shows the kernels in use. On a backend that runs the
-    /// layers in a form of its own, the program is only the sampling.
+    /// layers in a form of its own, the program only picks the token.
     pub fn decode_program(&self) -> &Program {
         &self.shared.greedy
     }
@@ -209,6 +213,16 @@ impl Model {
 
     pub(crate) fn decoder(&self) -> &dyn Decoder {
         &*self.shared.decoder
+    }
+
+    pub(crate) fn draw_program(&self, shape: DrawShape) -> Result<Program> {
+        let mut programs = self.shared.draw_programs.lock();
+        if let Some(program) = programs.get(&shape) {
+            return Ok(program.clone());
+        }
+        let program = self.compile(&shape.graph(self.vocabulary())?)?;
+        programs.insert(shape, program.clone());
+        Ok(program)
     }
 
     pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {

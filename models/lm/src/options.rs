@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use isobit_core::{Error, Result};
+use isobit_core::{Error, Result, ensure};
 use isobit_hub::{Download, OnDownload};
 use isobit_ops::Sampling;
 use isobit_runtime::CompileOptions;
 use serde::{Deserialize, Serialize};
+
+use crate::Adjustments;
+
+const MAX_TOP_LOGPROBS: usize = 100;
 
 /// The arithmetic of a model's quantised matrices. Either gives the same bits on every exact backend.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -136,6 +140,9 @@ pub struct GenerateOptions {
     pub stop_tokens: Vec<u32>,
     #[doc(hidden)]
     pub stop_strings: Vec<String>,
+    #[doc(hidden)]
+    pub adjustments: Adjustments,
+    pub(crate) top_logprobs: usize,
     pub(crate) cancel: Cancel,
 }
 
@@ -155,6 +162,48 @@ impl GenerateOptions {
     #[must_use]
     pub fn sampling(self, sampling: Sampling) -> Self {
         Self { sampling, ..self }
+    }
+
+    /// Drops the tokens whose probability is below this share of the largest, after top-k and top-p. 0 keeps all.
+    #[must_use]
+    pub fn min_p(mut self, share: f32) -> Self {
+        self.adjustments.min_p = share;
+        self
+    }
+
+    /// Adds a number from -100 to 100 to the logit of each of these tokens.
+    #[must_use]
+    pub fn logit_bias(mut self, biases: impl IntoIterator<Item = (u32, f32)>) -> Self {
+        self.adjustments.logit_bias = biases.into_iter().collect();
+        self.adjustments.logit_bias.sort_by_key(|&(id, _)| id);
+        self
+    }
+
+    /// For each token in the prompt or the answer, divides a positive logit by this and multiplies a negative one.
+    #[must_use]
+    pub fn repetition_penalty(mut self, penalty: f32) -> Self {
+        self.adjustments.repetition_penalty = penalty;
+        self
+    }
+
+    /// Subtracts this, from -2 to 2, from a token's logit for each time that the answer has it.
+    #[must_use]
+    pub fn frequency_penalty(mut self, penalty: f32) -> Self {
+        self.adjustments.frequency_penalty = penalty;
+        self
+    }
+
+    /// Subtracts this, from -2 to 2, from the logit of each token that the answer has.
+    #[must_use]
+    pub fn presence_penalty(mut self, penalty: f32) -> Self {
+        self.adjustments.presence_penalty = penalty;
+        self
+    }
+
+    /// Also gives this many of the likeliest tokens at each step, up to 100.
+    #[must_use]
+    pub fn top_logprobs(self, count: usize) -> Self {
+        Self { top_logprobs: count, ..self }
     }
 
     /// The seed of the draws.
@@ -197,6 +246,18 @@ impl GenerateOptions {
     #[must_use]
     pub fn cancelled_by(self, cancel: &Cancel) -> Self {
         Self { cancel: cancel.clone(), ..self }
+    }
+
+    /// Finds what is wrong without a model.
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.top_logprobs <= MAX_TOP_LOGPROBS,
+            "there can be up to {MAX_TOP_LOGPROBS} top log-probabilities, not {}",
+            self.top_logprobs
+        );
+        crate::stop_strings::check(&self.stop_strings)?;
+        self.adjustments.check()?;
+        self.sampling.check()
     }
 }
 

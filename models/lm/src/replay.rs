@@ -4,12 +4,12 @@
 
 use std::ops::ControlFlow;
 
-use isobit_core::{Hash, Result};
+use isobit_core::{Error, Hash, Result};
 
 use crate::Completion;
-use crate::completion::Sampled;
+use crate::sampler::Place;
 use crate::sequences::Sequences;
-use crate::step::{self, Head};
+use crate::step::Head;
 
 /// The most tokens in a step of a replay. Each has a row of logits.
 const REPLAY_CHUNK: usize = 192;
@@ -28,8 +28,7 @@ pub struct ReplayedStep {
 impl Completion {
     /// Recomputes, from a bare prompt, the steps that are said to have given `claimed` in a context of `context` tokens.
     ///
-    /// `check` sees each step before its token is appended, and must break if that is not the claimed token. The
-    /// log-probabilities are left at 0.
+    /// `check` sees each step before its token is appended, and must break if that is not the claimed token.
     #[doc(hidden)]
     pub fn replay<T>(
         &mut self,
@@ -50,34 +49,29 @@ impl Completion {
         let chunk_count = inputs.len().div_ceil(REPLAY_CHUNK).max(1);
         let chunk_len = inputs.len().div_ceil(chunk_count).max(1);
         let mut sequences = Sequences::new(&model, 1);
-        let mut logits = Vec::new();
+        let options = self.options().clone();
         for tokens in inputs.chunks(chunk_len) {
             let start = sequences.cached(0).len();
-            let positions = first.max(start)..start + tokens.len();
-            let keys: Vec<_> = positions.map(|position| self.random_key(position + 1)).collect();
-            if keys.is_empty() {
+            let place = |position: usize| Place {
+                options: &options,
+                prompt: &inputs[..=first],
+                generated: &inputs[first + 1..position + 1],
+            };
+            let places: Vec<_> = (first.max(start)..start + tokens.len()).map(place).collect();
+            if places.is_empty() {
                 sequences.step(&[(0, tokens)], Head::None, None)?;
                 continue;
             }
-            let head = Head::Replay { rows: keys.len(), sampling: self.options().sampling };
-            let instance = sequences.step(&[(0, tokens)], head, Some(step::key_input(&keys)?))?;
-            logits.resize(keys.len() * vocabulary, 0.0);
-            instance.get_values("logits", &mut logits)?;
-            let drawn = instance.get("token")?;
-            let largest = instance.get("largest")?;
-            for (row, logits_hash) in step::row_hashes(&logits, vocabulary)?.into_iter().enumerate()
-            {
-                let token = drawn.values::<i32>()?[row] as u32;
-                let is_finite = largest.values::<f32>()?[row].is_finite();
-                if let ControlFlow::Break(found) =
-                    check(self, ReplayedStep { token, logits_hash, is_finite })
-                {
+            for sampled in sequences.choose(&[(0, tokens)], &places)? {
+                let logits_hash = sampled
+                    .logits_hash
+                    .ok_or_else(|| Error::invalid("a replay needs a generation that is hashed"))?;
+                let is_finite = !sampled.logprob.is_nan();
+                let step = ReplayedStep { token: sampled.id, logits_hash, is_finite };
+                if let ControlFlow::Break(found) = check(self, step) {
                     return Ok(ControlFlow::Break(found));
                 }
-                self.push(
-                    Sampled { id: token, logprob: 0.0, logits_hash: Some(logits_hash) },
-                    context,
-                )?;
+                self.push(sampled, context)?;
             }
         }
         Ok(ControlFlow::Continue(()))

@@ -1,5 +1,6 @@
 //! A prompt and its settings, as a line of JSON or a command's flags give them.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use isobit_core::{Error, Result, ensure};
@@ -71,7 +72,7 @@ pub struct Request {
     /// Strings that end the generation, and are left out of its text. In JSON, one string will do.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "strings")]
     pub stop: Option<Vec<String>>,
-    /// 0 is greedy. The default is 0, or 1 if `top_k` or `top_p` is given.
+    /// 0 is greedy. The default is 0, or 1 if `top_k`, `top_p` or `min_p` is given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub temperature: Option<f32>,
     /// Draws from this many of the likeliest tokens. 0 keeps all.
@@ -80,6 +81,24 @@ pub struct Request {
     /// Draws from the fewest tokens whose probabilities reach this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub top_p: Option<f32>,
+    /// See [`GenerateOptions::min_p`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_p: Option<f32>,
+    /// See [`GenerateOptions::repetition_penalty`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repetition_penalty: Option<f32>,
+    /// See [`GenerateOptions::frequency_penalty`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub frequency_penalty: Option<f32>,
+    /// See [`GenerateOptions::presence_penalty`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub presence_penalty: Option<f32>,
+    /// What to add to the logit of each of these token ids.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logit_bias: Option<BTreeMap<u32, f32>>,
+    /// How many of the likeliest tokens to give for each step.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
+    pub top_logprobs: Option<usize>,
     /// The seed of the draws. The default is 0.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
     pub seed: Option<u64>,
@@ -127,6 +146,12 @@ impl Request {
             temperature: self.temperature.or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            top_logprobs: self.top_logprobs.or(defaults.top_logprobs),
+            logit_bias: self.logit_bias.or_else(|| defaults.logit_bias.clone()),
             seed: self.seed.or(defaults.seed),
             ..self
         })
@@ -146,8 +171,7 @@ impl Request {
                 "`{field}` needs the chat template, so it cannot be raw"
             );
         }
-        crate::stop_strings::check(self.stop.as_deref().unwrap_or_default())?;
-        self.sampling().check()
+        self.options().check()
     }
 
     /// The settings of the generation.
@@ -158,6 +182,12 @@ impl Request {
             .seed(self.seed.unwrap_or(0))
             .stop_tokens(self.stop_tokens.clone().unwrap_or_default())
             .stop_strings(self.stop.iter().flatten())
+            .min_p(self.min_p.unwrap_or(0.0))
+            .repetition_penalty(self.repetition_penalty.unwrap_or(1.0))
+            .frequency_penalty(self.frequency_penalty.unwrap_or(0.0))
+            .presence_penalty(self.presence_penalty.unwrap_or(0.0))
+            .logit_bias(self.logit_bias.clone().unwrap_or_default())
+            .top_logprobs(self.top_logprobs.unwrap_or(0))
     }
 
     /// The text that a model sees, and its ids. A model with no chat template continues `prompt` as plain text.
@@ -202,8 +232,8 @@ impl Request {
     }
 
     fn sampling(&self) -> Sampling {
-        let default_temperature =
-            if self.top_k.is_some() || self.top_p.is_some() { 1.0 } else { 0.0 };
+        let narrows = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        let default_temperature = if narrows { 1.0 } else { 0.0 };
         Sampling::temperature(self.temperature.unwrap_or(default_temperature))
             .top_k(self.top_k.unwrap_or(0))
             .top_p(self.top_p.unwrap_or(1.0))

@@ -9,7 +9,9 @@ use isobit_runtime::{Detail, Recording};
 use isobit_text::Prompt;
 use serde::Serialize;
 
-use crate::{Completion, Conversation, Generation, Model, RawJson, Request, Stop, Token};
+use crate::{
+    Completion, Conversation, Generation, Model, RawJson, Request, Stop, Token, TopLogprob,
+};
 
 /// What to measure while answering. It changes no token. By default the logits are hashed, and energy is not metered.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +62,9 @@ pub struct Response {
     /// The [log-probability](Token::logprob) of each generated token.
     #[serde(serialize_with = "as_f64")]
     pub logprobs: Vec<f32>,
+    /// The likeliest tokens in the place of each generated one. The JSON has them only if they were asked for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub top_logprobs: Vec<Vec<TopLogprob>>,
     /// The prompt's ids.
     pub prompt_tokens: Vec<u32>,
     /// Why the generation ended.
@@ -106,6 +111,7 @@ impl Response {
             bounded_kernels: completion.model().bounded_kernels(),
             hash: completion.hash(),
             logprobs: completion.logprobs().to_vec(),
+            top_logprobs: completion.top_logprobs().to_vec(),
             prompt_tokens: completion.prompt().to_vec(),
             stop: completion.stop(),
             text: completion.text().into(),

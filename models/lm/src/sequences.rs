@@ -5,13 +5,15 @@ use isobit_runtime::Instance;
 
 use crate::completion::Sampled;
 use crate::decoder::{DecodeStep, KvCache, NewTokens};
-use crate::step::{self, Head};
+use crate::sampler::{GreedyRows, Place, Sampler};
+use crate::step::Head;
 use crate::{Completion, Model, Token};
 
 pub(crate) struct Sequences {
     model: Model,
     /// Made at the first step.
     cache: Option<Box<dyn KvCache>>,
+    sampler: Sampler,
     /// For each slot, the tokens whose keys and values are in the cache.
     cached: Vec<Vec<u32>>,
     /// The revision of the weights that filled the cache.
@@ -23,6 +25,7 @@ impl Sequences {
         Self {
             model: model.clone(),
             cache: None,
+            sampler: Sampler::new(model),
             cached: vec![Vec::new(); slots],
             revision: model.revision(),
         }
@@ -77,7 +80,7 @@ impl Sequences {
                 self.step(&[(slot, &pending[..chunk])], Head::None, None)?;
                 continue;
             }
-            let sampled = self.sample(&[(slot, completion)])?[0];
+            let sampled = self.sample(&[(slot, completion)])?.remove(0);
             return completion.push(sampled, self.model.context()).map(Some);
         }
         Ok(None)
@@ -86,19 +89,24 @@ impl Sequences {
     /// Samples a token for each completion in one step. Their slots must all lack the same number of tokens.
     pub(crate) fn sample(&mut self, completions: &[(usize, &Completion)]) -> Result<Vec<Sampled>> {
         let mut pending = Vec::new();
-        let mut samplings = Vec::new();
-        let mut keys = Vec::new();
-        let mut wants_hashes = false;
+        let mut places = Vec::new();
         for &(slot, completion) in completions {
-            let sequence = completion.sequence();
-            pending.push((slot, &sequence[self.cached[slot].len()..]));
-            samplings.push(completion.options().sampling);
-            keys.push(completion.random_key(sequence.len()));
-            wants_hashes |= completion.options().hash;
+            pending.push((slot, &completion.sequence()[self.cached[slot].len()..]));
+            places.push(completion.next_place());
         }
-        let instance =
-            self.step(&pending, Head::Sample(samplings), Some(step::key_input(&keys)?))?;
-        Sampled::read_all(instance, wants_hashes)
+        self.choose(&pending, &places)
+    }
+
+    /// Runs tokens after the cached ones of each slot, and chooses a token for each place. The places are those after the
+    /// last few tokens of each slot, in order.
+    pub(crate) fn choose(
+        &mut self,
+        pending: &[(usize, &[u32])],
+        places: &[Place<'_>],
+    ) -> Result<Vec<Sampled>> {
+        let head = Head::Greedy { sequences: pending.len(), rows: places.len() / pending.len() };
+        let greedy = GreedyRows::read(self.step(pending, head, None)?, places)?;
+        self.sampler.choose(&greedy, places)
     }
 
     /// Runs tokens after the cached ones of each slot, and gives the instance that holds the outputs of `head`.

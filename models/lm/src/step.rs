@@ -1,7 +1,7 @@
 //! The graph of one step: some tokens through the network, and a head that computes what is wanted from them.
 
 use isobit_core::{DType, Graph, Hash, Hasher, Result, Tensor, TensorType, Value};
-use isobit_ops::{Ops, Sampling};
+use isobit_ops::Ops;
 
 use crate::attention::{CacheInputs, StepLayout};
 use crate::decoder::NewTokens;
@@ -16,20 +16,18 @@ pub enum Head {
     Logits,
     /// `logprobs`: for every token, the log-probability of the one in `targets`.
     Score,
-    /// For each sequence's last token: `logits`, a `token` drawn with `key` and its own settings, and its `logprobs`.
-    Sample(Vec<Sampling>),
-    /// For the last tokens of one sequence: `logits`, a `token` drawn with `key`, and the `largest` logit.
-    Replay {
-        /// How many tokens.
+    /// For the last tokens of each sequence: `logits`, the likeliest `token`, and its `logprobs`.
+    Greedy {
+        /// How many sequences.
+        sequences: usize,
+        /// How many tokens of each.
         rows: usize,
-        /// How each is drawn.
-        sampling: Sampling,
     },
 }
 
 impl Head {
     pub(crate) fn greedy() -> Self {
-        Self::Sample(vec![Sampling::greedy()])
+        Self::Greedy { sequences: 1, rows: 1 }
     }
 
     /// How many of a sequence's last `tokens` it needs logits for.
@@ -37,8 +35,7 @@ impl Head {
         match self {
             Self::None => 0,
             Self::Logits | Self::Score => tokens,
-            Self::Sample(_) => 1,
-            Self::Replay { rows, .. } => *rows,
+            Self::Greedy { rows, .. } => *rows,
         }
     }
 
@@ -51,7 +48,7 @@ impl Head {
     }
 
     fn sequences(&self) -> usize {
-        if let Self::Sample(samplings) = self { samplings.len() } else { 1 }
+        if let Self::Greedy { sequences, .. } = self { *sequences } else { 1 }
     }
 
     fn add_outputs(&self, g: &mut Graph, logits: Value) -> Result<()> {
@@ -63,14 +60,11 @@ impl Head {
                 let targets = g.input("targets", DType::I32, [rows])?;
                 output_logprobs(g, logits, targets)
             }
-            Self::Sample(samplings) => {
-                let tokens = output_samples(g, logits, samplings)?;
+            Self::Greedy { .. } => {
+                let tokens = g.argmax(logits, -1)?;
+                g.output("token", tokens)?;
+                g.output("logits", logits)?;
                 output_logprobs(g, logits, tokens)
-            }
-            Self::Replay { sampling, .. } => {
-                output_samples(g, logits, &vec![*sampling; rows])?;
-                let largest = g.max(logits, -1)?;
-                g.output("largest", largest)
             }
         }
     }
@@ -113,24 +107,6 @@ fn input_name(name: &str, sequence: usize) -> String {
     if sequence == 0 { name.into() } else { format!("{name}.{sequence}") }
 }
 
-/// Outputs the logits and a token for each of their rows. Neighbouring rows with equal settings share a node.
-fn output_samples(g: &mut Graph, logits: Value, samplings: &[Sampling]) -> Result<Value> {
-    let keys = g.input("key", DType::I32, [samplings.len(), 4])?;
-    let mut parts = Vec::new();
-    let mut start = 0;
-    for run in samplings.chunk_by(|a, b| a == b) {
-        let end = start + run.len() as i64;
-        let run_logits = g.slice(logits, 0, start, end)?;
-        let run_keys = g.slice(keys, 0, start, end)?;
-        parts.push(g.sample(run_logits, run_keys, run[0])?);
-        start = end;
-    }
-    let tokens = if let [only] = parts[..] { only } else { g.concat(&parts, 0)? };
-    g.output("token", tokens)?;
-    g.output("logits", logits)?;
-    Ok(tokens)
-}
-
 /// Sampling, scoring and training all use `log_prob`, so they agree to the bit.
 fn output_logprobs(g: &mut Graph, logits: Value, tokens: Value) -> Result<()> {
     let logprobs = g.log_prob(logits, tokens)?;
@@ -157,19 +133,12 @@ pub(crate) fn inputs(sequences: &[NewTokens<'_>]) -> Result<Vec<(String, Tensor)
     Ok(inputs)
 }
 
-/// The input of a head that samples, from the random key of each row.
-pub(crate) fn key_input(keys: &[[i32; 4]]) -> Result<(&'static str, Tensor)> {
-    Ok(("key", Tensor::new([keys.len(), 4], keys.as_flattened())?))
-}
-
 pub(crate) fn i32_vector(values: &[u32]) -> Result<Tensor> {
     Tensor::new([values.len()], bytemuck::cast_slice::<u32, i32>(values))
 }
 
-/// The hash that each row of `logits` would have as a tensor of its own.
-pub(crate) fn row_hashes(logits: &[f32], vocab_size: usize) -> Result<Vec<Hash>> {
-    let row_type = TensorType::new(DType::F32, [vocab_size])?;
-    let hash =
-        |row| Hasher::default().tensor_type(&row_type).bytes(bytemuck::cast_slice(row)).finish();
-    Ok(logits.chunks(vocab_size).map(hash).collect())
+/// The hash that a row of logits would have as a tensor of its own.
+pub(crate) fn row_hash(logits: &[f32]) -> Result<Hash> {
+    let ty = TensorType::new(DType::F32, [logits.len()])?;
+    Ok(Hasher::default().tensor_type(&ty).bytes(bytemuck::cast_slice(logits)).finish())
 }

@@ -143,6 +143,7 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
         "id": "one", "messages": [{ "role": "system", "content": "s" }, { "role": "user", "content": "u" }],
         "tools": [{ "name": "f" }], "chat_template_kwargs": { "mood": "!" },
         "temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": 3, "stop_tokens": [1], "stop": ["never", "nor this"], "max_tokens": 3,
+        "min_p": 0.01, "repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.3, "logit_bias": { "7": -1.5, "90": 0.5 },
     });
     desk.write("chat.jsonl", chat.to_string());
     desk.make("generate --prompts chat.jsonl --model owner/name --receipt chat");

@@ -97,68 +97,100 @@ impl Op for Sample {
     }
 
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
-        let logits = inputs[0];
-        let key = inputs[1];
-        let sampling = Sampling::of(call)?;
-        let greedy = g.argmax(logits, -1)?;
-        if sampling.temperature == 0.0 {
-            return Ok(vec![greedy]);
+        let Sampling { temperature, top_k, top_p } = Sampling::of(call)?;
+        if temperature == 0.0 {
+            return Ok(vec![g.argmax(inputs[0], -1)?]);
         }
-        let shifted = subtract_max(g, logits)?;
-        let scaled = expression!(g, div(shifted, [sampling.temperature]));
-
         let vocabulary = call.inputs()[0].row_len();
-        let k = if sampling.top_k == 0 { vocabulary } else { sampling.top_k.min(vocabulary) };
-        let (token, total_weight) = if k == vocabulary && sampling.top_p == 1.0 {
-            // Every token is a candidate, so nothing needs sorting.
-            let draw = Draw::new(g, scaled, key, 1.0)?;
-            (g.argmax(draw.past_target, -1)?, draw.total_weight)
-        } else {
-            let (sorted, ids) = g.top_k(scaled, k)?;
-            let draw = Draw::new(g, sorted, key, sampling.top_p)?;
-            // The prefix sum of the flags is 1 only at the first candidate that is past the target.
-            let count = g.cumsum(draw.past_target, -1)?;
-            let one = g.scalar(1);
-            let zero = g.scalar(0);
-            let chosen_id = expression!(g, select(equal(count, one), ids, zero));
-            (g.max(chosen_id, -1)?, draw.total_weight)
+        let k = if top_k == 0 { vocabulary } else { top_k.min(vocabulary) };
+        let draw = Draw {
+            temperature: g.scalar(temperature),
+            sorted: (k < vocabulary || top_p < 1.0).then_some(k),
+            top_k: None,
+            weight_limit: (top_p < 1.0).then(|| g.scalar(Draw::weight_limit(top_p))),
+            min_p: None,
         };
-
-        // NaN or infinite logits leave no weight at all, and the greedy token is used instead.
-        let total_weight = g.reshape(total_weight, call.outputs()[0].shape())?;
-        Ok(vec![expression!(g, select(less(0, total_weight), token, greedy))])
+        Ok(vec![draw.add_to(g, inputs[0], inputs[1])?])
     }
 }
 
-/// One random draw from each row of candidates.
-struct Draw {
-    /// An i32 flag for each candidate: 1 if its cumulative weight exceeds the random target.
-    past_target: Value,
-    /// The total weight of the candidates that top-p keeps.
-    total_weight: Value,
+/// A random draw from each row of logits. Each value is a scalar, or a column with one for each row.
+#[doc(hidden)]
+pub struct Draw {
+    /// Above 0.
+    pub temperature: Value,
+    /// How many of the likeliest tokens are sorted into candidates. Without this, all are candidates in their own order.
+    pub sorted: Option<usize>,
+    /// How many of the sorted candidates count. By rule 4, the others change no sum.
+    pub top_k: Option<Value>,
+    /// [Top-p as a weight](Self::weight_limit). The candidates must be sorted.
+    pub weight_limit: Option<Value>,
+    /// The least probability that is kept, as a share of the largest.
+    pub min_p: Option<Value>,
 }
 
 impl Draw {
-    /// If `top_p` is below 1, `logits` must be sorted, largest first.
-    fn new(g: &mut Graph, logits: Value, key: Value, top_p: f32) -> Result<Self> {
-        let probabilities = g.softmax(logits, -1)?;
+    /// A candidate is kept while the weight of those before it is below this.
+    pub fn weight_limit(top_p: f32) -> i32 {
+        if top_p < 1.0 { (top_p * FIXED_POINT_ONE).ceil() as i32 } else { i32::MAX }
+    }
+
+    /// Gives each row's token.
+    pub fn add_to(&self, g: &mut Graph, logits: Value, key: Value) -> Result<Value> {
+        let greedy = g.argmax(logits, -1)?;
+        let shifted = subtract_max(g, logits)?;
+        let scaled = g.div(shifted, self.temperature)?;
+        let (token, total_weight) = match self.sorted {
+            None => {
+                let (past_target, total_weight) = self.among(g, scaled, key)?;
+                (g.argmax(past_target, -1)?, total_weight)
+            }
+            Some(count) => {
+                let (mut candidates, ids) = g.top_k(scaled, count)?;
+                if let Some(k) = self.top_k {
+                    let ranks = g.arange(count)?;
+                    candidates =
+                        expression!(g, select(less(ranks, k), candidates, [f32::NEG_INFINITY]));
+                }
+                let (past_target, total_weight) = self.among(g, candidates, key)?;
+                // The prefix sum of the flags is 1 only at the first candidate that is past the target.
+                let count = g.cumsum(past_target, -1)?;
+                let chosen_id = expression!(g, select(equal(count, 1), ids, 0));
+                (g.max(chosen_id, -1)?, total_weight)
+            }
+        };
+
+        // NaN or infinite logits leave no weight at all, and the greedy token is used instead.
+        let rows = g.ty(greedy)?.shape().to_vec();
+        let total_weight = g.reshape(total_weight, &rows)?;
+        Ok(expression!(g, select(less(0, total_weight), token, greedy)))
+    }
+
+    /// Gives an i32 flag for each candidate, which is 1 if its cumulative weight exceeds the random target, and the
+    /// total weight of the candidates that are kept.
+    fn among(&self, g: &mut Graph, candidates: Value, key: Value) -> Result<(Value, Value)> {
+        let mut probabilities = g.softmax(candidates, -1)?;
+        if let Some(min_p) = self.min_p {
+            let largest = reduce(g, "max", probabilities)?;
+            probabilities = expression!(
+                g,
+                select(less(probabilities, mul(min_p, largest)), 0.0, probabilities)
+            );
+        }
         let weights = expression!(g, fma(probabilities, [FIXED_POINT_ONE], 0.5));
         let weights = g.cast(weights, I32)?;
         let cumulative = g.cumsum(weights, -1)?;
-        let kept = if top_p < 1.0 {
-            // A candidate is kept while the candidates before it have not reached top-p.
-            let before = g.sub(cumulative, weights)?;
-            let limit = g.scalar((top_p * FIXED_POINT_ONE).ceil() as i32);
-            let zero = g.scalar(0);
-            expression!(g, select(less(before, limit), cumulative, zero))
-        } else {
-            cumulative
+        let kept = match self.weight_limit {
+            Some(limit) => {
+                expression!(g, select(less(sub(cumulative, weights), limit), cumulative, 0))
+            }
+            None => cumulative,
         };
         let total_weight = reduce(g, "max", kept)?;
         let random_word = g.random_bits(key, 1)?;
         let target = g.mul_high(random_word, total_weight)?;
         let past_target = g.less(target, cumulative)?;
-        Ok(Self { past_target: g.cast(past_target, I32)?, total_weight })
+        Ok((g.cast(past_target, I32)?, total_weight))
     }
 }
 

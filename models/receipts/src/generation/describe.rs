@@ -50,6 +50,9 @@ impl GenerationRecord {
         scope.field("tokens", &self.tokens);
         self.describe_ending(completion, scope)?;
         scope.steps(1, self.tokens.len(), self.tokens.len());
+        if self.settings.adjustments.as_ref().is_some_and(|set| set.changes_logits()) {
+            scope.caveat("its biases or penalties changed the logits before each token was chosen");
+        }
         if self.settings.temperature > 0.0 {
             scope.omit("seed", "whether other seeds were tried until the sampler drew this answer");
             if self.settings.stream != 0 {

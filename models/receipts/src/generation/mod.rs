@@ -70,11 +70,12 @@ impl GenerationRecord {
         Ok(record)
     }
 
-    pub(crate) fn added_fields(&self) -> [AddedField; 3] {
+    pub(crate) fn added_fields(&self) -> [AddedField; 4] {
         [
             AddedField::optional("request", &self.request),
             AddedField::optional("activations", &self.activations),
             AddedField::optional("stop_strings", &self.settings.stop_strings),
+            AddedField::optional("adjustments", &self.settings.adjustments),
         ]
     }
 
@@ -101,6 +102,18 @@ impl GenerationRecord {
             hasher.text("stop_strings").number(strings.len() as u64);
             for string in strings {
                 hasher.text(string);
+            }
+        }
+        if let Some(set) = &self.settings.adjustments {
+            hasher.text("adjustments");
+            for value in
+                [set.repetition_penalty, set.frequency_penalty, set.presence_penalty, set.min_p]
+            {
+                hasher.number(value.to_bits().into());
+            }
+            hasher.number(set.logit_bias.len() as u64);
+            for &(id, bias) in &set.logit_bias {
+                hasher.number(id.into()).number(bias.to_bits().into());
             }
         }
         hasher.finish().to_string()

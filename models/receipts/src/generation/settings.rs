@@ -1,7 +1,7 @@
 //! The settings that decide a generation's tokens, and where it ends.
 
 use isobit_core::{Hasher, Result};
-use isobit_lm::{GenerateOptions, Model};
+use isobit_lm::{Adjustments, GenerateOptions, Model};
 use isobit_ops::Sampling;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,9 @@ pub(super) struct GenerationSettings {
     /// Absent if there are none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) stop_strings: Option<Vec<String>>,
+    /// Absent if all have their defaults.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) adjustments: Option<Adjustments>,
 }
 
 impl GenerationSettings {
@@ -44,6 +47,8 @@ impl GenerationSettings {
             ignore_stops: options.ignore_stops,
             stop_tokens,
             stop_strings: Some(options.stop_strings.clone()).filter(|strings| !strings.is_empty()),
+            adjustments: Some(options.adjustments.clone())
+                .filter(|set| *set != Adjustments::default()),
         }
     }
 
@@ -62,6 +67,7 @@ impl GenerationSettings {
             .ignore_stops(true)
             .stop_tokens(stop_tokens)
             .stop_strings(self.stop_strings.iter().flatten());
+        options.adjustments = self.adjustments.clone().unwrap_or_default();
         if let Some(max_tokens) = self.max_tokens {
             options = options.max_tokens(max_tokens);
         }
