@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use isobit::internal::files::json::UniqueMap;
 use isobit::models::{RawJson, Request};
 use serde_json::{Value, json};
 
@@ -13,8 +14,8 @@ pub(crate) struct RequestArgs {
     /// Variables for the chat template, such as '{"enable_thinking": false}'; `now` sets its date
     #[arg(long, value_name = "JSON")]
     chat_template_kwargs: Option<RawJson>,
-    /// Stop before this text, in which a backslash is no escape; repeat for more
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    /// Stop before this text, such as $'\n' in bash, or --stop=--- with hyphens; repeat for more
+    #[arg(long, value_name = "TEXT")]
     stop: Option<Vec<String>>,
     /// Stop after this many tokens [default: 256]
     #[arg(long, value_name = "N")]
@@ -82,8 +83,10 @@ impl RequestArgs {
 }
 
 fn biases(json: &str) -> Result<BTreeMap<u32, f32>, String> {
-    serde_json::from_str(json)
-        .map_err(|_| r#"give token ids and numbers, such as '{"504": -100}'"#.into())
+    let UniqueMap(biases) = serde_json::from_str(json).map_err(|error| {
+        format!(r#"{error}; give token ids and numbers, such as '{{"504": -100}}'"#)
+    })?;
+    Ok(biases)
 }
 
 pub(crate) fn message(role: &str, content: &str) -> Value {

@@ -28,7 +28,9 @@ pub(crate) struct Chat {
 impl Chat {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let settings = self.settings.request();
-        Request::new("Hello").with_defaults(&settings)?.check()?;
+        // What is wrong with the settings is found before anyone types.
+        let probe = Request::new("?").with_defaults(&settings)?;
+        probe.check()?;
         let model = self.model.load()?;
         if !model.has_chat_template() {
             return Err(Error::unsupported(
@@ -37,16 +39,18 @@ impl Chat {
         }
         let is_interactive = std::io::stdin().is_terminal();
         let mut conversation = model.conversation();
+        conversation.respond(&probe, ResponseOptions::new())?;
         let mut messages = self.settings.first_messages();
         let mut lines = Lines::new(std::io::stdin());
+        let mut number = 0;
         loop {
+            number += 1;
+            let at_line =
+                |error: Error| error.about(format_args!("line {number} of standard input"));
             if is_interactive {
                 let _ = write!(std::io::stderr(), "> ");
             }
-            let line = lines
-                .read()
-                .and_then(Option::transpose)
-                .map_err(|error| error.about("standard input"))?;
+            let line = lines.read().and_then(Option::transpose).map_err(at_line)?;
             let Some(line) = line else { return Ok(ExitCode::SUCCESS) };
             if line.trim().is_empty() {
                 continue;
@@ -55,11 +59,12 @@ impl Chat {
             let mut request = settings.clone();
             request.messages = Some(Value::from(&messages[..]).to_string().parse()?);
             let mut stream = match conversation.respond(&request, ResponseOptions::new()) {
-                // Whoever is typing can try a shorter turn.
-                Err(error)
-                    if is_interactive
-                        && matches!(error.reason(), Some(Reason::ContextTooLong { .. })) =>
-                {
+                Err(error) if matches!(error.reason(), Some(Reason::ContextTooLong { .. })) => {
+                    let error = error.about("with the conversation so far");
+                    if !is_interactive {
+                        return Err(at_line(error));
+                    }
+                    // Whoever is typing can try a shorter turn.
                     output::note(format_args!("error: {error}"));
                     messages.pop();
                     continue;

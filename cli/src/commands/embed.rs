@@ -18,7 +18,7 @@ use crate::output;
 isobit embed --data passages.jsonl --truncate -o vectors.npy"
 )]
 pub(crate) struct Embed {
-    /// The texts
+    /// The texts, or - alone for a text on each line of standard input
     #[arg(value_name = "TEXT", required_unless_present = "data", conflicts_with = "data")]
     texts: Vec<String>,
     /// A .txt file with a text on each line, or JSON Lines of strings or of objects with `text`; - is standard input
@@ -56,12 +56,11 @@ impl Embed {
             ("--data", self.data.as_deref()),
             ("-o", Some(&self.output)),
         ])?;
+        if !self.output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy")) {
+            return Err(Error::invalid("-o must name a .npy file"));
+        }
         let file = OutputFile::new(&self.output)?;
-        let data = self
-            .data
-            .as_ref()
-            .map(|path| TextFile::open(path, PlainText::Lines, self.field.as_deref()))
-            .transpose()?;
+        let data = self.open_data()?;
         let mut options = loading(self.device.compile());
         if let Some(tokens) = self.context {
             options = options.context(tokens);
@@ -70,9 +69,6 @@ impl Embed {
 
         let start = Instant::now();
         let (texts, ids): (Vec<_>, Vec<_>) = self.encode(&embedder, data)?.into_iter().unzip();
-        if let Some(path) = self.data.as_ref().filter(|_| texts.is_empty()) {
-            return Err(Error::io(path, "has no texts"));
-        }
         let vectors = embedder.embed_tokens(&texts)?;
         let seconds = start.elapsed().as_secs_f64();
         file.write_npy(&vectors)?;
@@ -110,6 +106,20 @@ impl Embed {
         Ok(ExitCode::SUCCESS)
     }
 
+    fn open_data(&self) -> Result<Option<TextFile>> {
+        if let Some(path) = &self.data {
+            return TextFile::open(path, PlainText::Lines, self.field.as_deref()).map(Some);
+        }
+        match &self.texts[..] {
+            [only] if only == "-" => return TextFile::plain_stdin(PlainText::Lines).map(Some),
+            texts if texts.iter().any(|text| text == "-") => {
+                return Err(Error::invalid("- is standard input, and cannot go with other texts"));
+            }
+            texts => texts.iter().for_each(|text| output::note_if_file(text)),
+        }
+        Ok(None)
+    }
+
     fn encode(
         &self,
         embedder: &Embedder,
@@ -121,14 +131,14 @@ impl Embed {
         }
         embedder.prompt(&options)?;
         let encode = |text: &str| embedder.encode(text, &options);
+        let Some(mut file) = data else {
+            let numbered = (1..).zip(&self.texts).map(|(number, text)| {
+                let text = encode(text).map_err(|error| error.about(format_args!("text {number}")));
+                Ok((text?, None))
+            });
+            return numbered.collect();
+        };
         let mut texts = Vec::new();
-        for (number, text) in (1..).zip(&self.texts) {
-            texts.push((
-                encode(text).map_err(|error| error.about(format_args!("text {number}")))?,
-                None,
-            ));
-        }
-        let Some(mut file) = data else { return Ok(texts) };
         while let Some(record) = file.next().transpose()? {
             let text = match record.prompt {
                 Some(_) => Err(Error::invalid(
@@ -137,6 +147,9 @@ impl Embed {
                 None => encode(&record.text),
             };
             texts.push((text.map_err(|error| file.locate(&record, error))?, record.id));
+        }
+        if texts.is_empty() {
+            return Err(Error::io(file.path(), "has no texts"));
         }
         Ok(texts)
     }

@@ -54,6 +54,9 @@ fn embed_names_the_line_that_is_wrong_and_writes_nothing() {
         ("empty.txt", b""),
         ("extra.jsonl", b"{\"text\": \"a\", \"title\": \"b\"}"),
         ("pair.jsonl", b"{\"prompt\": \"a\", \"continuation\": \"b\"}"),
+        ("twice.jsonl", b"{\"text\": \"a\", \"text\": \"b\"}"),
+        ("cut.jsonl", b"{\"text\": \"a\\ud83d\"}"),
+        ("pretty.json", b"{\n\"text\": \"a\"\n}"),
         ("array.json", b"[\"a\"]"),
         ("prose", b"a b"),
         ("table.csv", b"text\na"),
@@ -64,6 +67,9 @@ fn embed_names_the_line_that_is_wrong_and_writes_nothing() {
         ("empty.txt", "has no texts"),
         ("extra.jsonl", "line 1: has the unknown field \"title\""),
         ("pair.jsonl", "only `score` takes"),
+        ("twice.jsonl", "duplicate key \"text\""),
+        ("cut.jsonl", "half of a surrogate pair"),
+        ("pretty.json", "each object goes on one line"),
         ("array.json", "is an array"),
         ("prose", "plain text goes in a .txt file"),
         ("table.csv", "is a table"),
@@ -71,6 +77,8 @@ fn embed_names_the_line_that_is_wrong_and_writes_nothing() {
     ] {
         expect_exit(folder.path(), &format!("embed --data {data} --model m -o v.npy"), 2, message);
     }
+    expect_exit(folder.path(), "embed a --model m -o gap.txt", 2, "must name a .npy file");
+    expect_exit(folder.path(), "embed a - --model m -o v.npy", 2, "standard input");
     assert!(!folder.path().join("v.npy").exists());
     assert_eq!(
         json(folder.path(), "embed --data long.txt --truncate --model m -o v.npy")["truncated"],
@@ -100,6 +108,48 @@ fn score_gives_each_line_and_a_total_that_are_the_same_on_the_reference() {
     assert_eq!(json_lines(&score("--data unix.txt"))[0]["scored"], 3);
     assert_eq!(score("--data unix.txt"), score("--data windows.txt"));
     expect_exit(folder.path(), "score a --model random:tiny", 2, "no token to score");
+}
+
+#[test]
+fn a_hyphen_is_plain_text_on_standard_input() {
+    let folder = folder(&[("in.txt", b"a\nb\n")]);
+    for (line, option) in
+        [("embed --model m -o v.npy", "hash"), ("score --model random:tiny", "logprob")]
+    {
+        let input = std::fs::File::open(folder.path().join("in.txt")).unwrap();
+        let piped =
+            command(folder.path(), &format!("{line} - --json")).stdin(input).output().unwrap();
+        let from_file = run(folder.path(), &format!("{line} --data in.txt --json"));
+        assert_eq!(json_lines(&piped.stdout)[0][option], json_lines(&from_file.stdout)[0][option]);
+    }
+}
+
+#[test]
+fn score_takes_named_fields_and_gives_no_number_where_nothing_was_scored() {
+    let rows = b"{\"q\": \"abc\", \"a\": \"de\"}\n{\"q\": \"\", \"a\": \"d\"}";
+    let folder = folder(&[
+        ("rows.jsonl", rows),
+        ("empty.jsonl", b"{\"prompt\": \"a\", \"continuation\": \"\"}"),
+    ]);
+    let score = "score --model random:tiny";
+    let output =
+        run(folder.path(), &format!("{score} --data rows.jsonl --field a --prompt-field q --json"));
+    let lines = json_lines(&output.stdout);
+    assert_eq!(lines[0]["hash"], json(folder.path(), &format!("{score} de --prompt abc"))["hash"]);
+    assert_eq!((&lines[1]["scored"], &lines[1]["logprob"]), (&json!(0), &Value::Null));
+    expect_exit(folder.path(), &format!("{score} --data empty.jsonl"), 2, "continuation is empty");
+}
+
+#[test]
+fn settings_are_refused_before_any_turn() {
+    for (flags, message) in [
+        ("--stop-tokens 999999", "out of range"),
+        ("--stop --json", "a value is required"),
+        (r#"--logit-bias {"1":1,"1":2}"#, "duplicate key 1"),
+        ("--top-logprobs 2", "--json"),
+    ] {
+        expect_exit(Path::new("."), &format!("chat --model random:tiny {flags}"), 2, message);
+    }
 }
 
 #[test]

@@ -53,7 +53,7 @@ fn a_long_text_is_an_error_unless_it_may_be_cut() -> Result<()> {
     let error = embedder.embed(&[words(1), words(149)], &EmbedOptions::new()).unwrap_err();
     assert!(matches!(error.reason(), Some(Reason::ContextTooLong { .. })));
     assert!(
-        error.to_string().contains("text 1: it has 151 tokens, but the model reads 150"),
+        error.to_string().contains("text 2: it has 151 tokens, but the model reads 150"),
         "{error}"
     );
     let cut = embedder.embed(&[words(170)], &EmbedOptions::new().truncate(true))?;

@@ -3,7 +3,7 @@
 //! A chat template prints tools and their arguments, so the order of keys and the digits of a long integer decide
 //! tokens. `serde_json::Value` keeps neither unless features are turned on for the user's whole program.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use isobit_core::{Error, Hash, Result, ensure};
 use serde::de::{MapAccess, Visitor};
@@ -43,6 +43,41 @@ pub fn as_hex<S: Serializer>(
 /// For `serialize_with`: most readers of JSON parse into an f64, which then holds each value exactly.
 pub fn as_f64<S: Serializer>(values: &[f32], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(values.iter().map(|&value| f64::from(value)))
+}
+
+/// A JSON object in which a repeated key is an error, where a plain map would keep only its last value.
+pub struct UniqueMap<K, V>(pub BTreeMap<K, V>);
+
+impl<'de, K, V> Deserialize<'de> for UniqueMap<K, V>
+where
+    K: Deserialize<'de> + Ord + std::fmt::Debug,
+    V: Deserialize<'de>,
+{
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Self(BTreeMap::new()))
+    }
+}
+
+impl<'de, K, V> Visitor<'de> for UniqueMap<K, V>
+where
+    K: Deserialize<'de> + Ord + std::fmt::Debug,
+    V: Deserialize<'de>,
+{
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = entries.next_entry()? {
+            if self.0.contains_key(&key) {
+                return Err(serde::de::Error::custom(format!("duplicate key {key:?}")));
+            }
+            self.0.insert(key, value);
+        }
+        Ok(self)
+    }
 }
 
 /// A value that prints with its keys sorted, even if another crate turns on serde_json's `preserve_order`. Receipts

@@ -94,7 +94,7 @@ pub struct Request {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub presence_penalty: Option<f32>,
     /// What to add to the logit of each of these token ids.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "biases")]
     pub logit_bias: Option<BTreeMap<u32, f32>>,
     /// How many of the likeliest tokens to give for each step.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
@@ -264,6 +264,10 @@ fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(from: D) -> Result<Option<T
 fn wholes<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<u32>>, D::Error> {
     let numbers = Option::<Vec<_>>::deserialize(from)?;
     numbers.map(|numbers| numbers.into_iter().map(to_whole).collect()).transpose()
+}
+
+fn biases<'de, D: Deserializer<'de>>(from: D) -> Result<Option<BTreeMap<u32, f32>>, D::Error> {
+    Ok(Option::deserialize(from)?.map(|json::UniqueMap(biases)| biases))
 }
 
 fn strings<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>, D::Error> {

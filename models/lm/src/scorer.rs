@@ -132,7 +132,7 @@ impl Scorer {
         })?;
         ensure!(
             first > 0 || prompt.is_empty() || continuation.is_empty(),
-            "the prompt has no token of its own, so the continuation's first could not be scored"
+            "the prompt is only part of the text's first token, which cannot be scored; give a longer prompt"
         );
         self.tokens(tokens, first)
     }

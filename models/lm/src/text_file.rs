@@ -1,11 +1,10 @@
 //! Files of texts to embed or to score: JSON Lines, or plain text.
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result, ensure};
-use isobit_formats::json::problem_of;
+use isobit_formats::json::{UniqueMap, problem_of};
 use isobit_formats::output::name_of;
 use isobit_formats::text::{Lines, read_text};
 
@@ -45,6 +44,7 @@ pub struct TextFile {
     path: PathBuf,
     source: Option<Source>,
     field: Option<String>,
+    prompt_field: Option<String>,
     line: usize,
     /// The first of the blank lines that were just read.
     blank_line: Option<usize>,
@@ -80,10 +80,24 @@ impl TextFile {
         } else {
             Box::new(std::fs::File::open(path).map_err(|error| Error::file(path, error))?)
         };
-        let source = match (is_plain, plain) {
-            (false, _) => Source::Json(Lines::new(reader)),
-            (true, PlainText::Lines) => Source::Plain(Lines::new(reader)),
-            (true, PlainText::Whole) => {
+        Self::new(path, reader, is_plain.then_some(plain), field)
+    }
+
+    /// Reads standard input as plain text.
+    pub fn plain_stdin(plain: PlainText) -> Result<Self> {
+        Self::new(Path::new("standard input"), Box::new(std::io::stdin()), Some(plain), None)
+    }
+
+    fn new(
+        path: &Path,
+        reader: Box<dyn Read>,
+        plain: Option<PlainText>,
+        field: Option<&str>,
+    ) -> Result<Self> {
+        let source = match plain {
+            None => Source::Json(Lines::new(reader)),
+            Some(PlainText::Lines) => Source::Plain(Lines::new(reader)),
+            Some(PlainText::Whole) => {
                 let text =
                     read_text(reader, MAX_WHOLE_BYTES).map_err(|error| error.in_file(path))?;
                 // As Python reads text, so that an editor's line endings do not change a score.
@@ -94,9 +108,24 @@ impl TextFile {
             path: path.into(),
             source: Some(source),
             field: field.map(Into::into),
+            prompt_field: None,
             line: 0,
             blank_line: None,
         })
+    }
+
+    /// Takes each object's prompt from this field. The file must have been opened with the field of its texts.
+    pub fn prompt_field(self, name: &str) -> Result<Self> {
+        ensure!(
+            self.field.as_ref().is_some_and(|field| field != name),
+            "the field of the prompts needs another field for the texts"
+        );
+        Ok(Self { prompt_field: Some(name.into()), ..self })
+    }
+
+    /// Its path, or `standard input`.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Says where in the file a record is, in an error about it.
@@ -136,11 +165,12 @@ impl TextFile {
 
     fn parse(&self, json: &str) -> Result<TextRecord> {
         let damaged = |error: serde_json::Error| {
-            Error::invalid(format!("{} at column {}", problem_of(&error), error.column()))
+            let hint = if error.is_eof() { "; each object goes on one line" } else { "" };
+            Error::invalid(format!("{} at column {}{hint}", problem_of(&error), error.column()))
         };
         let mut record =
             TextRecord { line: self.line, id: None, prompt: None, text: String::new() };
-        let mut fields: BTreeMap<String, RawJson> = match json.trim_start().chars().next() {
+        let UniqueMap::<String, RawJson>(mut fields) = match json.trim_start().chars().next() {
             Some('"') if self.field.is_none() => {
                 record.text = serde_json::from_str(json).map_err(damaged)?;
                 return Ok(record);
@@ -158,18 +188,21 @@ impl TextFile {
         record.id = fields.get("id").cloned();
         let mut take = |name: &str| {
             let Some(value) = fields.remove(name) else { return Ok(None) };
+            ensure!(value.as_str().starts_with('"'), "`{name}` must be a string");
             serde_json::from_str(value.as_str())
-                .map_err(|_| Error::invalid(format!("`{name}` must be a string")))
+                .map_err(|_| Error::invalid(format!("`{name}` has half of a surrogate pair")))
         };
         if let Some(field) = &self.field {
-            record.text =
-                take(field)?.ok_or_else(|| Error::invalid(format!("has no {field:?}")))?;
+            let mut required =
+                |name: &str| take(name)?.ok_or_else(|| Error::invalid(format!("has no {name:?}")));
+            record.text = required(field)?;
+            record.prompt = self.prompt_field.as_deref().map(required).transpose()?;
             return Ok(record);
         }
         let texts: [Option<String>; 3] = [take("text")?, take("prompt")?, take("continuation")?];
         if let Some(other) = fields.keys().find(|name| *name != "id") {
             return Err(Error::invalid(format!(
-                "has the unknown field {other:?}; name the field of the text to pass over the others"
+                "has the unknown field {other:?}; to pass over the others, name the text's with --field, and any prompt's with --prompt-field"
             )));
         }
         match texts {

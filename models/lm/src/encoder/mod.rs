@@ -117,6 +117,11 @@ impl Embedder {
         let model = model.as_ref();
         ensure!(options.activations == Activations::F32, "an encoder has no int8 activations");
         ensure!(options.shard_bytes.is_none(), "an encoder is not cut into shards");
+        ensure!(
+            !model.to_string_lossy().starts_with(crate::random::PREFIX),
+            "{} is a language model, not an encoder",
+            model.display()
+        );
         let not_a_folder = || {
             Error::unsupported("an encoder is a folder of safetensors, not one file").in_file(model)
         };
@@ -181,14 +186,14 @@ impl Embedder {
         self.0.bounded_kernels.lock().iter().cloned().collect()
     }
 
-    /// The f32 vectors of some texts, `[texts, size]`.
+    /// The f32 vectors of some texts, `[texts, size]`. An error counts texts from 1.
     pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Tensor> {
         self.prompt(options)?;
         let encode = |(number, text): (usize, _)| {
             self.encode(AsRef::as_ref(text), options)
                 .map_err(|error| error.about(format_args!("text {number}")))
         };
-        self.embed_tokens(&texts.iter().enumerate().map(encode).collect::<Result<Vec<_>>>()?)
+        self.embed_tokens(&(1..).zip(texts).map(encode).collect::<Result<Vec<_>>>()?)
     }
 
     /// A text's tokens. As in sentence-transformers, a special token that the text spells becomes that token.
@@ -219,7 +224,7 @@ impl Embedder {
     /// [`Self::embed`] for ids.
     pub fn embed_tokens(&self, texts: &[impl AsRef<[u32]>]) -> Result<Tensor> {
         let texts: Vec<&[u32]> = texts.iter().map(AsRef::as_ref).collect();
-        for (number, tokens) in texts.iter().enumerate() {
+        for (number, tokens) in (1..).zip(&texts) {
             self.check_tokens(tokens)
                 .map_err(|error| error.about(format_args!("text {number}")))?;
         }
@@ -242,7 +247,8 @@ impl Embedder {
                 for (&number, vector) in numbers.iter().zip(step.values::<f32>()?.chunks(size)) {
                     ensure!(
                         vector.iter().all(|value| value.is_finite()),
-                        "the vector of text {number} is not finite; the weights may be damaged"
+                        "the vector of text {} is not finite; the weights may be damaged",
+                        number + 1
                     );
                     vectors[number * size..][..size].copy_from_slice(vector);
                 }
