@@ -141,7 +141,7 @@ feature_alone() {
     [[ $found == "${marks[$1]}" ]]
 }
 
-# `hub` builds C, which cannot be checked for another system.
+# `hub` builds C, which cannot be checked for another system. So does pest 2.9, under `npyz`, so the lock file keeps 2.8.
 type_check() {
     oldest_rust
     CARGO_TARGET_DIR=target/arm cargo clippy --locked --target "$1" -p isobit -p isobit-core --no-default-features \

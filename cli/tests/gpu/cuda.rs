@@ -68,16 +68,20 @@ fn a_training_step_is_one_graph_launch() {
 }
 
 #[test]
-fn a_decode_step_is_one_graph_launch_and_one_wait() {
+fn a_decode_step_is_one_graph_launch_and_one_wait_and_so_is_a_draw() {
     let driver = Driver::emulated();
-    for flags in ["--no-hash", "--temperature 0.8 --top-k 9 --top-p 0.9"] {
+    for (flags, programs) in [
+        ("--no-hash", 1),
+        ("--repetition-penalty 1.1", 1),
+        ("--temperature 0.8 --top-k 9 --top-p 0.9", 2),
+    ] {
         let [few, more] =
             [3, 8].map(|tokens| driver.calls(&format!("{GENERATE} {tokens} {flags}")));
         let same = few.iter().zip(&more).take_while(|(a, b)| a == b).count();
-        assert_eq!(more.len() - few.len(), 10, "{flags}");
+        assert_eq!(more.len() - few.len(), 10 * programs, "{flags}");
         assert_eq!(
-            more[same..][..10],
-            ["cuGraphLaunch", "cuStreamSynchronize"].repeat(5),
+            more[same..][..10 * programs],
+            ["cuGraphLaunch", "cuStreamSynchronize"].repeat(5 * programs),
             "{flags}"
         );
     }
