@@ -155,7 +155,10 @@ SEEDED = {
     ),
     "xlm-roberta": Source(seeded("XLMRobertaModel", **LAYERS, **WORDS), text(12)),
     "mamba": Source(
-        seeded("MambaModel", **WORDS, hidden_size=16, num_hidden_layers=2), text(8)
+        seeded("MambaModel", **WORDS, hidden_size=16, num_hidden_layers=2),
+        text(8),
+        # The older exporter writes a malformed `Tile`, which onnxruntime refuses too.
+        opsets=(20, 23),
     ),
     "swin": Source(
         seeded(

@@ -193,19 +193,21 @@ fn a_loop_past_the_drivers_cap_is_refused_and_never_cut_short() -> Result<()> {
 
 #[test]
 #[ignore = "needs an adapter"]
-fn a_decode_step_is_one_submission_with_its_sampling_and_its_results() -> Result<()> {
+fn a_decode_step_is_one_submission_with_its_results_and_so_is_a_draw() -> Result<()> {
     let (device, gpu) = open(|_| ())?;
     let mut conversation = Model::load("random:tiny", &device)?.conversation();
     let submissions = || gpu.context.progress.lock().submissions;
-    for hash in [false, true] {
-        let sampling = Sampling::temperature(0.8).top_k(9).top_p(0.9);
+    let (greedy, drawn) = (Sampling::greedy(), Sampling::temperature(0.8).top_k(9).top_p(0.9));
+    for (hash, sampling, programs) in
+        [(false, greedy, 1), (true, greedy, 1), (false, drawn, 2), (true, drawn, 2)]
+    {
         let options =
             GenerateOptions::new().max_tokens(7).ignore_stops(true).sampling(sampling).hash(hash);
         let counts =
             conversation.complete(&[1, 2], &options)?.map(|token| token.map(|_| submissions()));
         let counts = counts.collect::<Result<Vec<_>>>()?;
         // The first decode step also uploads its parameters and learns which results are read.
-        assert_eq!(counts[6] - counts[1], 5, "{counts:?}");
+        assert_eq!(counts[6] - counts[1], 5 * programs, "{counts:?}");
     }
     Ok(())
 }

@@ -199,7 +199,9 @@ fn expand(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
 
 fn tile(g: &mut Builder<'_>, n: &Node<'_>) -> Result<Operand> {
     let input = n.input(0)?;
-    let repeats = sizes(&g.integers(n.input(1)?)?)?;
+    let repeats = n.input(1)?;
+    ensure!(repeats.rank() == 1, "its repeats must have one axis, not {}", repeats.rank());
+    let repeats = sizes(&g.integers(repeats)?)?;
     ensure!(repeats.len() == input.rank(), "it needs a count for each of {} axes", input.rank());
     let pairs = || repeats.iter().copied().zip(input.shape.iter().copied());
     let spaced = input.reshape(pairs().flat_map(|(_, size)| [1, size]).collect::<Vec<_>>())?;
