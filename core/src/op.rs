@@ -98,6 +98,14 @@ pub trait Op: Any + Send + Sync {
         None
     }
 
+    /// The primitive that does this op's work, where the rest of its decomposition only finds the operands.
+    ///
+    /// A user's kernel for that primitive was wanted, so the op is then decomposed rather than given to a built-in kernel.
+    #[doc(hidden)]
+    fn wraps(&self) -> Option<&'static str> {
+        None
+    }
+
     /// How many leading inputs are changed in place, into the outputs with the same numbers.
     ///
     /// A kernel finds both bound to the same memory. The runtime copies such an input beforehand

@@ -177,6 +177,23 @@ fn write(call: &Call) -> Result<Work> {
     }))
 }
 
+/// A task has whole heads of the pool, and writes the rows in order.
+fn paged_write(call: &Call) -> Work {
+    let pool = &call.inputs()[0];
+    let heads = pool.shape()[0];
+    let size = pool.row_len();
+    let head_len = pool.len() / heads;
+    let cost = call.inputs()[2].len() * size;
+    parallel_for(heads, cost, head_len, move |task, own_heads, out: &mut [u32]| {
+        for (head, out) in own_heads.zip(out.chunks_exact_mut(head_len)) {
+            let rows = task.input::<u32>(1).chunks_exact(size).skip(head).step_by(heads);
+            for (row, &slot) in rows.zip(task.input::<i32>(2)) {
+                out[slot as usize * size..][..size].copy_from_slice(row);
+            }
+        }
+    })
+}
+
 fn broadcast_to(call: &Call) -> Work {
     let map = IndexMap::broadcast(call.inputs()[0].shape(), call.outputs()[0].shape());
     strided_copy_work(call, 0, map)
@@ -188,6 +205,7 @@ register_kernel! {
     kernel!("take", |_simd, call| take(call)?),
     kernel!("concat", |_simd, call| concat(call)?),
     kernel!("write", |_simd, call| write(call)?.concurrent()),
+    kernel!("paged_write", |_simd, call| paged_write(call)),
     kernel!("broadcast_to", |_simd, call| broadcast_to(call)),
     kernel!("copy", |_simd, call| broadcast_to(call)),
 }

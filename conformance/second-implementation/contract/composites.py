@@ -67,6 +67,35 @@ def masked_attention(
     return mixed / node("select", Value(blind), scalar(1), t)
 
 
+def paged_attention(
+    q: Value,
+    keys: Value,
+    values: Value,
+    visible: Value,
+    tables: Value,
+    **scale: float,
+) -> Value:
+    rows = len(q.data) // len(tables.data)
+    outputs = []
+    for number, table in enumerate(tables.data):
+        own = slice(number * rows, (number + 1) * rows)
+        k, v = (
+            pool.data[:, table].reshape(len(pool.data), -1, pool.data.shape[-1])
+            for pool in (keys, values)
+        )
+        operands = (q.data[own].swapaxes(0, 1), k, v, visible.data[own])
+        mixed = node("attention", *map(Value, operands), **scale)
+        outputs.append(mixed.data.swapaxes(0, 1))
+    return Value(np.concatenate(outputs))
+
+
+def paged_write(pool: Value, rows: Value, slots: Value) -> Value:
+    written = pool.data.copy()
+    for row, slot in zip(rows.data, slots.data, strict=True):
+        written[:, *divmod(slot, written.shape[2])] = row
+    return Value(written)
+
+
 def add_products(t: Value, a: Value, b: Value) -> Value:
     p = node("matmul", a, b, transpose_a=True)
     for s in range(len(p.data)):
@@ -129,6 +158,8 @@ COMPOSITES: dict[str, Callable[..., Value]] = {
     "matmul_chain": with_epilogue("matmul"),
     "conv_chain": with_epilogue("conv"),
     "masked_attention": masked_attention,
+    "paged_attention": paged_attention,
+    "paged_write": paged_write,
     **indexing.COMPOSITES,
     "mul_sum": lambda a, b: node("sum", a * b),
     "add_products": add_products,

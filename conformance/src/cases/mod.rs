@@ -7,6 +7,7 @@ mod epilogues;
 mod indexing;
 mod matmul;
 mod movement;
+mod paged;
 mod rows;
 mod training;
 mod windows;
@@ -32,6 +33,7 @@ pub(crate) fn built_in() -> Vec<Cases> {
         indexing::cases(),
         epilogues::cases(),
         windows::cases(),
+        paged::cases(),
     ]
     .concat()
 }

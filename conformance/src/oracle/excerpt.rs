@@ -57,6 +57,15 @@ impl Excerpt {
             "attention" => {
                 vec![Independent { output_axis: 2, inputs: vec![(0, 2), (3, 1)], kept: QUERIES }]
             }
+            "paged_attention" => {
+                let mut inputs = vec![(0, 3), (3, 1)];
+                match call.inputs()[4].shape()[0] {
+                    1 => {}
+                    tables if tables == got.shape()[0] => inputs.push((4, 2)),
+                    _ => return Ok(None),
+                }
+                vec![Independent { output_axis: 3, inputs, kept: QUERIES }]
+            }
             "conv" if call.attr::<usize>("groups")? == 1 => {
                 let rank = got.shape().len();
                 vec![

@@ -198,6 +198,15 @@ pub trait Ops: sealed::Sealed {
         attention(q, k, v, visible);
         /// Attention in which `mask`, which broadcasts to `[.., heads, queries, keys]`, is added to the scores.
         masked_attention(q, k, v, mask);
+        /// Attention of `[rows, heads, size]` over pools of `[kv_heads, pages, page_len, size]`.
+        ///
+        /// `tables` is i32 `[tables, width]`, and the rows divide evenly among the tables. Each row sees as many leading
+        /// keys of its table's pages as its entry in `visible`.
+        paged_attention(q, keys, values, visible, tables);
+        /// `pool` with each of `[rows, kv_heads, size]` written at its i32 slot, which is `page * page_len + offset`.
+        ///
+        /// Of equal slots, the last wins. On state, this is done in place.
+        paged_write(pool, rows, slots);
         /// `count` Philox words for each key `[seed low, seed high, stream, position]`.
         random_bits(key; count: usize);
     }

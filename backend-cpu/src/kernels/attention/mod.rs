@@ -14,15 +14,20 @@
 //! its rows, so causal attention skips nearly all the masked work. Within a tile, a masked key gets a weight of 0.
 //!
 //! A decode step would have only one such task for each KV head, so [`split`] divides its keys too.
+//!
+//! `paged_attention` is the same kernel. Its queries come in one flat list, and neighbours with equal page tables share a
+//! block, so a prompt's chunk reads its keys as few times as it would alone.
 
+mod cache;
 mod split;
 
 use isobit_core::float::{from_rank, rank};
-use isobit_core::{Lowering, Result, Site, register_kernel};
+use isobit_core::{Error, Lowering, Result, Site, register_kernel};
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::functions::{CutExp, Function};
-use isobit_ops::shape::AttentionShape;
+use isobit_ops::shape::{AttentionShape, Paging};
 
+use self::cache::{HeadCache, page_table};
 use super::CpuKernel;
 use super::reduce::{max_key, sum};
 use crate::driver::CpuDriver;
@@ -36,6 +41,7 @@ const BLOCK_ROWS: usize = 8 * MR;
 struct AttentionKernel<S> {
     simd: S,
     shape: AttentionShape,
+    paging: Option<Paging>,
     /// A KV head's rows are ordered by query and then by query head, so that neighbours see nearly the same keys.
     rows_per_kv_head: usize,
     blocks_per_kv_head: usize,
@@ -54,11 +60,13 @@ struct ScratchLens {
 }
 
 impl<S: Simd> AttentionKernel<S> {
-    fn work(simd: S, shape: AttentionShape, threads: usize) -> Work {
-        let rows_per_kv_head = shape.queries * shape.group();
-        let blocks_per_kv_head = rows_per_kv_head.div_ceil(BLOCK_ROWS);
+    fn work(simd: S, shape: AttentionShape, paging: Option<Paging>, threads: usize) -> Work {
+        let queries = if paging.is_some() { shape.batches } else { shape.queries };
+        let rows_per_kv_head = queries * shape.group();
+        let blocks_per_kv_head =
+            if paging.is_some() { 1 } else { rows_per_kv_head.div_ceil(BLOCK_ROWS) };
         let tasks = shape.batches * shape.kv_heads * blocks_per_kv_head;
-        let kernel = Self { simd, shape, rows_per_kv_head, blocks_per_kv_head };
+        let kernel = Self { simd, shape, paging, rows_per_kv_head, blocks_per_kv_head };
 
         // Each buffer takes whole cache lines.
         let ScratchLens { queries, panel, outputs, scores } = kernel.scratch_lens();
@@ -66,7 +74,7 @@ impl<S: Simd> AttentionKernel<S> {
             .iter()
             .map(|floats| floats.next_multiple_of(LANES) * size_of::<f32>())
             .sum();
-        let work = match split::parts(&kernel.shape, threads) {
+        let work = match split::parts(&kernel.shape, paging.is_some(), threads) {
             Some(parts) => split::work(kernel, parts),
             None => Work::new(tasks, move |task| kernel.run(task)),
         };
@@ -85,33 +93,78 @@ impl<S: Simd> AttentionKernel<S> {
     }
 
     fn run(&self, task: &mut Task<'_>) {
-        let shape = &self.shape;
-        let head_dim = shape.size;
-        let value_dim = shape.value_size;
+        let lens = self.scratch_lens();
+        let mut scratch =
+            [lens.queries, lens.panel, lens.outputs, lens.scores].map(|len| task.scratch(len));
+        match self.paging {
+            None => self.run_block(task, &mut scratch),
+            Some(paging) => self.run_paged(task, paging, &mut scratch),
+        }
+    }
 
+    fn run_block(&self, task: &Task<'_>, scratch: &mut [&mut [f32]; 4]) {
+        let shape = &self.shape;
         // KV heads are counted across the batch. Late queries see the most keys, so their blocks are scheduled first.
         let kv_heads = shape.batches * shape.kv_heads;
         let kv_head = task.index() % kv_heads;
         let first_row = (self.blocks_per_kv_head - 1 - task.index() / kv_heads) * BLOCK_ROWS;
         let rows = BLOCK_ROWS.min(self.rows_per_kv_head - first_row);
 
-        // Maps a row of the block to its row in Q and in the output, which are ordered by head and then by query.
+        // Q and the output are ordered by head and then by query.
         let tensor_row = |row: usize| {
             let head = kv_head * shape.group() + (first_row + row) % shape.group();
             let query = (first_row + row) / shape.group();
             head * shape.queries + query
         };
-        let keys = &task.input::<f32>(1)[kv_head * shape.keys * head_dim..];
-        let values = &task.input::<f32>(2)[kv_head * shape.keys * value_dim..];
+        self.attend(task, HeadCache::of(task, shape, None, kv_head), rows, &tensor_row, scratch);
+    }
 
-        let lens = self.scratch_lens();
-        let queries = task.scratch::<f32>(lens.queries);
-        let panel = task.scratch::<f32>(lens.panel);
-        let outputs = task.scratch::<f32>(lens.outputs);
-        let scores = task.scratch::<f32>(lens.scores);
+    /// Each query has a task for each KV head, which runs the blocks that start at that query. A block starts where the page
+    /// table changes, and at each multiple of [`BLOCK_ROWS`].
+    fn run_paged(&self, task: &Task<'_>, paging: Paging, scratch: &mut [&mut [f32]; 4]) {
+        let shape = &self.shape;
+        let group = shape.group();
+        let query = shape.batches - 1 - task.index() % shape.batches;
+        let kv_head = task.index() / shape.batches;
+        let table = page_table(task, paging, query);
+        let shares_table = |other: usize| page_table(task, paging, other) == table;
+
+        let mut first_row = query * group;
+        if query > 0 && shares_table(query - 1) {
+            first_row = first_row.next_multiple_of(BLOCK_ROWS);
+        }
+        while first_row < (query + 1) * group {
+            let limit = (first_row + 1).next_multiple_of(BLOCK_ROWS).min(self.rows_per_kv_head);
+            let next_sequence =
+                (query + 1..limit.div_ceil(group)).find(|&other| !shares_table(other));
+            let end = next_sequence.map_or(limit, |other| other * group);
+
+            // Q and the output are ordered by query and then by head.
+            let tensor_row = |row: usize| {
+                let query = (first_row + row) / group;
+                query * shape.heads + kv_head * group + (first_row + row) % group
+            };
+            let caches = HeadCache::of(task, shape, self.paging, query * shape.kv_heads + kv_head);
+            self.attend(task, caches, end - first_row, &tensor_row, scratch);
+            first_row = end;
+        }
+    }
+
+    /// Computes a block of `rows`. `tensor_row` maps each to its row in Q and in the output.
+    fn attend(
+        &self,
+        task: &Task<'_>,
+        [keys, values]: [HeadCache<'_>; 2],
+        rows: usize,
+        tensor_row: &dyn Fn(usize) -> usize,
+        [queries, panel, outputs, scores]: &mut [&mut [f32]; 4],
+    ) {
+        let shape = &self.shape;
+        let head_dim = shape.size;
+        let value_dim = shape.value_size;
 
         // The KV cache is cold when a step reaches it, and no GEMM runs before the first panel to prefetch that panel.
-        for line in keys.chunks(LANES).take(shape.keys.min(NR) * head_dim / LANES) {
+        for line in keys.at(0).chunks(LANES).take(shape.keys.min(NR) * head_dim / LANES) {
             prefetch(line.as_ptr().cast());
         }
 
@@ -176,7 +229,7 @@ impl<S: Simd> AttentionKernel<S> {
     fn multiply_keys(
         &self,
         queries: &[f32],
-        [keys, afterwards]: [&[f32]; 2],
+        [keys, afterwards]: [HeadCache<'_>; 2],
         visible: &[usize],
         panel: &mut [f32],
         scores: &mut [f32],
@@ -186,7 +239,7 @@ impl<S: Simd> AttentionKernel<S> {
         let block_keys = longest_prefix(visible);
         for first_key in (0..block_keys).step_by(NR) {
             let panel = PanelBuffer::new(self.simd, panel, head_dim).pack_strided::<F32>(
-                &keys[first_key * head_dim..],
+                keys.at(first_key),
                 [1, head_dim],
                 NR.min(block_keys - first_key),
             );
@@ -194,9 +247,9 @@ impl<S: Simd> AttentionKernel<S> {
             // The first tile prefetches the next panel of keys or, after the last panel, what follows.
             let next_key = first_key + NR;
             let next = if next_key < block_keys {
-                &keys[next_key * head_dim..block_keys * head_dim]
+                &keys.at(next_key)[..NR.min(block_keys - next_key) * head_dim]
             } else {
-                afterwards
+                afterwards.at(0)
             };
             let mut prefetch: &[u8] = bytemuck::cast_slice(&next[..next.len().min(NR * head_dim)]);
 
@@ -258,7 +311,7 @@ impl<S: Simd> AttentionKernel<S> {
         weights: &[f32],
         stride: usize,
         [rows, keys]: [usize; 2],
-        values: &[f32],
+        values: HeadCache<'_>,
         panel: &mut [f32],
         outputs: &mut [f32],
     ) {
@@ -270,7 +323,7 @@ impl<S: Simd> AttentionKernel<S> {
         // If there are no keys, one empty chunk still writes zeros.
         for first_key in (0..keys.max(1)).step_by(DOT_CHUNK) {
             let kc = DOT_CHUNK.min(keys - first_key);
-            let values = &values[first_key * value_dim..];
+            let values = values.at(first_key);
             let weights = &weights[first_key..];
             let accumulate = first_key > 0;
             let gemm = Gemm::<F32> {
@@ -321,7 +374,11 @@ fn has_nan(values: &[f32]) -> bool {
 fn lower(site: &Site<'_>) -> Result<Lowering> {
     let cpu = site.driver::<CpuDriver>()?;
     let shape = AttentionShape::of(site.call())?;
-    with_simd!(cpu.isa, |simd| AttentionKernel::work(simd, shape, cpu.threads)).lower(site)
+    let paging = Paging::of(site.call())?;
+    if paging.is_some_and(|paging| !paging.page_len.is_multiple_of(DOT_CHUNK)) {
+        return Err(Error::unsupported(format!("a page must hold a multiple of {DOT_CHUNK} keys")));
+    }
+    with_simd!(cpu.isa, |simd| AttentionKernel::work(simd, shape, paging, cpu.threads)).lower(site)
 }
 
-register_kernel!(CpuKernel::new("attention", lower));
+register_kernel!(CpuKernel::new("attention", lower), CpuKernel::new("paged_attention", lower));

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::shape::AttentionShape;
 
-use super::{AttentionKernel, BLOCK_ROWS};
+use super::{AttentionKernel, BLOCK_ROWS, HeadCache};
 use crate::kernels::partition::balanced_range;
 use crate::simd::{LANES, Simd};
 use crate::{Task, Work};
@@ -26,8 +26,10 @@ const MIN_TASKS: usize = 32;
 const MAX_WHOLE_KEYS: usize = 2 * DOT_CHUNK;
 
 /// How many tasks each KV head gets at most, if the call is to be split.
-pub(super) fn parts(shape: &AttentionShape, threads: usize) -> Option<usize> {
-    let is_decode = shape.queries == 1 && shape.group() <= BLOCK_ROWS;
+pub(super) fn parts(shape: &AttentionShape, is_paged: bool, threads: usize) -> Option<usize> {
+    // Paged queries may be of one sequence, whose keys each would then read anew.
+    let is_busy = is_paged && shape.batches > 1 && shape.batches * shape.kv_heads >= 4 * threads;
+    let is_decode = shape.queries == 1 && shape.group() <= BLOCK_ROWS && !is_busy;
     let parts = MIN_TASKS.max(2 * threads).div_ceil(shape.batches * shape.kv_heads);
     (is_decode && shape.keys > MAX_WHOLE_KEYS && parts > 1).then_some(parts)
 }
@@ -142,7 +144,7 @@ impl<S: Simd> Split<S> {
         let rows = kernel.shape.group();
         let part = self.part(task, division);
         let queries = &task.input::<f32>(0)[part.kv_head * rows * head_dim..];
-        let keys = &task.input::<f32>(1)[part.kv_head * kernel.shape.keys * head_dim..];
+        let [keys, _] = HeadCache::of(task, &kernel.shape, kernel.paging, part.kv_head);
         let panel = task.scratch::<f32>(kernel.scratch_lens().panel);
 
         for chunk in part.chunks.clone() {
@@ -153,11 +155,11 @@ impl<S: Simd> Split<S> {
             let maxima =
                 unsafe { task.shared_mut(self.maxima(division, part.kv_head, chunk..chunk + 1)) };
             let count = part.keys_in(chunk);
-            let keys = &keys[chunk * DOT_CHUNK * head_dim..];
+            let keys = keys.skip(chunk * DOT_CHUNK);
             let visible = &[count; BLOCK_ROWS][..rows];
             kernel.multiply_keys(
                 queries,
-                [keys, &keys[count * head_dim..]],
+                [keys, keys.skip(count)],
                 visible,
                 panel,
                 record,
@@ -171,10 +173,9 @@ impl<S: Simd> Split<S> {
 
     fn weigh(&self, task: &mut Task<'_>, division: Division) {
         let kernel = &self.kernel;
-        let value_dim = kernel.shape.value_size;
         let rows = kernel.shape.group();
         let part = self.part(task, division);
-        let values = &task.input::<f32>(2)[part.kv_head * kernel.shape.keys * value_dim..];
+        let [_, values] = HeadCache::of(task, &kernel.shape, kernel.paging, part.kv_head);
         let panel = task.scratch::<f32>(kernel.scratch_lens().panel);
 
         let all_chunks = 0..part.visible.div_ceil(DOT_CHUNK);
@@ -197,7 +198,7 @@ impl<S: Simd> Split<S> {
             for (scores, &max) in weights.chunks_mut(DOT_CHUNK).zip(&maxima) {
                 kernel.exponentiate(scores, count, max);
             }
-            let values = &values[chunk * DOT_CHUNK * value_dim..];
+            let values = values.skip(chunk * DOT_CHUNK);
             kernel.multiply_values(weights, DOT_CHUNK, [rows, count], values, panel, products);
         }
     }

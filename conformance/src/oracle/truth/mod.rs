@@ -10,6 +10,7 @@
 
 mod draws;
 mod indexing;
+mod paged;
 mod training;
 mod windows;
 
@@ -329,6 +330,8 @@ fn element(op: &str, x: &[Array], attrs: &Attrs, index: &[usize]) -> Option<f64>
         "linear_int8" => linear_int8(&x[0], &x[1], index)?,
         "attention" => attention(x, None, attrs, index),
         "masked_attention" => attention(&x[..3], Some(&x[3]), attrs, index),
+        "paged_attention" => paged::attention(x, attrs, index),
+        "paged_write" => paged::write(x, index),
         "random_bits" => {
             f64::from(draws::word(&x[0].line(index, index.len() - 1), index[index.len() - 1]) as i32)
         }

@@ -46,6 +46,9 @@ pub(super) fn samples(call: &Call, dispatch: &Dispatch, target: Target) -> Resul
         "histogram" => vec![Sample::new([draw.floats(&[ELEMENTS])?, Tensor::scalar(3.3)])],
         "layer_norm" | "log_softmax" | "rms_norm" | "softmax" => rowwise(draw, call)?,
         "matmul" => matmul(draw, call, dispatch, target)?,
+        "paged_attention" => {
+            attention(draw, call)?.into_iter().map(in_pages).collect::<Result<_>>()?
+        }
         "rope" => {
             let x = draw.floats(&[16, 64])?;
             vec![Sample::new([x, draw.floats(&[16, 32])?, draw.floats(&[16, 32])?])]
@@ -129,6 +132,18 @@ fn attention(draw: &mut Draw, call: &Call) -> Result<Vec<Sample>> {
         samples.push(Sample::new(inputs).with(Attrs::new().with("scale", 0.9)));
     }
     Ok(samples)
+}
+
+/// A sample of `attention` with one KV head, as a call of `paged_attention`. Its queries become rows in another order, which
+/// changes nothing where they are random or there is one head.
+fn in_pages(sample: Sample) -> Result<Sample> {
+    const PAGE_LEN: usize = 8;
+    let [q, k, v, visible] = [0, 1, 2, 3].map(|input| &sample.inputs[input]);
+    let pages = k.shape()[1] / PAGE_LEN;
+    let pool = |x: &Tensor| Tensor::new([1, pages, PAGE_LEN, x.ty().row_len()], x.values::<f32>()?);
+    let rows = Tensor::new([q.shape()[1], q.shape()[0], q.shape()[2]], q.values::<f32>()?)?;
+    let table = Tensor::new([1, pages], &Vec::from_iter(0..pages as i32))?;
+    Ok(Sample { inputs: vec![rows, pool(k)?, pool(v)?, visible.clone(), table], ..sample })
 }
 
 /// Short rows show the rounding of each term of a sum, and long ones run the sum's second level.

@@ -14,10 +14,12 @@
 //! FlashAttention's online softmax would save the first pass, but its rescaling makes the bits depend on the tile size,
 //! and the contract subtracts the true maximum. A tile of 1024 is one block of rule 4 (sum) and eight whole chunks of
 //! rule 3 (dot product), so tiling changes neither order. Queries do not share loads of K or V.
+//!
+//! `paged_attention` differs only in looking up each key's page.
 
 use isobit_core::{Error, Result};
 use isobit_ops::functions::CutExp;
-use isobit_ops::shape::AttentionShape;
+use isobit_ops::shape::{AttentionShape, Paging};
 
 use super::dot::{DotProduct, SplitK};
 use super::segment::{MAX_TWO_LEVEL_SUM, SUM_BLOCK_LEN, Segment, WARP_SIZE, segment_size};
@@ -37,6 +39,11 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
     if shape.keys > MAX_TWO_LEVEL_SUM {
         return Err(Error::unsupported(format!("it takes at most {MAX_TWO_LEVEL_SUM} keys")));
     }
+    let paging = Paging::of(job.call)?;
+    if paging.is_some_and(|paging| !paging.page_len.is_power_of_two()) {
+        return Err(Error::unsupported("a page's length must be a power of two"));
+    }
+    let tables = paging.map(|paging| (paging, job.input(4)));
     let [q, k, v, visible_keys] = [0, 1, 2, 3].map(|index| job.input(index));
     let out = job.output(0);
 
@@ -48,9 +55,9 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
     let slices = value_dim.div_ceil(slice_width);
     let query_rows = out.len / value_dim;
 
-    job.dispatch("attention", query_rows * slices, threads, || {
+    job.dispatch(job.call.op().name(), query_rows * slices, threads, || {
         let (query_row, slice) = workgroup_id().div_rem(param(slices));
-        let query = Query::new(&shape, q, k, visible_keys, query_row);
+        let query = Query::new(&shape, [q, k, visible_keys], tables, query_row);
         let scores = SharedArray::new(KEY_TILE);
 
         // First pass: the maximum score.
@@ -62,7 +69,6 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
         let split_k = SplitK::new(slice_width);
         let value_dim = param(value_dim);
         let column = slice * param(slice_width) + split_k.output;
-        let column_start = query.first_kv_row * value_dim + column;
         let weighted_sum = Var::new(F32::ZERO);
         let denominator = Denominator::new(warp);
         for_range(0, query.visible_keys, KEY_TILE, |tile_start| {
@@ -72,7 +78,7 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
 
             let load_weight_and_value = |key| {
                 let weight = weights.load(key);
-                let value = v.load_f32(column_start + (tile_start + key) * value_dim);
+                let value = v.load_f32(query.kv_row(tile_start + key) * value_dim + column);
                 vec![(weight, value)]
             };
             let dot = DotProduct { iterations: tile_len, unroll: 1, load: &load_weight_and_value };
@@ -102,28 +108,56 @@ struct Query<'a> {
     row: U32,
     /// The first row of the query's KV head, in K and in V.
     first_kv_row: U32,
+    pages: Option<PageTable>,
     /// The query attends to this many keys from the first. Causal masks and padding both come down to this length.
     visible_keys: U32,
+}
+
+/// The pages of one query's sequence.
+#[derive(Clone, Copy)]
+struct PageTable {
+    tables: GlobalArray,
+    first_entry: U32,
+    /// The base-2 logarithm of a page's length.
+    shift: U32,
 }
 
 impl<'a> Query<'a> {
     /// `visible_keys` is `[batch, queries]`, since all heads have the same mask.
     fn new(
         shape: &'a AttentionShape,
-        q: GlobalArray,
-        k: GlobalArray,
-        visible_keys: GlobalArray,
+        [q, k, visible_keys]: [GlobalArray; 3],
+        tables: Option<(Paging, GlobalArray)>,
         row: U32,
     ) -> Self {
         // `head` and `kv_head` count across the whole batch.
         let (head, query_index) = row.div_rem(param(shape.queries));
-        let (batch, _) = head.div_rem(param(shape.heads));
+        let (batch, head_in_batch) = head.div_rem(param(shape.heads));
         let mask_index = batch * param(shape.queries) + query_index;
         // Grouped-query attention: consecutive query heads share a KV head.
-        let (kv_head, _) = head.div_rem(param(shape.group()));
-        let first_kv_row = kv_head * param(shape.keys);
+        let kv_head = |head: U32| head.div_rem(param(shape.group())).0;
+        let (first_kv_row, pages) = match tables {
+            None => (kv_head(head) * param(shape.keys), None),
+            Some((paging, tables)) => {
+                let (table, _) = batch.div_rem(param(paging.rows_per_table));
+                let first_entry = table * param(paging.width);
+                let shift = param(paging.page_len.ilog2() as usize);
+                let first_kv_row = kv_head(head_in_batch) * param(paging.pages * paging.page_len);
+                (first_kv_row, Some(PageTable { tables, first_entry, shift }))
+            }
+        };
         let visible_keys = visible_keys.load(mask_index).min(param(shape.keys));
-        Self { shape, q, k, row, first_kv_row, visible_keys }
+        Self { shape, q, k, row, first_kv_row, pages, visible_keys }
+    }
+
+    /// The row in K and in V of a visible key.
+    fn kv_row(&self, key: U32) -> U32 {
+        let Some(PageTable { tables, first_entry, shift }) = self.pages else {
+            return self.first_kv_row + key;
+        };
+        let entry = key >> shift;
+        let page = tables.load(first_entry + entry);
+        self.first_kv_row + ((page - entry) << shift) + key
     }
 
     /// The visible keys in the tile that starts at key `tile_start`.
@@ -134,7 +168,7 @@ impl<'a> Query<'a> {
 
     /// `dot(q, k[key]) * scale`, in the current thread. Loads are 128 bits wide if `head_dim` allows.
     fn score(&self, key: U32) -> F32 {
-        let key_row = self.first_kv_row + key;
+        let key_row = self.kv_row(key);
         let head_dim = self.shape.size;
         let vector_width = if head_dim.is_multiple_of(4) { 4 } else { 1 };
         let vectors_per_row = param(head_dim / vector_width as usize);

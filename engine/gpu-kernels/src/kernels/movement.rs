@@ -7,7 +7,7 @@ use super::matrix::DeviceMatrix;
 use super::panels::StridedMatrix;
 use super::per_element::{fill, for_each_index, load_row_index, strided_offset};
 use crate::job::JobBuilder;
-use crate::lang::{U32, Var, Word, if_then, param};
+use crate::lang::{U32, Var, Word, for_range, if_then, param};
 
 /// A constant table of floats with rows at least this long is taken to be an embedding.
 const MIN_EMBEDDING_WIDTH: usize = 64;
@@ -92,6 +92,23 @@ pub(super) fn concat(job: &mut JobBuilder<'_>) -> Result<()> {
 pub(super) fn write(job: &mut JobBuilder<'_>) -> Result<()> {
     let position = job.input(2);
     insert(job, 1, || position.load(U32::ZERO))
+}
+
+/// A thread has one column of one head, and writes the rows in order, so the last of equal slots wins.
+pub(super) fn paged_write(job: &mut JobBuilder<'_>) -> Result<()> {
+    let new = job.input(1);
+    let slots = job.input(2);
+    let pool = job.output(0);
+    let heads = job.call.inputs()[0].shape()[0];
+    let size = job.call.inputs()[0].row_len();
+    for_each_index(job, "paged_write", heads * size, |i| {
+        let (head, column) = i.div_rem(param(size));
+        let first = head * param(pool.len / heads) + column;
+        let [size, row_len] = [size, heads * size].map(param);
+        for_range(0, param(slots.len), 1, |row| {
+            pool.store(first + slots.load(row) * size, new.load(row * row_len + i));
+        });
+    })
 }
 
 /// Adds a dispatch that copies an input into the output, from `position()` along the call's axis.

@@ -7,6 +7,7 @@ use super::function::exp_image;
 use super::prelude::*;
 use super::reduce::largest;
 use crate::functions::ATTENTION_CUT;
+use crate::shape::Paging;
 
 /// Kernels see four inputs, with a count of visible keys for every query, and a `scale`.
 struct Attention;
@@ -39,12 +40,15 @@ pub struct AttentionShape {
 impl AttentionShape {
     /// The dimensions of a call.
     pub fn of(call: &Call) -> Result<Self> {
-        if call.op().name() != "masked_attention" {
+        let unpaged = Paging::of(call)?.map(|paging| paging.unpaged(call)).transpose()?;
+        if unpaged.is_none() && call.op().name() != "masked_attention" {
             shape::expect_op(call, "attention")?;
         }
-        let q = HeadTensor::of(&call.inputs()[0])?;
-        let k = HeadTensor::of(&call.inputs()[1])?;
-        let v = HeadTensor::of(&call.inputs()[2])?;
+        let tensor = |input: usize| match &unpaged {
+            Some(shapes) => HeadTensor::of(&shapes[input]),
+            None => HeadTensor::of(call.inputs()[input].shape()),
+        };
+        let [q, k, v] = [tensor(0)?, tensor(1)?, tensor(2)?];
         ensure!(q.batch == k.batch && q.batch == v.batch, "the batch axes differ");
         ensure!(k.head_dim == q.head_dim, "q and k have different head sizes");
         ensure!(
@@ -97,8 +101,8 @@ struct HeadTensor<'a> {
 }
 
 impl<'a> HeadTensor<'a> {
-    fn of(ty: &'a TensorType) -> Result<Self> {
-        match *ty.shape() {
+    fn of(shape: &'a [usize]) -> Result<Self> {
+        match *shape {
             [ref batch @ .., heads, positions, head_dim] => {
                 Ok(Self { batch, heads, positions, head_dim })
             }
@@ -110,7 +114,7 @@ impl<'a> HeadTensor<'a> {
 
 /// The shape of the visible counts: `[.., queries]`.
 fn visible_shape(q: &TensorType) -> Result<Vec<usize>> {
-    let q = HeadTensor::of(q)?;
+    let q = HeadTensor::of(q.shape())?;
     Ok([q.batch, &[q.positions]].concat())
 }
 

@@ -84,6 +84,7 @@ pub(crate) mod matmul;
 mod moving_average;
 mod norm;
 mod pad;
+pub(crate) mod paged;
 pub(crate) mod pool;
 mod pow;
 mod products;

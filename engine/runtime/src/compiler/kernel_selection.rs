@@ -97,6 +97,9 @@ impl<'a> KernelSelector<'a> {
         let registered = self.device.registry().op(op.name())?;
         ensure!(type_of(registered) == type_of(op), "another op is registered as `{}`", op.name());
 
+        if op.wraps().is_some_and(|primitive| self.has_wanted_kernel(primitive)) {
+            kernels.retain(|&kernel| self.is_wanted(kernel));
+        }
         // The sort is stable, so priority still orders the pinned kernels, and the rest.
         kernels.sort_by_key(|&kernel| !self.is_pinned(kernel));
         Ok(kernels)
@@ -114,6 +117,16 @@ impl<'a> KernelSelector<'a> {
 
     pub(super) fn has_pinned_kernel(&self, op: &str) -> bool {
         self.kernels_for(op).iter().any(|&kernel| self.is_pinned(kernel))
+    }
+
+    /// Whether the user brought or pinned a kernel, and it may run.
+    fn is_wanted(&self, kernel: &dyn Kernel) -> bool {
+        (!kernel.is_built_in() || self.is_pinned(kernel))
+            && (kernel.grade() == Grade::Exact || self.options.allow_bounded)
+    }
+
+    fn has_wanted_kernel(&self, op: &str) -> bool {
+        self.kernels_for(op).iter().any(|&kernel| self.is_wanted(kernel))
     }
 
     /// A launch of `op` that computes the outputs of `replaced`, if the builder keeps the call and a kernel accepts it.
