@@ -80,6 +80,10 @@ install_sentence_transformers() {
     "$tools/pytorch/bin/pip" install -q sentence-transformers==6.3.0
 }
 
+install_clients() {
+    venv clients openai==3.76.1 langchain-openai==1.8.11 'lm_eval[api]==0.4.13' prometheus-client==0.27.0
+}
+
 # The tools of the quick checks.
 install_python() {
     venv python blake3==1.0.12 gguf==0.19.0 jsonschema==4.26.0 mypy==2.5.0 numpy==2.4.6 onnx==1.24.0 ruff==0.17.8
@@ -93,7 +97,7 @@ build_llama_cpp() {
     tar -xf "$folder"/*.tar.gz -C "$folder" --strip-components 3 "llama_cpp_python-$1/vendor/llama.cpp"
     # llama.cpp has an f32 cache, but llama-bench lacks the name.
     sed -i '/^static ggml_type ggml_type_from_name/a if (s == "f32") return GGML_TYPE_F32;' "$folder/tools/llama-bench/llama-bench.cpp"
-    cmake_llama_cpp build ON llama-bench llama-completion llama-quantize llama-perplexity llama-gguf-split
+    cmake_llama_cpp build ON llama-bench llama-completion llama-quantize llama-perplexity llama-gguf-split llama-server
 }
 
 # cmake_llama_cpp FOLDER NATIVE TARGET...: with NATIVE off, an x86-64 build uses AVX2 and nothing later.

@@ -15,6 +15,7 @@ from pathlib import Path
 import embeddings
 import onnx_models
 import quantised
+import serving
 from contests import BINARIES, Bench, Model, Rows
 from report import HEADER, Row, plot
 from timing import fail, in_turn, summary
@@ -37,6 +38,7 @@ ON_MODELS: Contests = {
     "training": Model.training,
     "growth": Model.growth,
     "crowded": Model.crowded,
+    "serve": serving.contest,
 }
 ON_QUANTISED: Contests = {
     "quantised": quantised.speed,

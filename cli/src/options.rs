@@ -92,6 +92,26 @@ impl SourceArgs {
     }
 }
 
+#[derive(Args)]
+pub(crate) struct CacheArgs {
+    /// The most MiB of KV cache; when it is full, prompts wait [default: a context for each of --batch, up to 4096]
+    #[arg(long, value_name = "N", value_parser = mebibytes)]
+    cache_mb: Option<usize>,
+}
+
+impl CacheArgs {
+    pub(crate) fn is_given(&self) -> bool {
+        self.cache_mb.is_some()
+    }
+
+    pub(crate) fn apply(&self, options: ModelOptions) -> ModelOptions {
+        match self.cache_mb {
+            Some(bytes) => options.cache_bytes(bytes as u64),
+            None => options,
+        }
+    }
+}
+
 /// Options that show a download's progress.
 pub(crate) fn loading(compile: CompileOptions) -> ModelOptions {
     let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
@@ -108,16 +128,24 @@ pub(crate) struct ModelArgs {
 
 impl ModelArgs {
     pub(crate) fn load(&self) -> Result<Model> {
-        self.load_on(&self.device.open()?, false)
+        self.load_on(&self.device.open()?, |options| options)
     }
 
     /// The meter finds its period while the model loads.
-    pub(crate) fn load_metered(&self, meter: &MeterArgs, for_receipts: bool) -> Result<Model> {
-        self.load_on(&meter.prepare(self.device.open()?)?, for_receipts)
+    pub(crate) fn load_metered(
+        &self,
+        meter: &MeterArgs,
+        adjust: impl FnOnce(ModelOptions) -> ModelOptions,
+    ) -> Result<Model> {
+        self.load_on(&meter.prepare(self.device.open()?)?, adjust)
     }
 
-    fn load_on(&self, device: &Device, for_receipts: bool) -> Result<Model> {
-        let options = self.source.options(self.device.compile()).for_receipts(for_receipts);
+    fn load_on(
+        &self,
+        device: &Device,
+        adjust: impl FnOnce(ModelOptions) -> ModelOptions,
+    ) -> Result<Model> {
+        let options = adjust(self.source.options(self.device.compile()));
         let model = Model::load_with(&self.source.model, device, &options)?;
         note_bounded(&model.bounded_kernels());
         Ok(model)

@@ -50,6 +50,18 @@ pub(crate) struct RequestArgs {
     /// Also give the N likeliest tokens at each step
     #[arg(long, value_name = "N", requires = "json")]
     top_logprobs: Option<usize>,
+    /// Also give the log-probabilities of the prompt
+    #[arg(long, requires = "json")]
+    prompt_logprobs: bool,
+    /// Hold the answer to this JSON Schema, such as "$(cat schema.json)"
+    #[arg(long, value_name = "JSON")]
+    json_schema: Option<RawJson>,
+    /// Go on past the model's own stop tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Draw this one of the seed's answers, as a server's `n` numbers them [default: 0]
+    #[arg(long, value_name = "I")]
+    choice: Option<u32>,
     /// The seed of the draws [default: 0]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -72,6 +84,10 @@ impl RequestArgs {
         request.presence_penalty = self.presence_penalty;
         request.top_logprobs = self.top_logprobs;
         request.logit_bias = self.logit_bias.clone();
+        request.prompt_logprobs = Some(self.prompt_logprobs);
+        request.json_schema = self.json_schema.clone();
+        request.ignore_eos = Some(self.ignore_eos);
+        request.choice = self.choice;
         request.seed = self.seed;
         request
     }

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use isobit_backend_ane::{Chain, ChainInput, DecodeGraph};
-use isobit_core::{Cost, Error, OpKind, Result, Tensor, ensure};
+use isobit_core::{Cost, Error, OpKind, Result, ensure};
 use isobit_formats::Temporary;
-use isobit_lm::decoder::{DecodeStep, Decoder, DecoderFactory, Head, KvCache, Network, NewTokens};
+use isobit_lm::decoder::{Decoder, DecoderFactory, KvCache, Limits, Network, NewTokens, OnHead};
 use isobit_lm::{Model, ModelOptions, register_decoder};
 use isobit_runtime::{Device, Instance, Program};
 use parking_lot::Mutex;
@@ -43,9 +43,11 @@ impl DecoderFactory for CoreMlFactory {
         decode.write(folder.path(), shard_bytes(options))?;
         let calls = decode.graph.nodes().iter().map(|node| node.call());
         let computed = calls.filter(|call| call.op().kind() != OpKind::View);
+        let host = Device::open("cpu").or_else(|_| Device::open("reference"))?;
         Ok(Box::new(CoreMlDecoder {
             prototype: Arc::new(Mutex::new(Chain::open(folder.path(), device.options())?)),
-            host: Device::open("cpu").or_else(|_| Device::open("reference"))?,
+            head: host.compile(&network.head_graph()?)?,
+            context: network.context(),
             kernels,
             token_cost: computed.map(|call| call.op().cost(call)).sum::<Result<_>>()?,
         }))
@@ -69,7 +71,7 @@ fn decode_graph(network: &Network) -> Result<DecodeGraph> {
         network.activations() == isobit_lm::Activations::F32,
         "Core ML computes in fp16, so it has no int8 activations; use f32 activations or another backend"
     );
-    let graph = network.step_graph(1, &Head::Logits)?;
+    let graph = network.contiguous_graph(network.context(), 1)?;
     Ok(DecodeGraph { layers: network.layer_nodes(&graph), context: network.context(), graph })
 }
 
@@ -80,28 +82,30 @@ fn shard_bytes(options: &ModelOptions) -> usize {
 struct CoreMlDecoder {
     /// A chain that never runs. Each sequence gets a [fresh](Chain::fresh) one on the same shards.
     prototype: Arc<Mutex<Chain>>,
-    /// The device that samples.
-    host: Device,
+    /// It runs on the host.
+    head: Program,
+    context: usize,
     kernels: Vec<String>,
     token_cost: Cost,
 }
 
 impl Decoder for CoreMlDecoder {
-    fn compile(&self, network: &Network, tokens: usize, head: &Head) -> Result<Program> {
-        self.host.compile(&head.graph_from_logits(tokens, network.config().vocab_size)?)
+    fn decode_program(&self) -> &Program {
+        &self.head
     }
 
-    fn new_cache(&self, _: &Model) -> Result<Box<dyn KvCache>> {
+    /// A page is the whole cache of one chain. A step's rows run one by one, so their number only bounds a cancellation's delay.
+    fn limits(&self) -> Limits {
+        Limits { page_len: self.context, rows: 128, sequences: 1, can_copy_pages: false }
+    }
+
+    fn new_cache(&self, _: &Model, _: usize) -> Result<Box<dyn KvCache>> {
         Ok(Box::new(CoreMlCache {
             prototype: self.prototype.clone(),
             token_cost: self.token_cost,
             chains: BTreeMap::new(),
-            sampler: None,
+            head: self.head.instance()?,
         }))
-    }
-
-    fn can_batch(&self) -> bool {
-        false
     }
 
     fn bounded_kernels(&self) -> Vec<String> {
@@ -112,31 +116,30 @@ impl Decoder for CoreMlDecoder {
 struct CoreMlCache {
     prototype: Arc<Mutex<Chain>>,
     token_cost: Cost,
-    /// The chain that holds each slot's keys and values.
-    chains: BTreeMap<usize, Chain>,
-    /// The host's instance for the last step's head.
-    sampler: Option<Sampler>,
+    /// The chain of each page.
+    chains: BTreeMap<u32, Chain>,
+    head: Instance,
 }
 
-struct Sampler {
-    rows: usize,
-    head: Head,
-    instance: Instance,
-}
-
-impl CoreMlCache {
-    /// Runs a sequence's new tokens, and gives the logits of the last `rows` of them.
-    fn logits(&mut self, model: &Model, new: NewTokens<'_>, rows: usize) -> Result<Tensor> {
+impl KvCache for CoreMlCache {
+    fn step(
+        &mut self,
+        model: &Model,
+        sequences: &[NewTokens<'_>],
+        on_head: &mut OnHead<'_>,
+    ) -> Result<()> {
+        let &[NewTokens { pages: &[page], start, tokens, outputs }] = sequences else {
+            return Err(Error::unsupported("Core ML's shards take one sequence at a time"));
+        };
         // The chain is put back only on success, since one overflow spoils its cache for good.
-        let mut chain = match self.chains.remove(&new.slot) {
+        let mut chain = match self.chains.remove(&page) {
             Some(chain) => chain,
             None => self.prototype.lock().fresh()?,
         };
-        chain.truncate(new.start);
-        let mut logits = Vec::new();
-        for (index, &token) in new.tokens.iter().enumerate() {
+        chain.truncate(start);
+        for (index, &token) in tokens.iter().enumerate() {
             let input = ChainInput::Token(token);
-            let needs_logits = index + rows >= new.tokens.len();
+            let needs_logits = index + outputs >= tokens.len();
             let step = model.device().record_work(self.token_cost, || {
                 if needs_logits {
                     chain.step(input)
@@ -147,37 +150,16 @@ impl CoreMlCache {
             if !step.hidden.iter().chain(&step.logits).all(|value| value.is_finite()) {
                 return Err(Error::unsupported(format!(
                     "the model overflows fp16 at position {}; use an exact backend",
-                    new.start + index
+                    start + index
                 )));
             }
-            logits.extend(step.logits);
+            if needs_logits {
+                self.head.set_values("row", &step.logits)?;
+                self.head.step()?;
+                on_head(&self.head, 1)?;
+            }
         }
-        self.chains.insert(new.slot, chain);
-        Tensor::new([rows, model.vocabulary()], &logits)
-    }
-}
-
-impl KvCache for CoreMlCache {
-    fn step(&mut self, model: &Model, step: &DecodeStep<'_>) -> Result<&Instance> {
-        let &[new] = step.sequences else {
-            return Err(Error::unsupported("Core ML's shards take one sequence at a time"));
-        };
-        let rows = step.head.rows(new.tokens.len());
-        let logits = self.logits(model, new, rows)?;
-        let sampler = match self.sampler.take() {
-            Some(sampler) if sampler.rows == rows && sampler.head == step.head => sampler,
-            _ => Sampler {
-                rows,
-                head: step.head.clone(),
-                instance: model.program(rows, &step.head)?.instance()?,
-            },
-        };
-        let instance = &mut self.sampler.insert(sampler).instance;
-        instance.set("rows", &logits)?;
-        if let Some((name, tensor)) = &step.head_input {
-            instance.set(name, tensor)?;
-        }
-        instance.step()?;
-        Ok(instance)
+        self.chains.insert(page, chain);
+        Ok(())
     }
 }

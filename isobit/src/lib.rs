@@ -19,7 +19,7 @@
 //! | Module | Cargo feature | For |
 //! |---|---|---|
 //! | the root | `cpu`, `wgpu`, `cuda` and `ane` add those backends | Graphs, devices and traces |
-//! | [`models`] | `models`, and `hub` to download | Language models |
+//! | [`models`] | `models`, `hub` to download, and `json-schema` | Language models |
 //! | [`onnx`] | `onnx` | Any model, from an ONNX file |
 //! | [`train`] | `models` adds the trainer | Optimisers and fine-tuning |
 //! | [`formats`] | `formats` | Safetensors and `.npy` files |
@@ -68,10 +68,10 @@ pub mod plugins;
 pub mod models {
     pub use isobit_hub::Download;
     pub use isobit_lm::{
-        Activations, Batch, Cancel, Completion, Conversation, EmbedOptions, Embedder, EncodedText,
-        GenerateOptions, Generation, LineResponse, LineResponses, Model, ModelOptions, PhaseEnergy,
-        PlainText, RawJson, Request, Response, ResponseOptions, ResponseStream, Score, ScoreTotal,
-        Scorer, Stop, TextFile, TextRecord, Timings, Token, TopLogprob,
+        Activations, Batch, BatchStatus, Cancel, Completion, Conversation, EmbedOptions, Embedder,
+        EncodedText, GenerateOptions, Generation, LineResponse, LineResponses, Model, ModelOptions,
+        PhaseEnergy, PlainText, RawJson, Request, Response, ResponseOptions, ResponseStream, Score,
+        ScoreTotal, Scorer, Stop, TextFile, TextRecord, Timings, Token, TopLogprob,
     };
     pub use isobit_receipts::{
         Cause, FileVerification, NotChecked, Receipt, ReceiptFolder, Verdict, Verification,

@@ -44,12 +44,20 @@ fn set_all(instance: &mut Instance, inputs: &[(&str, &[i32])]) -> isobit::Result
 #[test]
 fn decoding_and_sampling_allocate_nothing() -> isobit::Result<()> {
     let device = Device::open_with("cpu", &DeviceOptions::new().with("threads", 2))?;
-    let (mut decode, mut token) =
-        (Model::load("random:tiny", &device)?.decode_program().instance()?, [1]);
+    let model = Model::load("random:tiny", &device)?;
+    let mut decode = model.decode_program().instance()?;
+    let mut token = [1];
+    let pages = Vec::from_iter(0..model.context().div_ceil(128) as i32);
     let decoding = allocations(|at| {
         set_all(
             &mut decode,
-            &[("tokens", &token), ("positions", &[at]), ("start", &[at]), ("visible", &[at + 1])],
+            &[
+                ("tokens", &token),
+                ("positions", &[at]),
+                ("slots", &[at]),
+                ("visible", &[at + 1]),
+                ("tables", &pages),
+            ],
         )?;
         decode.step().and_then(|()| decode.get_values("token", &mut token))
     });

@@ -86,7 +86,7 @@ impl Bench {
     }
 
     fn run_model(&self) -> Result<()> {
-        let model = self.model.load_metered(&self.meter, false)?;
+        let model = self.model.load_metered(&self.meter, |options| options)?;
         let device = model.device();
         let prefill = self.prefill.unwrap_or(512);
         let decode = self.decode.unwrap_or(128);

@@ -130,13 +130,9 @@ impl Embed {
             options = options.prompt_name(name);
         }
         embedder.prompt(&options)?;
-        let encode = |text: &str| embedder.encode(text, &options);
         let Some(mut file) = data else {
-            let numbered = (1..).zip(&self.texts).map(|(number, text)| {
-                let text = encode(text).map_err(|error| error.about(format_args!("text {number}")));
-                Ok((text?, None))
-            });
-            return numbered.collect();
+            let texts = embedder.encode_all(&self.texts, &options)?;
+            return Ok(texts.into_iter().map(|text| (text, None)).collect());
         };
         let mut texts = Vec::new();
         while let Some(record) = file.next().transpose()? {
@@ -144,7 +140,7 @@ impl Embed {
                 Some(_) => Err(Error::invalid(
                     "has a `prompt` and a `continuation`, which only `score` takes",
                 )),
-                None => encode(&record.text),
+                None => embedder.encode(&record.text, &options),
             };
             texts.push((text.map_err(|error| file.locate(&record, error))?, record.id));
         }

@@ -9,7 +9,7 @@ use isobit::models::{Model, Receipt, ReceiptFolder, Request, Response, ResponseO
 use isobit::{Device, Error, Result};
 
 use crate::metering::MeterArgs;
-use crate::options::ModelArgs;
+use crate::options::{CacheArgs, ModelArgs};
 use crate::output;
 use crate::request_options::{RequestArgs, message};
 
@@ -26,6 +26,12 @@ pub(crate) struct Generate {
     /// Continue the prompt as plain text, without the chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
+    /// Start the answer with this text, and print how the model goes on
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompts", "json_schema"])]
+    prefill: Option<String>,
+    /// Draw this many answers, each a line of JSON
+    #[arg(short, long = "n", value_name = "N", conflicts_with = "choice")]
+    n: Option<u32>,
     #[command(flatten)]
     settings: RequestArgs,
     /// Answer each line of a JSON Lines file with a line of JSON, as they come; - is standard input
@@ -34,7 +40,9 @@ pub(crate) struct Generate {
     /// How many of those are decoded at a time; this changes no bit
     #[arg(long, value_name = "N", default_value_t = 8, conflicts_with = "prompt")]
     batch: usize,
-    /// Write a receipt that `isobit verify` can recompute; with --prompts, a new folder for a receipt of each line
+    #[command(flatten)]
+    cache: CacheArgs,
+    /// Write a receipt that `isobit verify` can recompute; with --prompts or -n, a new folder with one for each answer
     #[arg(long, value_name = "F", conflicts_with = "no_hash")]
     receipt: Option<PathBuf>,
     /// Do not hash the logits
@@ -59,7 +67,13 @@ impl Generate {
         ])?;
         let request = self.request()?;
         match &self.prompts {
-            Some(path) => self.answer_lines(path, &request)?,
+            Some(path) => self.answer_file(path, &request)?,
+            None if self.cache.is_given() => {
+                return Err(Error::invalid(
+                    "--cache-mb is for --prompts; one prompt's cache is its --context",
+                ));
+            }
+            None if self.n.is_some() => self.answer_several(&request)?,
             None => self.answer(&request)?,
         }
         Ok(ExitCode::SUCCESS)
@@ -68,22 +82,27 @@ impl Generate {
     fn request(&self) -> Result<Request> {
         let mut request = self.settings.request();
         request.raw = Some(self.raw);
+        request.n = self.n;
         request.prompt = self.prompt.clone();
         if self.prompt.as_deref() == Some("-") {
             let text = read_text(std::io::stdin(), MAX_PROMPT_BYTES as u64);
             request.prompt = Some(text.map_err(|error| error.about("standard input"))?);
         }
         let mut messages = self.settings.first_messages();
-        if !messages.is_empty() {
+        if !messages.is_empty() || self.prefill.is_some() {
             request.check()?;
             messages.extend(request.prompt.take().map(|prompt| message("user", &prompt)));
+            messages.extend(self.prefill.as_ref().map(|start| message("assistant", start)));
+            request.continue_final_message = Some(self.prefill.is_some());
             request.messages = Some(serde_json::Value::from(messages).to_string().parse()?);
         }
         Ok(request)
     }
 
     fn load(&self) -> Result<Model> {
-        self.model.load_metered(&self.meter, self.receipt.is_some())
+        self.model.load_metered(&self.meter, |options| {
+            self.cache.apply(options).for_receipts(self.receipt.is_some())
+        })
     }
 
     fn options(&self) -> ResponseOptions {
@@ -129,12 +148,30 @@ impl Generate {
         self.meter.write_trace(trace)
     }
 
-    fn answer_lines(&self, path: &Path, defaults: &Request) -> Result<()> {
+    /// The answers are those of a file with this one line.
+    fn answer_several(&self, request: &Request) -> Result<()> {
+        request.check()?;
+        let line =
+            serde_json::to_string(request).map_err(|error| Error::invalid(error.to_string()))?;
+        let input = std::io::Cursor::new(line.replace(['\n', '\r'], " "));
+        self.answer_lines(Box::new(input), Path::new("the prompt"), &Request::default())
+    }
+
+    fn answer_file(&self, path: &Path, defaults: &Request) -> Result<()> {
         let input: Box<dyn Read + Send> = if path == "-" {
             Box::new(std::io::stdin())
         } else {
             Box::new(std::fs::File::open(path).map_err(|error| Error::file(path, error))?)
         };
+        self.answer_lines(input, path, defaults)
+    }
+
+    fn answer_lines(
+        &self,
+        input: Box<dyn Read + Send>,
+        path: &Path,
+        defaults: &Request,
+    ) -> Result<()> {
         let receipts = self.receipt.as_deref().map(ReceiptFolder::create).transpose()?;
         let model = self.load()?;
         let trace = self.meter.trace(model.device())?;

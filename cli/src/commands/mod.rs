@@ -18,5 +18,6 @@ pub(crate) mod logits;
 pub(crate) mod op;
 pub(crate) mod run;
 pub(crate) mod score;
+pub(crate) mod serve;
 pub(crate) mod train;
 pub(crate) mod verify;

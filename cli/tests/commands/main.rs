@@ -15,6 +15,8 @@ mod prompts;
 mod receipts;
 mod released;
 mod runs;
+mod schemas;
+mod serve;
 mod stale;
 mod texts;
 mod train;

@@ -111,8 +111,8 @@ fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
 
 #[test]
 fn a_model_is_refused_for_an_fma_that_the_opening_self_test_never_runs() {
-    // These are the scores of a second tile of keys, in the shader that the opening self-test does run.
-    on_emulator(&[&[("UNFUSED", "isobit_attention"), ("UNFUSED_INDEX", "5")]], |_| {
+    // These are the scores of a second tile of keys.
+    on_emulator(&[&[("UNFUSED", "isobit_paged_attention"), ("UNFUSED_INDEX", "5")]], |_| {
         let device = Device::open("cuda")?;
         let generate = || {
             let mut conversation = Model::load("random:tiny", &device)?.conversation();
@@ -120,7 +120,7 @@ fn a_model_is_refused_for_an_fma_that_the_opening_self_test_never_runs() {
             conversation.complete(&[1, 2], &options)?.try_for_each(|token| token.map(drop))
         };
         let error = generate().unwrap_err();
-        assert_error(error, ErrorKind::Device, Reason::WrongResults, "kernel `attention`");
+        assert_error(error, ErrorKind::Device, Reason::WrongResults, "kernel `paged_attention`");
         Ok(())
     });
 }

@@ -1,4 +1,4 @@
-//! What the `isobit` command and the benchmarks share, and users are not promised. It may change in any release.
+//! What the `isobit` command, its server and the benchmarks share, and users are not promised. It may change in any release.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -29,6 +29,7 @@ pub use isobit_energy::{Activity, Window};
 pub use isobit_formats as files;
 #[cfg(feature = "onnx")]
 pub use isobit_onnx::{arrays as onnx_arrays, op_table as onnx_op_table};
+pub use isobit_text::{CallFormat, CallParser, ToolCall};
 pub use model_bench::{ModelBench, Phase, PhaseResult};
 #[cfg(feature = "onnx")]
 pub use onnx_bench::OnnxBench;

@@ -293,3 +293,20 @@ fn a_receipt_ties_a_prompt_that_spells_special_tokens_to_its_ids() -> Result<()>
     assert!(matches!(changed.verify(&model, None)?, Verdict::Differs { cause: Cause::Input, .. }));
     Ok(())
 }
+
+#[test]
+fn a_prefilled_answer_ends_the_prompt_inside_its_turn() -> Result<()> {
+    let trimming =
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content | trim }}<|end|>{% endfor %}";
+    for (template, expected) in
+        [(TEMPLATE, "u:hi(<|end|>)a:So <|end|> "), (trimming, "u:hi(<|end|>)a:So <|end|>")]
+    {
+        let model = with_template(template);
+        let chat = Chat::new([Message::user("hi"), Message::assistant("So <|end|> ")]);
+        let prompt = model.prompt(&chat.continue_final_message(true))?;
+        assert_eq!(spelt(&prompt.tokens), expected);
+        let unanswered = Chat::new([Message::user("hi")]).continue_final_message(true);
+        assert_error(model.prompt(&unanswered), "the assistant's");
+    }
+    Ok(())
+}

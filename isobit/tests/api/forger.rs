@@ -122,6 +122,9 @@ impl Layout {
                 self.optional_text(&request[field]);
             }
             self.whole(&request["raw"]);
+            if request["continue_final_message"] == true {
+                self.text(&"continue_final_message".into());
+            }
         }
         if let Some(activations) = receipt.pointer("/generation/activations") {
             self.text(&"activations".into());
@@ -140,6 +143,14 @@ impl Layout {
                 layout.whole(&pair[0]);
                 layout.float(&pair[1]);
             });
+        }
+        if let Some(schema) = receipt.pointer("/generation/settings/json_schema") {
+            self.text(&"json_schema".into());
+            self.text(schema);
+        }
+        if let Some(masks) = receipt.pointer("/generation/masks") {
+            self.text(&"masks".into());
+            self.list(masks, Self::text);
         }
         if let Some(training) = receipt.get("training") {
             self.text(&training["data"]);

@@ -170,8 +170,8 @@ impl File {
             number(self.metadata.len(), 8),
         ];
         header.extend(
-            self.metadata
-                .iter()
+            BTreeMap::from_iter(&self.metadata)
+                .into_iter()
                 .flat_map(|(key, value)| [text(key), number(typed(value).0, 4), typed(value).1]),
         );
         let mut data = Vec::new();

@@ -29,6 +29,7 @@ mod requests;
 mod runs;
 mod sampling;
 mod saving;
+mod scheduler;
 mod tasks;
 mod texts;
 mod tokenizers;

@@ -1,4 +1,4 @@
-//! Causal attention over a step's sequences, with RoPE and KV caches.
+//! Causal attention over a step's sequences, with RoPE and a KV cache.
 
 use isobit_core::{Constant, DType, Graph, Result, Value};
 use isobit_ops::Ops;
@@ -6,40 +6,47 @@ use isobit_ops::Ops;
 use crate::config::Config;
 use crate::network::Layers;
 
-/// Where a step's tokens sit in their sequences, which all add the same number of tokens.
+/// The tokens in a page of the KV cache. It is one chunk of rule 3 (dot product), which kernels then never split.
+pub(crate) const PAGE_LEN: usize = isobit_ops::DOT_CHUNK;
+
+/// Where a step's tokens sit in their sequences.
 pub(crate) struct StepLayout {
+    /// They all have the same number of tokens. With a paged cache, each row counts as one.
     pub(crate) sequences: usize,
-    /// How many of each sequence's last tokens need a final hidden state. The others only fill the caches.
-    pub(crate) output_tokens: usize,
     /// Each token's position, i32 `[sequences × tokens]`.
     pub(crate) positions: Value,
-    /// One for each sequence, or none in a forward pass without a cache.
-    pub(crate) caches: Vec<CacheInputs>,
+    pub(crate) cache: CacheInputs,
 }
 
-/// The i32 inputs that address one sequence's KV cache.
-pub(crate) struct CacheInputs {
-    /// The most tokens that the cache holds.
-    pub(crate) capacity: usize,
-    /// The first new token's position.
-    pub(crate) start: Value,
-    /// How many keys each new token attends to: its position plus one.
-    pub(crate) visible: Value,
+/// The i32 inputs that address the KV cache. `visible` is how many keys each token attends to.
+#[derive(Clone, Copy)]
+pub(crate) enum CacheInputs {
+    None,
+    /// One sequence of up to `capacity` tokens, whose new ones start at `start`.
+    Contiguous {
+        capacity: usize,
+        start: Value,
+        visible: Value,
+    },
+    /// A pool of `pages`, addressed as `paged_write` and `paged_attention` do.
+    Paged {
+        pages: usize,
+        slots: Value,
+        visible: Value,
+        tables: Value,
+    },
 }
 
-/// A cache's state is named `cache.SEQUENCE.LAYER.keys` or `.values`.
-const CACHE_PREFIX: &str = "cache.";
-
-/// Renames a step's state so that its sequence `i` uses the cache in slot `slots[i]`. Other names stay.
-pub(crate) fn cache_name_in_slots(name: &str, slots: &[usize]) -> String {
-    if let Some((sequence, rest)) =
-        name.strip_prefix(CACHE_PREFIX).and_then(|rest| rest.split_once('.'))
-        && let Ok(sequence) = sequence.parse::<usize>()
-        && let Some(slot) = slots.get(sequence)
-    {
-        return format!("{CACHE_PREFIX}{slot}.{rest}");
-    }
-    name.into()
+/// The state that holds a layer's keys and values in pages.
+pub(crate) fn pools(
+    g: &mut Graph,
+    config: &Config,
+    layer: usize,
+    pages: usize,
+) -> Result<[Value; 2]> {
+    let shape = [config.kv_heads, pages, PAGE_LEN, config.head_dim];
+    let mut pool = |name| g.state(&format!("cache.{layer}.{name}"), DType::F32, shape);
+    Ok([pool("keys")?, pool("values")?])
 }
 
 /// What every layer's attention shares.
@@ -75,30 +82,7 @@ impl Attention {
         self.layout.positions
     }
 
-    /// The rows of `x` that matter after this layer's attention: all of them, except in the last layer.
-    pub(crate) fn output_rows(
-        &self,
-        net: &mut Layers<'_>,
-        layer: usize,
-        x: Value,
-    ) -> Result<Value> {
-        let StepLayout { sequences, output_tokens, .. } = self.layout;
-        if layer + 1 < net.config().layers || output_tokens == self.tokens {
-            return Ok(x);
-        }
-        let width = net.g.ty(x)?.row_len();
-        let by_sequence = net.g.reshape(x, &[sequences, self.tokens, width])?;
-        let last = net.g.slice(
-            by_sequence,
-            1,
-            (self.tokens - output_tokens) as i64,
-            self.tokens as i64,
-        )?;
-        net.g.reshape(last, &[sequences * output_tokens, width])
-    }
-
-    /// Attends with queries, keys and values of `[sequences × tokens, heads × head_dim]`, and gives the
-    /// [output rows](Self::output_rows) in the same layout.
+    /// Attends with queries, keys and values of `[sequences × tokens, heads × head_dim]`, and gives the same layout.
     pub(crate) fn apply(
         &self,
         net: &mut Layers<'_>,
@@ -119,47 +103,43 @@ impl Attention {
             q = g.rope(q, cos, sin)?;
             k = g.rope(k, cos, sin)?;
         }
-        let output = if self.layout.caches.is_empty() {
-            g.causal_attention(q, k, v)?
-        } else {
-            self.attend_with_caches(g, config, layer, [q, k, v])?
-        };
+        let output = self.attend(g, config, layer, [q, k, v])?;
         let output = g.transpose(output, &[0, 2, 1, 3])?;
-        let output =
-            g.reshape(output, &[sequences * self.tokens, config.heads * config.head_dim])?;
-        self.output_rows(net, layer, output)
+        g.reshape(output, &[sequences * self.tokens, config.heads * config.head_dim])
     }
 
-    /// Each stage is added for all the sequences before the next, so that a device can run its launches side by side.
-    fn attend_with_caches(
+    /// Each operand is `[sequences, heads, tokens, head_dim]`.
+    fn attend(
         &self,
         g: &mut Graph,
         config: &Config,
         layer: usize,
         [q, k, v]: [Value; 3],
     ) -> Result<Value> {
-        let caches = &self.layout.caches;
-        let mut operands = Vec::new();
-        for sequence in 0..caches.len() as i64 {
-            let mut slice = |x| g.slice(x, 0, sequence, sequence + 1);
-            operands.push([slice(q)?, slice(k)?, slice(v)?]);
-        }
-        for (sequence, (cache, [_, k, v])) in caches.iter().zip(&mut operands).enumerate() {
-            let shape = [1, config.kv_heads, cache.capacity, config.head_dim];
-            for (name, operand) in [("keys", k), ("values", v)] {
-                let state = g.state(
-                    &format!("{CACHE_PREFIX}{sequence}.{layer}.{name}"),
-                    DType::F32,
-                    shape,
-                )?;
-                *operand = g.write(state, *operand, cache.start, 2)?;
-                g.assign(state, *operand)?;
+        let mut cached = [k, v];
+        match self.layout.cache {
+            CacheInputs::None => g.causal_attention(q, k, v),
+            CacheInputs::Contiguous { capacity, start, visible } => {
+                let shape = [1, config.kv_heads, capacity, config.head_dim];
+                for (name, operand) in ["keys", "values"].into_iter().zip(&mut cached) {
+                    let state = g.state(&format!("cache.0.{layer}.{name}"), DType::F32, shape)?;
+                    *operand = g.write(state, *operand, start, 2)?;
+                    g.assign(state, *operand)?;
+                }
+                g.attention(q, cached[0], cached[1], visible)
+            }
+            CacheInputs::Paged { pages, slots, visible, tables } => {
+                let rows = self.layout.sequences;
+                for (pool, operand) in pools(g, config, layer, pages)?.into_iter().zip(&mut cached)
+                {
+                    let new = g.reshape(*operand, &[rows, config.kv_heads, config.head_dim])?;
+                    *operand = g.paged_write(pool, new, slots)?;
+                    g.assign(pool, *operand)?;
+                }
+                let q = g.reshape(q, &[rows, config.heads, config.head_dim])?;
+                let output = g.paged_attention(q, cached[0], cached[1], visible, tables)?;
+                g.reshape(output, &[rows, config.heads, 1, config.head_dim])
             }
         }
-        let mut outputs = Vec::new();
-        for (cache, [q, k, v]) in caches.iter().zip(operands) {
-            outputs.push(g.attention(q, k, v, cache.visible)?);
-        }
-        if let [only] = outputs[..] { Ok(only) } else { g.concat(&outputs, 0) }
     }
 }

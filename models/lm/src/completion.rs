@@ -3,9 +3,11 @@
 use isobit_core::{Hash, Result, ensure};
 use isobit_text::TextStream;
 
+use crate::grammar::Grammar;
+use crate::logits::Logits;
 use crate::sampler::Place;
 use crate::stop_strings::StopFilter;
-use crate::{GenerateOptions, Model, Stop, Token, TopLogprob};
+use crate::{GenerateOptions, Model, Stop, Token, TopLogprob, step};
 
 /// A prompt and what has followed it so far.
 #[derive(Clone)]
@@ -22,16 +24,13 @@ pub struct Completion {
     top_logprobs: Vec<Vec<TopLogprob>>,
     /// The hash of each step's logits, if hashing was asked for.
     hashes: Vec<Hash>,
-    pub(crate) stop: Option<Stop>,
-}
-
-/// The token that a step sampled for one sequence.
-#[derive(Clone, Default)]
-pub(crate) struct Sampled {
-    pub(crate) id: u32,
-    pub(crate) logprob: f32,
-    pub(crate) logits_hash: Option<Hash>,
-    pub(crate) top: Vec<TopLogprob>,
+    prompt_logprobs: Vec<f32>,
+    prompt_top_logprobs: Vec<Vec<TopLogprob>>,
+    /// The state of the schema, while the generation goes on.
+    grammar: Option<Grammar>,
+    mask_hashes: Vec<Hash>,
+    pub(crate) cached_tokens: usize,
+    stop: Option<Stop>,
 }
 
 impl Completion {
@@ -43,6 +42,11 @@ impl Completion {
         options.check()?;
         let biased: Vec<u32> = options.adjustments.logit_bias.iter().map(|&(id, _)| id).collect();
         model.check_ids(&biased).map_err(|error| error.about("the logit bias"))?;
+        let grammar = options.json_schema.as_ref().map(|schema| {
+            let grammar = Grammar::new(model, schema, stop_tokens(model, options).collect());
+            grammar.map_err(|error| error.about("the JSON schema"))
+        });
+        let scores_prompt = options.prompt_logprobs && prompt.len() > 1;
         Ok(Self {
             model: model.clone(),
             options: options.clone(),
@@ -54,7 +58,12 @@ impl Completion {
             logprobs: Vec::new(),
             top_logprobs: Vec::new(),
             hashes: Vec::new(),
-            stop: (options.max_tokens == Some(0)).then_some(Stop::MaxTokens),
+            prompt_logprobs: Vec::new(),
+            prompt_top_logprobs: Vec::new(),
+            grammar: grammar.transpose()?,
+            mask_hashes: Vec::new(),
+            cached_tokens: 0,
+            stop: (options.max_tokens == Some(0) && !scores_prompt).then_some(Stop::MaxTokens),
         })
     }
 
@@ -81,6 +90,22 @@ impl Completion {
     /// The [likeliest tokens](Token::top_logprobs) in the place of each generated one. It is empty unless they were asked for.
     pub fn top_logprobs(&self) -> &[Vec<TopLogprob>] {
         &self.top_logprobs
+    }
+
+    /// The log-probability of each of the prompt's tokens after the first, if they were
+    /// [asked for](GenerateOptions::prompt_logprobs).
+    pub fn prompt_logprobs(&self) -> &[f32] {
+        &self.prompt_logprobs
+    }
+
+    /// The likeliest tokens in the place of each of those, if both were asked for.
+    pub fn prompt_top_logprobs(&self) -> &[Vec<TopLogprob>] {
+        &self.prompt_top_logprobs
+    }
+
+    /// How many of the prompt's tokens were found in the KV cache, and so were not read again.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens
     }
 
     /// The hash over each step's logits so far, if hashing was asked for.
@@ -111,8 +136,50 @@ impl Completion {
         &self.hashes
     }
 
+    /// The hash of the schema's mask at each step.
+    #[doc(hidden)]
+    pub fn mask_hashes(&self) -> &[Hash] {
+        &self.mask_hashes
+    }
+
     pub(crate) fn sequence(&self) -> &[u32] {
         &self.sequence
+    }
+
+    /// The tokens that must go through the model before the next is chosen, or the prompt is scored.
+    pub(crate) fn inputs(&self) -> &[u32] {
+        let only_scores = self.options.max_tokens == Some(0);
+        &self.sequence[..self.sequence.len() - usize::from(only_scores)]
+    }
+
+    /// The first tokens, whose logits are not needed, so that a cache can stand for them.
+    pub(crate) fn reusable(&self) -> &[u32] {
+        let len = if self.is_scoring_prompt() {
+            self.prompt_logprobs.len()
+        } else {
+            self.sequence.len() - 1
+        };
+        &self.sequence[..len]
+    }
+
+    fn is_scoring_prompt(&self) -> bool {
+        self.options.prompt_logprobs && self.prompt_logprobs.len() + 1 < self.prompt_len
+    }
+
+    /// Whether its logits must come to the host.
+    pub(crate) fn needs_logits(&self) -> bool {
+        self.options.hash
+            || self.options.top_logprobs > 0
+            || self.is_scoring_prompt()
+            || self.next_place().needs_logits()
+    }
+
+    pub(crate) fn fail(&mut self) {
+        self.stop = Some(Stop::Failed);
+    }
+
+    pub(crate) fn drop_grammar(&mut self) {
+        self.grammar = None;
     }
 
     /// Whether the generation has ended. This is also where a cancellation takes effect.
@@ -124,18 +191,41 @@ impl Completion {
     }
 
     pub(crate) fn next_place(&self) -> Place<'_> {
-        Place { options: &self.options, prompt: self.prompt(), generated: self.tokens() }
+        let mask = self.grammar.as_ref().map(Grammar::mask);
+        Place { options: &self.options, prompt: self.prompt(), generated: self.tokens(), mask }
     }
 
-    /// Appends a token, and decides whether it ends a generation in a context of `context` tokens.
-    pub(crate) fn push(&mut self, sampled: Sampled, context: usize) -> Result<Token> {
-        let Sampled { id, logprob, logits_hash, top } = sampled;
-        // Such a step would give the same token and the same hash whatever the prompt.
-        ensure!(
-            !logprob.is_nan(),
-            "the logits after {} tokens are not finite; the weights may be damaged",
-            self.sequence.len()
-        );
+    /// Scores the next token of the prompt, from the logits before it.
+    pub(crate) fn score_prompt(&mut self, logits: Logits<'_>) -> Result<()> {
+        let position = self.prompt_logprobs.len() + 1;
+        expect_finite(logits, position)?;
+        self.prompt_logprobs.push(logits.logprob(self.sequence[position]));
+        if self.options.top_logprobs > 0 {
+            self.prompt_top_logprobs.push(logits.top(self.options.top_logprobs));
+        }
+        if !self.is_scoring_prompt() && self.options.max_tokens == Some(0) {
+            self.stop = Some(Stop::MaxTokens);
+        }
+        Ok(())
+    }
+
+    /// Appends the token that was chosen from `logits`, and decides whether it ends a generation in a context of `context`
+    /// tokens.
+    pub(crate) fn push(&mut self, id: u32, logits: Logits<'_>, context: usize) -> Result<Token> {
+        expect_finite(logits, self.sequence.len())?;
+        let is_stop_token = stop_tokens(&self.model, &self.options).any(|stop| stop == id);
+        let mut is_schema_complete = false;
+        if let Some(grammar) = &mut self.grammar {
+            let mask_hash = grammar.mask().hash();
+            if !is_stop_token {
+                is_schema_complete =
+                    grammar.push(id).map_err(|error| error.about("the JSON schema"))?;
+            }
+            self.mask_hashes.push(mask_hash);
+        }
+        let logprob = logits.logprob(id);
+        let logits_hash = self.options.hash.then(|| step::row_hash(logits.values)).transpose()?;
+        let top = logits.top(self.options.top_logprobs);
         self.sequence.push(id);
         self.logprobs.push(logprob);
         self.hashes.extend(logits_hash);
@@ -143,10 +233,10 @@ impl Completion {
             self.top_logprobs.push(top.clone());
         }
 
-        let is_stop_token = self.options.stop_tokens.contains(&id)
-            || (!self.options.ignore_stops && self.model.stop_tokens().contains(&id));
         self.stop = if is_stop_token {
             Some(Stop::StopToken)
+        } else if is_schema_complete {
+            Some(Stop::SchemaComplete)
         } else if self.options.max_tokens == Some(self.tokens().len()) {
             Some(Stop::MaxTokens)
         } else if self.sequence.len() > context {
@@ -161,9 +251,30 @@ impl Completion {
         if has_stop_string {
             self.stop = Some(Stop::StopString);
         }
+        if self.stop.is_some() {
+            self.drop_grammar();
+        }
         self.text += &text;
         Ok(Token { id, text, logprob, top_logprobs: top, logits_hash })
     }
+}
+
+/// The tokens that end a generation.
+fn stop_tokens<'a>(
+    model: &'a Model,
+    options: &'a GenerateOptions,
+) -> impl Iterator<Item = u32> + 'a {
+    let own = if options.ignore_stops { &[] } else { model.stop_tokens() };
+    options.stop_tokens.iter().chain(own).copied()
+}
+
+/// Such a step would give the same token and the same hash whatever the prompt.
+fn expect_finite(logits: Logits<'_>, after: usize) -> Result<()> {
+    ensure!(
+        logits.is_finite(),
+        "the logits after {after} tokens are not finite; the weights may be damaged"
+    );
+    Ok(())
 }
 
 impl std::fmt::Debug for Completion {

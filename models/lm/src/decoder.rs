@@ -6,25 +6,29 @@
 use std::path::Path;
 
 pub use inventory::submit;
-use isobit_core::{Error, Result, Tensor};
+use isobit_core::{Error, Result};
 use isobit_formats::Transaction;
 use isobit_runtime::{Device, Instance, Program};
 
 use crate::graph_decoder::GraphDecoderFactory;
 pub use crate::network::Network;
-pub use crate::step::Head;
 use crate::{Model, ModelOptions, load};
 
 /// Runs a network's decoding steps on one device.
 pub trait Decoder: Send + Sync {
-    /// The program that computes `head` in a step of `tokens` a sequence. The model caches these.
-    fn compile(&self, network: &Network, tokens: usize, head: &Head) -> Result<Program>;
+    /// The program that decodes one token. Holding it keeps the packed weights on the device.
+    fn decode_program(&self) -> &Program;
 
-    /// An empty KV cache.
-    fn new_cache(&self, model: &Model) -> Result<Box<dyn KvCache>>;
+    /// The program that reads the most rows of a prompt, if there is one.
+    fn prefill_program(&self, _model: &Model) -> Result<Program> {
+        Ok(self.decode_program().clone())
+    }
 
-    /// Whether a step can take several sequences.
-    fn can_batch(&self) -> bool;
+    /// What a step and a cache can do.
+    fn limits(&self) -> Limits;
+
+    /// An empty KV cache of this many pages.
+    fn new_cache(&self, model: &Model, pages: usize) -> Result<Box<dyn KvCache>>;
 
     /// The bounded kernels that it runs besides those of its programs.
     fn bounded_kernels(&self) -> Vec<String> {
@@ -32,36 +36,56 @@ pub trait Decoder: Send + Sync {
     }
 }
 
-/// The keys and values of any number of sequences, each in a numbered slot.
-pub trait KvCache: Send {
-    /// Runs a step, and gives the instance that holds the outputs of its head.
-    ///
-    /// After an error, the caller must not rely on anything in the step's slots.
-    fn step(&mut self, model: &Model, step: &DecodeStep<'_>) -> Result<&Instance>;
-
-    /// Frees the working memory of past prefills. The keys and values stay.
-    fn release_prefill_memory(&mut self) {}
+/// What a decoder's steps and caches can do.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The tokens in a page.
+    pub page_len: usize,
+    /// The most tokens in a step.
+    pub rows: usize,
+    /// The most sequences in a step.
+    pub sequences: usize,
+    /// Whether [`KvCache::copy_page`] works.
+    pub can_copy_pages: bool,
 }
 
-/// The work of one step.
-pub struct DecodeStep<'a> {
-    /// One or more, which all add the same number of tokens.
-    pub sequences: &'a [NewTokens<'a>],
-    /// What to compute besides filling the cache.
-    pub head: Head,
-    /// The name and the value of the head's own input, if it has one.
-    pub head_input: Option<(&'static str, Tensor)>,
+/// Takes the outputs of a head, and how many of its rows count. They are `token`, `logprobs` and `logits`.
+pub type OnHead<'a> = dyn FnMut(&Instance, usize) -> Result<()> + 'a;
+
+/// The keys and values of any number of sequences, in numbered pages.
+pub trait KvCache: Send {
+    /// Runs a step, and passes its outputs to `on_head` in order, a few rows at a time.
+    ///
+    /// After an error, the caller must not rely on the pages that the step would write.
+    fn step(
+        &mut self,
+        model: &Model,
+        sequences: &[NewTokens<'_>],
+        on_head: &mut OnHead<'_>,
+    ) -> Result<()>;
+
+    /// Gives one page the contents of another.
+    fn copy_page(&mut self, _model: &Model, _from: u32, _to: u32) -> Result<()> {
+        Err(Error::unsupported("this cache cannot copy a page"))
+    }
+
+    /// Readies every program that a step could need, and keeps them.
+    fn warm_up(&mut self, _model: &Model) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The tokens that a step adds to one sequence.
 #[derive(Clone, Copy)]
 pub struct NewTokens<'a> {
-    /// The sequence's slot in the cache.
-    pub slot: usize,
-    /// The position of the first new token. Whatever the slot holds from there on is dropped.
+    /// The sequence's pages, in order.
+    pub pages: &'a [u32],
+    /// The position of the first new token. Whatever its page holds from there on is dropped.
     pub start: usize,
     /// Their ids.
     pub tokens: &'a [u32],
+    /// How many of the last ones need logits.
+    pub outputs: usize,
 }
 
 /// Makes the decoders of one backend.

@@ -43,6 +43,8 @@ pub enum Stop {
     StopToken,
     /// The text reached a [stop string](crate::GenerateOptions::stop_strings), which it leaves out.
     StopString,
+    /// The text is a whole value of its [schema](crate::GenerateOptions::json_schema), and nothing could follow it.
+    SchemaComplete,
     /// The limit on tokens was reached.
     MaxTokens,
     /// There is no room for another token.
@@ -65,6 +67,7 @@ impl Stop {
         match self {
             Self::StopToken => "stop_token",
             Self::StopString => "stop_string",
+            Self::SchemaComplete => "schema_complete",
             Self::MaxTokens => "max_tokens",
             Self::ContextFull => "context_full",
             Self::Cancelled => "cancelled",
@@ -116,7 +119,6 @@ impl Iterator for Generation<'_> {
     type Item = Result<Token>;
 
     fn next(&mut self) -> Option<Result<Token>> {
-        let token = self.conversation.advance(&mut self.completion);
-        token.inspect_err(|_| self.completion.stop = Some(Stop::Failed)).transpose()
+        self.conversation.advance(&mut self.completion).transpose()
     }
 }

@@ -5,11 +5,11 @@
 //! | `model`, `options` | [`Model`]: loaded once, and shared |
 //! | `request`, `response`, `lines` | What every front asks and answers, alone or as JSON Lines |
 //! | `conversation`, `generation` | One sequence with its KV cache, and the stream of its tokens |
-//! | `batch`, `completion` | Several prompts at once, and what one prompt has generated |
-//! | `sequences` | Which tokens each KV cache holds, and the steps that extend them |
+//! | `batch`, `completion` | The scheduler of several prompts, and what one prompt has generated |
+//! | `cache`, `pages` | The steps that extend sequences, and which tokens each page of a KV cache holds |
 //! | [`decoder`], `graph_decoder` | What runs those steps on a device |
-//! | `step`, `replay` | The graph of one step, and recomputing a generation by prefill |
-//! | `sampler`, `adjustments` | Choosing a token from logits, with biases and penalties |
+//! | `step`, `replay` | The graphs of a step, and recomputing a generation by prefill |
+//! | `logits`, `sampler`, `adjustments`, `grammar` | Choosing a token from logits, with biases, penalties and a JSON Schema |
 //! | `architecture` | Llama, Qwen2, Qwen3 and GPT-2 |
 //! | `network`, `attention`, `parameters` | The layers that those are written in, and their tensors |
 //! | `load`, `config`, `rope`, `weights` | Reading a Hugging Face folder |
@@ -26,6 +26,7 @@ mod adjustments;
 mod architecture;
 mod attention;
 mod batch;
+mod cache;
 mod completion;
 mod config;
 mod conversation;
@@ -33,13 +34,16 @@ pub mod decoder;
 mod encoder;
 mod generation;
 mod gguf;
+mod grammar;
 mod graph_decoder;
 mod lines;
 mod load;
+mod logits;
 mod lru;
 mod model;
 mod network;
 mod options;
+mod pages;
 mod parameters;
 mod plugin_log;
 mod provenance;
@@ -51,7 +55,6 @@ mod rope;
 mod sampler;
 mod save;
 mod scorer;
-mod sequences;
 mod step;
 mod stop_strings;
 mod stops;
@@ -61,7 +64,7 @@ mod weights;
 
 pub use adjustments::Adjustments;
 pub use architecture::parameter_group;
-pub use batch::Batch;
+pub use batch::{Batch, BatchStatus};
 pub use completion::Completion;
 pub use config::Config;
 pub use conversation::Conversation;

@@ -12,13 +12,13 @@ use isobit_runtime::{Detail, Recording};
 use serde::{Deserialize, Serialize};
 
 use crate::response::to_json_line;
-use crate::{Batch, Completion, Model, RawJson, Request, Response, ResponseOptions, Stop};
+use crate::{Batch, Completion, Model, RawJson, Request, Response, ResponseOptions};
 
 /// The most lines that wait for an earlier line's answer. Past this, reading pauses.
 const MAX_PENDING: usize = 4096;
 const READ_AHEAD_LINES: usize = 8;
 
-/// The answer to one line.
+/// The answer to one line, or one of its `n` answers.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LineResponse {
@@ -189,42 +189,51 @@ impl LineResponses {
 
     fn add(&mut self, line: InputLine) {
         let id = line.text.as_deref().ok().and_then(read_id);
-        let mut note = None;
-        let mut request = Request::default();
-        let number = line.text.and_then(|text| {
-            request = Request::from_json(&text)?.with_defaults(&self.defaults)?;
-            let prompt = request.encode(&self.model)?;
-            note = prompt.note;
-            self.batch.add(&prompt.tokens, &request.options().hash(self.options.hash))
-        });
-        if let Ok(number) = number
-            && !self.has_ended(number)
-        {
-            self.running.insert(number);
+        if let Err(error) = line.text.and_then(|text| self.add_choices(line.number, &text)) {
+            let request = Request::default();
+            self.pending.push_back(PendingLine {
+                line: line.number,
+                id,
+                note: None,
+                request,
+                number: Err(error),
+            });
         }
-        self.pending.push_back(PendingLine { line: line.number, id, note, request, number });
     }
 
-    /// Takes one token from the batch.
+    /// Choices differ only in their draws, so if any is wrong, the first is.
+    fn add_choices(&mut self, line: usize, text: &str) -> Result<()> {
+        let request = Request::from_json(text)?.with_defaults(&self.defaults)?;
+        let prompt = request.encode(&self.model)?;
+        for request in request.choices()? {
+            let number =
+                self.batch.add(&prompt.tokens, &request.options().hash(self.options.hash))?;
+            if !has_ended(&self.batch, number) {
+                self.running.insert(number);
+            }
+            let id = request.id.clone();
+            self.pending.push_back(PendingLine {
+                line,
+                id,
+                note: prompt.note.clone(),
+                request,
+                number: Ok(number),
+            });
+        }
+        Ok(())
+    }
+
     fn advance(&mut self) {
-        let Some((number, token)) = self.batch.next() else { return };
-        if let Err(error) = token {
-            self.batch.remove(number);
-            if let Some(failed) = self.pending.iter_mut().find(|line| line.number == Ok(number)) {
-                failed.number = Err(error);
+        for (number, token) in self.batch.step() {
+            if let Err(error) = token {
+                self.batch.remove(number);
+                if let Some(failed) = self.pending.iter_mut().find(|line| line.number == Ok(number))
+                {
+                    failed.number = Err(error);
+                }
             }
         }
-        if self.has_ended(number) {
-            self.running.remove(&number);
-        }
-    }
-
-    /// A prompt that failed has not ended until the batch has given its error.
-    fn has_ended(&self, number: usize) -> bool {
-        match self.batch.completion(number) {
-            Some(completion) => completion.stop().is_some_and(|stop| stop != Stop::Failed),
-            None => true,
-        }
+        self.running.retain(|&number| !has_ended(&self.batch, number));
     }
 
     /// The answer to the oldest line, if it is ready.
@@ -240,9 +249,13 @@ impl LineResponses {
             }
         };
         self.tokens += completion.tokens().len();
-        let result = Ok(Response::new(&completion, id.clone(), note));
+        let result = Ok(Response::new(&completion, &request, note));
         Some(LineResponse { line, id, result, answered: Some((request, completion)) })
     }
+}
+
+fn has_ended(batch: &Batch, number: usize) -> bool {
+    batch.completion(number).is_none_or(|completion| completion.stop().is_some())
 }
 
 /// The `id` of a line, read on its own so that a line with a wrong field still has it.

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use isobit_core::{Error, Graph, Result, Tensor, ensure};
@@ -10,15 +11,12 @@ use isobit_runtime::{Device, Program};
 use isobit_text::{Chat, Message, Prompt, Templates, Tokenizer};
 use parking_lot::Mutex;
 
-use crate::decoder::{self, Decoder, NewTokens};
+use crate::decoder::{self, Decoder};
+use crate::grammar::Vocabulary;
 use crate::load::{Assets, ModelSource};
-use crate::lru::Lru;
 use crate::network::Network;
 use crate::sampler::DrawShape;
-use crate::step::{self, Head};
-use crate::{Activations, Config, ModelOptions, PluginLog};
-
-const CACHED_PROGRAMS: usize = 16;
+use crate::{Activations, Config, ModelOptions, PluginLog, graph_decoder, step};
 
 /// A language model with its weights on a device. Clones are cheap, and threads can share one.
 #[derive(Clone)]
@@ -34,10 +32,8 @@ struct Shared {
     device: Device,
     options: ModelOptions,
     decoder: Box<dyn Decoder>,
-    /// The program of greedy decoding. Holding it keeps the packed weights on the device.
-    greedy: Program,
-    /// The other programs, by tokens a sequence and head.
-    programs: Mutex<Lru<(usize, Head), Program>>,
+    compilations: AtomicU64,
+    grammar_vocabulary: OnceLock<Result<Vocabulary>>,
     /// The programs that draw tokens, of which there can be only a few.
     draw_programs: Mutex<BTreeMap<DrawShape, Program>>,
     bounded_kernels: Mutex<BTreeSet<String>>,
@@ -86,13 +82,9 @@ impl Model {
     /// No weight is read.
     #[doc(hidden)]
     pub fn step_graphs(model: impl AsRef<Path>, options: &ModelOptions) -> Result<Vec<Graph>> {
-        /// Odd, and past the few rows that kernels treat as decoding.
-        const SHORT_PROMPT: usize = 37;
         let source = ModelSource::open(model.as_ref(), options)?;
-        let (network, _) = source.into_network(options, crate::graph_decoder::DEFAULT_CONTEXT)?;
-        let step_graph =
-            |tokens: usize| network.step_graph(tokens.min(network.context), &Head::greedy());
-        [1, SHORT_PROMPT, network.config.prefill_chunk()].into_iter().map(step_graph).collect()
+        let (network, _) = source.into_network(options, graph_decoder::DEFAULT_CONTEXT)?;
+        graph_decoder::typical_graphs(&network)
     }
 
     /// `assets` is called once the weights are on the device.
@@ -103,7 +95,6 @@ impl Model {
         options: &ModelOptions,
     ) -> Result<Self> {
         let decoder = decoder::factory_for(device).load(&network, device, options)?;
-        let greedy = decoder.compile(&network, 1, &Head::greedy())?;
         let bounded_kernels = BTreeSet::from_iter(decoder.bounded_kernels());
         let assets = assets()?;
         let stop_tokens = [&network.config.stops[..], &assets.stops].concat();
@@ -114,8 +105,8 @@ impl Model {
             // A progress bar must not last as long as the model.
             options: ModelOptions { on_download: None, ..options.clone() },
             decoder,
-            greedy,
-            programs: Mutex::new(Lru::new(CACHED_PROGRAMS)),
+            compilations: AtomicU64::new(0),
+            grammar_vocabulary: OnceLock::new(),
             draw_programs: Mutex::default(),
             bounded_kernels: Mutex::new(bounded_kernels),
             plugins: Mutex::default(),
@@ -185,16 +176,14 @@ impl Model {
     /// The graph that takes `tokens` from an empty cache to their logits, with its inputs.
     pub fn logits_graph(&self, tokens: &[u32]) -> Result<(Graph, Vec<(String, Tensor)>)> {
         self.check_prompt(tokens)?;
-        let graph =
-            self.network().step_graph_with_capacity(tokens.len(), tokens.len(), &Head::Logits)?;
-        let inputs = step::inputs(&[NewTokens { slot: 0, start: 0, tokens }])?;
-        Ok((graph, inputs))
+        let graph = self.network().contiguous_graph(tokens.len(), tokens.len())?;
+        Ok((graph, step::first_inputs(tokens)?))
     }
 
     /// The program that decodes one token greedily. Its plan shows the kernels in use. On a backend that runs the
     /// layers in a form of its own, the program only picks the token.
     pub fn decode_program(&self) -> &Program {
-        &self.shared.greedy
+        self.decoder().decode_program()
     }
 
     /// The bounded kernels in any program that the model has compiled so far. With none, its results are the
@@ -223,6 +212,11 @@ impl Model {
         let program = self.compile(&shape.graph(self.vocabulary())?)?;
         programs.insert(shape, program.clone());
         Ok(program)
+    }
+
+    pub(crate) fn grammar_vocabulary(&self) -> Result<&Vocabulary> {
+        let vocabulary = self.shared.grammar_vocabulary.get_or_init(|| Vocabulary::new(self));
+        vocabulary.as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
@@ -286,26 +280,18 @@ impl Model {
     pub fn compile(&self, graph: &Graph) -> Result<Program> {
         let program = self.device().compile_with(graph, &self.shared.options.compile)?;
         self.note_kernels(&program);
+        self.shared.compilations.fetch_add(1, Ordering::Relaxed);
         Ok(program)
     }
 
-    /// The decoder's program for a step of `tokens` a sequence.
-    pub fn program(&self, tokens: usize, head: &Head) -> Result<Program> {
-        if tokens == 1 && *head == Head::greedy() {
-            return Ok(self.shared.greedy.clone());
-        }
-        let mut programs = self.shared.programs.lock();
-        let program = programs.get_or_insert((tokens, head.clone()), |_| {
-            let program = self.decoder().compile(self.network(), tokens, head)?;
-            self.note_kernels(&program);
-            Ok(program)
-        })?;
-        Ok(program.clone())
+    /// How many programs have been compiled since the model was loaded.
+    pub fn compilations(&self) -> u64 {
+        self.shared.compilations.load(Ordering::Relaxed)
     }
 
-    /// The program that reads a full chunk of a prompt, and draws the next token greedily.
+    /// The program that reads a full chunk of a prompt.
     pub fn prefill_program(&self) -> Result<Program> {
-        self.program(self.config().prefill_chunk().min(self.context()), &Head::greedy())
+        self.decoder().prefill_program(self)
     }
 
     /// An error if a token is outside the vocabulary.

@@ -8,10 +8,9 @@ use isobit_ops::Ops;
 use isobit_ops::host::RopeTable;
 
 use crate::Activations;
-use crate::attention::{Attention, StepLayout};
+use crate::attention::{Attention, CacheInputs, StepLayout};
 use crate::config::Config;
 use crate::parameters::Parameters;
-use crate::step::Head;
 
 /// A model's settings and tensors, from which its graphs are built.
 pub struct Network {
@@ -48,7 +47,7 @@ impl Network {
     pub(crate) fn with_activations(self, activations: Activations) -> Result<Self> {
         let network = Self { activations, ..self };
         if activations == Activations::Int8 {
-            let graph = network.step_graph(1, &Head::Logits)?;
+            let graph = network.contiguous_graph(1, 1)?;
             ensure!(
                 graph.nodes().iter().any(|node| node.call().op().name() == "linear_int8"),
                 "int8 activations are for quantised weights, and this model has none; use a GGUF file such as a \
@@ -84,19 +83,20 @@ impl Network {
         starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 
-    /// From ids to the final hidden states, adding to the KV caches if there are any.
+    /// From ids to the hidden states after the last attention block, adding to the KV cache if there is one.
     pub(crate) fn hidden(&self, g: &mut Graph, tokens: Value, layout: StepLayout) -> Result<Value> {
         g.set_label("embedding");
         let attention = Attention::new(g, layout, self.rope_tables.as_ref())?;
-        let mut layers = Layers { g, network: self };
-        let hidden = (self.config.architecture.hidden)(&mut layers, tokens, &attention)?;
-        g.set_label("head");
-        Ok(hidden)
+        (self.config.architecture.hidden)(&mut Layers { g, network: self }, tokens, &attention)
     }
 
-    /// From hidden states to logits.
+    /// From those hidden states to logits. Nothing here reaches the KV cache, so most rows of a prompt skip it.
     pub(crate) fn logits(&self, g: &mut Graph, hidden: Value) -> Result<Value> {
-        (self.config.architecture.logits)(&mut Layers { g, network: self }, hidden)
+        let architecture = self.config.architecture;
+        let mut layers = Layers { g, network: self };
+        let hidden = (architecture.feed_forward)(&mut layers, self.config.layers - 1, hidden)?;
+        layers.g.set_label("head");
+        (architecture.logits)(&mut layers, hidden)
     }
 
     /// From i32 `[sequences, tokens]` to `[sequences, tokens, vocabulary]`, with no cache.
@@ -110,7 +110,7 @@ impl Network {
         let positions = g.broadcast_to(positions, &[sequences, len])?;
         let tokens = g.flatten(tokens)?;
         let positions = g.flatten(positions)?;
-        let layout = StepLayout { sequences, output_tokens: len, positions, caches: Vec::new() };
+        let layout = StepLayout { sequences, positions, cache: CacheInputs::None };
         let hidden = self.hidden(g, tokens, layout)?;
         let logits = self.logits(g, hidden)?;
         g.reshape(logits, &[sequences, len, self.config.vocab_size])

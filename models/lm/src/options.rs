@@ -9,7 +9,7 @@ use isobit_ops::Sampling;
 use isobit_runtime::CompileOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::Adjustments;
+use crate::{Adjustments, RawJson};
 
 const MAX_TOP_LOGPROBS: usize = 100;
 
@@ -53,6 +53,7 @@ pub struct ModelOptions {
     pub(crate) activations: Activations,
     #[doc(hidden)]
     pub shard_bytes: Option<usize>,
+    pub(crate) cache_bytes: Option<u64>,
     pub(crate) for_receipts: bool,
     #[doc(hidden)]
     pub compile: CompileOptions,
@@ -76,6 +77,13 @@ impl ModelOptions {
     #[must_use]
     pub fn context_up_to(self, tokens: usize) -> Self {
         Self { context: None, context_up_to: Some(tokens), ..self }
+    }
+
+    /// The most memory for the KV cache of each [batch](crate::Model::batch), which must hold one context. When it is full,
+    /// prompts wait. The default is a context for each prompt that runs, up to 4 GiB. It never changes a result.
+    #[must_use]
+    pub fn cache_bytes(self, bytes: u64) -> Self {
+        Self { cache_bytes: Some(bytes), ..self }
     }
 
     /// The arithmetic of the quantised matrices. With [`Activations::Int8`], a model that has none is an error.
@@ -142,7 +150,11 @@ pub struct GenerateOptions {
     pub stop_strings: Vec<String>,
     #[doc(hidden)]
     pub adjustments: Adjustments,
+    #[doc(hidden)]
+    pub json_schema: Option<RawJson>,
     pub(crate) top_logprobs: usize,
+    pub(crate) prompt_logprobs: bool,
+    pub(crate) cache_scope: u64,
     pub(crate) cancel: Cancel,
 }
 
@@ -206,6 +218,26 @@ impl GenerateOptions {
         Self { top_logprobs: count, ..self }
     }
 
+    /// Also gives the [log-probabilities of the prompt](crate::Completion::prompt_logprobs), all of which is then read anew.
+    #[must_use]
+    pub fn prompt_logprobs(self, wanted: bool) -> Self {
+        Self { prompt_logprobs: wanted, ..self }
+    }
+
+    /// Allows only tokens that keep the answer on its way to a value of this JSON Schema. It needs the cargo feature
+    /// `json-schema`.
+    #[must_use]
+    pub fn json_schema(self, schema: RawJson) -> Self {
+        Self { json_schema: Some(schema), ..self }
+    }
+
+    /// In a batch, shares cached prefixes only with prompts of the same scope. A prompt that is answered sooner shows that
+    /// another began alike, so give each user who must not learn that a scope of their own.
+    #[must_use]
+    pub fn cache_scope(self, scope: u64) -> Self {
+        Self { cache_scope: scope, ..self }
+    }
+
     /// The seed of the draws.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
@@ -256,6 +288,9 @@ impl GenerateOptions {
             self.top_logprobs
         );
         crate::stop_strings::check(&self.stop_strings)?;
+        if let Some(schema) = &self.json_schema {
+            crate::grammar::check(schema).map_err(|error| error.about("the JSON schema"))?;
+        }
         self.adjustments.check()?;
         self.sampling.check()
     }

@@ -4,20 +4,15 @@
 
 use std::ops::ControlFlow;
 
-use isobit_core::{Error, Hash, Result};
+use isobit_core::{Hash, Result};
 
-use crate::Completion;
-use crate::sampler::Place;
-use crate::sequences::Sequences;
-use crate::step::Head;
-
-/// The most tokens in a step of a replay. Each has a row of logits.
-const REPLAY_CHUNK: usize = 192;
+use crate::sampler::Sampler;
+use crate::{Completion, step};
 
 /// What one step of a generation gives when it is recomputed.
 #[derive(Clone, Copy, Debug)]
 pub struct ReplayedStep {
-    /// The token that the sampler draws.
+    /// The token that the sampler draws, or the claimed one if that cannot be checked.
     pub token: u32,
     /// The hash of the logits.
     pub logits_hash: Hash,
@@ -29,10 +24,14 @@ impl Completion {
     /// Recomputes, from a bare prompt, the steps that are said to have given `claimed` in a context of `context` tokens.
     ///
     /// `check` sees each step before its token is appended, and must break if that is not the claimed token.
+    ///
+    /// Under a schema, `masks` are the hashes that each step's mask is said to have had. From the first that is not
+    /// reproduced, tokens are taken as they are claimed, and [`Self::mask_hashes`] gets no more.
     #[doc(hidden)]
     pub fn replay<T>(
         &mut self,
         claimed: &[u32],
+        masks: Option<&[String]>,
         context: usize,
         mut check: impl FnMut(&Self, ReplayedStep) -> ControlFlow<T>,
     ) -> Result<ControlFlow<T>> {
@@ -45,35 +44,24 @@ impl Completion {
         let mut inputs: Vec<u32> = self.prompt().iter().chain(possible).copied().collect();
         inputs.truncate((first + claimed.len()).min(model.context()));
 
-        // Equal chunks share one program.
-        let chunk_count = inputs.len().div_ceil(REPLAY_CHUNK).max(1);
-        let chunk_len = inputs.len().div_ceil(chunk_count).max(1);
-        let mut sequences = Sequences::new(&model, 1);
-        let options = self.options().clone();
-        for tokens in inputs.chunks(chunk_len) {
-            let start = sequences.cached(0).len();
-            let place = |position: usize| Place {
-                options: &options,
-                prompt: &inputs[..=first],
-                generated: &inputs[first + 1..position + 1],
+        let mut sampler = Sampler::new(&model);
+        model.conversation().read(&inputs, first, usize::MAX, |position, logits| {
+            let index = position - first;
+            let own_mask = self.next_place().mask.map(|mask| mask.hash().to_string());
+            let is_reproduced = masks.is_none_or(|masks| masks.get(index) == own_mask.as_ref());
+            let token = if is_reproduced || claimed[index] as usize >= vocabulary {
+                sampler.choose(&[(self.next_place(), logits)])?[0]
+            } else {
+                self.drop_grammar();
+                claimed[index]
             };
-            let places: Vec<_> = (first.max(start)..start + tokens.len()).map(place).collect();
-            if places.is_empty() {
-                sequences.step(&[(0, tokens)], Head::None, None)?;
-                continue;
+            let logits_hash = step::row_hash(logits.values)?;
+            let flow =
+                check(self, ReplayedStep { token, logits_hash, is_finite: logits.is_finite() });
+            if flow.is_continue() {
+                self.push(token, logits, context)?;
             }
-            for sampled in sequences.choose(&[(0, tokens)], &places)? {
-                let logits_hash = sampled
-                    .logits_hash
-                    .ok_or_else(|| Error::invalid("a replay needs a generation that is hashed"))?;
-                let is_finite = !sampled.logprob.is_nan();
-                let step = ReplayedStep { token: sampled.id, logits_hash, is_finite };
-                if let ControlFlow::Break(found) = check(self, step) {
-                    return Ok(ControlFlow::Break(found));
-                }
-                self.push(sampled, context)?;
-            }
-        }
-        Ok(ControlFlow::Continue(()))
+            Ok(flow)
+        })
     }
 }

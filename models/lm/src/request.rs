@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use crate::{GenerateOptions, Model};
 
 const DEFAULT_MAX_TOKENS: usize = 256;
+const MAX_CHOICES: u32 = 128;
 
 /// One JSON value, kept as it was written. The order of keys and the digits of numbers can decide a prompt's tokens.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ impl PartialEq for RawJson {
     }
 }
 
-/// What to generate: a `prompt` or `messages`, and any settings. In JSON it is a line of `isobit generate --prompts`.
+/// What to generate: a `prompt`, `messages` or `prompt_tokens`, and any settings. In JSON it is a line of `isobit generate --prompts`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -54,6 +55,12 @@ pub struct Request {
     /// A list of messages, as [`Chat::from_messages`] takes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub messages: Option<RawJson>,
+    /// The ids to continue, with nothing added to them.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "wholes")]
+    pub prompt_tokens: Option<Vec<u32>>,
+    /// See [`Chat::continue_final_message`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub continue_final_message: Option<bool>,
     /// The tools that the model may call, as [`Chat::tools`] takes them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<RawJson>,
@@ -69,6 +76,9 @@ pub struct Request {
     /// Ids that end the generation, besides the model's own.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "wholes")]
     pub stop_tokens: Option<Vec<u32>>,
+    /// Whether to go on past the model's own stop tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ignore_eos: Option<bool>,
     /// Strings that end the generation, and are left out of its text. In JSON, one string will do.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "strings")]
     pub stop: Option<Vec<String>>,
@@ -102,6 +112,18 @@ pub struct Request {
     /// The seed of the draws. The default is 0.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
     pub seed: Option<u64>,
+    /// Whether to give the log-probabilities of the prompt too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<bool>,
+    /// See [`GenerateOptions::json_schema`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub json_schema: Option<RawJson>,
+    /// How many answers to draw, up to 128. [`Self::choices`] gives the request of each.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
+    pub n: Option<u32>,
+    /// Which of a seed's answers to draw, from 0. It is the [stream](GenerateOptions::stream) of the draws.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "whole")]
+    pub choice: Option<u32>,
 }
 
 impl Request {
@@ -124,9 +146,10 @@ impl Request {
 
     /// Takes each setting that is not given from `defaults`. Template variables are merged, name by name.
     pub fn with_defaults(self, defaults: &Self) -> Result<Self> {
+        let is_plain = self.raw == Some(true) || self.prompt_tokens.is_some();
         let mut variables = self.chat_template_kwargs;
         if let Some(default_variables) = &defaults.chat_template_kwargs
-            && self.raw != Some(true)
+            && !is_plain
         {
             variables = Some(match &variables {
                 Some(own) => {
@@ -135,7 +158,7 @@ impl Request {
                 None => default_variables.clone(),
             });
         }
-        let default_tools = defaults.tools.as_ref().filter(|_| self.raw != Some(true));
+        let default_tools = defaults.tools.as_ref().filter(|_| !is_plain);
         Ok(Self {
             chat_template_kwargs: variables,
             tools: self.tools.or_else(|| default_tools.cloned()),
@@ -152,22 +175,46 @@ impl Request {
             presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
             top_logprobs: self.top_logprobs.or(defaults.top_logprobs),
             logit_bias: self.logit_bias.or_else(|| defaults.logit_bias.clone()),
+            ignore_eos: self.ignore_eos.or(defaults.ignore_eos),
             seed: self.seed.or(defaults.seed),
+            prompt_logprobs: self.prompt_logprobs.or(defaults.prompt_logprobs),
+            json_schema: self.json_schema.or_else(|| defaults.json_schema.clone()),
+            n: self.n.or(defaults.n.filter(|_| self.choice.is_none())),
+            choice: self.choice.or(defaults.choice.filter(|_| self.n.is_none())),
             ..self
         })
     }
 
+    /// A request for each of its `n` answers, which differ only in their `choice`.
+    pub fn choices(&self) -> Result<Vec<Self>> {
+        self.check()?;
+        let Some(n) = self.n else { return Ok(vec![self.clone()]) };
+        Ok((0..n).map(|choice| Self { n: None, choice: Some(choice), ..self.clone() }).collect())
+    }
+
     /// Finds what is wrong without a model.
     pub fn check(&self) -> Result<()> {
+        let given = [self.prompt.is_some(), self.messages.is_some(), self.prompt_tokens.is_some()];
         ensure!(
-            self.prompt.is_some() != self.messages.is_some(),
-            "give either `prompt` or `messages`"
+            given.into_iter().filter(|&is_given| is_given).count() == 1,
+            "give either `prompt` or `messages`, or else `prompt_tokens`"
         );
+        if let Some(n) = self.n {
+            ensure!((1..=MAX_CHOICES).contains(&n), "`n` must be from 1 to {MAX_CHOICES}, not {n}");
+            ensure!(self.choice.is_none(), "give either `n` or `choice`");
+        }
+        if self.continue_final_message == Some(true) {
+            ensure!(self.messages.is_some(), "`continue_final_message` needs `messages`");
+            ensure!(
+                self.json_schema.is_none(),
+                "a JSON schema is for a whole answer, so that cannot be prefilled"
+            );
+        }
         // An empty text may still encode to a start token.
         ensure!(self.prompt.as_deref() != Some(""), "the prompt is empty");
         if let Some(field) = self.template_field() {
             ensure!(
-                self.raw != Some(true),
+                self.raw != Some(true) && self.prompt_tokens.is_none(),
                 "`{field}` needs the chat template, so it cannot be raw"
             );
         }
@@ -176,8 +223,11 @@ impl Request {
 
     /// The settings of the generation.
     pub fn options(&self) -> GenerateOptions {
-        GenerateOptions::new()
+        GenerateOptions { json_schema: self.json_schema.clone(), ..GenerateOptions::new() }
+            .stream(self.choice.unwrap_or(0))
+            .prompt_logprobs(self.prompt_logprobs == Some(true))
             .max_tokens(self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS))
+            .ignore_stops(self.ignore_eos == Some(true))
             .sampling(self.sampling())
             .seed(self.seed.unwrap_or(0))
             .stop_tokens(self.stop_tokens.clone().unwrap_or_default())
@@ -193,6 +243,10 @@ impl Request {
     /// The text that a model sees, and its ids. A model with no chat template continues `prompt` as plain text.
     pub fn encode(&self, model: &Model) -> Result<Prompt> {
         self.check()?;
+        if let Some(tokens) = &self.prompt_tokens {
+            model.check_ids(tokens)?;
+            return Ok(Prompt::new(model.tokenizer().spell(tokens)?, tokens.clone(), None));
+        }
         if !model.has_chat_template()
             && let Some(field) = self.template_field()
         {
@@ -218,7 +272,7 @@ impl Request {
         if let Some(variables) = &self.chat_template_kwargs {
             chat = chat.chat_template_kwargs(variables.as_str())?;
         }
-        model.prompt(&chat)
+        model.prompt(&chat.continue_final_message(self.continue_final_message == Some(true)))
     }
 
     /// The name of a field that is given, and that only a chat template can use.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use isobit_core::{Hash, Result};
+use isobit_core::{Hash, Result, ensure};
 use isobit_energy::MeanEnergy;
 use isobit_formats::json::{as_f64, as_hex};
 use isobit_runtime::{Detail, Recording};
@@ -52,6 +52,9 @@ pub struct Response {
     /// The request's `id`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<RawJson>,
+    /// Which of the request's `n` answers this is, or its `choice`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub choice: Option<u32>,
     /// The arithmetic of the model's quantised matrices.
     pub activations: crate::Activations,
     /// The model's [bounded kernels](Model::bounded_kernels). With none, any exact backend gives this response.
@@ -67,6 +70,12 @@ pub struct Response {
     pub top_logprobs: Vec<Vec<TopLogprob>>,
     /// The prompt's ids.
     pub prompt_tokens: Vec<u32>,
+    /// The log-probability of each of those after the first. The JSON has them only if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "some_as_f64")]
+    pub prompt_logprobs: Option<Vec<f32>>,
+    /// The likeliest tokens in their places, likewise.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub prompt_top_logprobs: Vec<Vec<TopLogprob>>,
     /// Why the generation ended.
     pub stop: Option<Stop>,
     /// The generated text.
@@ -103,10 +112,21 @@ pub struct PhaseEnergy {
     pub decode: Option<MeanEnergy>,
 }
 
+fn some_as_f64<S: serde::Serializer>(
+    values: &Option<Vec<f32>>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    as_f64(values.as_deref().unwrap_or_default(), serializer)
+}
+
 impl Response {
-    pub(crate) fn new(completion: &Completion, id: Option<RawJson>, note: Option<String>) -> Self {
+    pub(crate) fn new(completion: &Completion, request: &Request, note: Option<String>) -> Self {
+        let scores_prompt = completion.options().prompt_logprobs;
         Self {
-            id,
+            id: request.id.clone(),
+            choice: request.choice,
+            prompt_logprobs: scores_prompt.then(|| completion.prompt_logprobs().to_vec()),
+            prompt_top_logprobs: completion.prompt_top_logprobs().to_vec(),
             activations: completion.model().activations(),
             bounded_kernels: completion.model().bounded_kernels(),
             hash: completion.hash(),
@@ -137,7 +157,7 @@ pub(crate) fn to_json_line(value: &impl Serialize) -> String {
 #[derive(Debug)]
 pub struct ResponseStream<'a> {
     generation: Generation<'a>,
-    id: Option<RawJson>,
+    request: Request,
     prompt: Prompt,
     /// The prompt's tokens that were not in the cache.
     prefill_tokens: usize,
@@ -165,12 +185,16 @@ impl Conversation {
         request: &Request,
         options: ResponseOptions,
     ) -> Result<ResponseStream<'_>> {
+        ensure!(
+            request.n.is_none_or(|n| n == 1),
+            "`n` asks for several responses; answer each of `Request::choices`"
+        );
         let prompt = request.encode(self.model())?;
         let generation = self.complete(&prompt.tokens, &request.options().hash(options.hash))?;
         Ok(ResponseStream {
-            prefill_tokens: prompt.tokens.len() - generation.conversation.cached().len(),
+            prefill_tokens: prompt.tokens.len() - generation.completion().cached_tokens(),
             generation,
-            id: request.id.clone(),
+            request: request.clone(),
             prompt,
             meters_energy: options.energy,
             prefill_time: Duration::ZERO,
@@ -210,7 +234,7 @@ impl ResponseStream<'_> {
                 .then(|| (generated - 1) as f64 / self.decode_time.as_secs_f64()),
             energy,
         };
-        let response = Response::new(self.completion(), self.id.clone(), self.prompt.note.clone());
+        let response = Response::new(self.completion(), &self.request, self.prompt.note.clone());
         Ok(Response { timings: Some(timings), ..response })
     }
 

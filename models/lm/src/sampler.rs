@@ -10,9 +10,10 @@ use isobit_ops::Draw;
 use isobit_ops::host::random_key;
 use isobit_runtime::Instance;
 
-use crate::completion::Sampled;
+use crate::grammar::Mask;
+use crate::logits::{Logits, likeliest};
 use crate::lru::Lru;
-use crate::{GenerateOptions, Model, TopLogprob, step};
+use crate::{GenerateOptions, Model};
 
 /// A program draws for a power of two rows, up to this.
 const MAX_ROWS: usize = 16;
@@ -26,6 +27,8 @@ pub(crate) struct Place<'a> {
     pub(crate) options: &'a GenerateOptions,
     pub(crate) prompt: &'a [u32],
     pub(crate) generated: &'a [u32],
+    /// The tokens that a schema allows there.
+    pub(crate) mask: Option<&'a Mask>,
 }
 
 impl Place<'_> {
@@ -33,12 +36,13 @@ impl Place<'_> {
         self.options.sampling.settings().0 == 0.0
     }
 
-    fn needs_logits(&self) -> bool {
-        let options = self.options;
-        options.hash
-            || options.top_logprobs > 0
-            || !self.is_greedy()
-            || options.adjustments.changes_logits()
+    fn changes_logits(&self) -> bool {
+        self.options.adjustments.changes_logits() || self.mask.is_some()
+    }
+
+    /// Whether the choice can be other than the step's greedy token.
+    pub(crate) fn needs_logits(&self) -> bool {
+        !self.is_greedy() || self.changes_logits()
     }
 
     fn top_k(&self, vocabulary: usize) -> usize {
@@ -63,6 +67,9 @@ impl Place<'_> {
         let start = to.len();
         to.extend(logits);
         self.options.adjustments.apply(&mut to[start..], self.prompt, self.generated);
+        if let Some(mask) = self.mask {
+            mask.apply(&mut to[start..]);
+        }
     }
 }
 
@@ -92,25 +99,6 @@ impl DrawShape {
     }
 }
 
-/// The outputs of a step with [`Head::Greedy`](step::Head::Greedy).
-pub(crate) struct GreedyRows {
-    tokens: Tensor,
-    logprobs: Tensor,
-    logits: Option<Tensor>,
-}
-
-impl GreedyRows {
-    /// The logits stay on the device unless one of `places` needs them.
-    pub(crate) fn read(instance: &Instance, places: &[Place<'_>]) -> Result<Self> {
-        let needs_logits = places.iter().any(Place::needs_logits);
-        Ok(Self {
-            tokens: instance.get("token")?,
-            logprobs: instance.get("logprobs")?,
-            logits: needs_logits.then(|| instance.get("logits")).transpose()?,
-        })
-    }
-}
-
 pub(crate) struct Sampler {
     model: Model,
     instances: Lru<DrawShape, Instance>,
@@ -122,54 +110,35 @@ impl Sampler {
         Self { model: model.clone(), instances: Lru::new(CACHED_INSTANCES), adjusted: Vec::new() }
     }
 
-    /// Chooses the token for each place, from its row.
-    pub(crate) fn choose(
-        &mut self,
-        greedy: &GreedyRows,
-        places: &[Place<'_>],
-    ) -> Result<Vec<Sampled>> {
-        let ids = greedy.tokens.values::<i32>()?.iter();
-        let mut chosen: Vec<Sampled> = ids
-            .zip(greedy.logprobs.values::<f32>()?)
-            .map(|(&id, &logprob)| Sampled { id: id as u32, logprob, ..Sampled::default() })
-            .collect();
-        let Some(logits) = &greedy.logits else { return Ok(chosen) };
-        let rows: Vec<&[f32]> = logits.values()?.chunks(self.model.vocabulary()).collect();
-        let tokens = self.tokens(&rows, places, &chosen)?;
-
-        for (((sampled, token), logits), place) in
-            chosen.iter_mut().zip(tokens).zip(rows).zip(places)
-        {
-            // `log_softmax` is `(x - max) - log(sum)`, and the greedy token's is `0 - log(sum)`.
-            let (largest, offset) = (logits[sampled.id as usize], sampled.logprob);
-            let logprob = |id: u32| (logits[id as usize] - largest) + offset;
-            let top = likeliest(logits, place.options.top_logprobs).into_iter();
-            *sampled = Sampled {
-                id: token,
-                logprob: logprob(token),
-                logits_hash: place.options.hash.then(|| step::row_hash(logits)).transpose()?,
-                top: top.map(|id| TopLogprob { id, logprob: logprob(id) }).collect(),
-            };
+    /// Readies every program that draws, and keeps them.
+    pub(crate) fn warm_up(&mut self) -> Result<()> {
+        let vocabulary = self.model.vocabulary();
+        let counts = SORTED_COUNTS.into_iter().chain([vocabulary]);
+        let mut shapes = Vec::new();
+        for sorted in counts.map(|count| Some(count.min(vocabulary))).chain([None]) {
+            shapes
+                .extend((0..=MAX_ROWS.ilog2()).map(|power| DrawShape { rows: 1 << power, sorted }));
         }
-        Ok(chosen)
+        self.instances = Lru::new(shapes.len());
+        shapes
+            .into_iter()
+            .try_for_each(|shape| instance(&mut self.instances, &self.model, shape).map(drop))
     }
 
-    fn tokens(
-        &mut self,
-        rows: &[&[f32]],
-        places: &[Place<'_>],
-        greedy: &[Sampled],
-    ) -> Result<Vec<u32>> {
-        let mut tokens: Vec<u32> = greedy.iter().map(|sampled| sampled.id).collect();
+    /// Chooses the token for each place, from its logits.
+    pub(crate) fn choose(&mut self, choices: &[(Place<'_>, Logits<'_>)]) -> Result<Vec<u32>> {
+        let mut tokens: Vec<u32> = choices.iter().map(|(_, logits)| logits.greedy).collect();
         let mut to_draw = BTreeMap::<Option<usize>, Vec<usize>>::new();
-        // Logits that are not finite end their generation, whatever is drawn.
-        for row in (0..rows.len()).filter(|&row| !greedy[row].logprob.is_nan()) {
-            let place = &places[row];
+        for (row, (place, logits)) in choices.iter().enumerate() {
+            // Logits that are not finite end their generation, whatever is drawn.
+            if !logits.is_finite() {
+                continue;
+            }
             if !place.is_greedy() {
                 to_draw.entry(place.sorted(self.model.vocabulary())).or_default().push(row);
-            } else if place.options.adjustments.changes_logits() {
+            } else if place.changes_logits() {
                 self.adjusted.clear();
-                place.append_adjusted(rows[row], &mut self.adjusted);
+                place.append_adjusted(logits.values, &mut self.adjusted);
                 tokens[row] = likeliest(&self.adjusted, 1)[0];
             }
         }
@@ -179,9 +148,10 @@ impl Sampler {
                 let group = waiting.split_off(waiting.len() - count);
                 self.adjusted.clear();
                 for &row in &group {
-                    places[row].append_adjusted(rows[row], &mut self.adjusted);
+                    let (place, logits) = &choices[row];
+                    place.append_adjusted(logits.values, &mut self.adjusted);
                 }
-                let places: Vec<Place<'_>> = group.iter().map(|&row| places[row]).collect();
+                let places: Vec<Place<'_>> = group.iter().map(|&row| choices[row].0).collect();
                 let drawn = self.draw(DrawShape { rows: count, sorted }, &places)?;
                 for (&row, &token) in group.iter().zip(drawn.values::<i32>()?) {
                     tokens[row] = token as u32;
@@ -197,8 +167,7 @@ impl Sampler {
             places.iter().map(value).collect()
         }
         let model = &self.model;
-        let instance =
-            self.instances.get_or_insert(shape, |&shape| model.draw_program(shape)?.instance())?;
+        let instance = instance(&mut self.instances, model, shape)?;
         let settings = |place: &Place<'_>| place.options.sampling.settings();
         instance.set_values("logits", &self.adjusted)?;
         instance.set_values("key", column(places, |place| place.key()).as_flattened())?;
@@ -215,18 +184,10 @@ impl Sampler {
     }
 }
 
-/// The ids of the `count` largest logits, in rule 7's order.
-fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
-    let mut ids: Vec<u32> = Vec::new();
-    if count == 0 {
-        return ids;
-    }
-    for (id, logit) in logits.iter().enumerate() {
-        let stays_ahead = |&other: &u32| logits[other as usize].total_cmp(logit).is_ge();
-        if ids.len() < count || !stays_ahead(&ids[count - 1]) {
-            ids.insert(ids.partition_point(stays_ahead), id as u32);
-            ids.truncate(count);
-        }
-    }
-    ids
+fn instance<'a>(
+    instances: &'a mut Lru<DrawShape, Instance>,
+    model: &Model,
+    shape: DrawShape,
+) -> Result<&'a mut Instance> {
+    instances.get_or_insert(shape, |&shape| model.draw_program(shape)?.instance())
 }

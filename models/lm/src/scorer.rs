@@ -4,15 +4,7 @@ use isobit_core::float::with_standard_mode;
 use isobit_core::{Hash, Result, Tensor, ensure};
 use isobit_ops::host::exp;
 
-use crate::Model;
-use crate::sequences::Sequences;
-use crate::step::{self, Head};
-
-/// The most tokens in a step of scoring. Each has a row of logits, so memory grows with the vocabulary.
-const SCORE_CHUNK: usize = 48;
-/// Steps are padded to a multiple of this, so that few shapes are compiled.
-const LENGTH_STEP: usize = 8;
-const SLOT: usize = 0;
+use crate::{Conversation, Model};
 
 /// The log-probabilities of a text's tokens.
 #[derive(Clone, Debug, PartialEq)]
@@ -76,14 +68,14 @@ impl ScoreTotal {
 /// A text that does not fit the model's context is read in windows, which start a [stride](Self::stride) apart. Each
 /// token is scored once, in the first window that predicts it.
 pub struct Scorer {
-    sequences: Sequences,
+    conversation: Conversation,
     stride: usize,
 }
 
 impl Model {
     /// A scorer with an empty KV cache, and a stride of half the context.
     pub fn scorer(&self) -> Scorer {
-        Scorer { sequences: Sequences::new(self, 1), stride: self.context().div_ceil(2) }
+        Scorer { conversation: self.conversation(), stride: self.context().div_ceil(2) }
     }
 
     /// The log-probability of each token after the first, given those before it. These are the bits
@@ -101,7 +93,7 @@ impl Model {
 impl Scorer {
     /// The distance between windows, from 1 to the context. A shorter one gives each token more to go on, and takes longer.
     pub fn stride(self, stride: usize) -> Result<Self> {
-        let context = self.sequences.model().context();
+        let context = self.conversation.model().context();
         ensure!(
             (1..=context).contains(&stride),
             "the stride must be from 1 to the context of {context}, not {stride}"
@@ -111,7 +103,7 @@ impl Scorer {
 
     /// The most tokens that a window reads, and the distance between windows.
     pub fn window(&self) -> [usize; 2] {
-        [self.sequences.model().context(), self.stride]
+        [self.conversation.model().context(), self.stride]
     }
 
     /// Scores a plain text. Its first token has nothing before it and is not scored, unless the tokenizer adds a start token.
@@ -121,7 +113,7 @@ impl Scorer {
 
     /// Scores what follows a prompt. The two are tokenised as one text, and a token that spans both is scored.
     pub fn continuation(&mut self, prompt: &str, continuation: &str) -> Result<Score> {
-        let tokenizer = self.sequences.model().tokenizer();
+        let tokenizer = self.conversation.model().tokenizer();
         let mut tokens = tokenizer.affixes().prefix.clone();
         let mut first = tokens.len();
         tokenizer.for_each_token(&format!("{prompt}{continuation}"), &mut |(id, span)| {
@@ -139,7 +131,7 @@ impl Scorer {
 
     /// Scores the ids from number `first` on, or from number 1 if that is 0.
     pub fn tokens(&mut self, tokens: Vec<u32>, first: usize) -> Result<Score> {
-        self.sequences.model().check_ids(&tokens)?;
+        self.conversation.model().check_ids(&tokens)?;
         let [context, stride] = self.window();
         let mut logprobs = Vec::new();
         let mut next = first.max(1);
@@ -159,42 +151,12 @@ impl Scorer {
 
     /// Scores `tokens[first..]`, where all but the last token fit the context.
     fn score_window(&mut self, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
-        let sequences = &mut self.sequences;
-        sequences.invalidate_if_stale();
-        sequences.keep_prefix(SLOT, &tokens[..first]);
-        let context = sequences.model().context();
-        let prefill_chunk = sequences.model().config().prefill_chunk();
         let mut logprobs = Vec::with_capacity(tokens.len() - first);
-        loop {
-            let start = sequences.cached(SLOT).len();
-            let is_scoring = start + 1 >= first;
-            let end = if is_scoring {
-                (start + SCORE_CHUNK).min(tokens.len() - 1)
-            } else {
-                (start + prefill_chunk).min(first - 1)
-            };
-            if end == start {
-                return Ok(logprobs);
-            }
-            // Later tokens change no earlier one, so a step can end in any that are then dropped.
-            let len = if end - start == 1 {
-                1
-            } else {
-                (end - start).next_multiple_of(LENGTH_STEP).min(context - start)
-            };
-            let padded = |tokens: &[u32]| {
-                Vec::from_iter(tokens.iter().copied().chain(std::iter::repeat(0)).take(len))
-            };
-            let inputs = padded(&tokens[start..end]);
-            if is_scoring {
-                let targets = ("targets", step::i32_vector(&padded(&tokens[start + 1..=end]))?);
-                let instance = sequences.step(&[(SLOT, &inputs)], Head::Score, Some(targets))?;
-                logprobs.extend(&instance.get("logprobs")?.values::<f32>()?[..end - start]);
-            } else {
-                sequences.step(&[(SLOT, &inputs)], Head::None, None)?;
-            }
-            sequences.truncate(SLOT, end);
-        }
+        let inputs = &tokens[..tokens.len() - 1];
+        self.conversation.read_all(inputs, first - 1, usize::MAX, |position, logits| {
+            logprobs.push(logits.logprob(tokens[position + 1]));
+        })?;
+        Ok(logprobs)
     }
 }
 

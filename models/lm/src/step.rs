@@ -1,136 +1,141 @@
-//! The graph of one step: some tokens through the network, and a head that computes what is wanted from them.
+//! The graphs of a step. Names in code font are their inputs and outputs.
+//!
+//! A step's layers leave each row's hidden state on the device, and a head then takes the rows that need logits. So the
+//! number of rows and the number of outputs each have a few programs, and no pair of them needs its own.
 
 use isobit_core::{DType, Graph, Hash, Hasher, Result, Tensor, TensorType, Value};
 use isobit_ops::Ops;
 
-use crate::attention::{CacheInputs, StepLayout};
-use crate::decoder::NewTokens;
+use crate::attention::{CacheInputs, PAGE_LEN, StepLayout, pools};
 use crate::network::Network;
 
-/// What a step computes besides filling the KV cache. Names in code font are the graph's inputs and outputs.
-#[derive(Clone, PartialEq)]
-pub enum Head {
-    /// Nothing.
-    None,
-    /// `logits` for every token.
-    Logits,
-    /// `logprobs`: for every token, the log-probability of the one in `targets`.
-    Score,
-    /// For the last tokens of each sequence: `logits`, the likeliest `token`, and its `logprobs`.
-    Greedy {
-        /// How many sequences.
-        sequences: usize,
-        /// How many tokens of each.
-        rows: usize,
-    },
+/// The sizes of a step over a paged cache.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct StepShape {
+    pub(crate) rows: usize,
+    /// The page tables: one for each row, or one for all.
+    pub(crate) tables: usize,
+    /// The entries in a table.
+    pub(crate) width: usize,
+    /// The pages in the pool.
+    pub(crate) pages: usize,
 }
 
-impl Head {
-    pub(crate) fn greedy() -> Self {
-        Self::Greedy { sequences: 1, rows: 1 }
-    }
-
-    /// How many of a sequence's last `tokens` it needs logits for.
-    pub fn rows(&self, tokens: usize) -> usize {
-        match self {
-            Self::None => 0,
-            Self::Logits | Self::Score => tokens,
-            Self::Greedy { rows, .. } => *rows,
-        }
-    }
-
-    /// The graph of the head alone, for one sequence. Its input `rows` holds the logits that [`Self::rows`] counts.
-    pub fn graph_from_logits(&self, tokens: usize, vocab_size: usize) -> Result<Graph> {
-        let mut g = Graph::new();
-        let logits = g.input("rows", DType::F32, [self.rows(tokens), vocab_size])?;
-        self.add_outputs(&mut g, logits)?;
-        Ok(g)
-    }
-
-    fn sequences(&self) -> usize {
-        if let Self::Greedy { sequences, .. } = self { *sequences } else { 1 }
-    }
-
-    fn add_outputs(&self, g: &mut Graph, logits: Value) -> Result<()> {
-        let rows = g.ty(logits)?.shape()[0];
-        match self {
-            Self::None => Ok(()),
-            Self::Logits => g.output("logits", logits),
-            Self::Score => {
-                let targets = g.input("targets", DType::I32, [rows])?;
-                output_logprobs(g, logits, targets)
-            }
-            Self::Greedy { .. } => {
-                let tokens = g.argmax(logits, -1)?;
-                g.output("token", tokens)?;
-                g.output("logits", logits)?;
-                output_logprobs(g, logits, tokens)
-            }
-        }
-    }
+/// What one of a decoder's programs does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stage {
+    /// The layers, from `tokens`, `positions`, `slots`, `visible` and `tables`.
+    Layers(StepShape),
+    /// The [head](add_head) for this many of the last step's `rows`.
+    Head(usize),
+    /// Both, for one row.
+    Decode(StepShape),
+    /// Copies a page in a pool of this many. `from` has its row for each KV head, and `to` is its new number.
+    CopyPage(usize),
 }
 
 impl Network {
-    /// The graph of a step that adds `tokens` to each sequence, in caches as long as the context.
-    pub fn step_graph(&self, tokens: usize, head: &Head) -> Result<Graph> {
-        self.step_graph_with_capacity(self.context, tokens, head)
+    pub(crate) fn stage_graph(&self, stage: Stage) -> Result<Graph> {
+        let mut g = Graph::new();
+        let hidden_shape = [self.config.prefill_chunk(), self.config.hidden_size];
+        match stage {
+            Stage::Layers(shape) => {
+                let hidden = self.paged_hidden(&mut g, shape)?;
+                let state = g.state("cache.hidden", DType::F32, hidden_shape)?;
+                let start = g.scalar(0);
+                let written = g.write(state, hidden, start, 0)?;
+                g.assign(state, written)?;
+            }
+            Stage::Head(rows) => {
+                g.set_label("head");
+                let state = g.state("cache.hidden", DType::F32, hidden_shape)?;
+                let rows = g.input("rows", DType::I32, [rows])?;
+                let hidden = g.gather(state, rows)?;
+                let logits = self.logits(&mut g, hidden)?;
+                add_head(&mut g, logits)?;
+            }
+            Stage::Decode(shape) => {
+                let hidden = self.paged_hidden(&mut g, shape)?;
+                let logits = self.logits(&mut g, hidden)?;
+                add_head(&mut g, logits)?;
+            }
+            Stage::CopyPage(pages) => self.copy_page(&mut g, pages)?,
+        }
+        Ok(g)
     }
 
-    pub(crate) fn step_graph_with_capacity(
-        &self,
-        capacity: usize,
-        tokens: usize,
-        head: &Head,
-    ) -> Result<Graph> {
+    fn paged_hidden(&self, g: &mut Graph, shape: StepShape) -> Result<Value> {
+        let mut per_row = |name| g.input(name, DType::I32, [shape.rows]);
+        let ids = per_row("tokens")?;
+        let positions = per_row("positions")?;
+        let slots = per_row("slots")?;
+        let visible = per_row("visible")?;
+        let tables = g.input("tables", DType::I32, [shape.tables, shape.width])?;
+        let cache = CacheInputs::Paged { pages: shape.pages, slots, visible, tables };
+        self.hidden(g, ids, StepLayout { sequences: shape.rows, positions, cache })
+    }
+
+    fn copy_page(&self, g: &mut Graph, pages: usize) -> Result<()> {
+        g.set_label("page copy");
+        let config = &self.config;
+        let from = g.input("from", DType::I32, [config.kv_heads, 1])?;
+        let to = g.input("to", DType::I32, [])?;
+        for layer in 0..config.layers {
+            for pool in pools(g, config, layer, pages)? {
+                let flat =
+                    g.reshape(pool, &[config.kv_heads * pages, PAGE_LEN, config.head_dim])?;
+                let page = g.gather(flat, from)?;
+                let written = g.write(pool, page, to, 1)?;
+                g.assign(pool, written)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The graph that gives the `logits` of some `tokens` of one sequence, whose cache has no pages and holds `capacity`.
+    /// Its other inputs are `positions`, `visible` and `start`.
+    pub fn contiguous_graph(&self, capacity: usize, tokens: usize) -> Result<Graph> {
         let mut g = Graph::new();
-        let sequences = head.sequences();
-        let ids = g.input("tokens", DType::I32, [sequences * tokens])?;
-        let positions = g.input("positions", DType::I32, [sequences * tokens])?;
-        let mut caches = Vec::new();
-        for sequence in 0..sequences {
-            let visible = g.input(&input_name("visible", sequence), DType::I32, [tokens])?;
-            let start = g.input(&input_name("start", sequence), DType::I32, [])?;
-            caches.push(CacheInputs { capacity, start, visible });
-        }
-        let layout = StepLayout { sequences, output_tokens: head.rows(tokens), positions, caches };
-        let hidden = self.hidden(&mut g, ids, layout)?;
-        if *head != Head::None {
-            let logits = self.logits(&mut g, hidden)?;
-            head.add_outputs(&mut g, logits)?;
-        }
+        let ids = g.input("tokens", DType::I32, [tokens])?;
+        let positions = g.input("positions", DType::I32, [tokens])?;
+        let visible = g.input("visible", DType::I32, [tokens])?;
+        let start = g.input("start", DType::I32, [])?;
+        let cache = CacheInputs::Contiguous { capacity, start, visible };
+        let hidden = self.hidden(&mut g, ids, StepLayout { sequences: 1, positions, cache })?;
+        let logits = self.logits(&mut g, hidden)?;
+        g.output("logits", logits)?;
+        Ok(g)
+    }
+
+    /// The graph of the head alone, whose input `row` holds one token's logits.
+    pub fn head_graph(&self) -> Result<Graph> {
+        let mut g = Graph::new();
+        let logits = g.input("row", DType::F32, [1, self.config.vocab_size])?;
+        add_head(&mut g, logits)?;
         Ok(g)
     }
 }
 
-/// The name of an input that each sequence has.
-fn input_name(name: &str, sequence: usize) -> String {
-    if sequence == 0 { name.into() } else { format!("{name}.{sequence}") }
-}
-
-/// Sampling, scoring and training all use `log_prob`, so they agree to the bit.
-fn output_logprobs(g: &mut Graph, logits: Value, tokens: Value) -> Result<()> {
+/// For each row: its `logits`, the likeliest `token`, and that token's entry in `logprobs`.
+///
+/// Training uses `log_prob` too, so they agree to the bit.
+fn add_head(g: &mut Graph, logits: Value) -> Result<()> {
+    let tokens = g.argmax(logits, -1)?;
+    g.output("token", tokens)?;
+    g.output("logits", logits)?;
     let logprobs = g.log_prob(logits, tokens)?;
     g.output("logprobs", logprobs)
 }
 
-/// The inputs that every step's graph has.
-pub(crate) fn inputs(sequences: &[NewTokens<'_>]) -> Result<Vec<(String, Tensor)>> {
-    let mut tokens = Vec::new();
-    let mut positions = Vec::new();
-    for sequence in sequences {
-        tokens.extend(sequence.tokens);
-        positions.extend((sequence.start as u32..).take(sequence.tokens.len()));
-    }
-    let mut inputs = vec![
-        ("tokens".into(), i32_vector(&tokens)?),
-        ("positions".into(), i32_vector(&positions)?),
-    ];
-    for (index, sequence) in sequences.iter().enumerate() {
-        let visible: Vec<u32> = (sequence.start as u32 + 1..).take(sequence.tokens.len()).collect();
-        inputs.push((input_name("visible", index), i32_vector(&visible)?));
-        inputs.push((input_name("start", index), Tensor::scalar(sequence.start as i32)));
-    }
-    Ok(inputs)
+/// The inputs of a [contiguous graph](Network::contiguous_graph) for the first tokens of a sequence.
+pub(crate) fn first_inputs(tokens: &[u32]) -> Result<Vec<(String, Tensor)>> {
+    let counting = |first: u32| i32_vector(&Vec::from_iter((first..).take(tokens.len())));
+    Ok(vec![
+        ("tokens".into(), i32_vector(tokens)?),
+        ("positions".into(), counting(0)?),
+        ("visible".into(), counting(1)?),
+        ("start".into(), Tensor::scalar(0)),
+    ])
 }
 
 pub(crate) fn i32_vector(values: &[u32]) -> Result<Tensor> {

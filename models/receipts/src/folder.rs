@@ -38,7 +38,10 @@ impl ReceiptFolder {
         if completion.tokens().is_empty() {
             return Ok(());
         }
-        let name = format!("line-{}.json", answer.line);
+        let name = match request.choice {
+            Some(choice) => format!("line-{}-choice-{choice}.json", answer.line),
+            None => format!("line-{}.json", answer.line),
+        };
         let staged = self.staging.join(&name);
         Receipt::of_request(request, completion)?.write(&staged)?;
         let file = self.path.join(name);

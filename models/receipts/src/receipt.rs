@@ -112,6 +112,9 @@ impl Receipt {
     pub fn of_request(request: &Request, completion: &Completion) -> Result<Self> {
         let prompt = request.encode(completion.model())?;
         ensure!(prompt.tokens == completion.prompt(), "the request is not that of the generation");
+        if request.prompt_tokens.is_some() {
+            return Self::of_completion(completion, None, None);
+        }
         Self::of_completion(completion, Some(&prompt.text), Some(request))
     }
 

@@ -22,5 +22,8 @@ mod chat;
 pub mod gguf;
 mod tokenizer;
 
-pub use chat::{Chat, Ending, KNOWN_FIELDS, Message, Prompt, Rendered, Renderer, Templates};
+pub use chat::{
+    CallFormat, CallParser, Chat, Ending, KNOWN_FIELDS, Message, Prompt, Rendered, Renderer,
+    Templates, ToolCall,
+};
 pub use tokenizer::{Affixes, SpecialTokens, TextStream, TokenSpan, Tokenizer};

@@ -148,6 +148,8 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
     desk.write("chat.jsonl", chat.to_string());
     desk.make("generate --prompts chat.jsonl --model owner/name --receipt chat");
     desk.make("generate hi --model random:tiny --max-tokens 2 --receipt greedy.json");
+    desk.make("generate hi --model m --prefill yes --max-tokens 2 --receipt prefilled.json");
+    desk.make(r#"generate hi --model m --json-schema {"enum":[[1],[2]]} --receipt schema.json"#);
     desk.put_int8_model("tiny.gguf");
     desk.make(
         "generate ab --model tiny.gguf --activations int8 --max-tokens 2 --receipt int8.json",
@@ -162,8 +164,17 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
     desk.make("run model.onnx x.npy --receipt onnx.json");
 
     let mut receipts = Vec::from(
-        ["chat/line-1.json", "greedy.json", "int8.json", "adamw.json", "sgd.json", "onnx.json"]
-            .map(|name| desk.read(name)),
+        [
+            "chat/line-1.json",
+            "greedy.json",
+            "prefilled.json",
+            "schema.json",
+            "int8.json",
+            "adamw.json",
+            "sgd.json",
+            "onnx.json",
+        ]
+        .map(|name| desk.read(name)),
     );
     for receipt in &receipts {
         let mut resealed = receipt.clone();

@@ -306,3 +306,25 @@ fn a_receipt_names_a_gguf_file_on_the_hub_by_its_tag_and_commit() {
     desk.write("models--owner--name/refs/main", "b".repeat(40));
     desk.verify("r.json", 0);
 }
+
+#[test]
+fn under_a_schema_choices_are_checked_wherever_the_mask_is_reproduced() {
+    let desk = Desk::new();
+    desk.make(
+        r#"generate hi --model random:tiny --json-schema {"enum":[[1],[2]]} --receipt r.json"#,
+    );
+    let swap_last = |receipt: &mut Value| receipt["generation"]["tokens"][2] = 33.into();
+    desk.forge(swap_last);
+    desk.expect_cause("changed.json", "output", "it gives token 93, not 33");
+
+    desk.forge(|receipt| receipt["generation"]["masks"][1] = "0".repeat(64).into());
+    let verdict = desk.verify("changed.json", 0);
+    assert!(says(&verdict["message"], "from step 2 on was not checked"), "{verdict}");
+    assert!(topics(&verdict).contains(&"choices"));
+
+    desk.forge(|receipt| {
+        receipt["generation"]["masks"][1] = "0".repeat(64).into();
+        receipt["generation"]["steps"][2] = "0".repeat(64).into();
+    });
+    desk.expect_cause("changed.json", "output", "its logits have hash");
+}

@@ -135,7 +135,10 @@ fn says(sentence: &Value, words: &str) -> bool {
 }
 
 fn topics(verdict: &Value) -> Vec<&str> {
-    verdict["not_checked"].as_object().unwrap().keys().map(String::as_str).collect()
+    let mut topics =
+        Vec::from_iter(verdict["not_checked"].as_object().unwrap().keys().map(String::as_str));
+    topics.sort();
+    topics
 }
 
 fn truncate(list: &mut Value, len: usize) {

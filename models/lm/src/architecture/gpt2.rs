@@ -15,6 +15,7 @@ pub(super) static GPT2: Architecture = Architecture {
     embedding: EMBEDDING,
     configure,
     hidden,
+    feed_forward,
     logits,
 };
 
@@ -35,17 +36,23 @@ fn hidden(net: &mut Layers<'_>, tokens: Value, attention: &Attention) -> Result<
         let [q, k, v] = [0, 1, 2].map(|part| net.g.slice(h, 1, part * width, (part + 1) * width));
         let h = attention.apply(net, layer, [q?, k?, v?])?;
         let h = net.conv1d(&name("attn.c_proj"), h, c.hidden_size)?;
-        x = attention.output_rows(net, layer, x)?;
         x = net.g.add(x, h)?;
-
-        net.g.set_label(&format!("layer {layer} feed-forward"));
-        let h = net.layer_norm(&name("ln_2"), x)?;
-        let h = net.conv1d(&name("mlp.c_fc"), h, c.intermediate_size)?;
-        let h = net.g.gelu_tanh(h)?;
-        let h = net.conv1d(&name("mlp.c_proj"), h, c.hidden_size)?;
-        x = net.g.add(x, h)?;
+        if layer + 1 < c.layers {
+            x = feed_forward(net, layer, x)?;
+        }
     }
     Ok(x)
+}
+
+fn feed_forward(net: &mut Layers<'_>, layer: usize, x: Value) -> Result<Value> {
+    let c = net.config();
+    let name = |part: &str| format!("transformer.h.{layer}.{part}");
+    net.g.set_label(&format!("layer {layer} feed-forward"));
+    let h = net.layer_norm(&name("ln_2"), x)?;
+    let h = net.conv1d(&name("mlp.c_fc"), h, c.intermediate_size)?;
+    let h = net.g.gelu_tanh(h)?;
+    let h = net.conv1d(&name("mlp.c_proj"), h, c.hidden_size)?;
+    net.g.add(x, h)
 }
 
 fn logits(net: &mut Layers<'_>, hidden: Value) -> Result<Value> {

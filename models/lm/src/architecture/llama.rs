@@ -23,6 +23,7 @@ pub(super) static LLAMA: Architecture = Architecture {
         })
     },
     hidden: |net, tokens, attention| decoder(net, tokens, attention, project),
+    feed_forward,
     logits,
 };
 
@@ -66,19 +67,25 @@ pub(super) fn decoder(
         let qkv = project(net, &name("self_attn"), h)?;
         let h = attention.apply(net, layer, qkv)?;
         let h = net.linear(&name("self_attn.o_proj"), h, c.hidden_size, c.attention_bias)?;
-        x = attention.output_rows(net, layer, x)?;
         x = net.g.add(x, h)?;
-
-        net.g.set_label(&format!("layer {layer} feed-forward"));
-        let h = net.rms_norm(&name("post_attention_layernorm"), x)?;
-        let gate = net.linear(&name("mlp.gate_proj"), h, c.intermediate_size, c.mlp_bias)?;
-        let up = net.linear(&name("mlp.up_proj"), h, c.intermediate_size, c.mlp_bias)?;
-        let gate = net.g.silu(gate)?;
-        let h = net.g.mul(gate, up)?;
-        let h = net.linear(&name("mlp.down_proj"), h, c.hidden_size, c.mlp_bias)?;
-        x = net.g.add(x, h)?;
+        if layer + 1 < c.layers {
+            x = feed_forward(net, layer, x)?;
+        }
     }
     Ok(x)
+}
+
+pub(super) fn feed_forward(net: &mut Layers<'_>, layer: usize, x: Value) -> Result<Value> {
+    let c = net.config();
+    let name = |part: &str| format!("model.layers.{layer}.{part}");
+    net.g.set_label(&format!("layer {layer} feed-forward"));
+    let h = net.rms_norm(&name("post_attention_layernorm"), x)?;
+    let gate = net.linear(&name("mlp.gate_proj"), h, c.intermediate_size, c.mlp_bias)?;
+    let up = net.linear(&name("mlp.up_proj"), h, c.intermediate_size, c.mlp_bias)?;
+    let gate = net.g.silu(gate)?;
+    let h = net.g.mul(gate, up)?;
+    let h = net.linear(&name("mlp.down_proj"), h, c.hidden_size, c.mlp_bias)?;
+    net.g.add(x, h)
 }
 
 pub(super) fn project(net: &mut Layers<'_>, name: &str, x: Value) -> Result<[Value; 3]> {

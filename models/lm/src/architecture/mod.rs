@@ -21,9 +21,11 @@ pub(crate) struct Architecture {
     pub(crate) embedding: &'static str,
     /// Reads `config.json`, with the defaults of `transformers`.
     pub(crate) configure: fn(&ConfigMap) -> Result<Config>,
-    /// From ids to hidden states.
+    /// From ids to hidden states, through all but the last layer's feed-forward block.
     pub(crate) hidden: fn(&mut Layers<'_>, Value, &Attention) -> Result<Value>,
-    /// From hidden states to logits.
+    /// A layer's feed-forward block, with its residual.
+    pub(crate) feed_forward: fn(&mut Layers<'_>, usize, Value) -> Result<Value>,
+    /// From the last layer's hidden states to logits.
     pub(crate) logits: fn(&mut Layers<'_>, Value) -> Result<Value>,
 }
 

@@ -23,5 +23,6 @@ pub(super) static QWEN2: Architecture = Architecture {
             llama::project_with(net, name, x, true)
         })
     },
+    feed_forward: llama::feed_forward,
     logits: llama::logits,
 };

@@ -14,6 +14,7 @@ pub(super) static QWEN3: Architecture = Architecture {
     embedding: llama::EMBEDDING,
     configure: |settings| llama::configure(settings, &QWEN3, &DEFAULTS),
     hidden: |net, tokens, attention| llama::decoder(net, tokens, attention, project),
+    feed_forward: llama::feed_forward,
     logits: llama::logits,
 };
 

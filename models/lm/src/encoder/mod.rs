@@ -188,12 +188,21 @@ impl Embedder {
 
     /// The f32 vectors of some texts, `[texts, size]`. An error counts texts from 1.
     pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Tensor> {
+        self.embed_tokens(&self.encode_all(texts, options)?)
+    }
+
+    /// [`Self::encode`] for each of some texts. An error counts them from 1.
+    pub fn encode_all(
+        &self,
+        texts: &[impl AsRef<str>],
+        options: &EmbedOptions,
+    ) -> Result<Vec<EncodedText>> {
         self.prompt(options)?;
         let encode = |(number, text): (usize, _)| {
             self.encode(AsRef::as_ref(text), options)
                 .map_err(|error| error.about(format_args!("text {number}")))
         };
-        self.embed_tokens(&(1..).zip(texts).map(encode).collect::<Result<Vec<_>>>()?)
+        (1..).zip(texts).map(encode).collect()
     }
 
     /// A text's tokens. As in sentence-transformers, a special token that the text spells becomes that token.

@@ -53,6 +53,22 @@ impl GenerationRecord {
         if self.settings.adjustments.as_ref().is_some_and(|set| set.changes_logits()) {
             scope.caveat("its biases or penalties changed the logits before each token was chosen");
         }
+        if self.settings.json_schema.is_some() {
+            scope.caveat("its JSON schema limited the tokens that could be chosen");
+        }
+        if let Some(step) = self.first_unchecked_choice(completion) {
+            let mask = &self.masks.as_deref().unwrap_or_default()[step - 1];
+            let recorded = to_json(mask);
+            scope.field("mask_not_reproduced", mask);
+            scope.omit(
+                "choices",
+                format!(
+                    "that the model chose the tokens from step {step} on: this build does not give the schema's recorded \
+                     mask there, {recorded}. Their logits were checked, but any tokens would pass"
+                ),
+            );
+            scope.caveat(format!("the choice of its tokens from step {step} on was not checked"));
+        }
         if self.settings.temperature > 0.0 {
             scope.omit("seed", "whether other seeds were tried until the sampler drew this answer");
             if self.settings.stream != 0 {
@@ -122,6 +138,10 @@ impl GenerationRecord {
         if request.raw {
             scope.row("request", "raw: true");
         }
+        if request.continue_final_message {
+            scope.row("request", "continue_final_message: true");
+            scope.caveat("the answer goes on from a start that the request gave it");
+        }
         let Some(note) = note else { return };
         // Without a template, the note only says so.
         if model.has_chat_template() {
@@ -148,6 +168,7 @@ impl GenerationRecord {
             Some(Stop::StopString) => {
                 "the answer was cut short at one of its `stop_strings`".into()
             }
+            Some(Stop::SchemaComplete) => "the answer ends where its schema does".into(),
             Some(Stop::MaxTokens) => "the answer was cut short by `max_tokens`".into(),
             Some(Stop::ContextFull) => "the answer was cut short by its `context`".into(),
             _ => "it is unfinished: the model would have gone on".into(),

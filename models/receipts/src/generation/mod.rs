@@ -40,6 +40,9 @@ pub(crate) struct GenerationRecord {
     /// The hash of each step's logits.
     steps: Vec<String>,
     hash: String,
+    /// Under a schema, the hash of each step's mask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    masks: Option<Vec<String>>,
 }
 
 impl GenerationRecord {
@@ -52,6 +55,7 @@ impl GenerationRecord {
         let Some(hash) = completion.hash() else {
             return Err(Error::invalid("a receipt needs a generation that is hashed"));
         };
+        let has_schema = completion.options().json_schema.is_some();
         let mut record = Self {
             request: request.map(RequestRecord::of),
             prompt: prompt.map(Into::into),
@@ -65,17 +69,21 @@ impl GenerationRecord {
             stop: stop_name(completion.stop()).into(),
             steps: completion.step_hashes().iter().map(Hash::to_string).collect(),
             hash: hash.to_string(),
+            masks: has_schema
+                .then(|| completion.mask_hashes().iter().map(Hash::to_string).collect()),
         };
         record.input_hash = record.hash_input(provenance);
         Ok(record)
     }
 
-    pub(crate) fn added_fields(&self) -> [AddedField; 4] {
+    pub(crate) fn added_fields(&self) -> [AddedField; 6] {
         [
             AddedField::optional("request", &self.request),
             AddedField::optional("activations", &self.activations),
             AddedField::optional("stop_strings", &self.settings.stop_strings),
             AddedField::optional("adjustments", &self.settings.adjustments),
+            AddedField::optional("json_schema", &self.settings.json_schema),
+            AddedField::optional("masks", &self.masks),
         ]
     }
 
@@ -116,6 +124,15 @@ impl GenerationRecord {
                 hasher.number(id.into()).number(bias.to_bits().into());
             }
         }
+        if let Some(schema) = &self.settings.json_schema {
+            hasher.text("json_schema").text(schema);
+        }
+        if let Some(masks) = &self.masks {
+            hasher.text("masks").number(masks.len() as u64);
+            for mask in masks {
+                hasher.text(mask);
+            }
+        }
         hasher.finish().to_string()
     }
 
@@ -143,7 +160,17 @@ impl GenerationRecord {
             let detail = format!("it lists {tokens} tokens and {steps} steps");
             return Err(Cause::Output.halt_at(tokens.min(steps) + 1, detail));
         }
+        if self.masks.as_ref().map(Vec::len) != self.settings.json_schema.as_ref().map(|_| steps) {
+            return Err(Cause::Output
+                .halt("it must have a mask for each step under a schema, and none otherwise"));
+        }
         Ok(())
+    }
+
+    /// The first step, from 1, whose mask a replay did not reproduce. From there on, tokens were taken as they are recorded.
+    fn first_unchecked_choice(&self, replayed: &Completion) -> Option<usize> {
+        let reproduced = replayed.mask_hashes().len();
+        (reproduced < self.masks.as_ref()?.len()).then_some(reproduced + 1)
     }
 }
 

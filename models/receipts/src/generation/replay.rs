@@ -6,7 +6,7 @@
 use std::ops::ControlFlow;
 
 use isobit_core::Error;
-use isobit_lm::{Completion, Model, ReplayedStep};
+use isobit_lm::{Completion, Model, ReplayedStep, Stop};
 
 use super::{GenerationRecord, stop_name};
 use crate::Cause;
@@ -51,8 +51,13 @@ impl GenerationRecord {
             return Err(Error::context_too_long(needed, model.context(), message).into());
         }
         let options = self.settings.to_options(model);
-        let completion =
-            options.and_then(|options| Completion::new(model, &self.prompt_tokens, &options));
+        let completion = options.and_then(|mut options| {
+            // Where the schema cannot be followed here, no mask is reproduced, and the logits are still checked.
+            Completion::new(model, &self.prompt_tokens, &options).or_else(|error| {
+                options.json_schema.take().ok_or(error)?;
+                Completion::new(model, &self.prompt_tokens, &options)
+            })
+        });
         let mut completion = completion.map_err(|error| Cause::Input.halt(error))?;
         self.replay_steps(&mut completion)?;
         self.compare_ending(&completion)?;
@@ -75,7 +80,12 @@ impl GenerationRecord {
             };
             ControlFlow::Break(Cause::Output.halt_at(index + 1, detail))
         };
-        match completion.replay(&self.tokens, self.settings.context, check)? {
+        match completion.replay(
+            &self.tokens,
+            self.masks.as_deref(),
+            self.settings.context,
+            check,
+        )? {
             ControlFlow::Break(halt) => Err(halt),
             ControlFlow::Continue(()) => Ok(()),
         }
@@ -90,7 +100,9 @@ impl GenerationRecord {
             return Err(Cause::Output.halt_at(steps + 1, detail));
         }
         let stop = stop_name(completion.stop());
-        if self.stop != stop {
+        let may_be_complete = self.first_unchecked_choice(completion).is_some()
+            && self.stop == Stop::SchemaComplete.name();
+        if self.stop != stop && !may_be_complete {
             let detail = format!("it ends as {stop:?}, not {:?}", self.stop);
             // If the model would have gone on, the next step is the one that differs.
             return Err(match completion.stop() {

@@ -19,6 +19,9 @@ pub(super) struct RequestRecord {
     tools: Option<String>,
     chat_template_kwargs: Option<String>,
     pub(super) raw: bool,
+    /// Absent unless it is true.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) continue_final_message: bool,
 }
 
 impl RequestRecord {
@@ -31,6 +34,7 @@ impl RequestRecord {
             tools: text(&request.tools),
             chat_template_kwargs: text(&request.chat_template_kwargs),
             raw: request.raw == Some(true),
+            continue_final_message: request.continue_final_message == Some(true),
         }
     }
 
@@ -43,6 +47,7 @@ impl RequestRecord {
         request.tools = json(&self.tools)?;
         request.chat_template_kwargs = json(&self.chat_template_kwargs)?;
         request.raw = Some(self.raw);
+        request.continue_final_message = Some(self.continue_final_message);
         Ok(request)
     }
 
@@ -62,5 +67,8 @@ impl RequestRecord {
             write_optional_text(hasher, text);
         }
         hasher.number(self.raw.into());
+        if self.continue_final_message {
+            hasher.text("continue_final_message");
+        }
     }
 }

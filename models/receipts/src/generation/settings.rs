@@ -26,6 +26,9 @@ pub(super) struct GenerationSettings {
     /// Absent if all have their defaults.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) adjustments: Option<Adjustments>,
+    /// Its text, since the order of its keys decides the masks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) json_schema: Option<String>,
 }
 
 impl GenerationSettings {
@@ -49,6 +52,7 @@ impl GenerationSettings {
             stop_strings: Some(options.stop_strings.clone()).filter(|strings| !strings.is_empty()),
             adjustments: Some(options.adjustments.clone())
                 .filter(|set| *set != Adjustments::default()),
+            json_schema: options.json_schema.as_ref().map(|schema| schema.as_str().into()),
         }
     }
 
@@ -68,6 +72,7 @@ impl GenerationSettings {
             .stop_tokens(stop_tokens)
             .stop_strings(self.stop_strings.iter().flatten());
         options.adjustments = self.adjustments.clone().unwrap_or_default();
+        options.json_schema = self.json_schema.as_deref().map(str::parse).transpose()?;
         if let Some(max_tokens) = self.max_tokens {
             options = options.max_tokens(max_tokens);
         }

@@ -24,6 +24,7 @@ pub struct Chat {
     pub(super) variables: Object,
     /// The time that `strftime_now` formats.
     pub(super) now: NaiveDateTime,
+    pub(super) continues_final_message: bool,
 }
 
 impl Chat {
@@ -34,6 +35,7 @@ impl Chat {
             tools: Json::Null,
             variables: Object::default(),
             now: DEFAULT_NOW,
+            continues_final_message: false,
         }
     }
 
@@ -61,6 +63,12 @@ impl Chat {
     /// The default is 26 July 2024, so that a prompt does not depend on the day.
     pub fn chat_template_kwargs(self, json: &str) -> Result<Self> {
         self.with_variables(Json::parse(json).map_err(about_kwargs)?)
+    }
+
+    /// Ends the prompt inside the last message, which is the assistant's, so that the model goes on from that prefilled answer.
+    #[must_use]
+    pub fn continue_final_message(self, continues: bool) -> Self {
+        Self { continues_final_message: continues, ..self }
     }
 
     /// The JSON of the template variables in `base`, with those in `overrides` replacing or joining them.

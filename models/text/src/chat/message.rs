@@ -159,6 +159,16 @@ impl Message {
         }
     }
 
+    /// Adds to the end of its content, in the form in which that was given.
+    pub(super) fn append(&mut self, text: &str) {
+        self.content += text;
+        if let ContentForm::Parts(parts) = &mut self.content_form
+            && let Some(last) = parts.last_mut()
+        {
+            *last += text;
+        }
+    }
+
     /// Whether the message was given without `content`, and has been given none since.
     pub(super) fn lacks_content(&self) -> bool {
         self.content_form == ContentForm::Absent && self.content.is_empty()

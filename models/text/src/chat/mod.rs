@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `message`, `input` | [`Message`] and [`Chat`], as programs, prompt files and training data give them |
 //! | `prompt` | From a chat to a [`Prompt`] for generation |
+//! | `tool_calls` | Finding the calls to tools in an answer |
 //! | `renderer` | A chat in the form that its template expects, ready to be rendered whole or in part |
 //! | `checks` | Finding which forms a template expects, and which parts of a chat it would drop |
 //! | `injection` | Telling the special tokens that a template printed from those in the text of a message |
@@ -22,6 +23,7 @@ mod python;
 mod renderer;
 mod template;
 mod tojson;
+mod tool_calls;
 
 pub use self::injection::Rendered;
 pub use self::input::Chat;
@@ -29,3 +31,4 @@ pub use self::message::{KNOWN_FIELDS, Message};
 pub use self::prompt::Prompt;
 pub use self::renderer::{Ending, Renderer};
 pub use self::template::Templates;
+pub use self::tool_calls::{CallFormat, CallParser, ToolCall};

@@ -1,6 +1,6 @@
 //! From a chat to the prompt for the model's next reply.
 
-use isobit_core::{Result, ensure};
+use isobit_core::{Error, Result, ensure};
 
 use super::{Chat, Ending, Message, Rendered, Renderer, Templates};
 use crate::Tokenizer;
@@ -47,18 +47,62 @@ impl Templates {
         chat: &Chat,
     ) -> Result<(Rendered, Option<String>)> {
         ensure!(!chat.messages.iter().all(Message::is_empty), "the prompt is empty");
-        let renderer = Renderer::new(self, tokenizer, chat, Ending::Open)?;
+        if chat.continues_final_message {
+            return self.render_continued(tokenizer, chat);
+        }
+        self.render_whole(tokenizer, chat, Ending::Open)
+    }
+
+    /// As in `transformers`, the last message is rendered with a mark after its content, and the text is cut at that mark.
+    fn render_continued(
+        &self,
+        tokenizer: &Tokenizer,
+        chat: &Chat,
+    ) -> Result<(Rendered, Option<String>)> {
+        const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+        let mut marked = chat.clone();
+        let Some(last) = marked.messages.last_mut().filter(|last| last.role == "assistant") else {
+            return Err(Error::invalid(
+                "`continue_final_message` needs the last message to be the assistant's",
+            ));
+        };
+        ensure!(
+            last.fields.get("tool_calls").is_none(),
+            "`continue_final_message` cannot continue a message with `tool_calls`"
+        );
+        last.append(MARK);
+        let (mut rendered, note) = self.render_whole(tokenizer, &marked, Ending::Closed)?;
+        let text = &mut rendered.text;
+        let Some(start) = text.rfind(MARK.trim_end()) else {
+            return Err(Error::invalid(
+                "the chat template does not print the message that is to be continued",
+            ));
+        };
+        // A template that trimmed the mark's space would have trimmed the content's.
+        let is_trimmed = !text[start..].starts_with(MARK);
+        text.truncate(if is_trimmed { text[..start].trim_end().len() } else { start });
+        rendered.escaped.retain(|&offset| offset < text.len());
+        Ok((rendered, note))
+    }
+
+    fn render_whole(
+        &self,
+        tokenizer: &Tokenizer,
+        chat: &Chat,
+        ending: Ending,
+    ) -> Result<(Rendered, Option<String>)> {
+        let renderer = Renderer::new(self, tokenizer, chat, ending)?;
         let role = |index: usize| chat.messages[index].role.as_str();
         let is_input = |index| matches!(role(index), "system" | "user" | "tool");
 
         // Many templates skip a role that they do not know. Such a role is likely to be misspelt, so that is an error.
         let has_other_role = |index| !is_input(index) && role(index) != "assistant";
-        renderer.refuse_unprinted_text(&has_other_role, Ending::Open)?;
+        renderer.refuse_unprinted_text(&has_other_role, ending)?;
         // Some drop a message of a standard role by design, so that is only noted.
-        let dropped = renderer.refuse_unprinted_text(&is_input, Ending::Open).err();
+        let dropped = renderer.refuse_unprinted_text(&is_input, ending).err();
         let note = dropped.map(|error| error.to_string());
 
-        let rendered = renderer.render(renderer.messages().iter().collect(), Ending::Open)?;
+        let rendered = renderer.render(renderer.messages().iter().collect(), ending)?;
         Ok((rendered, note))
     }
 }

@@ -36,6 +36,11 @@ impl Templates {
         }))
     }
 
+    /// The Jinja source of the template for chats without tools.
+    pub fn source(&self) -> Option<&str> {
+        Some(&self.default.as_ref()?.source)
+    }
+
     /// Whether the source of any template contains `text`, if only inside a longer word.
     pub fn contain(&self, text: &str) -> bool {
         self.iter().any(|template| template.source.contains(text))

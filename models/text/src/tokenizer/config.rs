@@ -180,7 +180,7 @@ impl TokenizerConfig {
     /// `bos_token` and the like, with their names, in the order in which new ones get ids. The names are also variables
     /// of the chat template.
     fn named_tokens(&self, tokenizer: &tokenizers::Tokenizer) -> Result<Vec<(String, AddedToken)>> {
-        let mut values = Map::new();
+        let mut values = BTreeMap::<String, Value>::new();
         for &(name, text) in self.class.default_tokens() {
             if !self.fields.has(name) && tokenizer.token_to_id(text).is_some() {
                 values.insert(name.into(), text.into());

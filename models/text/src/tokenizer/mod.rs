@@ -8,6 +8,7 @@
 //! | `special`, `placeholders` | Finding special tokens in a text, and hiding them |
 //! | `pipeline` | Encoding one text, in which some special tokens may be escaped |
 //! | `chunks` | Encoding a text of any length in bounded memory |
+//! | `token_bytes` | The bytes that one token stands for |
 //! | `stream` | Decoding tokens as they are generated |
 
 mod chunks;
@@ -18,6 +19,7 @@ mod pipeline;
 mod placeholders;
 mod special;
 mod stream;
+mod token_bytes;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -53,6 +55,8 @@ pub struct Tokenizer {
     /// The text of `bos_token`, `eos_token` and the like, by those names.
     named_tokens: BTreeMap<String, String>,
     is_changed_by_config: bool,
+    /// Whether the vocabulary spells bytes as GPT-2's does.
+    is_byte_level: bool,
 }
 
 impl Tokenizer {
@@ -71,7 +75,8 @@ impl Tokenizer {
             }
         }
         let special_tokens = SpecialTokens::new(special_texts)?;
-        Ok(Self { inner: Some(inner), affixes, special_tokens, ..Self::default() })
+        let is_byte_level = token_bytes::is_byte_level(&inner);
+        Ok(Self { inner: Some(inner), affixes, special_tokens, is_byte_level, ..Self::default() })
     }
 
     #[cfg(test)]
@@ -89,7 +94,8 @@ impl Tokenizer {
         &self.special_tokens
     }
 
-    pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
+    /// The text of `bos_token`, `eos_token` and the like, by those names.
+    pub fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.named_tokens
     }
 
