@@ -23,7 +23,7 @@ pub(crate) struct RequestArgs {
     /// Also stop at these token ids, separated by commas
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     stop_tokens: Option<Vec<u32>>,
-    /// 0 is greedy [default: 0, or 1 with --top-k, --top-p or --min-p]
+    /// 0 is greedy [default: 0, or 1 with --top-k, --top-p, --min-p, -n or --choice]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Draw from the K likeliest tokens only; 0 keeps all
@@ -48,13 +48,13 @@ pub(crate) struct RequestArgs {
     #[arg(long, value_name = "JSON", value_parser = biases)]
     logit_bias: Option<BTreeMap<u32, f32>>,
     /// Also give the N likeliest tokens at each step
-    #[arg(long, value_name = "N", requires = "json")]
+    #[arg(long, value_name = "N")]
     top_logprobs: Option<usize>,
     /// Also give the log-probabilities of the prompt
-    #[arg(long, requires = "json")]
+    #[arg(long)]
     prompt_logprobs: bool,
     /// Hold the answer to this JSON Schema, such as "$(cat schema.json)"
-    #[arg(long, value_name = "JSON")]
+    #[arg(long, value_name = "JSON", value_parser = schema)]
     json_schema: Option<RawJson>,
     /// Go on past the model's own stop tokens
     #[arg(long)]
@@ -92,10 +92,27 @@ impl RequestArgs {
         request
     }
 
+    /// An error if a flag asks for what plain text cannot show.
+    pub(crate) fn check_output(&self, is_json: bool) -> isobit::Result<()> {
+        let flags = [
+            ("--top-logprobs", self.top_logprobs.is_some()),
+            ("--prompt-logprobs", self.prompt_logprobs),
+        ];
+        match flags.into_iter().find(|&(_, is_given)| is_given && !is_json) {
+            Some((flag, _)) => Err(isobit::Error::invalid(format!("{flag} needs --json"))),
+            None => Ok(()),
+        }
+    }
+
     /// The system message, if there is one.
     pub(crate) fn first_messages(&self) -> Vec<Value> {
         self.system.iter().map(|text| message("system", text)).collect()
     }
+}
+
+fn schema(json: &str) -> Result<RawJson, String> {
+    json.parse()
+        .map_err(|error| format!(r#"{error}; give the JSON itself, or a file's as "$(cat FILE)""#))
 }
 
 fn biases(json: &str) -> Result<BTreeMap<u32, f32>, String> {

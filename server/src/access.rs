@@ -25,18 +25,12 @@ impl Access {
                 "other machines can reach {address}, so it needs a key; set ISOBIT_API_KEY, or give --api-key-file"
             )));
         }
-        if keys.iter().any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()))
-        {
-            return Err(Error::invalid(
-                "an API key must be ASCII letters, digits and signs, with no spaces",
-            ));
-        }
         Ok(Self { keys: keys.iter().map(|key| blake3::hash(key.as_bytes())).collect() })
     }
 
     /// A browser marks a page's requests with `Origin` or `Sec-Fetch-Site`. It may not if the page has pointed its own name
     /// at this machine, but that name is then the `Host`.
-    pub(crate) fn refuse_pages(&self, headers: &HeaderMap) -> ApiResult<()> {
+    pub(crate) fn refuse_browsers(&self, headers: &HeaderMap) -> ApiResult<()> {
         let forbidden =
             |message| Err(ApiError::new(StatusCode::FORBIDDEN, message).code("forbidden"));
         let is_from_site = headers.get("sec-fetch-site").is_some_and(|site| site != "none");
@@ -61,7 +55,9 @@ impl Access {
         let given = value
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map(|(_, key)| blake3::hash(key.trim().as_bytes()));
+            .map(|(_, key)| key.trim())
+            .filter(|key| !key.is_empty())
+            .map(|key| blake3::hash(key.as_bytes()));
         match self.keys.iter().position(|&key| Some(key) == given) {
             Some(number) => Ok(Caller(number as u64)),
             None => {

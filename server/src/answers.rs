@@ -1,132 +1,27 @@
-//! What chats and completions share: their settings, and the way from requests to one response or to a stream.
+//! From a request's prompts to one response, or to a stream of chunks.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use isobit::models::{Completion, Model, Receipt, Request, Stop, Token};
+use isobit::models::{Completion, Receipt, Request};
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::access::Caller;
 use crate::app::{App, Language, unix_time};
-use crate::body::Fields;
-use crate::error::{ApiError, ApiResult, json_response};
+use crate::asked::Asked;
+use crate::error::{ApiError, ApiResult, json_response_holding};
+use crate::layout::{Layout, random_number};
+use crate::queue::Queued;
 use crate::scheduler::{Event, Events};
-
-/// The most log-probabilities that a response could have.
-const MAX_LOGPROBS: usize = 1 << 20;
-/// What OpenAI gives for a probability of 0, since JSON has no infinity.
-const LEAST_LOGPROB: f64 = -9999.0;
-
-/// The fields that are those of a [`Request`].
-const SETTINGS: [&str; 13] = [
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "seed",
-    "stop",
-    "stop_tokens",
-    "ignore_eos",
-    "max_tokens",
-];
-
-/// How an endpoint writes a choice. Its `index` is added.
-pub(crate) trait Layout: Send + 'static {
-    const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
-
-    fn whole(&mut self, index: usize, completion: &Completion) -> Value;
-
-    /// The chunk that opens a choice's stream, if there is one.
-    fn first_chunk(&mut self, index: usize) -> Option<Value>;
-
-    fn token_chunk(&mut self, index: usize, token: &Token) -> Option<Value>;
-
-    /// The last of these has the `finish_reason`.
-    fn last_chunks(&mut self, index: usize, completion: &Completion) -> Vec<Value>;
-}
-
-/// A number that nobody chose, which a reader of JSON as floats keeps whole.
-pub(crate) fn random_number() -> u64 {
-    RandomState::new().hash_one(()) >> 11
-}
-
-pub(crate) fn finish_reason(completion: &Completion) -> &'static str {
-    if matches!(completion.stop(), Some(Stop::MaxTokens | Stop::ContextFull)) {
-        "length"
-    } else {
-        "stop"
-    }
-}
-
-pub(crate) fn logprob_json(logprob: f32) -> Value {
-    json!(if logprob.is_finite() { logprob.into() } else { LEAST_LOGPROB })
-}
-
-/// A token as OpenAI writes it, which for part of a character is `bytes:\xe2\x80`.
-pub(crate) fn token_name(model: &Model, id: u32) -> String {
-    String::from_utf8(model.tokenizer().token_bytes(id)).unwrap_or_else(|error| {
-        let escapes: String =
-            error.as_bytes().iter().map(|byte| format!("\\x{byte:02x}")).collect();
-        format!("bytes:{escapes}")
-    })
-}
-
-/// Takes a field as the field `own_name` of a [`Request`], into a request that has nothing else.
-pub(crate) fn take_setting(fields: &mut Fields, name: &str, own_name: &str) -> ApiResult<Request> {
-    let Some(value) = fields.take_raw(name) else { return Ok(Request::default()) };
-    serde_json::from_str(&format!("{{\"{own_name}\":{value}}}")).map_err(|error| {
-        let problem = isobit::internal::files::json::problem_of(&error);
-        fields.error(name, format_args!("is wrong: {problem}"))
-    })
-}
-
-/// What a request asks for, besides its prompts.
-pub(crate) struct Settings {
-    /// It has no prompt yet.
-    pub(crate) request: Request,
-    pub(crate) streams: bool,
-    includes_usage: bool,
-    wants_receipts: bool,
-    /// Whether the response has log-probabilities.
-    pub(crate) has_logprobs: bool,
-}
-
-impl Settings {
-    pub(crate) fn take(fields: &mut Fields) -> ApiResult<Self> {
-        let mut request = Request::default();
-        for name in SETTINGS {
-            request = request.with_defaults(&take_setting(fields, name, name)?)?;
-        }
-        request.temperature.get_or_insert(1.0);
-        request.seed.get_or_insert_with(random_number);
-        request.n = take_setting(fields, "n", "n")?.n.filter(|&n| n != 1);
-        request.choice = take_setting(fields, "choice", "choice")?.choice;
-
-        let streams = fields.flag("stream")?;
-        let mut includes_usage = false;
-        if let Some(mut options) = fields.object("stream_options")? {
-            includes_usage = options.flag("include_usage")?;
-            options.allow_only("include_obfuscation", false)?;
-            options.finish()?;
-        }
-        fields.drop_labels();
-        let wants_receipts = fields.flag("receipt")?;
-        Ok(Self { request, streams, includes_usage, wants_receipts, has_logprobs: false })
-    }
-}
 
 /// A request that the scheduler has.
 pub(crate) struct Answers<L> {
     events: Events,
+    /// The request keeps its places in the queue until its response has been sent.
+    room: OwnedSemaphorePermit,
     writer: Writer<L>,
     streams: bool,
     includes_usage: bool,
@@ -167,27 +62,27 @@ impl<L: Layout> Answers<L> {
     pub(crate) fn submit(
         language: &Language,
         caller: Caller,
-        settings: Settings,
+        asked: Asked,
         prompts: Vec<Request>,
         layout: impl FnOnce(&[Completion], &[Request]) -> ApiResult<L>,
     ) -> ApiResult<Self> {
-        if settings.wants_receipts && settings.request.max_tokens == Some(0) {
+        if asked.wants_receipts && asked.request.max_tokens == Some(0) {
             return Err(ApiError::field("receipt", "needs at least one token"));
         }
-        let choices_per_prompt = settings.request.n.unwrap_or(1) as usize;
-        let count = prompts.len().saturating_mul(choices_per_prompt);
-        let room = language.scheduler.reserve(count, settings.request.json_schema.is_some())?;
-        let (requests, completions) = encode(&language.model, caller, &settings, prompts)?;
+        let choices_per_prompt = asked.request.n.unwrap_or(1) as usize;
+        let Queued { requests, completions, room } =
+            language.queue.admit(&language.model, caller, &asked, prompts)?;
         let layout = layout(&completions, &requests)?;
         let envelope = json!({
             "id": format!("{}{:014x}", L::ID_PREFIX, random_number()),
-            "object": if settings.streams { L::CHUNK_OBJECT } else { L::OBJECT },
+            "object": if asked.streams { L::CHUNK_OBJECT } else { L::OBJECT },
             "created": unix_time(),
             "model": language.name,
         });
-        let Settings { streams, includes_usage, wants_receipts, .. } = settings;
+        let Asked { streams, includes_usage, wants_receipts, .. } = asked;
         Ok(Self {
-            events: language.scheduler.submit(completions, room, streams),
+            events: language.scheduler.submit(completions, streams),
+            room,
             writer: Writer {
                 layout,
                 envelope,
@@ -213,8 +108,8 @@ impl<L: Layout> Answers<L> {
             }
         }
         ended.sort_by_key(|&(index, _)| index);
-        let mut writer = self.writer;
-        app.work(move |_| {
+        let Self { mut writer, room, .. } = self;
+        app.write(move |_| {
             let mut choices = Vec::new();
             for (index, completion) in ended {
                 let mut choice = writer.layout.whole(index, &completion);
@@ -226,7 +121,7 @@ impl<L: Layout> Answers<L> {
             }
             writer.envelope["choices"] = choices.into();
             writer.envelope["usage"] = writer.usage.to_json();
-            Ok(json_response(&writer.envelope))
+            Ok(json_response_holding(&writer.envelope, room))
         })
         .await
     }
@@ -278,8 +173,11 @@ impl<L: Layout> Answers<L> {
         let request = std::mem::take(&mut writer.requests[index]);
         let wants_receipt = writer.wants_receipts;
         if let Some(last) = chunks.last_mut() {
-            last["isobit"] =
-                app.work(move |_| evidence(&request, &completion, wants_receipt)).await?;
+            last["isobit"] = if wants_receipt {
+                app.write(move |_| evidence(&request, &completion, true)).await?
+            } else {
+                evidence(&request, &completion, false)?
+            };
         }
         let mut lines: Vec<String> =
             chunks.into_iter().map(|chunk| writer.chunk(index, chunk)).collect();
@@ -290,44 +188,6 @@ impl<L: Layout> Answers<L> {
         }
         Ok(lines)
     }
-}
-
-/// The request and the empty completion of each choice.
-fn encode(
-    model: &Model,
-    caller: Caller,
-    settings: &Settings,
-    prompts: Vec<Request>,
-) -> ApiResult<(Vec<Request>, Vec<Completion>)> {
-    let mut requests = Vec::new();
-    let mut completions = Vec::new();
-    let mut logprobs = 0;
-    let has_several = prompts.len() > 1;
-    for (number, prompt) in prompts.into_iter().enumerate() {
-        let about = |error: isobit::Error| {
-            if has_several { error.about(format_args!("prompt {number}")) } else { error }
-        };
-        let request = prompt.with_defaults(&settings.request)?;
-        let tokens = request.encode(model).map_err(about)?.tokens;
-        for request in request.choices()? {
-            let options = request.options().hash(true).cache_scope(caller.0);
-            completions.push(Completion::new(model, &tokens, &options).map_err(about)?);
-            if settings.has_logprobs {
-                let generated =
-                    request.max_tokens.unwrap_or(0).min(model.context() + 1 - tokens.len());
-                let echoed = if request.prompt_logprobs == Some(true) { tokens.len() } else { 0 };
-                logprobs += (echoed + generated) * (1 + request.top_logprobs.unwrap_or(0));
-            }
-            if logprobs > MAX_LOGPROBS {
-                let problem = format!(
-                    "could give over {MAX_LOGPROBS} values; ask for fewer, or lower `max_tokens`"
-                );
-                return Err(ApiError::field("logprobs", problem));
-            }
-            requests.push(request);
-        }
-    }
-    Ok((requests, completions))
 }
 
 impl<L> Writer<L> {
@@ -350,13 +210,16 @@ impl<L> Writer<L> {
 /// A choice's `isobit` field, with which anyone can compute it again.
 fn evidence(request: &Request, completion: &Completion, wants_receipt: bool) -> ApiResult<Value> {
     let mut evidence = json!({
-        "hash": completion.hash().map(|hash| hash.to_string()),
+        "hash": completion.hash().filter(|_| !completion.tokens().is_empty()).map(|hash| hash.to_string()),
         "seed": request.seed,
         "choice": request.choice.unwrap_or(0),
         "tokens": completion.tokens(),
         "stop": completion.stop(),
         "bounded_kernels": completion.model().bounded_kernels(),
     });
+    if let Some(hash) = completion.prompt_logprobs_hash() {
+        evidence["prompt_logprobs_hash"] = hash.to_string().into();
+    }
     if wants_receipt {
         let receipt = Receipt::of_request(request, completion).map_err(ApiError::internal)?;
         evidence["receipt"] =

@@ -18,16 +18,18 @@ use crate::access::Access;
 use crate::body::{Fields, MAX_BODY_BYTES};
 use crate::error::{ApiError, ApiResult, json_response};
 use crate::metrics::Metrics;
+use crate::queue::Queue;
 use crate::scheduler::Scheduler;
 use crate::{Models, Named, chat, completions, embeddings, metrics, tokenizer};
 
-/// How many requests are parsed and tokenised at a time.
+/// How many requests are parsed and tokenised at a time, and how many responses are written.
 const WORKERS: usize = 4;
 const MAX_WAITING_BODY_BYTES: usize = 64 * MAX_BODY_BYTES;
 
 pub(crate) struct Language {
     pub(crate) name: String,
     pub(crate) model: Model,
+    pub(crate) queue: Queue,
     pub(crate) scheduler: Scheduler,
 }
 
@@ -38,7 +40,8 @@ pub(crate) struct App {
     pub(crate) timeout: Duration,
     pub(crate) metrics: Metrics,
     pub(crate) body_bytes: Arc<Semaphore>,
-    workers: Arc<Semaphore>,
+    readers: Arc<Semaphore>,
+    writers: Arc<Semaphore>,
     /// Texts are embedded for one request at a time.
     pub(crate) embedding_turn: Semaphore,
     started: u64,
@@ -54,8 +57,12 @@ impl App {
         let mut language = None;
         if let Some(Named { name, model }) = models.language {
             device = Some(model.device().clone());
-            language =
-                Some(Language { name, scheduler: Scheduler::start(&model, models.width)?, model });
+            language = Some(Language {
+                name,
+                queue: Queue::new(),
+                scheduler: Scheduler::start(&model, models.width)?,
+                model,
+            });
         }
         Ok(Self {
             language,
@@ -64,7 +71,8 @@ impl App {
             timeout,
             metrics: Metrics::new(device.filter(|_| models.meters_energy))?,
             body_bytes: Arc::new(Semaphore::new(MAX_WAITING_BODY_BYTES)),
-            workers: Arc::new(Semaphore::new(WORKERS)),
+            readers: Arc::new(Semaphore::new(WORKERS)),
+            writers: Arc::new(Semaphore::new(WORKERS)),
             embedding_turn: Semaphore::new(1),
             started: unix_time(),
         })
@@ -75,12 +83,28 @@ impl App {
         self.language.as_ref()?.scheduler.failure()
     }
 
-    /// Does work that takes a while away from the thread that serves HTTP. If the client leaves before its turn, it is not done.
-    pub(crate) async fn work<T: Send + 'static>(
+    /// Works on a request, away from the thread that serves HTTP. If the client leaves before its turn, that is not done.
+    pub(crate) async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let turn = self.workers.clone().acquire_owned().await;
+        self.in_turn(&self.readers, work).await
+    }
+
+    /// Works on a response likewise. It does not wait for requests that are slow to read.
+    pub(crate) async fn write<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        self.in_turn(&self.writers, work).await
+    }
+
+    async fn in_turn<T: Send + 'static>(
+        self: &Arc<Self>,
+        workers: &Arc<Semaphore>,
+        work: impl FnOnce(&Self) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let turn = workers.clone().acquire_owned().await;
         let app = self.clone();
         let done = tokio::task::spawn_blocking(move || {
             let _turn = turn;
@@ -145,7 +169,8 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/health", get(async || json_response(&json!({ "status": "ok" }))))
         .route("/metrics", get(metrics::handle))
         .fallback(async |uri: Uri| {
-            let hint = "a client's base URL ends in /v1";
+            let hint =
+                "there are /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models";
             ApiError::new(
                 StatusCode::NOT_FOUND,
                 format!("there is no endpoint {}; {hint}", uri.path()),
@@ -162,7 +187,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
 }
 
 async fn admit(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let admitted = app.access.refuse_pages(request.headers()).and_then(|()| {
+    let admitted = app.access.refuse_browsers(request.headers()).and_then(|()| {
         if request.uri().path() != "/health" {
             let caller = app.access.caller(request.headers())?;
             request.extensions_mut().insert(caller);

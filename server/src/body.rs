@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_ENCODING;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Body;
 use isobit::internal::files::json::{UniqueMap, problem_of};
 use isobit::internal::files::text::read_text;
@@ -22,8 +22,8 @@ pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 
 /// A whole body, which counts against the bytes that may wait to be parsed.
 pub(crate) struct Received {
-    bytes: axum::body::Bytes,
-    _room: OwnedSemaphorePermit,
+    bytes: Vec<u8>,
+    room: OwnedSemaphorePermit,
 }
 
 impl FromRequest<Arc<App>> for Received {
@@ -34,34 +34,38 @@ impl FromRequest<Arc<App>> for Received {
             let message = "the body cannot have a `Content-Encoding`";
             return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         }
-        let too_large = || {
-            let message = format!("the body has over {} MiB", MAX_BODY_BYTES >> 20);
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-        };
-        let len = request.body().size_hint().exact().unwrap_or(MAX_BODY_BYTES as u64);
-        if len > MAX_BODY_BYTES as u64 {
-            return Err(too_large());
-        }
-        let room = app
-            .body_bytes
-            .clone()
-            .try_acquire_many_owned(len as u32)
-            .map_err(|_| ApiError::busy())?;
-        let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect();
-        match tokio::time::timeout(app.timeout, body).await {
-            Ok(Ok(body)) => Ok(Self { bytes: body.to_bytes(), _room: room }),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(error)) => {
-                Err(ApiError::invalid(format!("the body could not be read: {error}")))
-            }
-            Err(_) => {
-                Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive"))
-            }
-        }
+        let too_slow =
+            |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body took too long to arrive");
+        tokio::time::timeout(app.timeout, Self::receive(request.into_body(), app))
+            .await
+            .map_err(too_slow)?
     }
 }
 
 impl Received {
+    async fn receive(mut body: axum::body::Body, app: &App) -> ApiResult<Self> {
+        let take = |len: usize| {
+            app.body_bytes.clone().try_acquire_many_owned(len as u32).map_err(|_| ApiError::busy())
+        };
+        let mut received = Self { bytes: Vec::new(), room: take(0)? };
+        while body.size_hint().lower().saturating_add(received.bytes.len() as u64)
+            <= MAX_BODY_BYTES as u64
+        {
+            let Some(frame) = body.frame().await else { return Ok(received) };
+            let frame = frame.map_err(|error| {
+                ApiError::invalid(format!("the body could not be read: {error}"))
+            })?;
+            if let Some(data) = frame.data_ref() {
+                received.room.merge(take(data.len())?);
+                received.bytes.extend(data);
+            }
+        }
+        Err(ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body has over {} MiB", MAX_BODY_BYTES >> 20),
+        ))
+    }
+
     pub(crate) fn fields(self) -> ApiResult<Fields> {
         let text = read_text(&self.bytes[..], MAX_BODY_BYTES as u64)
             .map_err(|error| ApiError::invalid(format!("the body: {error}")))?;
@@ -93,6 +97,10 @@ impl Fields {
 
     pub(crate) fn error(&self, name: &str, problem: impl std::fmt::Display) -> ApiError {
         ApiError::field(&format!("{}{name}", self.path), problem)
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.values.contains_key(name)
     }
 
     pub(crate) fn take_raw(&mut self, name: &str) -> Option<Box<RawValue>> {

@@ -6,16 +6,16 @@ use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use isobit::internal::{CallParser, ToolCall};
-use isobit::models::{Completion, Model, RawJson, Request, Token, TopLogprob};
+use isobit::models::{Completion, Model, Token, TopLogprob};
 use serde_json::{Value, json};
 
 use crate::access::Caller;
-use crate::answers::{
-    Answers, Layout, Settings, finish_reason, logprob_json, random_number, take_setting, token_name,
-};
+use crate::answers::Answers;
 use crate::app::App;
+use crate::asked::{Asked, take_chat, take_setting};
 use crate::body::{Fields, Received};
 use crate::error::{ApiError, ApiResult};
+use crate::layout::{Layout, finish_reason, logprob_json, random_number, token_name};
 use crate::tools::Tools;
 
 pub(crate) async fn handle(
@@ -23,38 +23,33 @@ pub(crate) async fn handle(
     Extension(caller): Extension<Caller>,
     body: Received,
 ) -> ApiResult<Response> {
-    app.work(move |app| submit(app, caller, body.fields()?)).await?.respond(app).await
+    app.read(move |app| submit(app, caller, body.fields()?)).await?.respond(app).await
 }
 
 fn submit(app: &App, caller: Caller, mut fields: Fields) -> ApiResult<Answers<ChatLayout>> {
     let language = app.language_for(&mut fields)?;
     let model = &language.model;
-    let mut settings = Settings::take(&mut fields)?;
-    let request = &mut settings.request;
+    let mut asked = Asked::take(&mut fields)?;
+    let request = &mut asked.request;
     let max_tokens = take_setting(&mut fields, "max_completion_tokens", "max_tokens")?.max_tokens;
     if max_tokens.zip(request.max_tokens).is_some_and(|(new, old)| new != old) {
         return Err(ApiError::field("max_completion_tokens", "differs from `max_tokens`"));
     }
     request.max_tokens = max_tokens.or(request.max_tokens).or(Some(model.context()));
     request.top_logprobs = take_setting(&mut fields, "top_logprobs", "top_logprobs")?.top_logprobs;
-    settings.has_logprobs = fields.flag("logprobs")?;
-    if request.top_logprobs.is_some_and(|count| count > 0) && !settings.has_logprobs {
+    asked.has_logprobs = fields.flag("logprobs")?;
+    if request.top_logprobs.is_some_and(|count| count > 0) && !asked.has_logprobs {
         return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true"));
     }
-    request.json_schema = take_response_format(&mut fields)?;
 
-    let mut chat = Request::default();
-    chat.messages = Some(fields.require("messages")?);
-    chat.chat_template_kwargs = fields.take("chat_template_kwargs")?;
-    chat.continue_final_message = fields.take("continue_final_message")?;
-    fields.allow_only("add_generation_prompt", chat.continue_final_message != Some(true))?;
+    let chat = take_chat(&mut fields, model)?;
     let tools = Tools::take(&mut fields, model, request)?;
     fields.allow_only("store", false)?;
     fields.allow_only("modalities", json!(["text"]))?;
     fields.finish()?;
 
-    let has_logprobs = settings.has_logprobs;
-    Answers::submit(language, caller, settings, vec![chat], |choices, _| {
+    let has_logprobs = asked.has_logprobs;
+    Answers::submit(language, caller, asked, vec![chat], |choices, _| {
         Ok(ChatLayout {
             model: model.clone(),
             has_logprobs,
@@ -62,29 +57,6 @@ fn submit(app: &App, caller: Caller, mut fields: Fields) -> ApiResult<Answers<Ch
             max_calls: tools.map_or(0, |tools| tools.max_calls),
         })
     })
-}
-
-/// The schema that a `response_format` asks for, if any.
-pub(crate) fn take_response_format(fields: &mut Fields) -> ApiResult<Option<RawJson>> {
-    let Some(mut format) = fields.object("response_format")? else { return Ok(None) };
-    let schema = match &*format.require::<String>("type")? {
-        "text" => None,
-        "json_object" => Some(r#"{"type":"object"}"#.parse()?),
-        "json_schema" => {
-            let Some(mut named) = format.object("json_schema")? else {
-                return Err(format.error("json_schema", "is required"));
-            };
-            // A schema is always followed strictly, and the model never reads it.
-            named.take::<String>("name")?;
-            named.take::<String>("description")?;
-            named.flag("strict")?;
-            let schema = named.require("schema")?;
-            named.finish()?;
-            Some(schema)
-        }
-        _ => return Err(format.error("type", "must be text, json_object or json_schema")),
-    };
-    format.finish().map(|()| schema)
 }
 
 struct ChatLayout {

@@ -10,14 +10,13 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use crate::access::Caller;
-use crate::answers::{
-    Answers, Layout, Settings, finish_reason, logprob_json, take_setting, token_name,
-};
+use crate::answers::Answers;
 use crate::app::App;
+use crate::asked::{Asked, take_setting};
 use crate::body::{Fields, Received};
-use crate::chat::take_response_format;
 use crate::error::{ApiError, ApiResult};
-use crate::scheduler::MAX_PER_REQUEST;
+use crate::layout::{Layout, finish_reason, logprob_json, token_name};
+use crate::queue::PLACES_PER_REQUEST;
 
 /// OpenAI's.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -27,20 +26,19 @@ pub(crate) async fn handle(
     Extension(caller): Extension<Caller>,
     body: Received,
 ) -> ApiResult<Response> {
-    app.work(move |app| submit(app, caller, body.fields()?)).await?.respond(app).await
+    app.read(move |app| submit(app, caller, body.fields()?)).await?.respond(app).await
 }
 
 fn submit(app: &App, caller: Caller, mut fields: Fields) -> ApiResult<Answers<TextLayout>> {
     let language = app.language_for(&mut fields)?;
     let model = &language.model;
-    let mut settings = Settings::take(&mut fields)?;
-    let request = &mut settings.request;
+    let mut asked = Asked::take(&mut fields)?;
+    let request = &mut asked.request;
     request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     request.top_logprobs = take_setting(&mut fields, "logprobs", "top_logprobs")?.top_logprobs;
-    request.json_schema = take_response_format(&mut fields)?;
     let has_logprobs = request.top_logprobs.is_some();
     let echoes = fields.flag("echo")?;
-    if echoes && has_logprobs && settings.streams {
+    if echoes && has_logprobs && asked.streams {
         return Err(ApiError::field(
             "stream",
             "cannot be combined with both `echo` and `logprobs`",
@@ -50,11 +48,11 @@ fn submit(app: &App, caller: Caller, mut fields: Fields) -> ApiResult<Answers<Te
     request.raw = Some(true);
     fields.allow_only("best_of", request.n.unwrap_or(1))?;
     fields.allow_only("suffix", "")?;
-    settings.has_logprobs = has_logprobs;
+    asked.has_logprobs = has_logprobs;
     let prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?)?;
     fields.finish()?;
 
-    Answers::submit(language, caller, settings, prompts, |completions, requests| {
+    Answers::submit(language, caller, asked, prompts, |completions, requests| {
         let mut choices = Vec::new();
         for (completion, request) in completions.iter().zip(requests) {
             let (prompt, added_tokens) = match &request.prompt {
@@ -84,8 +82,11 @@ fn read_prompts(json: &RawValue) -> ApiResult<Vec<Request>> {
         return Ok(vec![request]);
     }
     let items: Vec<&RawValue> = serde_json::from_str(json.get()).map_err(|_| wrong())?;
-    if items.len() > MAX_PER_REQUEST {
-        return Err(ApiError::field("prompt", format_args!("has over {MAX_PER_REQUEST} prompts")));
+    if items.len() > PLACES_PER_REQUEST {
+        return Err(ApiError::field(
+            "prompt",
+            format_args!("has over {PLACES_PER_REQUEST} prompts"),
+        ));
     }
     items.into_iter().map(one).collect::<Option<_>>().ok_or_else(wrong)
 }

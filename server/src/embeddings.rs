@@ -27,18 +27,18 @@ struct Job {
 }
 
 pub(crate) async fn handle(State(app): State<Arc<App>>, body: Received) -> ApiResult<Response> {
-    let job = Arc::new(app.work(move |app| read(app, body.fields()?)).await?);
+    let job = Arc::new(app.read(move |app| read(app, body.fields()?)).await?);
     let mut vectors: Vec<f32> = Vec::new();
     for start in (0..job.texts.len()).step_by(TEXTS_PER_TURN) {
         let _turn = app.embedding_turn.acquire().await;
         let job = job.clone();
-        let embedded = app.work(move |_| {
+        let embedded = app.write(move |_| {
             let end = job.texts.len().min(start + TEXTS_PER_TURN);
             job.embedder.embed_tokens(&job.texts[start..end]).map_err(ApiError::internal)
         });
         vectors.extend(embedded.await?.values::<f32>()?);
     }
-    app.work(move |_| respond(&job, &vectors)).await
+    app.write(move |_| respond(&job, &vectors)).await
 }
 
 fn read(app: &App, mut fields: Fields) -> ApiResult<Job> {
@@ -92,7 +92,7 @@ fn respond(job: &Job, vectors: &[f32]) -> ApiResult<Response> {
         } else {
             vector.into()
         };
-        let evidence = json!({ "hash": tensor.hash().to_string(), "truncated": text.truncated });
+        let evidence = json!({ "hash": tensor.hash().to_string(), "truncated": text.truncated, "bounded_kernels": job.embedder.bounded_kernels() });
         data.push(json!({ "object": "embedding", "index": index, "embedding": embedding, "isobit": evidence }));
     }
     let tokens: usize = job.texts.iter().map(|text| text.tokens.len()).sum();

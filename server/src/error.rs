@@ -1,5 +1,6 @@
 //! Errors in OpenAI's shape.
 
+use axum::body::Bytes;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -88,5 +89,17 @@ impl IntoResponse for ApiError {
 }
 
 pub(crate) fn json_response(value: &Value) -> Response {
-    ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+    json_response_holding(value, ())
+}
+
+/// A response that keeps `held` until it has been sent.
+pub(crate) fn json_response_holding(value: &Value, held: impl Send + 'static) -> Response {
+    struct Owner<T>(String, T);
+    impl<T> AsRef<[u8]> for Owner<T> {
+        fn as_ref(&self) -> &[u8] {
+            self.0.as_bytes()
+        }
+    }
+    ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(Owner(value.to_string(), held)))
+        .into_response()
 }

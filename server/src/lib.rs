@@ -6,9 +6,9 @@
 //! |---|---|
 //! | `connections`, `access` | Accepting connections within limits, and who may call |
 //! | `app` | The routes, and what their handlers share |
-//! | `body`, `error` | A request's fields, and errors in OpenAI's shape |
-//! | `scheduler` | The thread that runs the model |
-//! | `answers` | From requests to a response or a stream, for both of the next two |
+//! | `body`, `asked`, `error` | A request's fields, those that several endpoints have, and errors in OpenAI's shape |
+//! | `queue`, `scheduler` | Admitting answers, and the thread that runs the model |
+//! | `answers`, `layout` | From prompts to a response or a stream, for both of the next two |
 //! | `chat`, `tools` | `/v1/chat/completions` |
 //! | `completions` | `/v1/completions` |
 //! | `embeddings`, `tokenizer`, `metrics` | The other endpoints |
@@ -16,13 +16,16 @@
 mod access;
 mod answers;
 mod app;
+mod asked;
 mod body;
 mod chat;
 mod completions;
 mod connections;
 mod embeddings;
 mod error;
+mod layout;
 mod metrics;
+mod queue;
 mod scheduler;
 mod tokenizer;
 mod tools;
@@ -78,8 +81,10 @@ impl Listener {
     /// long to read anything.
     pub fn bind(address: SocketAddr, api_keys: &[String], timeout: Duration) -> Result<Self> {
         let access = Access::new(address.ip(), api_keys)?;
-        let socket = TcpListener::bind(address)
-            .map_err(|error| io_error(&format!("listen on {address}"), error))?;
+        let socket = TcpListener::bind(address).map_err(|error| {
+            io_error(&format!("listen on {address}"), error)
+                .with_remedy("give another --host or --port")
+        })?;
         Ok(Self { socket, access, timeout })
     }
 

@@ -54,9 +54,9 @@ impl EnergyTotals {
 }
 
 #[derive(Default)]
-struct Page(String);
+struct Exposition(String);
 
-impl Page {
+impl Exposition {
     /// A name that ends in `_total` is a counter's.
     fn family(&mut self, name: &str, help: &str) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -128,25 +128,25 @@ impl Page {
 }
 
 pub(crate) async fn handle(State(app): State<Arc<App>>) -> ApiResult<Response> {
-    let mut page = Page::default();
-    page.labelled(
+    let mut text = Exposition::default();
+    text.labelled(
         "responses_total",
         "Responses, by their HTTP status.",
         "status",
         &app.metrics.responses.lock(),
     );
     if let Some(language) = &app.language {
-        page.scheduler(language);
+        text.scheduler(language);
     }
     if let Some(energy) = &app.metrics.energy {
         let mut energy = energy.lock();
         energy.update()?;
-        page.labelled(
+        text.labelled(
             "energy_joules_total",
             "The device's energy, measured or estimated.",
             "source",
             &energy.joules,
         );
     }
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0).into_response())
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text.0).into_response())
 }

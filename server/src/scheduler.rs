@@ -10,16 +10,8 @@ use isobit::models::{Batch, BatchStatus, Completion, Model, Token};
 use isobit::{Error, ErrorKind, Reason, Result};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{ApiError, ApiResult};
-
-/// The most answers that wait or run.
-const MAX_QUEUED: usize = 4096;
-/// The most that one request may ask for.
-pub(crate) const MAX_PER_REQUEST: usize = 2048;
-/// An answer under a schema counts as this many, since it holds a parser.
-const SCHEMA_WEIGHT: usize = 16;
 
 const STOPPED: &str = "the scheduler has stopped";
 
@@ -33,21 +25,20 @@ pub(crate) enum Event {
 /// The events of a request, each with its answer's index. Dropping this cancels the request.
 pub(crate) struct Events {
     receiver: UnboundedReceiver<Result<(usize, Event)>>,
-    _room: Room,
+    has_schema: bool,
 }
 
 impl Events {
     /// The caller stops after the last answer has ended.
     pub(crate) async fn next(&mut self) -> ApiResult<(usize, Event)> {
         match self.receiver.recv().await {
+            // A schema can pass the limits on its work in the middle of an answer, and would do so again.
+            Some(event) if self.has_schema => Ok(event?),
             Some(event) => event.map_err(ApiError::internal),
             None => Err(ApiError::internal(STOPPED)),
         }
     }
 }
-
-/// A request's places in the queue.
-pub(crate) struct Room(#[expect(dead_code, reason = "it is only held")] OwnedSemaphorePermit);
 
 #[derive(Clone, Default)]
 pub(crate) struct Report {
@@ -61,7 +52,6 @@ pub(crate) struct Report {
 
 pub(crate) struct Scheduler {
     requests: Sender<(Vec<Completion>, Client)>,
-    room: Arc<Semaphore>,
     report: Arc<Mutex<Report>>,
     thread: JoinHandle<()>,
 }
@@ -76,6 +66,7 @@ struct Client {
 impl Scheduler {
     pub(crate) fn start(model: &Model, width: usize) -> Result<Self> {
         let mut batch = model.batch(width)?;
+        batch.keep_prefixes();
         batch.warm_up()?;
         let report = Arc::new(Mutex::new(Report { batch: batch.status(), ..Report::default() }));
         let (requests, receiver) = channel();
@@ -85,27 +76,16 @@ impl Scheduler {
         let thread = thread
             .spawn(move || runner.run(&receiver))
             .map_err(|error| crate::io_error("start a thread", error))?;
-        Ok(Self { requests, room: Arc::new(Semaphore::new(MAX_QUEUED)), report, thread })
+        Ok(Self { requests, report, thread })
     }
 
-    pub(crate) fn reserve(&self, answers: usize, has_schema: bool) -> ApiResult<Room> {
-        let weight = if has_schema { SCHEMA_WEIGHT } else { 1 };
-        let most = MAX_PER_REQUEST / weight;
-        if answers > most {
-            return Err(ApiError::invalid(format!(
-                "a request can ask for up to {most} answers, not {answers}"
-            )));
-        }
-        let room = self.room.clone().try_acquire_many_owned((answers * weight) as u32);
-        room.map(Room).map_err(|_| ApiError::busy())
-    }
-
-    pub(crate) fn submit(&self, completions: Vec<Completion>, room: Room, streams: bool) -> Events {
+    pub(crate) fn submit(&self, completions: Vec<Completion>, streams: bool) -> Events {
+        let has_schema = completions.iter().any(|own| own.options().json_schema.is_some());
         let (events, receiver) = unbounded_channel();
         // If the thread has stopped, the events end at once.
         let _ =
             self.requests.send((completions, Client { events, streams, arrival: Instant::now() }));
-        Events { receiver, _room: room }
+        Events { receiver, has_schema }
     }
 
     pub(crate) fn report(&self) -> Report {

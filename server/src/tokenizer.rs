@@ -4,25 +4,20 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use isobit::models::Request;
 use serde_json::json;
 
 use crate::app::App;
+use crate::asked::take_chat;
 use crate::body::Received;
 use crate::error::{ApiResult, json_response};
 
 pub(crate) async fn tokenize(State(app): State<Arc<App>>, body: Received) -> ApiResult<Response> {
-    app.work(move |app| {
+    app.read(move |app| {
         let mut fields = body.fields()?;
         let model = &app.language_for(&mut fields)?.model;
-        let tokens = if let Some(messages) = fields.take("messages")? {
-            let mut chat = Request::default();
-            chat.messages = Some(messages);
+        let tokens = if fields.has("messages") {
+            let mut chat = take_chat(&mut fields, model)?;
             chat.tools = fields.take("tools")?;
-            chat.chat_template_kwargs = fields.take("chat_template_kwargs")?;
-            chat.continue_final_message = fields.take("continue_final_message")?;
-            fields
-                .allow_only("add_generation_prompt", chat.continue_final_message != Some(true))?;
             fields.allow_only("add_special_tokens", false)?;
             fields.finish()?;
             chat.encode(model)?.tokens
@@ -40,7 +35,7 @@ pub(crate) async fn tokenize(State(app): State<Arc<App>>, body: Received) -> Api
 }
 
 pub(crate) async fn detokenize(State(app): State<Arc<App>>, body: Received) -> ApiResult<Response> {
-    app.work(move |app| {
+    app.read(move |app| {
         let mut fields = body.fields()?;
         let model = &app.language_for(&mut fields)?.model;
         let tokens: Vec<u32> = fields.require("tokens")?;

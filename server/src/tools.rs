@@ -22,7 +22,7 @@ struct Function {
     is_strict: bool,
 }
 
-enum Choice {
+enum ToolChoice {
     None,
     Auto,
     Required,
@@ -40,13 +40,13 @@ impl Tools {
         let mut functions = tools.as_ref().map(read_functions).transpose()?.unwrap_or_default();
         let choice = take_choice(fields)?;
         let is_parallel = fields.take("parallel_tool_calls")?.unwrap_or(true);
-        if let Choice::Named(name) = &choice {
+        if let ToolChoice::Named(name) = &choice {
             functions.retain(|function| function.name == *name);
         }
         let names = functions.iter().map(|function| function.name.clone()).collect();
         let format = match choice {
-            Choice::None => return Ok(None),
-            Choice::Auto if functions.is_empty() => return Ok(None),
+            ToolChoice::None => return Ok(None),
+            ToolChoice::Auto if functions.is_empty() => return Ok(None),
             _ if functions.is_empty() => {
                 return Err(ApiError::field(
                     "tool_choice",
@@ -57,18 +57,16 @@ impl Tools {
                 let problem = "cannot be combined with `tools`, unless `tool_choice` is \"none\"";
                 return Err(ApiError::field("response_format", problem));
             }
-            Choice::Auto => own_format(model, &functions)?,
-            Choice::Required | Choice::Named(_) => {
-                let (format, schema) = forced_call(functions);
-                let schema =
-                    serde_json::to_string(&Json::Object(schema)).map_err(ApiError::internal)?;
+            ToolChoice::Auto => own_format(model, &functions)?,
+            ToolChoice::Required | ToolChoice::Named(_) => {
+                let tools =
+                    functions.into_iter().map(|function| (function.name, function.parameters));
+                let (format, schema) = CallFormat::forced(tools.collect());
+                let schema = serde_json::to_string(&schema).map_err(ApiError::internal)?;
                 request.json_schema = Some(schema.parse()?);
                 format
             }
         };
-        if !is_parallel && let Some(end) = format.end_of_call() {
-            request.stop.get_or_insert_default().push(end.into());
-        }
         request.tools = tools;
         let max_calls = if is_parallel { usize::MAX } else { 1 };
         Ok(Some(Self { parser: CallParser::new(format, names), max_calls }))
@@ -89,14 +87,11 @@ fn read_functions(tools: &RawJson) -> ApiResult<Vec<Function>> {
         if functions.iter().any(|earlier| earlier.name == name) {
             return Err(function.error("name", "is that of an earlier tool"));
         }
-        let mut parameters = match function.take("parameters")? {
+        let parameters = match function.take("parameters")? {
             Some(Json::Object(schema)) => schema,
             Some(_) => return Err(function.error("parameters", "must be an object")),
-            None => Object::of([("additionalProperties", Json::Bool(false))]),
+            None => Object::default(),
         };
-        if parameters.get("type").is_none() {
-            parameters.set("type", "object".into());
-        }
         functions.push(Function { name, parameters, is_strict: function.flag("strict")? });
     }
     Ok(functions)
@@ -108,18 +103,18 @@ fn take_function(tool: &mut Fields) -> ApiResult<Fields> {
     tool.object("function")?.ok_or_else(|| tool.error("function", "is required"))
 }
 
-fn take_choice(fields: &mut Fields) -> ApiResult<Choice> {
-    let Some(choice) = fields.take_raw("tool_choice") else { return Ok(Choice::Auto) };
+fn take_choice(fields: &mut Fields) -> ApiResult<ToolChoice> {
+    let Some(choice) = fields.take_raw("tool_choice") else { return Ok(ToolChoice::Auto) };
     match serde_json::from_str::<String>(choice.get()).as_deref() {
-        Ok("none") => Ok(Choice::None),
-        Ok("auto") => Ok(Choice::Auto),
-        Ok("required") => Ok(Choice::Required),
+        Ok("none") => Ok(ToolChoice::None),
+        Ok("auto") => Ok(ToolChoice::Auto),
+        Ok("required") => Ok(ToolChoice::Required),
         Ok(_) => Err(ApiError::field("tool_choice", "must be none, auto, required or a function")),
         Err(_) => {
             let mut choice = Fields::of(&choice, "tool_choice")?;
             let mut function = take_function(&mut choice)?;
             let name = function.require("name")?;
-            choice.finish().and(function.finish()).map(|()| Choice::Named(name))
+            choice.finish().and(function.finish()).map(|()| ToolChoice::Named(name))
         }
     }
 }
@@ -127,57 +122,13 @@ fn take_choice(fields: &mut Fields) -> ApiResult<Choice> {
 /// The format in which the model calls tools when it is left to choose.
 fn own_format(model: &Model, functions: &[Function]) -> ApiResult<CallFormat> {
     if let Some(number) = functions.iter().position(|function| function.is_strict) {
-        let problem = "is supported only where `tool_choice` requires a call";
+        let problem = "cannot be kept while the model chooses whether to call; set it to false, or set `tool_choice` to \"required\"";
         return Err(ApiError::field(&format!("tools[{number}].function.strict"), problem));
     }
     CallFormat::of(model.templates()?).ok_or_else(|| {
-        ApiError::field("tools", "is not supported for this model, whose template writes calls neither as Qwen's nor as Llama 3's does")
+        ApiError::field(
+            "tools",
+            "needs a model whose chat template has Qwen's or Llama 3's form of tool calls",
+        )
     })
-}
-
-/// The schema of an answer that is one call to any of some functions.
-fn forced_call(mut functions: Vec<Function>) -> (CallFormat, Object) {
-    if let [only] = &mut functions[..] {
-        return (CallFormat::ArgumentsOf(only.name.clone()), std::mem::take(&mut only.parameters));
-    }
-    let mut definitions = Object::default();
-    let mut calls = Vec::new();
-    for (number, Function { name, parameters, .. }) in functions.into_iter().enumerate() {
-        let root = format!("#/$defs/{number}");
-        let mut parameters = Json::Object(parameters);
-        move_references(&mut parameters, &root);
-        definitions.0.push((number.to_string(), parameters));
-        let properties = Object::of([
-            ("name", Json::Object(Object::of([("const", Json::String(name))]))),
-            ("arguments", Json::Object(Object::of([("$ref", Json::String(root))]))),
-        ]);
-        calls.push(Json::Object(Object::of([
-            ("type", "object".into()),
-            ("properties", Json::Object(properties)),
-            ("required", Json::Array(vec!["name".into(), "arguments".into()])),
-            ("additionalProperties", Json::Bool(false)),
-        ])));
-    }
-    (
-        CallFormat::Bare,
-        Object::of([("anyOf", Json::Array(calls)), ("$defs", Json::Object(definitions))]),
-    )
-}
-
-/// Keeps a schema's references to itself right, once it lies at `root` in another.
-fn move_references(schema: &mut Json, root: &str) {
-    match schema {
-        Json::Array(items) => items.iter_mut().for_each(|item| move_references(item, root)),
-        Json::Object(fields) => {
-            for (name, value) in &mut fields.0 {
-                match value {
-                    Json::String(path) if name == "$ref" && path.starts_with('#') => {
-                        path.replace_range(..1, root)
-                    }
-                    _ => move_references(value, root),
-                }
-            }
-        }
-        _ => {}
-    }
 }

@@ -27,6 +27,7 @@ pub(crate) struct Chat {
 
 impl Chat {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        self.settings.check_output(self.json)?;
         let settings = self.settings.request();
         // What is wrong with the settings is found before anyone types.
         let probe = Request::new("?").with_defaults(&settings)?;

@@ -26,7 +26,7 @@ pub(crate) struct Generate {
     /// Continue the prompt as plain text, without the chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
-    /// Start the answer with this text, and print how the model goes on
+    /// Start the answer with this text, and print how the model goes on; not with --json-schema or --prompts
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "prompts", "json_schema"])]
     prefill: Option<String>,
     /// Draw this many answers, each a line of JSON
@@ -65,6 +65,7 @@ impl Generate {
             ("--receipt", self.receipt.as_deref()),
             ("--trace", self.meter.trace_path()),
         ])?;
+        self.settings.check_output(self.json || self.prompts.is_some() || self.n.is_some())?;
         let request = self.request()?;
         match &self.prompts {
             Some(path) => self.answer_file(path, &request)?,
@@ -154,7 +155,7 @@ impl Generate {
         let line =
             serde_json::to_string(request).map_err(|error| Error::invalid(error.to_string()))?;
         let input = std::io::Cursor::new(line.replace(['\n', '\r'], " "));
-        self.answer_lines(Box::new(input), Path::new("the prompt"), &Request::default())
+        self.answer_lines(Box::new(input), None, &Request::default())
     }
 
     fn answer_file(&self, path: &Path, defaults: &Request) -> Result<()> {
@@ -163,15 +164,16 @@ impl Generate {
         } else {
             Box::new(std::fs::File::open(path).map_err(|error| Error::file(path, error))?)
         };
-        self.answer_lines(input, path, defaults)
+        self.answer_lines(input, Some(path), defaults)
     }
 
     fn answer_lines(
         &self,
         input: Box<dyn Read + Send>,
-        path: &Path,
+        file: Option<&Path>,
         defaults: &Request,
     ) -> Result<()> {
+        let path = file.unwrap_or(Path::new("the prompt"));
         let receipts = self.receipt.as_deref().map(ReceiptFolder::create).transpose()?;
         let model = self.load()?;
         let trace = self.meter.trace(model.device())?;
@@ -189,6 +191,7 @@ impl Generate {
                     last_note = Some(note.clone());
                 }
                 Ok(_) => {}
+                Err(error) if file.is_none() => return Err(error.clone()),
                 Err(error) => {
                     failures += 1;
                     output::note(format_args!(

@@ -62,6 +62,15 @@ fn address(text: &str) -> Result<IpAddr, &'static str> {
     text.parse().map_err(|_| "give an IP address, such as 127.0.0.1, ::1 or 0.0.0.0")
 }
 
+fn check_key(key: &str) -> Result<()> {
+    if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::invalid(
+            "an API key must be one or more ASCII letters, digits and signs, with no spaces",
+        ));
+    }
+    Ok(())
+}
+
 impl Serve {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let timeout = Duration::from_secs(self.client_timeout.into());
@@ -84,16 +93,26 @@ impl Serve {
 
     fn keys(&self) -> Result<Vec<String>> {
         let mut keys = self.api_key.clone();
-        keys.extend(std::env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into()));
+        if let Some(key) = std::env::var_os(KEY_VARIABLE) {
+            keys.push(key.to_string_lossy().into());
+        }
+        for key in &keys {
+            check_key(key)
+                .map_err(|error| error.about(format_args!("--api-key or {KEY_VARIABLE}")))?;
+        }
         if let Some(path) = &self.api_key_file {
             let file = std::fs::File::open(path).map_err(|error| Error::file(path, error))?;
             let text = read_text(file, MAX_KEY_FILE_BYTES).map_err(|error| error.in_file(path))?;
             if text.trim().is_empty() {
                 return Err(Error::io(path, "has no keys"));
             }
-            keys.extend(
-                text.lines().map(str::trim).filter(|key| !key.is_empty()).map(String::from),
-            );
+            for (number, key) in
+                (1..).zip(text.lines().map(str::trim)).filter(|(_, key)| !key.is_empty())
+            {
+                check_key(key)
+                    .map_err(|error| error.about(format_args!("line {number}")).in_file(path))?;
+                keys.push(key.into());
+            }
         }
         Ok(keys)
     }

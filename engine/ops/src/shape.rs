@@ -5,7 +5,7 @@ use isobit_core::{Call, DType, Error, Result, Tensor, TensorType, ensure};
 pub use crate::op::attention::AttentionShape;
 pub use crate::op::conv::ConvShape;
 pub use crate::op::matmul::MatmulShape;
-pub use crate::op::paged::Paging;
+pub use crate::op::paged::PagedShape;
 pub use crate::op::pool::pool_axes;
 pub use crate::op::slice::SliceRange;
 pub use crate::op::transpose::permutation;

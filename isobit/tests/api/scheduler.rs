@@ -134,6 +134,18 @@ fn a_stream_gets_a_token_at_every_step_of_another_prompts_prefill() -> Result<()
 }
 
 #[test]
+fn a_prompt_that_continues_a_running_answer_does_not_wait_for_it() -> Result<()> {
+    let model = load(&cpu(), 1100, 64)?;
+    let answer = alone(&model, &[7], &greedy(100))?;
+    let mut batch = model.batch(2)?;
+    batch.add(&[7], &greedy(100))?;
+    batch.step();
+    batch.add(&[&[7], answer.tokens()].concat(), &greedy(1))?;
+    assert_eq!(batch.step().len(), 2);
+    Ok(())
+}
+
+#[test]
 fn the_prompts_log_probabilities_are_its_scores() -> Result<()> {
     let model = Model::load("random:tiny", &cpu())?;
     let tokens = prompt(150);

@@ -8,16 +8,16 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use isobit_core::{Result, ensure};
 
-use crate::cache::{Cache, Share, rows_to_take};
+use crate::cache::{Cache, Turn, rows_to_take};
 use crate::pages::{Sequence, common_prefix};
 use crate::sampler::Sampler;
 use crate::{Completion, GenerateOptions, Model, Token};
 
 const MAX_WIDTH: usize = 256;
 const DEFAULT_CACHE_BYTES: u64 = 4 << 30;
-/// The most rows in a step that several prompts share, which bounds how long one waits for another's prefill.
+/// Prefill fills a step of several prompts to this many rows, which bounds how long one waits for another.
 const SHARED_STEP_ROWS: usize = 128;
-/// The rows of prefill that such a step has room for, however many prompts are decoding.
+/// It gets this many rows, though, however many prompts are decoding.
 const MIN_PREFILL_ROWS: usize = 64;
 /// A prompt waits for another to finish reading their common prefix if that saves more rows than this.
 const ROWS_WORTH_WAITING: usize = 16;
@@ -72,13 +72,13 @@ pub struct BatchStatus {
 /// The rows that each prompt has in a step, by its number.
 #[derive(Default)]
 struct Plan {
-    shares: BTreeMap<usize, usize>,
+    turns: BTreeMap<usize, usize>,
     rows: usize,
 }
 
 impl Plan {
     fn add(&mut self, number: usize, rows: usize) {
-        self.shares.insert(number, rows);
+        self.turns.insert(number, rows);
         self.rows += rows;
     }
 }
@@ -161,12 +161,14 @@ impl Batch {
         self.completions.remove(&number)
     }
 
-    /// Readies a batch that will last, as a server's does.
-    ///
-    /// It compiles all that a step could need, so that no prompt waits for the compiler, and lets past prefixes fill the whole
-    /// budget. A backend with no kernels for the paged ops still compiles as it goes.
-    pub fn warm_up(&mut self) -> Result<()> {
+    /// Lets past prefixes fill the whole budget. Otherwise they get only as many pages as prompts have ever held at once.
+    pub fn keep_prefixes(&mut self) {
         self.cache.pool.fills_with_idle = true;
+    }
+
+    /// Compiles all that a step could need, so that no prompt waits for the compiler. A backend with no kernels for the paged
+    /// ops still compiles as it goes.
+    pub fn warm_up(&mut self) -> Result<()> {
         self.cache.warm_up()?;
         self.sampler.warm_up()
     }
@@ -305,27 +307,25 @@ impl Batch {
         self.running.iter().any(|(number, sequence)| {
             let other = &self.completions[number];
             let common = common_prefix(other.inputs(), completion.reusable());
-            other.options().cache_scope == completion.options().cache_scope
+            self.pending(*number) > 1
+                && other.options().cache_scope == completion.options().cache_scope
                 && common > sequence.len().max(other.cached_tokens + ROWS_WORTH_WAITING)
         })
     }
 
     fn run(&mut self, plan: &Plan) {
         // Both maps lend out many values at once only by iteration, so the completions leave theirs for the step.
-        let rows = &plan.shares;
+        let rows = &plan.turns;
         let mut completions: Vec<(usize, Completion)> =
             rows.keys().filter_map(|number| self.completions.remove_entry(number)).collect();
         let sequences = self.running.iter_mut().filter(|(number, _)| rows.contains_key(number));
-        let shares =
-            sequences.zip(&mut completions).map(|((number, sequence), (_, completion))| Share {
-                sequence,
-                completion,
-                rows: rows[number],
-            });
+        let turns = sequences.zip(&mut completions).map(|((number, sequence), (_, completion))| {
+            Turn { sequence, completion, rows: rows[number] }
+        });
 
-        for (share, token) in self.cache.advance(&mut self.sampler, shares.collect()) {
+        for (turn, token) in self.cache.advance(&mut self.sampler, turns.collect()) {
             self.totals.tokens_generated += u64::from(token.is_ok());
-            self.ready.push_back((completions[share].0, token));
+            self.ready.push_back((completions[turn].0, token));
         }
         self.completions.extend(completions);
         self.totals.steps += 1;

@@ -46,7 +46,7 @@ pub(crate) struct Output<'a> {
 }
 
 /// One completion's part of a step: its next `rows` tokens that are not cached.
-pub(crate) struct Share<'a> {
+pub(crate) struct Turn<'a> {
     pub(crate) sequence: &'a mut Sequence,
     pub(crate) completion: &'a mut Completion,
     pub(crate) rows: usize,
@@ -164,15 +164,15 @@ impl Cache {
     }
 
     /// Runs a step of some completions. Gives the token of each that got one, or the error that ends it, by its place in
-    /// `shares`.
+    /// `turns`.
     pub(crate) fn advance(
         &mut self,
         sampler: &mut Sampler,
-        shares: Vec<Share<'_>>,
+        turns: Vec<Turn<'_>>,
     ) -> Vec<(usize, Result<Token>)> {
         let mut extensions = Vec::new();
         let mut completions = Vec::new();
-        for Share { sequence, completion, rows } in shares {
+        for Turn { sequence, completion, rows } in turns {
             let tokens = completion.inputs()[sequence.len()..][..rows].to_vec();
             extensions.push(Extension {
                 sequence,

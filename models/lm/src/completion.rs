@@ -1,6 +1,6 @@
 //! What one prompt has generated so far, and the rules that end it.
 
-use isobit_core::{Hash, Result, ensure};
+use isobit_core::{Hash, Result, Tensor, ensure};
 use isobit_text::TextStream;
 
 use crate::grammar::Grammar;
@@ -37,12 +37,26 @@ impl Completion {
     /// A prompt that nothing has followed yet.
     #[doc(hidden)]
     pub fn new(model: &Model, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
+        Self::like(None, model, prompt, options)
+    }
+
+    /// [`Self::new`], where `earlier` has not begun and has the same schema and stop tokens, which are then not compiled again.
+    #[doc(hidden)]
+    pub fn like(
+        earlier: Option<&Self>,
+        model: &Model,
+        prompt: &[u32],
+        options: &GenerateOptions,
+    ) -> Result<Self> {
         model.check_prompt(prompt)?;
         model.check_ids(&options.stop_tokens)?;
         options.check()?;
         let biased: Vec<u32> = options.adjustments.logit_bias.iter().map(|&(id, _)| id).collect();
         model.check_ids(&biased).map_err(|error| error.about("the logit bias"))?;
         let grammar = options.json_schema.as_ref().map(|schema| {
+            if let Some(grammar) = earlier.and_then(|earlier| earlier.grammar.clone()) {
+                return Ok(grammar);
+            }
             let grammar = Grammar::new(model, schema, stop_tokens(model, options).collect());
             grammar.map_err(|error| error.about("the JSON schema"))
         });
@@ -96,6 +110,12 @@ impl Completion {
     /// [asked for](GenerateOptions::prompt_logprobs).
     pub fn prompt_logprobs(&self) -> &[f32] {
         &self.prompt_logprobs
+    }
+
+    /// The hash of those, as [`Score::hash`](crate::Score::hash) gives it, if they were asked for.
+    pub fn prompt_logprobs_hash(&self) -> Option<Hash> {
+        let logprobs = Tensor::new([self.prompt_logprobs.len()], &self.prompt_logprobs);
+        logprobs.ok().filter(|_| self.options.prompt_logprobs).map(|logprobs| logprobs.hash())
     }
 
     /// The likeliest tokens in the place of each of those, if both were asked for.

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use isobit_core::{DType, Result, Tensor, TensorType, ensure};
 use isobit_text::Message;
 
-use crate::cache::{Cache, Extension, Share, rows_to_take};
+use crate::cache::{Cache, Extension, Turn, rows_to_take};
 use crate::logits::Logits;
 use crate::pages::{Sequence, common_prefix};
 use crate::sampler::Sampler;
@@ -75,8 +75,8 @@ impl Conversation {
         self.cache.clear_if_stale([&mut self.sequence]);
         while !completion.has_ended() {
             let rows = self.next_rows(completion.inputs().len(), usize::MAX);
-            let share = Share { sequence: &mut self.sequence, completion, rows };
-            if let Some((_, token)) = self.cache.advance(&mut self.sampler, vec![share]).pop() {
+            let turn = Turn { sequence: &mut self.sequence, completion, rows };
+            if let Some((_, token)) = self.cache.advance(&mut self.sampler, vec![turn]).pop() {
                 return token.map(Some);
             }
         }

@@ -205,9 +205,13 @@ impl LineResponses {
     fn add_choices(&mut self, line: usize, text: &str) -> Result<()> {
         let request = Request::from_json(text)?.with_defaults(&self.defaults)?;
         let prompt = request.encode(&self.model)?;
+        let mut earlier = None;
         for request in request.choices()? {
-            let number =
-                self.batch.add(&prompt.tokens, &request.options().hash(self.options.hash))?;
+            let options = request.options().hash(self.options.hash);
+            let like = earlier.and_then(|number| self.batch.completion(number));
+            let completion = Completion::like(like, &self.model, &prompt.tokens, &options)?;
+            let number = self.batch.add_completion(completion);
+            earlier = Some(number);
             if !has_ended(&self.batch, number) {
                 self.running.insert(number);
             }

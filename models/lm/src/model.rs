@@ -219,20 +219,6 @@ impl Model {
         vocabulary.as_ref().map_err(Error::clone)
     }
 
-    pub(crate) fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
-        let len = tokens.len();
-        let context = self.context();
-        ensure!(len > 0, "the prompt is empty");
-        if len > context {
-            let can_raise = len <= self.config().max_positions;
-            let remedy = if can_raise { "shorten it or raise the context" } else { "shorten it" };
-            let message =
-                format!("the prompt has {len} tokens, but the context holds {context}; {remedy}");
-            return Err(Error::context_too_long(len, context, message));
-        }
-        self.check_ids(tokens)
-    }
-
     fn note_kernels(&self, program: &Program) {
         self.shared.bounded_kernels.lock().extend(program.plan().bounded_kernels());
         self.shared.plugins.lock().add(self.device(), program.plan());
@@ -292,6 +278,21 @@ impl Model {
     /// The program that reads a full chunk of a prompt.
     pub fn prefill_program(&self) -> Result<Program> {
         self.decoder().prefill_program(self)
+    }
+
+    /// An error if a prompt is empty, does not fit the context, or has an id outside the vocabulary.
+    pub fn check_prompt(&self, tokens: &[u32]) -> Result<()> {
+        let len = tokens.len();
+        let context = self.context();
+        ensure!(len > 0, "the prompt is empty");
+        if len > context {
+            let can_raise = len <= self.config().max_positions;
+            let remedy = if can_raise { "shorten it or raise the context" } else { "shorten it" };
+            let message =
+                format!("the prompt has {len} tokens, but the context holds {context}; {remedy}");
+            return Err(Error::context_too_long(len, context, message));
+        }
+        self.check_ids(tokens)
     }
 
     /// An error if a token is outside the vocabulary.

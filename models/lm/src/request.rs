@@ -82,7 +82,7 @@ pub struct Request {
     /// Strings that end the generation, and are left out of its text. In JSON, one string will do.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "strings")]
     pub stop: Option<Vec<String>>,
-    /// 0 is greedy. The default is 0, or 1 if `top_k`, `top_p` or `min_p` is given.
+    /// 0 is greedy. The default is 0, or 1 if `top_k`, `top_p`, `min_p`, `n` or `choice` is given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub temperature: Option<f32>,
     /// Draws from this many of the likeliest tokens. 0 keeps all.
@@ -287,7 +287,8 @@ impl Request {
 
     fn sampling(&self) -> Sampling {
         let narrows = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
-        let default_temperature = if narrows { 1.0 } else { 0.0 };
+        let draws_several = self.n.is_some() || self.choice.is_some();
+        let default_temperature = if narrows || draws_several { 1.0 } else { 0.0 };
         Sampling::temperature(self.temperature.unwrap_or(default_temperature))
             .top_k(self.top_k.unwrap_or(0))
             .top_p(self.top_p.unwrap_or(1.0))
@@ -308,7 +309,7 @@ fn to_whole<T: TryFrom<u64>, E: serde::de::Error>(number: serde_json::Number) ->
     let is_exact = |float: &f64| float.fract() == 0.0 && (0.0..(1u64 << 53) as f64).contains(float);
     let whole = number.as_u64().or(number.as_f64().filter(is_exact).map(|float| float as u64));
     let fitted = whole.and_then(|whole| whole.try_into().ok());
-    fitted.ok_or_else(|| E::custom(format!("{number} is not a whole number in range")))
+    fitted.ok_or_else(|| E::custom(format!("{number} is not a whole number in range, from 0 up")))
 }
 
 fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(from: D) -> Result<Option<T>, D::Error> {

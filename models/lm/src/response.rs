@@ -73,6 +73,9 @@ pub struct Response {
     /// The log-probability of each of those after the first. The JSON has them only if they were asked for.
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "some_as_f64")]
     pub prompt_logprobs: Option<Vec<f32>>,
+    /// Their hash, which `hash` does not cover.
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "as_hex")]
+    pub prompt_logprobs_hash: Option<Hash>,
     /// The likeliest tokens in their places, likewise.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub prompt_top_logprobs: Vec<Vec<TopLogprob>>,
@@ -126,6 +129,7 @@ impl Response {
             id: request.id.clone(),
             choice: request.choice,
             prompt_logprobs: scores_prompt.then(|| completion.prompt_logprobs().to_vec()),
+            prompt_logprobs_hash: completion.prompt_logprobs_hash(),
             prompt_top_logprobs: completion.prompt_top_logprobs().to_vec(),
             activations: completion.model().activations(),
             bounded_kernels: completion.model().bounded_kernels(),

@@ -41,6 +41,13 @@ pub enum Verdict {
         /// The ids of those kernels.
         bounded_kernels: Vec<String>,
     },
+    /// Every step's logits are as recorded, but this build does not reproduce the mask of the receipt's JSON Schema, so
+    /// nothing shows that the model chose the tokens.
+    #[non_exhaustive]
+    MaskNotReproduced {
+        /// The first such step, from 1. The choices before it were checked.
+        step: usize,
+    },
 }
 
 /// Why a receipt does not hold.
@@ -112,6 +119,7 @@ impl Verdict {
     pub fn step(&self) -> Option<usize> {
         match self {
             Self::Differs { step, .. } => *step,
+            Self::MaskNotReproduced { step } => Some(*step),
             _ => None,
         }
     }
@@ -162,6 +170,10 @@ impl fmt::Display for Verdict {
                     clip(&bounded_kernels.join(", "), MAX_DETAIL_CHARS)
                 )
             }
+            Self::MaskNotReproduced { step } => format!(
+                "the receipt cannot be verified from step {step}, where this build does not reproduce its schema's mask. \
+                 Its logits are right, but any tokens would have those; if another release made it, verify with that one"
+            ),
         };
         f.write_str(&printable(&sentence))
     }

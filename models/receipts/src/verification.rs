@@ -128,7 +128,7 @@ impl Serialize for Verification {
             "receipt_hash": self.file.as_ref().map(|(_, hash)| hash.to_string()),
             "format": self.format,
             "holds": verdict.holds(),
-            "verifiable": !matches!(verdict, Verdict::Unverifiable { .. }),
+            "verifiable": !matches!(verdict, Verdict::Unverifiable { .. } | Verdict::MaskNotReproduced { .. }),
             "finished": matches!(verdict, Verdict::Holds { finished: true, .. }),
             "cause": cause,
             "step": verdict.step(),

@@ -1,6 +1,6 @@
 //! Where one KV head's keys and values lie: in one run, or in pages.
 
-use isobit_ops::shape::{AttentionShape, Paging};
+use isobit_ops::shape::{AttentionShape, PagedShape};
 
 use crate::Task;
 
@@ -20,7 +20,7 @@ impl<'a> HeadCache<'a> {
     pub(super) fn of(
         task: &Task<'a>,
         shape: &AttentionShape,
-        paging: Option<Paging>,
+        paging: Option<PagedShape>,
         kv_head: usize,
     ) -> [Self; 2] {
         let (first, pages) = match paging {
@@ -58,6 +58,6 @@ impl<'a> HeadCache<'a> {
 }
 
 /// The page table of one of the call's rows.
-pub(super) fn page_table<'a>(task: &Task<'a>, paging: Paging, row: usize) -> &'a [i32] {
+pub(super) fn page_table<'a>(task: &Task<'a>, paging: PagedShape, row: usize) -> &'a [i32] {
     &task.input(4)[row / paging.rows_per_table * paging.width..][..paging.width]
 }

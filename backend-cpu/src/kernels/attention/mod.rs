@@ -25,7 +25,7 @@ use isobit_core::float::{from_rank, rank};
 use isobit_core::{Error, Lowering, Result, Site, register_kernel};
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::functions::{CutExp, Function};
-use isobit_ops::shape::{AttentionShape, Paging};
+use isobit_ops::shape::{AttentionShape, PagedShape};
 
 use self::cache::{HeadCache, page_table};
 use super::CpuKernel;
@@ -41,7 +41,7 @@ const BLOCK_ROWS: usize = 8 * MR;
 struct AttentionKernel<S> {
     simd: S,
     shape: AttentionShape,
-    paging: Option<Paging>,
+    paging: Option<PagedShape>,
     /// A KV head's rows are ordered by query and then by query head, so that neighbours see nearly the same keys.
     rows_per_kv_head: usize,
     blocks_per_kv_head: usize,
@@ -60,7 +60,7 @@ struct ScratchLens {
 }
 
 impl<S: Simd> AttentionKernel<S> {
-    fn work(simd: S, shape: AttentionShape, paging: Option<Paging>, threads: usize) -> Work {
+    fn work(simd: S, shape: AttentionShape, paging: Option<PagedShape>, threads: usize) -> Work {
         let queries = if paging.is_some() { shape.batches } else { shape.queries };
         let rows_per_kv_head = queries * shape.group();
         let blocks_per_kv_head =
@@ -121,7 +121,7 @@ impl<S: Simd> AttentionKernel<S> {
 
     /// Each query has a task for each KV head, which runs the blocks that start at that query. A block starts where the page
     /// table changes, and at each multiple of [`BLOCK_ROWS`].
-    fn run_paged(&self, task: &Task<'_>, paging: Paging, scratch: &mut [&mut [f32]; 4]) {
+    fn run_paged(&self, task: &Task<'_>, paging: PagedShape, scratch: &mut [&mut [f32]; 4]) {
         let shape = &self.shape;
         let group = shape.group();
         let query = shape.batches - 1 - task.index() % shape.batches;
@@ -374,7 +374,7 @@ fn has_nan(values: &[f32]) -> bool {
 fn lower(site: &Site<'_>) -> Result<Lowering> {
     let cpu = site.driver::<CpuDriver>()?;
     let shape = AttentionShape::of(site.call())?;
-    let paging = Paging::of(site.call())?;
+    let paging = PagedShape::of(site.call())?;
     if paging.is_some_and(|paging| !paging.page_len.is_multiple_of(DOT_CHUNK)) {
         return Err(Error::unsupported(format!("a page must hold a multiple of {DOT_CHUNK} keys")));
     }

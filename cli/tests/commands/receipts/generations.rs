@@ -318,9 +318,15 @@ fn under_a_schema_choices_are_checked_wherever_the_mask_is_reproduced() {
     desk.expect_cause("changed.json", "output", "it gives token 93, not 33");
 
     desk.forge(|receipt| receipt["generation"]["masks"][1] = "0".repeat(64).into());
-    let verdict = desk.verify("changed.json", 0);
-    assert!(says(&verdict["message"], "from step 2 on was not checked"), "{verdict}");
-    assert!(topics(&verdict).contains(&"choices"));
+    let verdict = desk.verify("changed.json", 1);
+    assert!(
+        verdict["holds"] == false && verdict["verifiable"] == false && verdict["step"] == 2,
+        "{verdict}"
+    );
+    for other in [r#"{"type":"boolean"}"#, "7"] {
+        desk.forge(|receipt| receipt["generation"]["settings"]["json_schema"] = other.into());
+        assert_eq!(desk.verify("changed.json", 1)["step"], 1);
+    }
 
     desk.forge(|receipt| {
         receipt["generation"]["masks"][1] = "0".repeat(64).into();

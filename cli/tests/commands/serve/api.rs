@@ -63,6 +63,8 @@ fn echo_scores_texts_and_lists_of_ids_as_score_does() {
             (&choice["text"], &lists["tokens"][1]),
             (&json!("héllo"), &json!("bytes:\\xc3"))
         );
+        assert_eq!(choice["isobit"]["prompt_logprobs_hash"], expected["hash"]);
+        assert!(choice["isobit"]["hash"].is_null());
         assert_eq!(lists["text_offset"], json!([0, 1, 2, 2, 3, 4]));
     }
     let request = json!({ "prompt": "ab", "echo": true, "seed": 1 });
@@ -87,7 +89,8 @@ fn whatever_is_not_used_is_refused_by_name() {
         (json!({ "max_completion_tokens": 7 }), 400, "differs from `max_tokens`"),
         (json!({ "top_logprobs": 2 }), 400, "needs `logprobs`"),
         (json!({ "store": true }), 400, "`store` is supported only as false"),
-        (json!({ "stream_options": { "x": 1 } }), 400, "`stream_options.x`"),
+        (json!({ "stream": true, "stream_options": { "x": 1 } }), 400, "`stream_options.x`"),
+        (json!({ "stream_options": {} }), 400, "needs `stream`"),
         (json!({ "response_format": { "type": "xml" } }), 400, "`response_format.type`"),
         (json!({ "messages": null }), 400, "`messages` is required"),
         (chat(&"a".repeat(65), json!({})), 400, "the context holds 64"),
@@ -105,7 +108,7 @@ fn whatever_is_not_used_is_refused_by_name() {
         server.expect_error(COMPLETIONS, body, 400, words);
     }
     server.expect_error("/v1/embeddings", r#"{"input": "a"}"#, 404, "--embedding-model");
-    server.expect_error("/chat/completions", "{}", 404, "ends in /v1");
+    server.expect_error("/chat/completions", "{}", 404, "there are /v1/chat/completions");
     server.expect_error("/health", "", 405, "does not take POST");
     server.post(
         CHAT,

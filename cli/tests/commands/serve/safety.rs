@@ -68,6 +68,9 @@ fn bodies_queues_and_slow_clients_have_limits() {
     };
     let head =
         |len: usize| format!("POST {COMPLETIONS} HTTP/1.0\r\nContent-Length: {len}\r\n\r\n{{");
+    let chunked = format!("POST {COMPLETIONS} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n");
+    let _unsent = [0; 70].map(|_| partial(&chunked));
+    server.post(COMPLETIONS, &json!({ "prompt": "a" }));
     let mut silent = partial("POST /v1");
     expect_error(response(partial(&head(5 << 20))), 413, "over 4 MiB");
     expect_error(response(partial(&head(9))), 408, "too long");
@@ -77,13 +80,15 @@ fn bodies_queues_and_slow_clients_have_limits() {
         super::with(&json!({ "prompt": vec!["a"; prompts], "n": 128, "max_tokens": 8000 }), more)
             .to_string()
     };
-    server.expect_error(COMPLETIONS, &many(17, json!({})), 400, "up to 2048 answers");
-    server.expect_error(
-        COMPLETIONS,
-        &many(1, json!({ "logprobs": 5 })),
-        400,
-        "`logprobs` could give over",
-    );
+    let long_list = json!({ "stop_tokens": vec![1; 90_000] });
+    for (prompts, more) in [
+        (17, json!({})),
+        (1, json!({ "logprobs": 5 })),
+        (2, json!({ "receipt": true })),
+        (1, long_list),
+    ] {
+        server.expect_error(COMPLETIONS, &many(prompts, more), 400, "too much at once");
+    }
     let schema = json!({ "type": "json_schema", "json_schema": { "schema": { "title": "a".repeat(300_000) } } });
     server.expect_error(
         CHAT,
@@ -93,11 +98,11 @@ fn bodies_queues_and_slow_clients_have_limits() {
     );
 
     let clients =
-        [0; 2].map(|_| server.send(&format!("POST {COMPLETIONS}"), "", &many(16, json!({}))));
-    server.wait_for("answers_waiting", 4096.0 - 32.0);
+        [0; 8].map(|_| server.send(&format!("POST {COMPLETIONS}"), "", &many(16, json!({}))));
+    server.wait_for("answers_waiting", 16384.0 - 32.0);
     server.expect_error(COMPLETIONS, r#"{"prompt": "a"}"#, 429, "queue is full");
     drop(clients);
-    server.wait_for("answers_cancelled_total", 4096.0);
+    server.wait_for("answers_cancelled_total", 16384.0);
     server.wait_for("cache_pages_in_use", 0.0);
     server.post(COMPLETIONS, &json!({ "prompt": "a" }));
 }

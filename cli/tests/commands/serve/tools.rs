@@ -73,7 +73,7 @@ fn a_required_call_follows_its_tools_schema() {
     let (server, _folder) = server("", "unused");
     let parameters = |value: u32| {
         json!({
-            "properties": { "x": { "$ref": "#/$defs/x" } }, "required": ["x"], "additionalProperties": false,
+            "properties": { "x": { "$ref": "#/$defs/x" } }, "required": ["x"],
             "$defs": { "x": { "const": value } },
         })
     };
@@ -99,11 +99,27 @@ fn a_required_call_follows_its_tools_schema() {
         }
         assert!(calls.iter().eq(expected), "{calls:?}");
     }
-    server.expect_error(CHAT, &request.to_string(), 400, "neither as Qwen's nor as Llama 3's");
+    server.expect_error(CHAT, &request.to_string(), 400, "Qwen's or Llama 3's form");
     server.expect_error(
         CHAT,
         &chat("hi", json!({ "tool_choice": "required" })).to_string(),
         400,
         "`tools` does not have",
+    );
+}
+
+#[test]
+fn openais_own_forms_of_a_message_give_the_plain_forms_prompt() {
+    let (server, _folder) = server("", "unused");
+    let tokens = |messages: Value| {
+        server.post("/tokenize", &json!({ "messages": messages }))["tokens"].clone()
+    };
+    assert_eq!(
+        tokens(
+            json!([{ "role": "developer", "content": "s" }, { "role": "assistant", "content": "7", "parsed": 7, "refusal": null }])
+        ),
+        tokens(
+            json!([{ "role": "system", "content": "s" }, { "role": "assistant", "content": "7" }])
+        )
     );
 }

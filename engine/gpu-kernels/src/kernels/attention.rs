@@ -19,7 +19,7 @@
 
 use isobit_core::{Error, Result};
 use isobit_ops::functions::CutExp;
-use isobit_ops::shape::{AttentionShape, Paging};
+use isobit_ops::shape::{AttentionShape, PagedShape};
 
 use super::dot::{DotProduct, SplitK};
 use super::segment::{MAX_TWO_LEVEL_SUM, SUM_BLOCK_LEN, Segment, WARP_SIZE, segment_size};
@@ -39,7 +39,7 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
     if shape.keys > MAX_TWO_LEVEL_SUM {
         return Err(Error::unsupported(format!("it takes at most {MAX_TWO_LEVEL_SUM} keys")));
     }
-    let paging = Paging::of(job.call)?;
+    let paging = PagedShape::of(job.call)?;
     if paging.is_some_and(|paging| !paging.page_len.is_power_of_two()) {
         return Err(Error::unsupported("a page's length must be a power of two"));
     }
@@ -127,7 +127,7 @@ impl<'a> Query<'a> {
     fn new(
         shape: &'a AttentionShape,
         [q, k, visible_keys]: [GlobalArray; 3],
-        tables: Option<(Paging, GlobalArray)>,
+        tables: Option<(PagedShape, GlobalArray)>,
         row: U32,
     ) -> Self {
         // `head` and `kv_head` count across the whole batch.

@@ -7,7 +7,7 @@ use super::function::exp_image;
 use super::prelude::*;
 use super::reduce::largest;
 use crate::functions::ATTENTION_CUT;
-use crate::shape::Paging;
+use crate::shape::PagedShape;
 
 /// Kernels see four inputs, with a count of visible keys for every query, and a `scale`.
 struct Attention;
@@ -40,7 +40,7 @@ pub struct AttentionShape {
 impl AttentionShape {
     /// The dimensions of a call.
     pub fn of(call: &Call) -> Result<Self> {
-        let unpaged = Paging::of(call)?.map(|paging| paging.unpaged(call)).transpose()?;
+        let unpaged = PagedShape::of(call)?.map(|paging| paging.unpaged(call)).transpose()?;
         if unpaged.is_none() && call.op().name() != "masked_attention" {
             shape::expect_op(call, "attention")?;
         }

@@ -9,7 +9,7 @@ use crate::shape::AttentionShape;
 /// How the keys of `paged_attention` are found. [`AttentionShape`] has the rest, with each row as a batch of one query.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Paging {
+pub struct PagedShape {
     /// The pages in the pool.
     pub pages: usize,
     /// The keys in a page.
@@ -20,7 +20,7 @@ pub struct Paging {
     pub rows_per_table: usize,
 }
 
-impl Paging {
+impl PagedShape {
     /// The paging of a call, if it is of `paged_attention`.
     pub fn of(call: &Call) -> Result<Option<Self>> {
         if call.op().name() != "paged_attention" {
@@ -77,7 +77,8 @@ impl Op for PagedAttention {
     /// It goes table by table, so that only one sequence's keys are gathered at a time.
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
         let dims = AttentionShape::of(call)?;
-        let paging = Paging::of(call)?.ok_or_else(|| Error::invalid("the call has no pages"))?;
+        let paging =
+            PagedShape::of(call)?.ok_or_else(|| Error::invalid("the call has no pages"))?;
         let [q, keys, values, visible, tables] = [0, 1, 2, 3, 4].map(|input| inputs[input]);
         if dims.batches == 0 || dims.keys == 0 {
             return Ok(vec![g.full(call.outputs()[0].shape(), 0.0)?]);

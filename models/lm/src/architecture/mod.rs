@@ -38,7 +38,9 @@ pub(crate) fn named(setting: &str, name: &str) -> Result<&'static Architecture> 
         let error =
             Error::unsupported(format!("`{setting}` is {name:?}, but only {known} are supported"));
         if crate::encoder::is_encoder(name) {
-            error.with_remedy("it is an encoder, so it can only embed")
+            error.with_remedy(
+                "it is an encoder, so it can only embed, with `embed` or `serve --embedding-model`",
+            )
         } else {
             error
         }

@@ -50,10 +50,16 @@ impl Vocabulary {
     }
 }
 
-#[derive(Clone)]
 pub(super) struct Matcher {
     inner: llguidance::Matcher,
     tokens: usize,
+}
+
+/// The library's own clones share a lexer, so one answer could use up another's limits.
+impl Clone for Matcher {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.deep_clone(), tokens: self.tokens }
+    }
 }
 
 impl Matcher {

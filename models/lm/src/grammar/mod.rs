@@ -13,6 +13,12 @@ pub(crate) use self::matcher::Vocabulary;
 use crate::{Model, RawJson};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// The most entries under all uses of these keywords, whose cost grows faster than their number.
+const MAX_ENTRIES: [(&str, usize); 3] =
+    [("properties", 2000), ("required", 2000), ("patternProperties", 32)];
+/// A schema with none of these at its top allows nearly anything.
+const SHAPING_KEYWORDS: [&str; 9] =
+    ["type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "properties", "items"];
 
 /// Finds what is wrong with a schema without a model.
 pub(crate) fn check(schema: &RawJson) -> Result<()> {
@@ -21,8 +27,31 @@ pub(crate) fn check(schema: &RawJson) -> Result<()> {
         "it has over {} KiB",
         MAX_SCHEMA_BYTES >> 10
     );
-    ensure!(matches!(Json::parse(schema.as_str())?, Json::Object(_)), "it must be an object");
+    let schema = Json::parse(schema.as_str())?;
+    ensure!(matches!(schema, Json::Object(_)), "it must be an object");
+    ensure!(
+        schema.is_blank() || SHAPING_KEYWORDS.iter().any(|keyword| schema.get(keyword).is_some()),
+        r#"it has no `type`, nor another keyword that shapes a value; give the schema itself, such as {{"type": "boolean"}}"#
+    );
+    for (keyword, most) in MAX_ENTRIES {
+        ensure!(count_entries(&schema, keyword) <= most, "it has over {most} `{keyword}` in all");
+    }
     Ok(())
+}
+
+fn count_entries(json: &Json, keyword: &str) -> usize {
+    match json {
+        Json::Array(items) => items.iter().map(|item| count_entries(item, keyword)).sum(),
+        Json::Object(fields) => {
+            let own = match json.get(keyword) {
+                Some(Json::Array(items)) => items.len(),
+                Some(Json::Object(entries)) => entries.0.len(),
+                _ => 0,
+            };
+            own + fields.0.iter().map(|(_, value)| count_entries(value, keyword)).sum::<usize>()
+        }
+        _ => 0,
+    }
 }
 
 /// A bit for each token, which is set if the token is allowed. Token `i` is bit `i % 32` of word `i / 32`.
@@ -51,7 +80,7 @@ impl Mask {
 #[derive(Clone)]
 pub(crate) struct Grammar {
     matcher: Matcher,
-    /// They are allowed wherever the text so far is a valid value, as a number is that could go on.
+    /// They are allowed just where the text so far is a valid value, as a number is that could go on.
     stop_tokens: Vec<u32>,
     mask: Mask,
 }
@@ -80,8 +109,9 @@ impl Grammar {
 
     fn update_mask(&mut self) -> Result<()> {
         let (mut words, may_end) = self.matcher.allowed()?;
-        for &id in self.stop_tokens.iter().filter(|_| may_end) {
-            words[id as usize / 32] |= 1 << (id % 32);
+        for &id in &self.stop_tokens {
+            let word = &mut words[id as usize / 32];
+            *word = *word & !(1 << (id % 32)) | u32::from(may_end) << (id % 32);
         }
         ensure!(
             words.iter().any(|&word| word != 0),

@@ -56,24 +56,11 @@ impl GenerationRecord {
         if self.settings.json_schema.is_some() {
             scope.caveat("its JSON schema limited the tokens that could be chosen");
         }
-        if let Some(step) = self.first_unchecked_choice(completion) {
-            let mask = &self.masks.as_deref().unwrap_or_default()[step - 1];
-            let recorded = to_json(mask);
-            scope.field("mask_not_reproduced", mask);
-            scope.omit(
-                "choices",
-                format!(
-                    "that the model chose the tokens from step {step} on: this build does not give the schema's recorded \
-                     mask there, {recorded}. Their logits were checked, but any tokens would pass"
-                ),
-            );
-            scope.caveat(format!("the choice of its tokens from step {step} on was not checked"));
-        }
         if self.settings.temperature > 0.0 {
             scope.omit("seed", "whether other seeds were tried until the sampler drew this answer");
             if self.settings.stream != 0 {
                 scope.caveat(format!(
-                    "it was drawn from `stream` {} of its seed",
+                    "it was drawn from `stream` {} of its seed, which a request calls `choice`",
                     self.settings.stream
                 ));
             }
@@ -175,7 +162,7 @@ impl GenerationRecord {
         };
         scope.row("stop", format!("{}: {reason}", self.stop));
         scope.field("stop", &self.stop);
-        if !ends_with_own_stop {
+        if !ends_with_own_stop && completion.stop() != Some(Stop::SchemaComplete) {
             scope.caveat(reason);
         }
 

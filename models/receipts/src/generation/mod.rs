@@ -166,12 +166,6 @@ impl GenerationRecord {
         }
         Ok(())
     }
-
-    /// The first step, from 1, whose mask a replay did not reproduce. From there on, tokens were taken as they are recorded.
-    fn first_unchecked_choice(&self, replayed: &Completion) -> Option<usize> {
-        let reproduced = replayed.mask_hashes().len();
-        (reproduced < self.masks.as_ref()?.len()).then_some(reproduced + 1)
-    }
 }
 
 fn write_optional_text(hasher: &mut Hasher, text: Option<&str>) {

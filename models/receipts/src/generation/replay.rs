@@ -6,11 +6,11 @@
 use std::ops::ControlFlow;
 
 use isobit_core::Error;
-use isobit_lm::{Completion, Model, ReplayedStep, Stop};
+use isobit_lm::{Completion, Model, ReplayedStep};
 
 use super::{GenerationRecord, stop_name};
-use crate::Cause;
-use crate::verdict::Check;
+use crate::verdict::{Check, Halt};
+use crate::{Cause, Verdict};
 
 impl GenerationRecord {
     /// Checks that the request gives the prompt, and the prompt its ids. Gives any note from the chat template.
@@ -60,6 +60,10 @@ impl GenerationRecord {
         });
         let mut completion = completion.map_err(|error| Cause::Input.halt(error))?;
         self.replay_steps(&mut completion)?;
+        let reproduced = completion.mask_hashes().len();
+        if self.masks.is_some() && reproduced < completion.tokens().len() {
+            return Err(Halt::Verdict(Verdict::MaskNotReproduced { step: reproduced + 1 }));
+        }
         self.compare_ending(&completion)?;
         Ok(completion)
     }
@@ -100,9 +104,7 @@ impl GenerationRecord {
             return Err(Cause::Output.halt_at(steps + 1, detail));
         }
         let stop = stop_name(completion.stop());
-        let may_be_complete = self.first_unchecked_choice(completion).is_some()
-            && self.stop == Stop::SchemaComplete.name();
-        if self.stop != stop && !may_be_complete {
+        if self.stop != stop {
             let detail = format!("it ends as {stop:?}, not {:?}", self.stop);
             // If the model would have gone on, the next step is the one that differs.
             return Err(match completion.stop() {

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `message`, `input` | [`Message`] and [`Chat`], as programs, prompt files and training data give them |
 //! | `prompt` | From a chat to a [`Prompt`] for generation |
-//! | `tool_calls` | Finding the calls to tools in an answer |
+//! | `tool_calls`, `forced_call` | Finding the calls to tools in an answer, and the schema of one that must be a call |
 //! | `renderer` | A chat in the form that its template expects, ready to be rendered whole or in part |
 //! | `checks` | Finding which forms a template expects, and which parts of a chat it would drop |
 //! | `injection` | Telling the special tokens that a template printed from those in the text of a message |
@@ -13,6 +13,7 @@
 //! | `python`, `tojson` | Python's numbers, string methods and `json.dumps` |
 
 mod checks;
+mod forced_call;
 mod injection;
 mod input;
 mod jinja;

@@ -31,11 +31,6 @@ impl CallFormat {
         let is_llama = templates.contain("<|start_header_id|>") && templates.mention("ipython");
         is_llama.then_some(Self::Bare)
     }
-
-    /// A stop string that ends an answer after its first call.
-    pub fn end_of_call(&self) -> Option<&'static str> {
-        (*self == Self::Tagged).then_some(CLOSE)
-    }
 }
 
 /// One call that a model made.
