@@ -133,6 +133,7 @@ feature_alone() {
         [none]="" [ane]="prost" [cpu]="isobit-backend-cpu" [cuda]="cudarc libloading nvml-wrapper" [wgpu]="libloading nvml-wrapper wgpu"
         [conformance]="isobit-conformance minijinja" [plugins]="isobit-conformance libloading minijinja"
         [formats]="npyz" [onnx]="npyz" [models]="minijinja tokenizers" [hub]="minijinja tokenizers ureq"
+        [json-schema]="llguidance minijinja tokenizers"
     )
     cargo clippy "${flags[@]}" -- -D warnings
     found=$(cargo tree "${flags[@]}" -e normal --prefix none | cut -d' ' -f1 | LC_ALL=C sort -u |

@@ -27,6 +27,7 @@ pub(crate) const STEP_ROWS: [usize; 28] = [
 const HEAD_ROWS: [usize; 11] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32];
 /// The most rows where the paged ops are decomposed, since a program then grows with its rows.
 const DECOMPOSED_ROWS: usize = 64;
+const FEW_ROWS: usize = 8;
 
 /// Enough for every stage of two pools, and for a few of the large programs of a device that decomposes.
 const CACHED_PROGRAMS: usize = 80;
@@ -111,7 +112,15 @@ impl Programs {
             return Ok(self.decode.1.clone());
         }
         let compile = |&stage: &Stage| model.compile(&model.network().stage_graph(stage)?);
-        self.others.lock().get_or_insert(stage, compile).cloned()
+        let mut others = self.others.lock();
+        others.retain(|&other| !self.displaces(stage, other));
+        others.get_or_insert(stage, compile).cloned()
+    }
+
+    /// A decomposed step of many rows is a large program, and a long prompt needs one for each width, so only one is kept.
+    fn displaces(&self, stage: Stage, other: Stage) -> bool {
+        let is_large = |stage| matches!(stage, Stage::Layers(shape) if shape.rows > FEW_ROWS);
+        self.decomposes && stage != other && is_large(stage) && is_large(other)
     }
 }
 
@@ -155,6 +164,7 @@ struct StateCache {
 
 impl StateCache {
     fn instance(&mut self, model: &Model, stage: Stage) -> Result<&mut Instance> {
+        self.instances.retain(|&other| !self.programs.displaces(stage, other));
         self.instances
             .get_or_insert(stage, |&stage| self.programs.get(model, stage)?.bind(&self.state))
     }

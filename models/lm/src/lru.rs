@@ -13,6 +13,10 @@ impl<K: PartialEq, V> Lru<K, V> {
         Self { entries: Vec::new(), capacity }
     }
 
+    pub(crate) fn retain(&mut self, keep: impl Fn(&K) -> bool) {
+        self.entries.retain(|(key, _)| keep(key));
+    }
+
     pub(crate) fn get_or_insert(
         &mut self,
         key: K,

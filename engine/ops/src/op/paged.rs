@@ -163,9 +163,9 @@ impl Op for PagedWrite {
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
         let [kv_heads, pages, page_len, size] = pool_axes(&call.inputs()[0])?;
         let mut pool = g.reshape(inputs[0], &[kv_heads, pages * page_len, size])?;
+        let rows = g.transpose(inputs[1], &[1, 0, 2])?;
         for row in 0..call.inputs()[2].len() as i64 {
-            let new = g.slice(inputs[1], 0, row, row + 1)?;
-            let new = g.reshape(new, &[kv_heads, 1, size])?;
+            let new = g.slice(rows, 1, row, row + 1)?;
             let slot = g.slice(inputs[2], 0, row, row + 1)?;
             pool = g.write(pool, new, slot, 1)?;
         }
