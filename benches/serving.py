@@ -5,7 +5,7 @@ import random
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -16,12 +16,14 @@ from typing import NamedTuple
 
 from contests import BINARIES, Model, Rows
 from report import Row
-from timing import Figures, fail, in_turn, run
+from timing import Figures, fail, in_turn
 
 CLIENTS = 8
 TURNS = 2
 PROMPT_WORDS = 60
 ANSWER_TOKENS = 128
+SHORT_TOKENS = 24
+SHORT_TURNS = 20
 WORDS = (Path(__file__).parent.parent / "LICENSE-APACHE").read_text("utf-8").split()
 
 
@@ -101,10 +103,25 @@ def crowd(command: Sequence[object]) -> Figures:
     }
 
 
-def one_client(command: Sequence[object]) -> Figures:
-    with started(command) as port:
-        answer = ask(port, prompt(0))
-    return {"rate": (answer.tokens - 1) / (answer.seconds - answer.first_token)}
+def one_client(port: int, generate: "subprocess.Popen[str]") -> Figures:
+    """The rate of each. They are close, so they take turns at many short answers."""
+    line = {"prompt": prompt(0), "max_tokens": SHORT_TOKENS, "ignore_eos": True}
+
+    def piped() -> Figures:
+        assert generate.stdin is not None and generate.stdout is not None
+        start = time.perf_counter()
+        print(json.dumps(line), file=generate.stdin, flush=True)
+        assert len(json.loads(generate.stdout.readline())["tokens"]) == SHORT_TOKENS
+        return {"seconds": time.perf_counter() - start}
+
+    def served() -> Figures:
+        return {"seconds": ask(port, prompt(0), SHORT_TOKENS).seconds}
+
+    sides = {"serve": served, "generate": piped}
+    # The first turn reads the prompt, which later ones find cached.
+    in_turn(sides, 1)
+    times = in_turn(sides, SHORT_TURNS)
+    return {name: SHORT_TOKENS / mean(times[name]["seconds"]) for name in sides}
 
 
 def contest(model: Model) -> Rows:
@@ -126,14 +143,18 @@ def contest(model: Model) -> Rows:
     work = "Their mean time to first token, s"
     peer = f"llama-server {kind}"
     yield Row(work, ours["first"], peer, theirs[kind]["first"], 1, True)
+    yield alone(serve, options, model.bench.rounds)
 
-    generate = [BINARIES / "isobit", "generate", prompt(0), *options, "--json"]
-    generate += ["--max-tokens", ANSWER_TOKENS, "--ignore-eos"]
-    alone: dict[str, Callable[[], Figures]] = {
-        "serve": partial(one_client, serve),
-        "generate": lambda: {"rate": run(generate)[0]["decode_tok_s"]},
-    }
-    # The two are close, so it takes more rounds to tell them apart.
-    served, generated = in_turn(alone, 3 * model.bench.rounds).values()
+
+def alone(serve: list[object], options: list[object], rounds: int) -> Row:
+    generate = map(str, [BINARIES / "isobit", "generate", "--prompts=-", *options])
+    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    with (
+        started(serve) as port,
+        subprocess.Popen(
+            list(generate), stdin=pipe, stdout=pipe, stderr=quiet, text=True
+        ) as process,
+    ):
+        rates = in_turn({"": partial(one_client, port, process)}, rounds)[""]
     work = "Serving one client, tokens/s"
-    yield Row(work, served["rate"], "`generate`", generated["rate"], 0.97)
+    return Row(work, rates["serve"], "`generate`", rates["generate"], 0.97)

@@ -13,6 +13,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::error::{ApiError, ApiResult};
 
+/// Waking the HTTP thread takes a core from the model for a moment, so tokens wait this long to be sent together. An answer's
+/// first token and its end do not.
+const SEND_PERIOD: Duration = Duration::from_millis(50);
 const STOPPED: &str = "the scheduler has stopped";
 
 /// What happened to one of a request's answers.
@@ -70,7 +73,13 @@ impl Scheduler {
         batch.warm_up()?;
         let report = Arc::new(Mutex::new(Report { batch: batch.status(), ..Report::default() }));
         let (requests, receiver) = channel();
-        let runner = Runner { batch, answers: BTreeMap::new(), report: report.clone() };
+        let runner = Runner {
+            batch,
+            answers: BTreeMap::new(),
+            unsent: Vec::new(),
+            next_send: Instant::now(),
+            report: report.clone(),
+        };
         let thread =
             std::thread::Builder::new().name("scheduler".into()).stack_size(crate::STACK_BYTES);
         let thread = thread
@@ -102,6 +111,9 @@ struct Runner {
     batch: Batch,
     /// The client and the index of each answer, by its number in the batch.
     answers: BTreeMap<usize, (Client, usize)>,
+    /// Tokens of streams, each with its answer's number.
+    unsent: Vec<(usize, Token)>,
+    next_send: Instant,
     report: Arc<Mutex<Report>>,
 }
 
@@ -119,6 +131,9 @@ impl Runner {
             self.report.lock().batch = self.batch.status();
             for (number, token) in tokens {
                 self.deliver(number, token);
+            }
+            if Instant::now() >= self.next_send {
+                self.send_tokens();
             }
             self.deliver_ended();
         }
@@ -138,17 +153,21 @@ impl Runner {
     }
 
     fn deliver(&mut self, number: usize, token: Result<Token>) {
-        let Some((client, index)) = self.answers.get(&number) else { return };
+        let Some((client, _)) = self.answers.get(&number) else { return };
         match token {
             Ok(token) => {
-                if self.batch.completion(number).is_some_and(|own| own.tokens().len() == 1) {
+                let completion = self.batch.completion(number);
+                let is_first = completion.is_some_and(|own| own.tokens().len() == 1);
+                if is_first {
                     let mut report = self.report.lock();
                     report.first_tokens += 1;
                     report.first_token_time += client.arrival.elapsed();
                 }
                 if client.streams {
-                    // A client that has left is found before the next step.
-                    let _ = client.events.send(Ok((*index, Event::Token(token))));
+                    self.unsent.push((number, token));
+                    if is_first || completion.is_some_and(|own| own.stop().is_some()) {
+                        self.next_send = Instant::now();
+                    }
                 }
             }
             Err(error) => {
@@ -160,6 +179,16 @@ impl Runner {
                 self.batch.remove(number);
             }
         }
+    }
+
+    fn send_tokens(&mut self) {
+        for (number, token) in self.unsent.drain(..) {
+            if let Some((client, index)) = self.answers.get(&number) {
+                // A client that has left is found before the next step.
+                let _ = client.events.send(Ok((*index, Event::Token(token))));
+            }
+        }
+        self.next_send = Instant::now() + SEND_PERIOD;
     }
 
     fn deliver_ended(&mut self) {
