@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use commands::{
     bench, chat, completions, conform, devices, diff, embed, energy, export, generate, logits, op,
-    run, score, serve, train, verify,
+    run, score, train, verify,
 };
 
 /// A tensor runtime whose backends all compute the same bits.
@@ -46,7 +46,8 @@ struct Cli {
 enum Command {
     Generate(generate::Generate),
     Chat(chat::Chat),
-    Serve(serve::Serve),
+    #[cfg(feature = "server")]
+    Serve(commands::serve::Serve),
     Score(score::Score),
     Embed(embed::Embed),
     Logits(logits::Logits),
@@ -82,6 +83,7 @@ fn run() -> isobit::Result<ExitCode> {
     match command {
         Command::Generate(command) => command.run(),
         Command::Chat(command) => command.run(),
+        #[cfg(feature = "server")]
         Command::Serve(command) => command.run(),
         Command::Score(command) => command.run(),
         Command::Embed(command) => command.run(),

@@ -18,6 +18,7 @@ pub(crate) mod logits;
 pub(crate) mod op;
 pub(crate) mod run;
 pub(crate) mod score;
+#[cfg(feature = "server")]
 pub(crate) mod serve;
 pub(crate) mod train;
 pub(crate) mod verify;

@@ -15,7 +15,9 @@ mod prompts;
 mod receipts;
 mod released;
 mod runs;
+#[cfg(feature = "server")]
 mod schemas;
+#[cfg(feature = "server")]
 mod serve;
 mod stale;
 mod texts;

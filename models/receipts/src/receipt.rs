@@ -37,7 +37,7 @@ pub struct Receipt {
 /// The part of a receipt that depends on its kind.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Record {
-    Generation(GenerationRecord),
+    Generation(Box<GenerationRecord>),
     Training(TrainingRecord),
     Onnx(OnnxRecord),
 }
@@ -140,7 +140,7 @@ impl Receipt {
         let model = completion.model();
         let provenance = own_provenance(&ModelFiles::of(model)?, model.plugins());
         let record = GenerationRecord::of(completion, prompt, request, &provenance)?;
-        Ok(Self::of_record(provenance, model.bounded_kernels(), Record::Generation(record)))
+        Ok(Self::of_record(provenance, model.bounded_kernels(), Record::Generation(record.into())))
     }
 
     /// The receipt of a run whose every step took its batch from [`Dataset::batches`], with the default loss. A
@@ -182,7 +182,7 @@ impl Receipt {
         ensure!(text.trim_start().starts_with('{'), "it is not a JSON object");
         let json: ReceiptJson = serde_json::from_str(text).map_err(malformed)?;
         let record = match (json.generation, json.training, json.onnx) {
-            (Some(generation), None, None) => Record::Generation(generation),
+            (Some(generation), None, None) => Record::Generation(generation.into()),
             (None, Some(training), None) => Record::Training(training),
             (None, None, Some(onnx)) => Record::Onnx(onnx),
             _ => {
@@ -233,7 +233,7 @@ impl Receipt {
             onnx: None,
         };
         match self.record.clone() {
-            Record::Generation(generation) => json.generation = Some(generation),
+            Record::Generation(generation) => json.generation = Some(*generation),
             Record::Training(training) => json.training = Some(training),
             Record::Onnx(onnx) => json.onnx = Some(onnx),
         }

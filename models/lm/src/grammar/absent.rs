@@ -9,7 +9,7 @@ pub(crate) enum Vocabulary {}
 impl Vocabulary {
     pub(crate) fn new(_: &Model) -> Result<Self> {
         Err(Error::unsupported(
-            "this build cannot follow one; turn on the cargo feature `json-schema`",
+            "this build cannot follow one; turn on the cargo feature `json-schema`, or the command's `server`",
         ))
     }
 }
