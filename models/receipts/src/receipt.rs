@@ -38,7 +38,7 @@ pub struct Receipt {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Record {
     Generation(Box<GenerationRecord>),
-    Training(TrainingRecord),
+    Training(Box<TrainingRecord>),
     Onnx(OnnxRecord),
 }
 
@@ -156,7 +156,7 @@ impl Receipt {
         };
         let provenance = own_provenance(model, trainer.audit_trail().plugins);
         let record = TrainingRecord::of(trainer, data, &provenance)?;
-        Ok(Self::of_record(provenance, trainer.bounded_kernels(), Record::Training(record)))
+        Ok(Self::of_record(provenance, trainer.bounded_kernels(), Record::Training(record.into())))
     }
 
     /// Reads a receipt's JSON.
@@ -183,7 +183,7 @@ impl Receipt {
         let json: ReceiptJson = serde_json::from_str(text).map_err(malformed)?;
         let record = match (json.generation, json.training, json.onnx) {
             (Some(generation), None, None) => Record::Generation(generation.into()),
-            (None, Some(training), None) => Record::Training(training),
+            (None, Some(training), None) => Record::Training(training.into()),
             (None, None, Some(onnx)) => Record::Onnx(onnx),
             _ => {
                 return Err(Error::invalid("it needs either `generation` or `training` or `onnx`"));
@@ -234,7 +234,7 @@ impl Receipt {
         };
         match self.record.clone() {
             Record::Generation(generation) => json.generation = Some(*generation),
-            Record::Training(training) => json.training = Some(training),
+            Record::Training(training) => json.training = Some(*training),
             Record::Onnx(onnx) => json.onnx = Some(onnx),
         }
         // Strings, numbers and maps with string keys cannot fail.
