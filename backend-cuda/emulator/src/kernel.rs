@@ -61,6 +61,10 @@ pub(crate) enum Op {
     StoreShared,
     /// Writes the value and whether its lane was in range; reads PTX's `a`, `b`, `c` and mask.
     Shuffle(Shuffle),
+    /// One result of an `mma`. Reads a register of A and one of B for each 16 of k, and then C.
+    MatrixProduct {
+        is_odd_column: bool,
+    },
     Barrier,
     Branch {
         uniform: bool,
@@ -99,6 +103,8 @@ pub(crate) enum Arithmetic {
         signed: bool,
     },
     LeadingZeros,
+    Permute,
+    DotBytes,
     /// True for the given set of [`outcome`]s.
     Compare {
         signed: bool,

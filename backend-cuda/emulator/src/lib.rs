@@ -5,9 +5,8 @@
 //! leave undefined is an error here, and `cuGetErrorString` gives the details of the latest error
 //! with a given code.
 //!
-//! Streams run eagerly and blocks run one after another. So it cannot see a missing
-//! synchronisation between streams or with the host, nor a race on global memory. Nor does it see
-//! a read of a register that only some other path writes.
+//! Streams run eagerly, so it cannot see a missing synchronisation between streams or with the
+//! host. Nor does it see a read of a register that only some other path writes.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -38,6 +37,7 @@
 //! | `ISOBIT_EMULATOR_ABORT` | An entry, `upload`, `download` or `fill`. It and all work up to the next wait are dropped, with no error | |
 //! | `ISOBIT_EMULATOR_DEFECTIVE_DEVICE` | The only device that has those defects | All |
 //! | `ISOBIT_EMULATOR_LOG` | A file that gains a line with the name of each call | |
+//! | `ISOBIT_EMULATOR_COUNTS` | A file that gains a line of JSON for each launch: its `kernel`, `blocks` and `threads`, and in `buffers`, the `size`, `loads` and `stores` of the allocation of each pointer | |
 //! | `ISOBIT_EMULATOR_WATTS` | The power of device 0, of which device n draws n + 1 times. With 0 there is no energy counter | 100 |
 
 mod api;

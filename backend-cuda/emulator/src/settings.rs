@@ -18,15 +18,33 @@ pub(crate) struct EmulatorSettings {
     defects: Defects,
     /// The only device that has the defects, if not all do.
     defective_device: Option<i32>,
-    log: Option<File>,
+    log: Option<LogFile>,
+    pub(crate) counts: Option<LogFile>,
+}
+
+/// A file that a variable names, to which lines are appended.
+pub(crate) struct LogFile {
+    variable: &'static str,
+    file: File,
+}
+
+impl LogFile {
+    fn named_by(variable: &'static str) -> Result<Option<Self>> {
+        let Some(path) = env::var_os(variable) else { return Ok(None) };
+        let file = File::options().create(true).append(true).open(path);
+        let file = file.map_err(|cause| error!(InvalidValue, "{variable}: {cause}"))?;
+        Ok(Some(Self { variable, file }))
+    }
+
+    pub(crate) fn add_line(&self, line: &str) -> Result {
+        // One write for the whole line, so that the lines of two threads never mix.
+        let written = (&self.file).write_all(format!("{line}\n").as_bytes());
+        written.map_err(|cause| error!(Unknown, "{}: {cause}", self.variable))
+    }
 }
 
 impl EmulatorSettings {
     pub(crate) fn from_environment() -> Result<Self> {
-        let log = env::var_os("ISOBIT_EMULATOR_LOG")
-            .map(|path| File::options().create(true).append(true).open(path))
-            .transpose()
-            .map_err(|cause| error!(InvalidValue, "ISOBIT_EMULATOR_LOG: {cause}"))?;
         Ok(Self {
             memory: number("ISOBIT_EMULATOR_MEMORY", 8 << 30)?,
             driver_version: number("ISOBIT_EMULATOR_DRIVER_VERSION", 12040)?,
@@ -36,7 +54,8 @@ impl EmulatorSettings {
             jit_error: env::var("ISOBIT_EMULATOR_JIT_ERROR").ok(),
             defects: Defects::from_environment()?,
             defective_device: optional_number("ISOBIT_EMULATOR_DEFECTIVE_DEVICE")?,
-            log,
+            log: LogFile::named_by("ISOBIT_EMULATOR_LOG")?,
+            counts: LogFile::named_by("ISOBIT_EMULATOR_COUNTS")?,
         })
     }
 
@@ -46,10 +65,7 @@ impl EmulatorSettings {
     }
 
     pub(crate) fn log_call(&self, name: &str) -> Result {
-        let Some(mut log) = self.log.as_ref() else { return Ok(()) };
-        // One write for the whole line, so that the lines of two threads never mix.
-        log.write_all(format!("{name}\n").as_bytes())
-            .map_err(|cause| error!(Unknown, "ISOBIT_EMULATOR_LOG: {cause}"))
+        self.log.as_ref().map_or(Ok(()), |log| log.add_line(name))
     }
 
     /// The major and minor number of the newest PTX that this driver compiles.

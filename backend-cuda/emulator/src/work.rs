@@ -59,14 +59,8 @@ impl Work {
         let holding = |address, bytes| Ok(memory.span(address, bytes)?.0.address);
         match *self {
             Self::Launch { ref launch, .. } => {
-                let variables = launch.kernel.parameters.variables.iter();
-                let pointers = variables.filter(|variable| variable.bytes == 8).map(|variable| {
-                    let words = &launch.parameters[variable.first_word..];
-                    u64::from(words[1]) << 32 | u64::from(words[0])
-                });
-                Ok(pointers
-                    .filter_map(|pointer| Some(memory.near(pointer).ok()?.address))
-                    .collect())
+                let allocations = launch.pointers().filter_map(|pointer| memory.near(pointer).ok());
+                Ok(allocations.map(|allocation| allocation.address).collect())
             }
             Self::Fill { to, bytes, .. } | Self::Upload { to, bytes, .. } => {
                 Ok(vec![holding(to, bytes)?])

@@ -2,8 +2,10 @@
 
 use super::FaultResult;
 use super::arithmetic::add64;
+use super::global::Direction;
 use super::grid::Block;
 use super::lanes::{LANES, Mask, Row, first_lane, lanes_of, mask_where};
+use super::races::Races;
 use crate::kernel::{Instruction, Op, Source};
 
 pub(super) struct Addresses {
@@ -48,7 +50,20 @@ pub(super) fn load<const WORDS: usize>(
     let mut data = [Row::ZERO; WORDS];
     match source {
         Source::Global | Source::NonCoherent => {
-            block.global.load(&addresses, mask, source == Source::NonCoherent, &mut data)?;
+            let is_coherent = source == Source::Global;
+            block.global.load(&addresses, mask, !is_coherent, &mut data)?;
+            // A launch never writes what it loads non-coherently, so such a load cannot race.
+            if is_coherent {
+                let now = block.shared.clock();
+                block.global.check_races::<WORDS>(
+                    Races::read,
+                    &addresses,
+                    mask,
+                    first_thread,
+                    now,
+                )?;
+            }
+            block.global.count(Direction::Load, &addresses, mask, 4 * WORDS)?;
         }
         Source::Shared => block.shared.load(&addresses, mask, first_thread, &mut data)?,
         Source::Parameters => {
@@ -80,8 +95,10 @@ pub(super) fn store<const WORDS: usize>(
     let addresses = Addresses::new(row(0), row(1), instruction.immediate);
     let data: [&Row; WORDS] = std::array::from_fn(|word| row(2 + word));
     if instruction.op == Op::StoreShared {
-        block.shared.store(&addresses, mask, first_thread, data)
-    } else {
-        block.global.store(&addresses, mask, data)
+        return block.shared.store(&addresses, mask, first_thread, data);
     }
+    block.global.store(&addresses, mask, data)?;
+    let now = block.shared.clock();
+    block.global.check_races::<WORDS>(Races::write, &addresses, mask, first_thread, now)?;
+    block.global.count(Direction::Store, &addresses, mask, 4 * WORDS)
 }

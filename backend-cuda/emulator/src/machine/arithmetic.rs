@@ -70,6 +70,8 @@ pub(super) fn compute(op: A, operands: &[u32; 6], rows: &mut [Row], mask: Mask) 
         A::ShiftRight { signed: false } => each_lane!(|a, b| a.wrapping_shr(b) & truth(b < 32)),
         A::ShiftRight { signed: true } => each_lane!(|a, b| (a as i32 >> b.min(31)) as u32),
         A::LeadingZeros => each_lane!(|a| a.leading_zeros()),
+        A::Permute => each_lane!(|a, b, selectors| permute(a, b, selectors)),
+        A::DotBytes => each_lane!(|a, b, c| dot_bytes(a, b, c)),
         A::Compare { signed, outcomes } => {
             let [less, equal, greater, _] = truths(outcomes);
             let bias = if signed { 0 } else { SIGN };
@@ -139,6 +141,30 @@ pub(super) fn divide(
     }
     rows[operands[0] as usize].assign(mask, &new);
     Ok(())
+}
+
+/// The generic form of `prmt`. A selector's low 3 bits choose a byte, and its top bit replicates that byte's sign.
+#[inline(always)]
+fn permute(a: u32, b: u32, selectors: u32) -> u32 {
+    let mut result = 0;
+    for place in 0..4 {
+        let selector = selectors >> (4 * place);
+        let source = if selector & 4 == 0 { a } else { b };
+        let byte = (source >> (8 * (selector & 3))) & 0xff;
+        let byte = if selector & 8 == 0 { byte } else { truth(byte >= 0x80) & 0xff };
+        result |= byte << (8 * place);
+    }
+    result
+}
+
+/// `dp4a.s32.s32`.
+#[inline(always)]
+pub(super) fn dot_bytes(a: u32, b: u32, mut sum: u32) -> u32 {
+    for place in 0..4 {
+        let byte = |word: u32| (word << (24 - 8 * place)) as i32 >> 24;
+        sum = sum.wrapping_add(byte(a).wrapping_mul(byte(b)) as u32);
+    }
+    sum
 }
 
 #[inline(always)]

@@ -1,11 +1,14 @@
 //! Checked access to global memory.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::access::Addresses;
 use super::footprint::{Footprint, Use};
 use super::lanes::{LANES, Mask, Row, first_lane, lane_indices, lanes_of, mask_where};
+use super::races::{Clock, Race, Races};
+use super::traffic::Traffic;
 use super::{Fault, FaultResult};
 use crate::error::{Code, Error};
 use crate::memory::{Allocation, Memory, WHOLE_WORD};
@@ -13,12 +16,20 @@ use crate::memory::{Allocation, Memory, WHOLE_WORD};
 const UNWRITTEN: &str = "read of unwritten global memory";
 const NOT_READ_ONLY: &str = "the launch both writes global memory and loads it with ld.global.nc";
 
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Load,
+    Store,
+}
+
 /// One launch's view of global memory.
 pub(super) struct Global<'a> {
     memory: &'a Memory,
     /// Spares all but the first access to an allocation from taking a lock.
     windows: Vec<Window>,
     tracks_stores: bool,
+    /// If accesses are counted: for the address of each allocation, its traffic in each [`Direction`].
+    traffic: Option<HashMap<u64, [Traffic; 2]>>,
 }
 
 /// The part of an allocation whose addresses have the same high half. Within it, addresses are
@@ -29,11 +40,70 @@ struct Window {
     first_word: usize,
     bytes: usize,
     footprint: Footprint,
+    races: Races,
 }
 
 impl<'a> Global<'a> {
-    pub(super) fn new(memory: &'a Memory, has_non_coherent_load: bool) -> Self {
-        Self { memory, windows: Vec::new(), tracks_stores: has_non_coherent_load }
+    pub(super) fn new(memory: &'a Memory, has_non_coherent_load: bool, is_counted: bool) -> Self {
+        let traffic = is_counted.then(HashMap::new);
+        Self { memory, windows: Vec::new(), tracks_stores: has_non_coherent_load, traffic }
+    }
+
+    /// The size and the traffic of the allocation that `pointer` is in, as JSON.
+    pub(super) fn traffic_at(&self, pointer: u64) -> String {
+        let Ok(allocation) = self.memory.near(pointer) else { return "null".into() };
+        let traffic = self.traffic.as_ref().and_then(|all| all.get(&allocation.address));
+        let [loads, stores] = traffic.copied().unwrap_or_default();
+        format!(r#"{{"size":{},"loads":{loads},"stores":{stores}}}"#, allocation.bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn count(
+        &mut self,
+        direction: Direction,
+        addresses: &Addresses,
+        mut mask: Mask,
+        bytes: usize,
+    ) -> FaultResult {
+        while mask != 0 && self.traffic.is_some() {
+            let (window, group) = self.window(addresses, mask, bytes)?;
+            mask &= !group;
+            let allocation = window.allocation.address;
+            let traffic = self.traffic.get_or_insert_default().entry(allocation).or_default();
+            traffic[direction as usize].add_request(&addresses.low, group, bytes);
+        }
+        Ok(())
+    }
+
+    /// Records each lane's words with `access`, which is a read or a write.
+    #[inline(always)]
+    pub(super) fn check_races<const WORDS: usize>(
+        &mut self,
+        access: impl Fn(&mut Races, usize, u16, Clock) -> Result<(), Race>,
+        addresses: &Addresses,
+        mut mask: Mask,
+        first_thread: usize,
+        now: Clock,
+    ) -> FaultResult {
+        // Two threads show every race that more would.
+        if addresses.are_equal(mask) {
+            mask = 1 << first_lane(mask) | 1 << mask.ilog2();
+        }
+        while mask != 0 {
+            let (window, group) = self.window(addresses, mask, 4 * WORDS)?;
+            mask &= !group;
+            for lane in lanes_of(group) {
+                let start = addresses.low[lane] as usize / 4;
+                let thread = (first_thread + lane) as u16;
+                for word in start..start + WORDS {
+                    if let Err((kind, rival)) = access(&mut window.races, word, thread, now) {
+                        let problem = format!("global-memory race: {kind} by {rival},");
+                        return Err(window.fault(Code::LaunchFailed, &problem, addresses, lane));
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -182,6 +252,7 @@ impl<'a> Global<'a> {
             bytes: allocation.bytes.saturating_sub(start).min(1 << 32),
             allocation,
             footprint: Footprint::default(),
+            races: Races::default(),
         });
         Ok(self.windows.len() - 1)
     }

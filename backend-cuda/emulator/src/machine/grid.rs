@@ -23,7 +23,12 @@ pub(super) struct Block<'a> {
     pub(super) shared: Shared<'a>,
 }
 
-pub(super) fn run(launch: &Launch, memory: &Memory) -> Result {
+/// Gives the launch's view of global memory, which has its traffic if that `is_counted`.
+pub(super) fn run<'a>(
+    launch: &'a Launch,
+    memory: &'a Memory,
+    is_counted: bool,
+) -> Result<Global<'a>> {
     let kernel = &*launch.kernel;
     let first_threads = (0..launch.threads() as usize).step_by(LANES);
     let mut warps: Vec<Warp> = first_threads.map(|first| Warp::new(first, launch.block)).collect();
@@ -38,7 +43,7 @@ pub(super) fn run(launch: &Launch, memory: &Memory) -> Result {
         }
     }
 
-    let global = Global::new(memory, kernel.has_non_coherent_load);
+    let global = Global::new(memory, kernel.has_non_coherent_load, is_counted);
     let mut block = Block { launch, index: [0; 3], global, shared: Shared::new(&kernel.shared) };
     for z in 0..launch.grid[2] {
         for y in 0..launch.grid[1] {
@@ -50,7 +55,7 @@ pub(super) fn run(launch: &Launch, memory: &Memory) -> Result {
     }
     // A thread that is ending has no use for them.
     _ = SPARE_ROWS.try_with(|spare| spare.set(rows));
-    Ok(())
+    Ok(block.global)
 }
 
 impl Block<'_> {

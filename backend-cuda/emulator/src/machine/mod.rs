@@ -7,9 +7,12 @@
 //! | `lanes` | Rows and lane masks |
 //! | `arithmetic` | Integer and float operations |
 //! | `shuffle` | Exchanges between lanes |
+//! | `mma` | Integer matrix products of a warp |
 //! | `access` | The addresses and data of loads and stores |
 //! | `global` | Checked access to global memory |
 //! | `footprint` | Whether a launch writes what it loads with `ld.global.nc` |
+//! | `races` | Whether two threads access a word of global memory in no order |
+//! | `traffic` | Counts of bytes and sectors |
 //! | `shared` | Checked access to shared memory |
 //! | `float_mode` | Independence from the calling thread's rounding and flushing |
 
@@ -20,12 +23,16 @@ mod footprint;
 mod global;
 mod grid;
 mod lanes;
+mod mma;
+mod races;
 mod shared;
 mod shuffle;
+mod traffic;
 mod warp;
 
 use std::sync::Arc;
 
+use crate::driver::Driver;
 use crate::error::{Error, Result, require};
 use crate::kernel::{Kernel, Space};
 use crate::memory::Memory;
@@ -91,7 +98,27 @@ impl Launch {
 
     pub(crate) fn run(&self, memory: &Memory) -> Result {
         let _mode = float_mode::Standard::enter();
-        grid::run(self, memory)
+        let Some(counts) = &Driver::get()?.settings.counts else {
+            return grid::run(self, memory, false).map(drop);
+        };
+        let global = grid::run(self, memory, true)?;
+        let buffers: Vec<_> = self.pointers().map(|pointer| global.traffic_at(pointer)).collect();
+        counts.add_line(&format!(
+            r#"{{"kernel":"{}","blocks":{},"threads":{},"buffers":[{}]}}"#,
+            self.kernel.name,
+            self.grid.map(u64::from).iter().product::<u64>(),
+            self.threads(),
+            buffers.join(",")
+        ))
+    }
+
+    /// The values of the parameters that have the size of a pointer.
+    pub(crate) fn pointers(&self) -> impl Iterator<Item = u64> {
+        let variables = self.kernel.parameters.variables.iter();
+        variables.filter(|variable| variable.bytes == 8).map(|variable| {
+            let words = &self.parameters[variable.first_word..];
+            u64::from(words[1]) << 32 | u64::from(words[0])
+        })
     }
 
     fn threads(&self) -> u32 {

@@ -6,6 +6,7 @@
 
 use super::access::Addresses;
 use super::lanes::{Mask, Row, first_lane, lanes_of, mask_where};
+use super::races::Clock;
 use super::{Fault, FaultResult};
 use crate::error::error;
 use crate::kernel::Space;
@@ -32,6 +33,10 @@ pub(super) struct Shared<'a> {
 impl<'a> Shared<'a> {
     pub(super) fn new(space: &'a Space) -> Self {
         Self { space, words: vec![Word::default(); space.words], phase: 0, first_phase_of_block: 0 }
+    }
+
+    pub(super) fn clock(&self) -> Clock {
+        Clock { phase: self.phase, first_phase_of_block: self.first_phase_of_block }
     }
 
     pub(super) fn start_block(&mut self) {

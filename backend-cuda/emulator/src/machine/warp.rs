@@ -7,7 +7,7 @@ use super::arithmetic::{compute, divide};
 use super::grid::Block;
 use super::lanes::{LANES, Mask, Row, first_lane, lane_indices, mask_where};
 use super::shuffle::try_shuffle;
-use super::{FaultResult, access};
+use super::{FaultResult, access, mma};
 use crate::error::error;
 use crate::kernel::Op;
 
@@ -188,6 +188,9 @@ impl Warp {
                         self.at_shuffle.add(self.place, arrived);
                         lanes &= !mask;
                     }
+                }
+                Op::MatrixProduct { is_odd_column } => {
+                    mma::multiply(is_odd_column, operands, rows, mask)?
                 }
                 Op::Barrier => {
                     self.at_barrier.add(self.place, mask);

@@ -10,13 +10,15 @@ pub(super) struct Decoder<'a> {
     pub(super) code: Vec<Instruction>,
     /// The place of each branch in `code`, and its label.
     pub(super) branches: Vec<(usize, &'a str)>,
+    /// The module's `.target`, as a compute capability.
+    pub(super) target: u32,
     line: u32,
     guard: Option<Guard>,
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(scope: Scope<'a>) -> Self {
-        Self { scope, code: Vec::new(), branches: Vec::new(), line: 0, guard: None }
+    pub(super) fn new(scope: Scope<'a>, target: u32) -> Self {
+        Self { scope, code: Vec::new(), branches: Vec::new(), target, line: 0, guard: None }
     }
 
     pub(super) fn instruction(
@@ -45,6 +47,13 @@ impl<'a> Decoder<'a> {
             ["st", "global", ref shape @ ..] => self.store(Source::Global, shape, operands),
             ["st", "shared", ref shape @ ..] => self.store(Source::Shared, shape, operands),
             ["shfl", "sync", mode, "b32"] => self.shuffle(mode, operands),
+            ["mma", "sync", "aligned", shape, "row", "col", "s32", "s8", "s8", "s32"] => {
+                match shape {
+                    "m16n8k16" => self.mma(16, operands),
+                    "m16n8k32" => self.mma(32, operands),
+                    _ => Err(unknown()),
+                }
+            }
             ["bar", "sync"] | ["barrier", "sync"] | ["barrier", "sync", "aligned"] => {
                 let is_plain = matches!(operands, [PtxOperand::Integer(0..16)]);
                 require!(is_plain, InvalidPtx, "expected only a barrier's number, from 0 to 15");

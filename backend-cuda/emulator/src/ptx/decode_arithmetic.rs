@@ -43,6 +43,8 @@ impl<'a> Decoder<'a> {
             (["shl"], B32) => (A::ShiftLeft, &[ty, ty, U32], &[]),
             (["shr"], B32 | U32 | S32) => (A::ShiftRight { signed }, &[ty, ty, U32], &[]),
             (["clz"], B32) => (A::LeadingZeros, &[U32, ty], &[]),
+            (["prmt"], B32) => (A::Permute, &[ty; 4], &[]),
+            (["dp4a", "s32"], S32) => (A::DotBytes, &[ty; 4], &[]),
             (["setp", test], B32 | U32 | S32) => {
                 (A::Compare { signed, outcomes: outcomes(test, ty)? }, &[Pred, ty, ty], &[])
             }

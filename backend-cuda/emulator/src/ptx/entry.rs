@@ -21,6 +21,7 @@ pub(super) struct Declaration<'a> {
 pub(super) fn parse<'a>(
     tokens: &mut Tokens<'a>,
     name: &str,
+    target: u32,
     module_shared: &[Declaration],
 ) -> Result<Kernel> {
     let mut scope = Scope::new();
@@ -44,7 +45,7 @@ pub(super) fn parse<'a>(
     let has_both = required_block.is_some() && max_threads.is_some();
     require!(!has_both, InvalidPtx, ".reqntid cannot be used with .maxntid");
 
-    let mut decoder = Decoder::new(scope);
+    let mut decoder = Decoder::new(scope, target);
     body(tokens, &mut decoder, module_shared)?;
     let Decoder { scope, mut code, .. } = decoder;
     if let Some((line, register)) = rows::read_but_never_written(&code, &scope.values) {

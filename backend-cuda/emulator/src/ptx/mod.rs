@@ -8,10 +8,12 @@
 //! | `scope` | What names mean, and which types they fit |
 //! | `decode` | Moves, memory and control instructions |
 //! | `decode_arithmetic` | Arithmetic, comparisons and conversions |
+//! | `decode_mma` | Matrix products |
 //! | `rows` | Sharing rows between registers that are not live together |
 
 mod decode;
 mod decode_arithmetic;
+mod decode_mma;
 mod entry;
 mod operand;
 mod rows;
@@ -48,7 +50,7 @@ fn at_line(line: u32, error: Error) -> Error {
 }
 
 fn module(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result<Vec<Kernel>> {
-    header(tokens, settings)?;
+    let target = header(tokens, settings)?;
     let mut shared = Vec::new();
     let mut kernels = Vec::<Kernel>::new();
     while !tokens.peek().is_empty() {
@@ -58,7 +60,7 @@ fn module(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result<Vec<Kernel
                 let name = tokens.identifier()?;
                 let is_new = kernels.iter().all(|kernel| kernel.name != name);
                 require!(is_new, InvalidPtx, "`{name}` is defined twice");
-                kernels.push(entry::parse(tokens, name, &shared)?);
+                kernels.push(entry::parse(tokens, name, target, &shared)?);
             }
             ".shared" => {
                 shared.push(entry::declaration(tokens)?);
@@ -71,7 +73,8 @@ fn module(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result<Vec<Kernel
     Ok(kernels)
 }
 
-fn header(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result {
+/// Gives the compute capability of the `.target`.
+fn header(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result<u32> {
     tokens.expect(".version")?;
     let text = tokens.next()?;
     let version = text
@@ -102,5 +105,6 @@ fn header(tokens: &mut Tokens, settings: &EmulatorSettings) -> Result {
     );
 
     tokens.expect(".address_size")?;
-    tokens.expect("64")
+    tokens.expect("64")?;
+    Ok(capability)
 }

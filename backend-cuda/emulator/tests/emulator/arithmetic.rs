@@ -183,3 +183,13 @@ fn the_callers_float_mode_is_ignored_and_restored() {
     assert_eq!(swap_mode(usual), FLUSH_AND_TRUNCATE);
     assert_eq!(results, [2, 0x3eaa_aaab]);
 }
+
+#[test]
+fn bytes_are_multiplied_as_signed_and_permuted_by_nibbles() {
+    check("dp4a.s32.s32 %r1, %r2, %r3, -7;", |a, b| {
+        let [a, b] = [a, b].map(|word| word.to_le_bytes().map(|byte| i32::from(byte as i8)));
+        ((0..4).map(|i| a[i] * b[i]).sum::<i32>() - 7) as u32
+    });
+    assert_eq!(value("prmt.b32 %r1, 0x33221100, 0x77665544, 0xffff4073;"), 0x4400_7733);
+    assert_eq!(value("prmt.b32 %r1, 0x00807f00, 0, 0x12a9;"), 0x7f80_ff00);
+}

@@ -7,4 +7,6 @@ mod faults;
 mod gpu;
 mod graphs;
 mod jit;
+mod mma;
+mod races;
 mod settings;

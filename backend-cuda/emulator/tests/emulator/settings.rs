@@ -4,7 +4,7 @@ use std::{env, fs, thread};
 use crate::gpu::{Gpu, assert_fails, call, kernel};
 
 /// Runs the calling test again, alone in a process with these `ISOBIT_EMULATOR_*` variables.
-fn in_fresh_process(variables: &[(&str, &str)], test: impl FnOnce()) {
+pub(crate) fn in_fresh_process(variables: &[(&str, &str)], test: impl FnOnce()) {
     const MARKER: &str = "EMULATOR_TEST_IS_CHILD";
     if env::var_os(MARKER).is_some() {
         return test();
@@ -71,5 +71,30 @@ fn the_log_names_every_call() {
         let log = fs::read_to_string(&path).unwrap();
         fs::remove_file(path).unwrap();
         assert_eq!(log, "cuInit\ncuDeviceGetCount\n");
+    });
+}
+
+#[test]
+fn the_counts_have_each_requests_distinct_bytes_and_sectors() {
+    let path = format!("{}/counts-{}.jsonl", env!("CARGO_TARGET_TMPDIR"), process::id());
+    in_fresh_process(&[("COUNTS", &path)], || {
+        let gpu = Gpu::new();
+        // For each warp: a broadcast, 32 words of a sector each, and 32 consecutive vectors. One thread stores.
+        let body = "ld.global.nc.u32 %r1, [%rd0];
+            mad.wide.u32 %rd2, %r0, 32, %rd0; ld.global.nc.u32 %r1, [%rd2];
+            mad.wide.u32 %rd2, %r0, 16, %rd0; ld.global.nc.v4.u32 {%r1, %r2, %r3, %r4}, [%rd2];
+            mov.u32 %r2, %ctaid.x; or.b32 %r2, %r2, %r0; setp.eq.u32 %p0, %r2, 0;
+            @%p0 st.global.u32 [%rd0+4000], %r1;";
+        gpu.run_on(body, 3, 64, gpu.upload(&[0; 1024])).unwrap();
+        let path = env::var("ISOBIT_EMULATOR_COUNTS").unwrap();
+        let counts = fs::read_to_string(&path).unwrap();
+        fs::remove_file(path).unwrap();
+        let [bytes, vector_bytes, sectors] = [4 + 128 + 512, 512, 1 + 32 + 16].map(|each| 6 * each);
+        let loads =
+            format!(r#"{{"bytes":{bytes},"vector_bytes":{vector_bytes},"sectors":{sectors}}}"#);
+        let stores = r#"{"bytes":4,"vector_bytes":0,"sectors":1}"#;
+        let buffer = format!(r#"{{"size":4096,"loads":{loads},"stores":{stores}}}"#);
+        let launch = format!(r#"{{"kernel":"k","blocks":3,"threads":64,"buffers":[{buffer}]}}"#);
+        assert_eq!(counts, launch + "\n");
     });
 }
