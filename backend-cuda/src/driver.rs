@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute};
 use isobit_core::{
     Buffer, DeviceInfo, DeviceOptions, Driver, Error, Executable, Hardware, Launch, Result, Usage,
 };
-use isobit_gpu_kernels::{Dispatch, Job, failed_self_test, self_test};
+use isobit_gpu_kernels::{Dispatch, Job, Target, failed_self_test, self_test};
 
 use crate::context::Context;
 use crate::library::{check, device_count, driver_version, get, unavailable};
@@ -15,13 +15,13 @@ use crate::memory::Heap;
 use crate::module::{Function, Modules};
 use crate::step::CudaStep;
 use crate::stream::Stream;
-
-const OLDEST_CAPABILITY: i32 = 75;
+use crate::{OLDEST_CAPABILITY, target_of};
 
 pub(crate) struct Gpu {
     pub(crate) context: Arc<Context>,
     pub(crate) heap: Arc<Heap>,
     pub(crate) modules: Modules,
+    pub(crate) target: Target,
     info: DeviceInfo,
     has_self_tests: bool,
 }
@@ -75,17 +75,23 @@ impl Gpu {
             )));
         }
         let info = DeviceInfo::new(&description).on(hardware(device, &name));
-        Self::new(device, info, has_self_tests).map_err(|error| error.about(description))
+        Self::new(device, target_of(capability), info, has_self_tests)
+            .map_err(|error| error.about(description))
     }
 
-    fn new(device: sys::CUdevice, info: DeviceInfo, has_self_tests: bool) -> Result<Self> {
+    fn new(
+        device: sys::CUdevice,
+        target: Target,
+        info: DeviceInfo,
+        has_self_tests: bool,
+    ) -> Result<Self> {
         let context = Context::new(device).map_err(unavailable)?;
         // From here on the GPU is there, so an error is its failure and not its absence.
         let modules = Modules::new(&context).map_err(failed_self_test)?;
         let copies = Stream::new(&context, &modules.finish).map_err(failed_self_test)?;
-        let gpu = Self { context, heap: Heap::new(copies), modules, info, has_self_tests };
+        let gpu = Self { context, heap: Heap::new(copies), modules, target, info, has_self_tests };
         if has_self_tests {
-            self_test(&gpu, crate::TARGET)?;
+            self_test(&gpu, target)?;
         }
         Ok(gpu)
     }

@@ -22,19 +22,43 @@ mod stream;
 
 use std::sync::{Arc, LazyLock};
 
-use isobit_core::{Backend, DeviceOptions, Driver, Kernel, Result, register_backend};
+use isobit_core::{Backend, DeviceOptions, Driver, Error, Kernel, Result, Site, register_backend};
 use isobit_gpu_kernels::{Arithmetic, Exporter, GpuKernel, Target};
 
 const NAME: &str = "cuda";
 
-/// Every GPU from sm_75 on. PTX defines its rounded instructions as IEEE 754 does.
-const TARGET: Target = Target {
-    arithmetic: Arithmetic::Ieee,
-    warp_shuffles: true,
-    large_tiles: true,
-    shared_bytes: 48 << 10,
-    loop_cap: None,
-};
+/// The oldest compute capability that the backend runs on: Turing.
+const OLDEST_CAPABILITY: i32 = 75;
+
+/// The GPUs of a compute capability. PTX defines its rounded instructions as IEEE 754 does.
+fn target_of(capability: i32) -> Target {
+    Target {
+        arithmetic: Arithmetic::Ieee,
+        warp_shuffles: true,
+        large_tiles: true,
+        byte_permute: true,
+        int8_mma: capability >= 80,
+        max_buffers: u32::MAX,
+        shared_bytes: 48 << 10,
+        loop_cap: None,
+    }
+}
+
+fn target(site: &Site<'_>) -> Result<Target> {
+    let own = site.driver::<driver::Gpu>().map(|gpu| gpu.target);
+    own.or_else(|_| Ok(site.driver::<Exporter>()?.target))
+}
+
+/// The compute capability in the `arch` option of an export.
+fn capability_to_export(options: &DeviceOptions) -> Result<i32> {
+    let Some(arch) = options.get("arch") else { return Ok(OLDEST_CAPABILITY) };
+    match arch.strip_prefix("sm_").and_then(|digits| digits.parse().ok()) {
+        Some(capability) if capability >= OLDEST_CAPABILITY => Ok(capability),
+        _ => Err(Error::invalid(format!(
+            "`arch` is sm_{OLDEST_CAPABILITY} or a later one, such as sm_90, not `{arch}`"
+        ))),
+    }
+}
 
 struct Cuda;
 
@@ -59,14 +83,14 @@ impl Backend for Cuda {
     }
 
     fn open_for_export(&self, options: &DeviceOptions) -> Result<Arc<dyn Driver>> {
-        options.expect_only(&[])?;
+        options.expect_only(&["arch"])?;
+        let target = target_of(capability_to_export(options)?);
         let extra_files = &[("finish.ptx", module::FINISH), ("transfer.ptx", module::TRANSFER)];
-        Ok(Arc::new(Exporter { target: TARGET, extension: "ptx", print: ptx::print, extra_files }))
+        Ok(Arc::new(Exporter { target, extension: "ptx", print: ptx::print, extra_files }))
     }
 
     fn kernels(&self) -> Vec<&'static dyn Kernel> {
-        static KERNELS: LazyLock<Vec<GpuKernel>> =
-            LazyLock::new(|| GpuKernel::exact(NAME, |_| Ok(TARGET)));
+        static KERNELS: LazyLock<Vec<GpuKernel>> = LazyLock::new(|| GpuKernel::exact(NAME, target));
         KERNELS.iter().map(|kernel| kernel as &dyn Kernel).collect()
     }
 }

@@ -3,12 +3,15 @@
 //! Every float instruction names its rounding, which also forbids the assembler to contract it. Addresses
 //! in device memory are 64 bits wide.
 
-use isobit_gpu_kernels::ir::{ArrayId, FloatOp, Opcode, RegisterType, Scalar, Shader, Statement};
+use isobit_gpu_kernels::ir::{
+    ArrayId, Comparison, Conversion, FloatOp, Opcode, RegisterType, Scalar, Shader, Statement,
+};
 
 /// A shader's entry takes a pointer for each buffer, and then its parameters as one array.
 pub(crate) fn print(shader: &Shader) -> String {
     let mut p = Printer { shader, text: String::new(), labels: 0 };
-    p.text += ".version 6.3\n.target sm_75\n.address_size 64\n\n";
+    p.text += version_and_target(shader);
+    p.text += ".address_size 64\n\n";
     p.text += &format!(".visible .entry {}(\n", entry(shader));
     (0..shader.buffers.len()).for_each(|i| p.text += &format!("  .param .u64 buffer{i},\n"));
     p.text += &format!("  .param .align 4 .b8 params[{}]\n)\n", 4 * shader.param_words().max(1));
@@ -38,6 +41,15 @@ pub(crate) fn print(shader: &Shader) -> String {
     (0..shader.shared.len()).for_each(|i| p.line(format!("mov.u32 %shared{i}, shared{i}")));
     p.statements(&shader.body.statements);
     p.text + "  ret;\n}\n"
+}
+
+/// The oldest that have the shader's instructions. The driver compiles for the GPU that it has.
+fn version_and_target(shader: &Shader) -> &'static str {
+    let mut has_mma = false;
+    shader
+        .body
+        .walk(&mut |statement| has_mma |= matches!(statement, Statement::MatrixProduct { .. }));
+    if has_mma { ".version 7.0\n.target sm_80\n" } else { ".version 6.3\n.target sm_75\n" }
 }
 
 /// The prefix keeps names such as `add` apart from PTX's own words.
@@ -74,9 +86,16 @@ fn mnemonic(op: Opcode) -> &'static str {
         Opcode::Float { op: FloatOp::Fma, .. } => "fma.rn.f32",
         Opcode::Float { op: FloatOp::Div, .. } => "div.rn.f32",
         Opcode::Float { op: FloatOp::Sqrt, .. } => "sqrt.rn.f32",
+        Opcode::FloatCompare(Comparison::Equal) => "setp.eq.f32",
+        Opcode::FloatCompare(Comparison::Less) => "setp.lt.f32",
+        Opcode::FloatCompare(Comparison::LessEqual) => "setp.le.f32",
+        Opcode::Convert(Conversion::I32ToF32) => "cvt.rn.f32.s32",
+        Opcode::Convert(Conversion::F32ToI32) => "cvt.rzi.s32.f32",
+        Opcode::DotBytes => "dp4a.s32.s32",
+        Opcode::Permute => "prmt.b32",
         Opcode::Select
         | Opcode::LoadParam
-        | Opcode::F16ToF32
+        | Opcode::Convert(Conversion::F16ToF32 | Conversion::F32ToF16)
         | Opcode::ShuffleXor
         | Opcode::Call(_) => {
             unreachable!("{op:?} is not one instruction")
@@ -121,9 +140,25 @@ impl Printer<'_> {
         }
     }
 
+    /// A list in braces, which PTX calls a vector.
+    fn vector(&self, values: impl IntoIterator<Item = Scalar>) -> String {
+        let values: Vec<_> = values.into_iter().map(|value| self.value(value)).collect();
+        format!("{{{}}}", values.join(", "))
+    }
+
+    /// The suffix of a load or a store of one word or of four, and its data operand.
+    fn data(&self, values: &[Scalar]) -> (&'static str, String) {
+        match *values {
+            [word] => (".b32", self.value(word)),
+            _ => (".v4.b32", self.vector(values.iter().copied())),
+        }
+    }
+
     fn compute(&mut self, to: &str, op: Opcode, args: &[Scalar]) {
         let operand = |&arg: &Scalar| match (op, arg) {
-            (Opcode::Float { .. }, Scalar::Word(bits)) => format!("0f{bits:08X}"),
+            (Opcode::Float { .. } | Opcode::FloatCompare(_), Scalar::Word(bits)) => {
+                format!("0f{bits:08X}")
+            }
             _ => self.value(arg),
         };
         let x: Vec<_> = args.iter().map(operand).collect();
@@ -137,7 +172,11 @@ impl Printer<'_> {
                 self.line(format!("mad.wide.u32 %address, {}, 4, %address", x[0]));
                 self.line(format!("ld.param.u32 {to}, [%address]"));
             }
-            Opcode::F16ToF32 => {
+            Opcode::Convert(Conversion::F32ToF16) => {
+                self.line(format!("cvt.rn.f16.f32 %low, {}", x[0]));
+                self.line(format!("cvt.u32.u16 {to}, %low"));
+            }
+            Opcode::Convert(Conversion::F16ToF32) => {
                 self.line(format!("mov.b32 {{%low, %high}}, {}", x[0]));
                 self.line(format!("cvt.f32.f16 {to}, %low"));
             }
@@ -145,7 +184,7 @@ impl Printer<'_> {
         }
     }
 
-    /// Emits the computation of an address, and gives its state space and the operand that names it.
+    /// Emits the computation of an address, and gives its state space and the register that holds it.
     fn locate(
         &mut self,
         array: ArrayId,
@@ -157,11 +196,11 @@ impl Printer<'_> {
         match array {
             ArrayId::Buffer(i) => {
                 self.line(format!("mad.wide.u32 %address, {index}, {size}, %buffer{i}"));
-                ("global", "[%address]")
+                ("global", "%address")
             }
             ArrayId::Shared(i) => {
                 self.line(format!("mad.lo.u32 %offset, {index}, {size}, %shared{i}"));
-                ("shared", "[%offset]")
+                ("shared", "%offset")
             }
         }
     }
@@ -173,20 +212,31 @@ impl Printer<'_> {
                 Statement::Declare { to, value } | Statement::Assign { to, value } => {
                     self.compute(&self.register(to), Opcode::Copy, &[value])
                 }
-                Statement::Load { ref to, from, index } => {
+                Statement::Load { ref to, from, index, offset } => {
                     let (space, address) = self.locate(from, index, to.len());
                     let is_read_only =
                         matches!(from, ArrayId::Buffer(i) if !self.shader.buffers[i].written);
                     let cache = if is_read_only { ".nc" } else { "" };
-                    let list =
-                        to.iter().map(|&to| self.register(to)).collect::<Vec<_>>().join(", ");
-                    let (width, list) =
-                        if to.len() == 4 { (".v4", format!("{{{list}}}")) } else { ("", list) };
-                    self.line(format!("ld.{space}{cache}{width}.b32 {list}, {address}"));
+                    let registers: Vec<_> = to.iter().copied().map(Scalar::Register).collect();
+                    let (ty, data) = self.data(&registers);
+                    let offset = match 4 * to.len() as u32 * offset {
+                        0 => String::new(),
+                        bytes => format!("+{bytes}"),
+                    };
+                    self.line(format!("ld.{space}{cache}{ty} {data}, [{address}{offset}]"));
                 }
-                Statement::Store { to, index, value } => {
-                    let (space, address) = self.locate(to, index, 1);
-                    self.line(format!("st.{space}.b32 {address}, {}", self.value(value)));
+                Statement::Store { to, index, ref values } => {
+                    let (space, address) = self.locate(to, index, values.len());
+                    let (ty, data) = self.data(values);
+                    self.line(format!("st.{space}{ty} [{address}], {data}"));
+                }
+                Statement::MatrixProduct { to, ref a, ref b, addend } => {
+                    let k = 16 * b.len();
+                    let operands = [&to.map(Scalar::Register)[..], a, b, &[addend; 4]];
+                    let operands = operands.map(|own| self.vector(own.iter().copied())).join(", ");
+                    self.line(format!(
+                        "mma.sync.aligned.m16n8k{k}.row.col.s32.s8.s8.s32 {operands}"
+                    ));
                 }
                 Statement::If { condition, ref body } => {
                     let after = self.new_label();

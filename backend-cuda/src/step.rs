@@ -38,7 +38,7 @@ impl CudaStep {
                 Ok(used.entry(memory.address()).or_insert(memory).address()
                     + binding.offset() as u64)
             };
-            let job = match Payload::of(launch, crate::TARGET)? {
+            let job = match Payload::of(launch, gpu.target)? {
                 Payload::Job(job) => job,
                 Payload::Code(lowered) => {
                     let code = lowered.code();

@@ -11,10 +11,16 @@ use crate::completion::Completion;
 /// Uploads wait in host memory until the next submission. Past this many bytes, they get a submission of their own.
 const MAX_STAGED_BYTES: usize = 64 << 20;
 
+/// The instructions in one submission, over all its threads. An integrated GPU of 100 billion a second takes a third of a
+/// second, and the shortest watchdog, that of Windows, allows 2.
+const SUBMISSION_INSTRUCTIONS: u64 = 1 << 35;
+
 pub(crate) struct Context {
     pub(crate) device: wgpu::Device,
     queue: wgpu::Queue,
     pub(crate) limits: wgpu::Limits,
+    /// A step that is estimated to run more instructions than this is cut into several submissions.
+    pub(crate) submission_instructions: u64,
     /// Why the device can no longer be used.
     lost: Arc<OnceLock<String>>,
     completion: Completion,
@@ -91,6 +97,7 @@ impl Context {
             device,
             queue,
             limits,
+            submission_instructions: SUBMISSION_INSTRUCTIONS,
             lost,
             progress: Mutex::default(),
             prerecorded: Arc::default(),

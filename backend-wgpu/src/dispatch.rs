@@ -14,13 +14,18 @@ use crate::wgsl::{self, Paging};
 /// A buffer, an offset and a size.
 type BufferRange = (wgpu::Buffer, u64, u64);
 
-/// A dispatch that lacks only its place in the step's uniform buffer.
+/// A part of a grid has at least this many workgroups, whatever they are estimated to cost, since fewer would take as long.
+const MIN_WORKGROUPS_PER_PART: u64 = 32;
+
+/// A dispatch, or a part of its grid, that lacks only its place in the step's uniform buffer.
 pub(crate) struct CompiledDispatch {
     pub(crate) pipeline: Pipeline,
     pub(crate) uniforms: Vec<u32>,
     /// The storage bindings, in order.
     pub(crate) ranges: Vec<BufferRange>,
     pub(crate) grid: [u32; 3],
+    /// An estimate from above, over all its threads.
+    pub(crate) instructions: u64,
 }
 
 /// What one pipeline is compiled from.
@@ -38,7 +43,11 @@ pub(crate) fn compile_job(
     under_test: Option<PagedShader<'_>>,
 ) -> Result<Vec<CompiledDispatch>> {
     let compile_all = |job: &Job| -> Result<Vec<_>> {
-        job.dispatches.iter().map(|own| compile(gpu, launch, job, own, under_test)).collect()
+        let mut parts = Vec::new();
+        for dispatch in &job.dispatches {
+            parts.extend(compile(gpu, launch, job, dispatch, under_test)?);
+        }
+        Ok(parts)
     };
     match compile_all(job) {
         Err(error) if gpu.may_fall_back && error.reason() == Some(&Reason::WrongResults) => {
@@ -51,13 +60,14 @@ pub(crate) fn compile_job(
     }
 }
 
+/// Gives the parts of the grid, each of which fits one submission.
 fn compile(
     gpu: &Gpu,
     launch: &Launch,
     job: &Job,
     dispatch: &Dispatch,
     under_test: Option<PagedShader<'_>>,
-) -> Result<CompiledDispatch> {
+) -> Result<Vec<CompiledDispatch>> {
     let context = &gpu.context;
     let shader = &dispatch.shader;
     let least_paging = under_test.filter(|tested| tested.shader == shader);
@@ -71,13 +81,22 @@ fn compile(
         compiled.test.ensure_passed(gpu, &link, job, dispatch)?;
     }
 
-    // A device limits the workgroups along one axis, so a long grid is folded into rows.
-    let rows = dispatch.workgroups.div_ceil(context.limits.max_compute_workgroups_per_dimension);
-    let grid = [dispatch.workgroups.div_ceil(rows), rows, 1];
-    let header: [u32; wgsl::HEADER_WORDS] = [0, dispatch.workgroups, grid[0], 0];
-    let mut uniforms = [&header[..], &dispatch.params].concat();
-    uniforms.resize(wgsl::uniform_words(shader), 0);
-    Ok(CompiledDispatch { pipeline: compiled.pipeline.clone(), uniforms, ranges, grid })
+    let per_workgroup = dispatch.instructions.saturating_mul(shader.workgroup_size.into());
+    let fitting = context.submission_instructions / per_workgroup.max(1);
+    let per_part = fitting.max(MIN_WORKGROUPS_PER_PART).min(dispatch.workgroups.into()) as u32;
+    let part = |first: u32| {
+        let workgroups = per_part.min(dispatch.workgroups - first);
+        // A device limits the workgroups along one axis, so a long grid is folded into rows.
+        let rows = workgroups.div_ceil(context.limits.max_compute_workgroups_per_dimension);
+        let grid = [workgroups.div_ceil(rows), rows, 1];
+        let header: [u32; wgsl::HEADER_WORDS] = [0, workgroups, grid[0], 0];
+        let mut uniforms = [&header[..], &[first], &dispatch.params[1..]].concat();
+        uniforms.resize(wgsl::uniform_words(shader), 0);
+        let instructions = per_workgroup.saturating_mul(workgroups.into());
+        let pipeline = compiled.pipeline.clone();
+        CompiledDispatch { pipeline, uniforms, ranges: ranges.clone(), grid, instructions }
+    };
+    Ok((0..dispatch.workgroups).step_by(per_part as usize).map(part).collect())
 }
 
 /// The storage bindings of a dispatch. A buffer that exceeds the device's binding limit is bound as several pages.

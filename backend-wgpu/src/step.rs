@@ -1,4 +1,4 @@
-//! A linked step: dispatches with their bindings ready, which run as one submission.
+//! A linked step: dispatches with their bindings ready, which run as one submission unless a watchdog might end it.
 
 use std::collections::HashMap;
 use std::num::NonZeroU64;
@@ -24,6 +24,8 @@ pub(crate) struct BoundDispatch {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     grid: [u32; 3],
+    /// An estimate over all its threads. A user's WGSL has none, and counts as 0.
+    instructions: u64,
 }
 
 impl BoundDispatch {
@@ -49,17 +51,20 @@ impl BoundDispatch {
         let descriptor =
             wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
         let bindings = context.checked(|| context.device.create_bind_group(&descriptor))?;
-        Ok(Self { pipeline: pipeline.pipeline, bindings, grid })
+        Ok(Self { pipeline: pipeline.pipeline, bindings, grid, instructions: 0 })
     }
 }
 
 pub(crate) struct WgpuStep {
     context: Arc<Context>,
-    /// The dispatches of each launch.
-    launches: Vec<Vec<BoundDispatch>>,
+    dispatches: Vec<BoundDispatch>,
+    /// Which of those each launch has.
+    launches: Vec<Range<usize>>,
+    /// Which of them each submission has. There is at least one.
+    submissions: Vec<Range<usize>>,
     /// The buffers that the host may read, and where the last value in each lies.
     results: Vec<(Arc<Memory>, Range<usize>)>,
-    /// A command buffer cannot be submitted twice. So from the second run on, the next run's commands are recorded
+    /// A command buffer cannot be submitted twice. So from the second run on, the next run's first commands are recorded
     /// while the device works. The `Arc` counts this step in [`Context::prerecorded`].
     recorded: Option<(RecordedPass, Arc<()>)>,
     has_run: bool,
@@ -96,6 +101,7 @@ impl WgpuStep {
         )?;
         context.write(&uniforms, 0, bytemuck::cast_slice(&words))?;
 
+        let mut all = Vec::new();
         let mut linked = Vec::new();
         let mut results = HashMap::new();
         for (launch, (payload, dispatches)) in launches.iter().zip(compiled) {
@@ -104,13 +110,18 @@ impl WgpuStep {
                 let mut ranges =
                     vec![(uniforms.clone(), start, 4 * dispatch.uniforms.len() as u64)];
                 ranges.extend(dispatch.ranges);
-                bound.push(BoundDispatch::new(context, dispatch.pipeline, &ranges, dispatch.grid));
+                let instructions = dispatch.instructions;
+                let own = BoundDispatch::new(context, dispatch.pipeline, &ranges, dispatch.grid);
+                bound.push(own.map(|own| BoundDispatch { instructions, ..own }));
             }
             if let Payload::Code(lowered) = payload {
                 bound.push(gpu.pipelines.user_code.dispatch(context, launch, lowered.code()));
             }
-            let bound = bound.into_iter().collect::<Result<_>>();
-            linked.push(bound.map_err(|error| error.about(&launch.call))?);
+            let first = all.len();
+            for dispatch in bound {
+                all.push(dispatch.map_err(|error| error.about(&launch.call))?);
+            }
+            linked.push(first..all.len());
             for output in launch.outputs.iter().filter(|output| output.byte_len() > 0) {
                 let memory = output.buffer::<Memory>()?;
                 if memory.usage == Usage::Output {
@@ -123,6 +134,8 @@ impl WgpuStep {
         }
         Ok(Self {
             context: context.clone(),
+            submissions: cut(context, &all),
+            dispatches: all,
             launches: linked,
             results: results.into_values().collect(),
             recorded: None,
@@ -131,9 +144,26 @@ impl WgpuStep {
     }
 }
 
-fn record(context: &Context, launches: &[Vec<BoundDispatch>]) -> Result<RecordedPass> {
+/// Cuts dispatches into submissions that each keep within the context's instructions, or have only one.
+fn cut(context: &Context, dispatches: &[BoundDispatch]) -> Vec<Range<usize>> {
+    let mut submissions = Vec::new();
+    let mut first = 0;
+    let mut instructions = 0u64;
+    for (index, dispatch) in dispatches.iter().enumerate() {
+        instructions = instructions.saturating_add(dispatch.instructions);
+        if instructions > context.submission_instructions && index > first {
+            submissions.push(first..index);
+            first = index;
+            instructions = dispatch.instructions;
+        }
+    }
+    submissions.push(first..dispatches.len());
+    submissions
+}
+
+fn record(context: &Context, dispatches: &[BoundDispatch]) -> Result<RecordedPass> {
     context.record_pass(|compute| {
-        for BoundDispatch { pipeline, bindings, grid } in launches.iter().flatten() {
+        for BoundDispatch { pipeline, bindings, grid, .. } in dispatches {
             compute.set_pipeline(pipeline);
             compute.set_bind_group(0, bindings, &[]);
             compute.dispatch_workgroups(grid[0], grid[1], grid[2]);
@@ -143,26 +173,36 @@ fn record(context: &Context, launches: &[Vec<BoundDispatch>]) -> Result<Recorded
 
 impl Executable for WgpuStep {
     unsafe fn run(&mut self, run: &mut RunContext<'_>) -> Result<()> {
-        let Self { context, launches, results, recorded, has_run } = self;
+        let Self { context, dispatches, launches, submissions, results, recorded, has_run } = self;
         let fetches =
             results.iter().filter_map(|(memory, range)| memory.before_step(range).transpose());
         let mut fetches = fetches.collect::<Result<Vec<_>>>()?;
         if run.times().is_some() {
             // Not every device has timestamps, so each launch is submitted and waited for on its own.
-            for (index, launch) in launches.chunks(1).enumerate() {
-                let commands = Some(record(context, launch)?);
-                run.time(index, || submit_and_fetch(context, commands, &mut [], || ()))?;
+            for (index, launch) in launches.iter().enumerate() {
+                let own = &dispatches[launch.clone()];
+                let parts = cut(context, own).into_iter().map(|part| record(context, &own[part]));
+                let parts = parts.collect::<Result<Vec<_>>>()?;
+                let submit = |commands| submit_and_fetch(context, Some(commands), &mut [], || ());
+                run.time(index, || parts.into_iter().try_for_each(submit))?;
             }
             return submit_and_fetch(context, None, &mut fetches, || ());
         }
-        let commands = recorded
-            .take()
-            .map_or_else(|| record(context, launches), |(commands, _)| Ok(commands))?;
+        let record = |submission: &Range<usize>| record(context, &dispatches[submission.clone()]);
+        let mut commands = match recorded.take() {
+            Some((commands, _)) => commands,
+            None => record(&submissions[0])?,
+        };
+        for submission in &submissions[1..] {
+            let mut next = None;
+            submit_and_fetch(context, Some(commands), &mut [], || next = Some(record(submission)))?;
+            commands = next.unwrap_or_else(|| record(submission))?;
+        }
         submit_and_fetch(context, Some(commands), &mut fetches, || {
             if std::mem::replace(has_run, true)
                 && Arc::strong_count(&context.prerecorded) <= MAX_PRERECORDED
             {
-                *recorded = record(context, launches)
+                *recorded = record(&submissions[0])
                     .ok()
                     .map(|commands| (commands, context.prerecorded.clone()));
             }

@@ -162,6 +162,37 @@ fn operands_past_the_binding_limit_and_grids_past_one_axis_are_split() -> Result
 
 #[test]
 #[ignore = "needs an adapter"]
+fn a_long_step_is_cut_between_dispatches_and_within_them() -> Result<()> {
+    let mut g = Graph::new();
+    // Each launch has 157 workgroups, which are 5 parts at the most.
+    let x = g.input("x", DType::I32, [100, 200])?;
+    let negated = g.neg(x)?;
+    let y = g.transpose(negated, &[1, 0])?;
+    g.output("y", y)?;
+    let x = Tensor::new([100, 200], &Vec::from_iter(0..20_000))?;
+    let expected = Device::open("reference")?.compile(&g)?.run(&[("x", &x)])?;
+    for (instructions, submissions) in [(u64::MAX, 1..=1), (500_000, 3..=6), (1, 10..=10)] {
+        let mut context = Context::new(&adapter::choose(None)?)?;
+        context.submission_instructions = instructions;
+        let (device, gpu) = device_of(Gpu::new(context, DeviceInfo::new("test"), None, false)?)?;
+        let mut instance = device.compile(&g)?.instance()?;
+        instance.set("x", &x)?;
+        // A later run starts with commands that were recorded ahead.
+        for _ in 0..3 {
+            let before = gpu.context.progress.lock().submissions;
+            instance.step()?;
+            let count = gpu.context.progress.lock().submissions - before;
+            assert!(submissions.contains(&count), "{count} of {instructions} instructions");
+            assert_eq!(instance.outputs()?, expected);
+        }
+        instance.step_traced()?;
+        assert_eq!(instance.outputs()?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs an adapter"]
 fn a_tensor_past_128_mib_is_right_at_both_ends() -> Result<()> {
     let (mut g, rows) = (Graph::new(), (1 << 15) + 9);
     let (column, row) = (g.constant(uniform(&[rows, 1])?), g.constant(uniform(&[1024])?));

@@ -79,9 +79,9 @@ pub(crate) fn print(shader: &Shader, paging: &Paging) -> String {
 }
 
 /// Whether an array is declared with `vec4<u32>` elements. A store to one component may write the whole vector and race
-/// with another thread, so an array that is written is always declared as words.
+/// with another thread, so an array that has a store of one word is declared as words.
 fn is_vec4_array(usage: &ArrayUsage) -> bool {
-    usage.has_vec4_loads && !usage.written
+    usage.has_vectors && !usage.has_word_stores
 }
 
 fn element(usage: &ArrayUsage) -> &'static str {
@@ -130,7 +130,10 @@ fn expression(op: Opcode, args: &[Scalar]) -> String {
         }
         Opcode::Float { op, fenced } => float(op, fenced, args),
         Opcode::Call(routine) => call(routine.name()),
-        Opcode::F16ToF32 | Opcode::ShuffleXor => unreachable!("no wgpu target has {op:?}"),
+        Opcode::DotBytes => format!("bitcast<u32>(dot4I8Packed({}, {})) + {}", x[0], x[1], x[2]),
+        Opcode::Convert(_) | Opcode::FloatCompare(_) | Opcode::Permute | Opcode::ShuffleXor => {
+            unreachable!("no wgpu target has {op:?}")
+        }
     }
 }
 
@@ -261,6 +264,25 @@ impl Printer<'_> {
         }
     }
 
+    fn store(&mut self, to: ArrayId, index: &str, values: &[Scalar]) {
+        let (usage, name, paged) = self.describe(to);
+        let values: Vec<_> = values.iter().map(value).collect();
+        let stores = match (is_vec4_array(usage), values.len()) {
+            (true, _) => vec![(index.to_string(), format!("vec4({})", values.join(", ")))],
+            (false, 1) => vec![(index.to_string(), values[0].clone())],
+            (false, _) => {
+                (0..4).map(|word| format!("{index} * 4u + {word}u")).zip(values).collect()
+            }
+        };
+        for (index, x) in stores {
+            self.line(if paged {
+                format!("store_{name}({index}, {x});")
+            } else {
+                format!("{name}[{index}] = {x};")
+            });
+        }
+    }
+
     fn statements(&mut self, body: &[Statement]) {
         for statement in body {
             match statement {
@@ -271,17 +293,14 @@ impl Printer<'_> {
                     self.line(format!("var r{to} = {};", value(x)))
                 }
                 Statement::Assign { to, value: x } => self.line(format!("r{to} = {};", value(x))),
-                Statement::Load { to, from, index } => self.load(to, *from, &value(index)),
-                Statement::Store { to, index, value: x } => {
-                    let (_, name, paged) = self.describe(*to);
-                    let index = value(index);
-                    let x = value(x);
-                    self.line(if paged {
-                        format!("store_{name}({index}, {x});")
-                    } else {
-                        format!("{name}[{index}] = {x};")
-                    });
+                Statement::Load { to, from, index, offset: 0 } => {
+                    self.load(to, *from, &value(index))
                 }
+                Statement::Load { to, from, index, offset } => {
+                    self.load(to, *from, &format!("({} + {offset}u)", value(index)))
+                }
+                Statement::Store { to, index, values } => self.store(*to, &value(index), values),
+                Statement::MatrixProduct { .. } => unreachable!("no wgpu target has tensor cores"),
                 Statement::If { condition, body } => {
                     self.block(format!("if {}", value(condition)), |p| p.statements(body))
                 }

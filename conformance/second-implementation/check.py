@@ -14,7 +14,7 @@ from typing import Any
 import gguf
 import numpy as np
 from blake3 import blake3
-from contract import blocks, statistics, tape
+from contract import blocks, fused, statistics, tape
 from contract.composites import COMPOSITES, call
 from contract.forward import F32, I32, Array, bits, cast, mul_high, random_bits
 from contract.optimisers import adamw, update
@@ -105,14 +105,17 @@ KINDS = {"gradient": gradients, "edge": gradients, "update": update}
 def compute(case: str) -> str:
     words = case.split()
     kind, op = words[:2] if words[0] in KINDS else ("", words[0])
-    if kind != "update" and op not in (*OPS, *COMPOSITES, "linear_int8"):
+    if kind != "update" and op not in (*OPS, *COMPOSITES, *fused.OPS):
         return "an unimplemented op"
     attributes = {k: attribute(v) for k, v in re.findall(r"(\w+)=(\S+)", case)}
     specs = re.findall(r"(\w+)\[([\d,]*)\]:(\S+)", case)
     inputs = [make_input(t, shape, fill, s) for s, (t, shape, fill) in enumerate(specs)]
-    if op == "linear_int8":
-        dtype, shape, _ = specs[1]
-        outputs = [blocks.linear_int8(inputs[0], make_blocks(dtype, shape, 1))]
+    if op in fused.OPS:
+        stored = [
+            make_blocks(dtype, shape, stream) if dtype in blocks.SIZES else x
+            for stream, ((dtype, shape, _), x) in enumerate(zip(specs, inputs, strict=True))
+        ]
+        outputs = fused.OPS[op](*stored, **attributes)
     else:
         outputs = KINDS.get(kind, run)(op, inputs, attributes)
     kept = specs[0][0] if op in ("reshape", "stop_gradient", "copy") else "f32"

@@ -43,6 +43,9 @@ pub(crate) struct Export {
     /// The arithmetic of WGSL's exact kernels [default: guarded]
     #[arg(long, value_parser = ["guarded", "integer"])]
     arithmetic: Option<String>,
+    /// The GPUs that PTX is for; from sm_80, int8 products use tensor cores [default: sm_75]
+    #[arg(long, value_name = "sm_N")]
+    arch: Option<String>,
     /// Write the relaxed kernels where there are any
     #[arg(long)]
     allow_bounded: bool,
@@ -70,6 +73,9 @@ impl Export {
         if let Some(arithmetic) = &self.arithmetic {
             device_options = device_options.with("arithmetic", arithmetic);
         }
+        if let Some(arch) = &self.arch {
+            device_options = device_options.with("arch", arch);
+        }
         let device = Device::open_for_export(backend, &device_options)?;
         let options = CompileOptions::new().allow_bounded(self.allow_bounded);
         if let Some(op) = self.single.graph(1, |ty, _| Tensor::zeros(ty))? {
@@ -85,10 +91,11 @@ impl Export {
     fn write_shards(&self) -> Result<Vec<PathBuf>> {
         if self.all
             || self.arithmetic.is_some()
+            || self.arch.is_some()
             || self.single.graph(1, |ty, _| Tensor::zeros(ty))?.is_some()
         {
             return Err(isobit::Error::invalid(
-                "coreml exports only whole models, so it takes no --all, --op or --arithmetic",
+                "coreml exports only whole models, so it takes no --all, --op, --arch or --arithmetic",
             ));
         }
         let options = self.model.options(CompileOptions::new());

@@ -5,6 +5,7 @@ mod blocks;
 mod elementwise;
 mod epilogues;
 mod indexing;
+mod linears;
 mod matmul;
 mod movement;
 mod paged;
@@ -34,6 +35,7 @@ pub(crate) fn built_in() -> Vec<Cases> {
         epilogues::cases(),
         windows::cases(),
         paged::cases(),
+        linears::cases(),
     ]
     .concat()
 }

@@ -21,6 +21,8 @@ pub(super) fn cases() -> Vec<Cases> {
             [2, 1, 2, 9, 128, 8, 8],
             [20, 3, 3, 2, 128, 64, 64],
         ])
+        // A wide table makes a GPU take the rows in two passes.
+        .extended([[43, 1, 4, 1000, 128, 4, 4]])
         .extended([[130, 2, 4, 9, 128, 16, 16], [1, 3, 3, 65, 128, 64, 64]])
         .timed([[8, 3, 3, 8, 128, 64, 64], [128, 3, 3, 2, 128, 64, 64]]);
     let shared = Cases::new("paged_attention", "shared", shared)
@@ -36,6 +38,8 @@ pub(super) fn cases() -> Vec<Cases> {
     .sizes([[9, 2, 3, 4, 5]])
     .edges([[0, 2, 3, 4, 5], [3, 0, 3, 4, 5], [3, 2, 3, 4, 0], [4, 1, 1, 1, 1]])
     .model_shapes([[1, 3, 2, 128, 64], [140, 3, 2, 128, 64]])
+    // A GPU writes 1024 rows at a time.
+    .limits([[1030, 1, 3, 128, 2]])
     .timed([[128, 3, 4, 128, 64]])
     .up_to([20, 4, 4, 20, 40]);
     let integers = Cases::new("paged_write", "i32", |[rows], draw| {
@@ -43,7 +47,31 @@ pub(super) fn cases() -> Vec<Cases> {
             [draw.tensor(DType::I32, &[2, 3, 4, 5])?, draw.tensor(DType::I32, &[rows, 2, 5])?];
         Ok(Example::new([pool, new, draw.indices(&[rows], 0..=11)?]))
     });
-    vec![mixed, shared, write, integers.sizes([[9]])]
+    let with_rope = Cases::new("paged_rope_write", "f32", with_rope)
+        .sizes([[9, 2, 2, 3, 3, 5]])
+        .edges([[0, 2, 2, 3, 3, 5], [3, 0, 2, 3, 3, 5], [3, 2, 0, 3, 3, 5], [3, 2, 2, 3, 0, 5]])
+        .edges([[3, 2, 2, 3, 3, 0], [4, 1, 1, 1, 1, 1]])
+        .model_shapes([[1, 3, 3, 2, 32, 64], [40, 3, 3, 16, 32, 64]])
+        .up_to([20, 3, 3, 4, 20, 40]);
+    vec![mixed, shared, write, integers.sizes([[9]]), with_rope]
+}
+
+/// Pages hold 4 keys.
+fn with_rope(
+    [rows, kv_heads, group, pages, pairs, value_size]: [usize; 6],
+    draw: &mut Draw,
+) -> Result<Example> {
+    let size = 2 * pairs;
+    Ok(Example::new([
+        draw.floats(&[kv_heads, pages, 4, size])?,
+        draw.floats(&[kv_heads, pages, 4, value_size])?,
+        draw.floats(&[rows, kv_heads * group, size])?,
+        draw.floats(&[rows, kv_heads, size])?,
+        draw.floats(&[rows, kv_heads, value_size])?,
+        draw.floats(&[rows, pairs])?,
+        draw.floats(&[rows, pairs])?,
+        draw.indices(&[rows], 0..=4 * pages as i32 - 1)?,
+    ]))
 }
 
 /// The queries, and pools with a page more than a table has.

@@ -122,7 +122,7 @@ mod tests {
         "argmax", "bitcast", "bitwise_and", "bitwise_or", "bitwise_xor", "cumsum", "equal", "greater", "greater_equal",
         "histogram", "less", "less_equal", "mul_high", "not_equal", "random_bits", "sample", "shift_left",
         "shift_right", "shift_right_logical", "quantile", "adamw", "moving_average", "linear_int8",
-        "argmax_pool", "div_int", "paged_attention", "paged_write",
+        "argmax_pool", "div_int", "paged_attention", "paged_write", "paged_rope_write", "linears", "linear_chain",
     ];
 
     #[test]

@@ -24,7 +24,7 @@ pub struct Job {
     pub(crate) call: Call,
     pub(crate) constants: Vec<bool>,
     scratch_bytes: usize,
-    packed_constant: Option<(usize, PanelLayout)>,
+    packed_constants: Vec<(usize, PanelLayout)>,
     /// How a registered kernel made the job. The jobs of the probe and the self-tests have none.
     pub(crate) recipe: Option<Recipe>,
 }
@@ -53,7 +53,7 @@ impl Job {
             self.scratch_bytes
         );
         for (input, (ty, binding)) in call.inputs().iter().zip(&launch.inputs).enumerate() {
-            let layout = self.packed_constant.filter(|&(packed, _)| packed == input);
+            let layout = self.packed_constants.iter().find(|&&(packed, _)| packed == input);
             let bytes = layout.map_or(ty.byte_len(), |(_, layout)| layout.byte_len(ty));
             // A layout can be added to a lowering but not replaced, so one that is there as expected is ours.
             let has_layout = launch.lowering.layout(input).is_some();
@@ -84,6 +84,8 @@ pub struct Dispatch {
     /// The code that each thread runs.
     pub shader: Shader,
     /// The values of the shader's parameters, followed by its lookup tables.
+    ///
+    /// The first is 0, and the shader adds it to its workgroup's number. So a backend can run the grid in parts.
     pub params: Vec<u32>,
     /// The number of workgroups, which is never 0.
     pub workgroups: u32,
@@ -91,6 +93,8 @@ pub struct Dispatch {
     ///
     /// A shader reads and writes whole 32-bit words, so a binding must reach to the end of its last word.
     pub buffers: Vec<LaunchBuffer>,
+    /// An estimate from above of the instructions that one thread runs, unless guarded arithmetic falls back.
+    pub instructions: u64,
     /// An upper bound on the loop iterations of one thread, to compare with [`Target::loop_cap`].
     pub(crate) max_iterations: u64,
 }
@@ -127,8 +131,9 @@ pub(crate) struct JobBuilder<'a> {
     pub(crate) is_sample: bool,
     dispatches: Vec<Dispatch>,
     scratch_words: usize,
-    /// The index and layout of a constant input that the runtime is to pack.
-    packed_constant: Option<(usize, PanelLayout)>,
+    scratch_arrays: usize,
+    /// The index and layout of each constant input that the runtime is to pack.
+    packed_constants: Vec<(usize, PanelLayout)>,
 }
 
 impl<'a> JobBuilder<'a> {
@@ -140,7 +145,8 @@ impl<'a> JobBuilder<'a> {
             is_sample: false,
             dispatches: Vec::new(),
             scratch_words: 0,
-            packed_constant: None,
+            scratch_arrays: 0,
+            packed_constants: Vec::new(),
         }
     }
 
@@ -159,7 +165,9 @@ impl<'a> JobBuilder<'a> {
         if u32::try_from(self.scratch_words).is_err() {
             return Err(Error::unsupported("it needs more than 16 GiB of scratch memory"));
         }
-        Ok(GlobalArray { buffer: LaunchBuffer::Scratch, first_word, dtype, len })
+        let number = self.scratch_arrays;
+        self.scratch_arrays += 1;
+        Ok(GlobalArray { buffer: LaunchBuffer::Scratch, first_word, number, dtype, len })
     }
 
     pub(crate) fn is_constant(&self, input: usize) -> bool {
@@ -168,7 +176,7 @@ impl<'a> JobBuilder<'a> {
 
     /// Asks the runtime to pack a constant input into panels, once, when it uploads the constant.
     pub(crate) fn pack_constant(&mut self, input: usize, layout: PanelLayout) {
-        self.packed_constant = Some((input, layout));
+        self.packed_constants.push((input, layout));
     }
 
     /// Adds a dispatch whose threads each run the code that `body` records. An empty grid adds nothing.
@@ -207,6 +215,9 @@ impl<'a> JobBuilder<'a> {
         if shared_bytes > self.target.shared_bytes {
             return Err(Error::unsupported(format!("it shares {shared_bytes} bytes in a group")));
         }
+        if dispatch.buffers.len() > self.target.max_buffers as usize {
+            return Err(Error::unsupported(format!("it needs {} buffers", dispatch.buffers.len())));
+        }
         if dispatch.params.len() > MAX_PARAMS {
             return Err(Error::unsupported("its operands have too many axes"));
         }
@@ -220,11 +231,11 @@ impl<'a> JobBuilder<'a> {
             dispatches: self.dispatches,
             call: self.call.clone(),
             scratch_bytes,
-            packed_constant: self.packed_constant,
+            packed_constants: self.packed_constants.clone(),
             recipe,
         };
         let mut lowering = Lowering::new(job).with_scratch(scratch_bytes);
-        if let Some((input, layout)) = self.packed_constant {
+        for (input, layout) in self.packed_constants {
             lowering = lowering.with_layout(input, layout);
         }
         lowering
@@ -232,5 +243,5 @@ impl<'a> JobBuilder<'a> {
 }
 
 fn whole_buffer(buffer: LaunchBuffer, ty: &TensorType) -> GlobalArray {
-    GlobalArray { buffer, first_word: 0, dtype: ty.dtype(), len: ty.len() }
+    GlobalArray { buffer, first_word: 0, number: 0, dtype: ty.dtype(), len: ty.len() }
 }

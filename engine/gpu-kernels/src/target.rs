@@ -24,6 +24,12 @@ pub struct Target {
     pub warp_shuffles: bool,
     /// Whether a thread has the registers for the 128 accumulators of the largest matmul tile.
     pub large_tiles: bool,
+    /// Whether one instruction permutes the bytes of two words.
+    pub byte_permute: bool,
+    /// Whether tensor cores multiply matrices of signed bytes, as NVIDIA's do in tiles of 16 × 8 from sm_80.
+    pub int8_mma: bool,
+    /// The buffers that one shader may use.
+    pub max_buffers: u32,
     /// The shared memory that one workgroup may use.
     pub shared_bytes: u32,
     /// The total loop iterations after which the driver silently ends a thread's loops, as lavapipe 22.3 does.
@@ -36,6 +42,9 @@ impl Default for Target {
             arithmetic: Arithmetic::Integer,
             warp_shuffles: false,
             large_tiles: false,
+            byte_permute: false,
+            int8_mma: false,
+            max_buffers: 8,
             shared_bytes: 16 << 10,
             loop_cap: None,
         }

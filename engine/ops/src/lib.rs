@@ -9,7 +9,7 @@
 //! | [`optim`] | Optimisers and initialisers, as nodes and state of any graph |
 //! | `expression` | A macro for formulas |
 //! | [`functions`] | `exp`, `log` and the other programs of rule 6 (functions), written once for every backend |
-//! | [`chain`], [`epilogue`] | The ops that fuse elementwise ops with each other and with a product, for the compiler and kernels |
+//! | [`chain`], [`epilogue`], [`linears`] | The ops that fuse elementwise ops with each other and with a product, for the compiler and kernels |
 //! | [`host`] | Numbers that the host computes for a graph: RoPE tables and random bits |
 //! | [`shape`] | Axes, broadcasting, and the dimensions that kernels need |
 
@@ -29,7 +29,7 @@ pub use op::adamw::AdamWSettings;
 pub use op::elementwise::elementwise_ops;
 pub use op::sample::{Draw, Sampling};
 pub use op::window::Window;
-pub use op::{chain, epilogue};
+pub use op::{chain, epilogue, linears};
 
 /// Rule 3 (dot product): a dot product is cut into chunks of this many terms.
 pub const DOT_CHUNK: usize = 128;

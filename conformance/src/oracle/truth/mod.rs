@@ -9,6 +9,7 @@
 )]
 
 mod draws;
+mod fused;
 mod indexing;
 mod paged;
 mod training;
@@ -100,6 +101,9 @@ pub(crate) fn truth_at(
         let shape = output.shape();
         if op == "chain" {
             return chain(attrs.get("program").ok()?, &x, inputs[0].dtype(), output);
+        }
+        if ["linears", "linear_chain", "paged_rope_write"].contains(&op) {
+            return fused::output(op, &x, attrs, which, output);
         }
         if let Some(product) = op.strip_suffix("_chain") {
             let values = indices(shape).map(|index| element(product, &x[..2], attrs, &index));

@@ -33,7 +33,7 @@ fn cases() -> Result<Vec<SelfTestCase>> {
     let v = floats(&[1, 140, 8], SUBNORMAL)?;
     let visible_keys = Tensor::new([2], &[77, 140])?;
     Ok(vec![
-        // Two rows take the split-K matmul, and 65 the tiled one on a target that tiles.
+        // Two rows take the GEMV, and 65 the tiled one on a target that tiles.
         SelfTestCase {
             op: "matmul",
             inputs: vec![floats(&[2, 264], SUBNORMAL)?, weights.clone()],

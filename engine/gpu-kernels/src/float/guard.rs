@@ -14,7 +14,7 @@
 
 use super::{F32, FloatMode, in_mode, in_soft_float};
 use crate::Arithmetic;
-use crate::lang::{self, Bool, U32, Var, Word, if_then, with_recorder};
+use crate::lang::{self, Bool, U32, Var, Word, if_rarely, with_recorder};
 
 /// The limits of the safe range, as biased exponents.
 const EXPONENT_BIAS: u32 = 127;
@@ -119,7 +119,7 @@ pub(crate) fn exact_region<T: Word>(body: impl Fn() -> T) -> T {
     let tracked_before = with_recorder(|r| r.float.tracked_operands);
     let result = Var::new(in_mode(FloatMode::Tracked(tracker), &body));
     if with_recorder(|r| r.float.tracked_operands) > tracked_before {
-        if_then(tracker.range().needs_fallback(), || result.set(in_soft_float(&body)));
+        if_rarely(tracker.range().needs_fallback(), || result.set(in_soft_float(&body)));
     }
     result.get()
 }

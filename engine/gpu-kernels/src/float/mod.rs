@@ -1,8 +1,8 @@
 //! Floats with IEEE 754 results, on devices that do not promise them.
 //!
 //! WGSL lets a driver flush subnormals, split `fma`, reassociate, assume that there is no NaN or infinity, and divide
-//! inexactly. So an [`F32`] is held as its bits, and comparisons are integer code on every target. What an arithmetic
-//! operation records depends on the target's [`Arithmetic`](crate::Arithmetic):
+//! inexactly. So an [`F32`] is held as its bits, and comparisons and casts are integer code except in `Ieee`
+//! arithmetic. What an arithmetic operation records depends on the target's [`Arithmetic`](crate::Arithmetic):
 //!
 //! | Arithmetic | `add`, `mul`, `fma` | `div`, `sqrt` |
 //! |---|---|---|

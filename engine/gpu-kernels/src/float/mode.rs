@@ -3,7 +3,7 @@
 use super::{F32, RangeTracker, Role, exact_region, is_guarded};
 use crate::Arithmetic;
 use crate::ir::{FloatOp, Opcode, Routine};
-use crate::lang::{self, U32, Word, with_recorder};
+use crate::lang::{U32, Word, with_recorder};
 
 /// How float operations are recorded in the current region of a shader.
 #[derive(Clone, Copy, Default)]
@@ -66,11 +66,8 @@ pub(crate) fn in_soft_float<T>(body: impl FnOnce() -> T) -> T {
     in_mode(FloatMode::Soft, body)
 }
 
-/// Records a call of a soft-float routine, or its instructions on a target that has no calls.
+/// Records a call of a soft-float routine.
 pub(super) fn call_routine(routine: Routine, args: &[U32]) -> F32 {
-    if lang::target().arithmetic == Arithmetic::Ieee {
-        return F32::from_bits(routine.inline(args));
-    }
     let args: Vec<_> = args.iter().map(|arg| arg.0).collect();
     F32::from_bits(U32::emit(Opcode::Call(routine), &args))
 }

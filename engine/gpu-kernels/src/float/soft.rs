@@ -7,6 +7,7 @@
 use isobit_core::float::NAN_BITS;
 
 use super::{INFINITY_BITS, SIGN_BIT};
+use crate::ir::Opcode;
 use crate::lang::{Bool, U32};
 
 /// Added to biased exponents, so that the exponent of a normalised subnormal or of a tiny product is still positive.
@@ -224,9 +225,10 @@ pub(crate) fn div(a: U32, b: U32) -> U32 {
     let mut quotient = U32::from(1);
     let mut remainder = (a.significand << shift) - divisor;
     for _ in 0..3 {
-        let (digit, next_remainder) = (remainder << 8).div_rem(divisor);
+        let dividend = remainder << 8;
+        let digit = U32::emit(Opcode::Div, &[dividend.0, divisor.0]);
         quotient = (quotient << 8) | digit;
-        remainder = next_remainder;
+        remainder = dividend - digit * divisor;
     }
     let significand = (quotient << 7) | sticky_bit(remainder);
     let rounded = round_and_pack(a.exponent + (EXTRA_BIAS + 127) - b.exponent - shift, significand);

@@ -2,13 +2,15 @@
 
 use std::ops;
 
-use isobit_core::float::NAN_BITS;
+use isobit_core::float::{F16_NAN_BITS, NAN_BITS};
 use isobit_core::{DType, Storage};
 
 use super::mode::{call_routine, emit_float};
-use super::{FloatMode, INFINITY_BITS, Role, SIGN_BIT, is_guarded, with_caller_range_check};
+use super::{
+    FloatMode, INFINITY_BITS, Role, SIGN_BIT, convert, is_guarded, with_caller_range_check,
+};
 use crate::Arithmetic;
-use crate::ir::{FloatOp, Opcode, Routine};
+use crate::ir::{Comparison, Conversion, FloatOp, Opcode, Routine};
 use crate::lang::{self, Bool, I32, U32, Word, with_recorder};
 
 /// An f32 on the device, held as its bits. Each operator rounds once, as rule 1 (arithmetic) requires.
@@ -45,9 +47,7 @@ impl F32 {
     pub(crate) fn widen(dtype: DType, bits: U32) -> Self {
         match dtype.storage() {
             Storage::BF16 => Self(bits << 16),
-            Storage::F16 if lang::target().arithmetic == Arithmetic::Ieee => {
-                Self(U32::emit(Opcode::F16ToF32, &[bits.0]))
-            }
+            Storage::F16 if is_ieee() => Self(convert_natively(Conversion::F16ToF32, bits)),
             Storage::F16 => call_routine(Routine::F16ToF32, &[bits]),
             Storage::F32 | Storage::Block(_) | Storage::I32 | Storage::Bool => Self(bits),
         }
@@ -63,7 +63,27 @@ impl F32 {
     }
 
     pub(crate) fn from_i32(x: I32) -> Self {
+        if is_ieee() {
+            return Self(convert_natively(Conversion::I32ToF32, x.bits()));
+        }
         call_routine(Routine::I32ToF32, &[x.bits()])
+    }
+
+    /// Truncates and saturates. NaN gives 0.
+    pub(crate) fn to_i32(self) -> U32 {
+        if is_ieee() {
+            return convert_natively(Conversion::F32ToI32, self.0);
+        }
+        convert::f32_to_i32(self.0)
+    }
+
+    /// The bits of the nearest f16.
+    pub(crate) fn to_f16(self) -> U32 {
+        if !is_ieee() {
+            return convert::f32_to_f16(self.0);
+        }
+        let narrowed = convert_natively(Conversion::F32ToF16, self.0);
+        self.is_nan().select_u32(u32::from(F16_NAN_BITS), narrowed)
     }
 
     /// `self * factor + addend`, rounded once.
@@ -106,7 +126,7 @@ impl F32 {
         Self(self.0 & !SIGN_BIT)
     }
 
-    fn is_nan(self) -> Bool {
+    pub(crate) fn is_nan(self) -> Bool {
         self.abs().0.gt(INFINITY_BITS)
     }
 
@@ -129,24 +149,40 @@ impl F32 {
         Self(key ^ (((key ^ SIGN_BIT).signed() >> 31).bits() | SIGN_BIT))
     }
 
-    /// An IEEE 754 comparison in integers, since a native one may flush subnormals or assume that there is no NaN.
-    fn compare(self, other: Self, holds: impl Fn(I32, I32) -> Bool) -> Bool {
+    /// An IEEE 754 comparison. A shading language's own may flush subnormals or assume that there is no NaN.
+    fn compare(self, other: Self, comparison: Comparison) -> Bool {
+        if is_ieee() {
+            return Bool::emit(Opcode::FloatCompare(comparison), &[self.0.0, other.0.0]);
+        }
         // From sign and magnitude to two's complement, which also makes the two zeros equal.
-        let to_integer = |x: Self| x.0.signed().is_negative().select(-x.abs().0, x.0).signed();
-        holds(to_integer(self), to_integer(other)) & !(self.is_nan() | other.is_nan())
+        let [a, b] = [self, other].map(|x| x.0.signed().is_negative().select(-x.abs().0, x.0));
+        let holds = match comparison {
+            Comparison::Equal => a.eq(b),
+            Comparison::Less => a.signed().lt(b.signed()),
+            Comparison::LessEqual => !b.signed().lt(a.signed()),
+        };
+        holds & !(self.is_nan() | other.is_nan())
     }
 
     pub(crate) fn eq(self, other: Self) -> Bool {
-        self.compare(other, |a, b| a.bits().eq(b.bits()))
+        self.compare(other, Comparison::Equal)
     }
 
     pub(crate) fn lt(self, other: Self) -> Bool {
-        self.compare(other, I32::lt)
+        self.compare(other, Comparison::Less)
     }
 
     pub(crate) fn le(self, other: Self) -> Bool {
-        self.compare(other, |a, b| !b.lt(a))
+        self.compare(other, Comparison::LessEqual)
     }
+}
+
+fn is_ieee() -> bool {
+    lang::target().arithmetic == Arithmetic::Ieee
+}
+
+fn convert_natively(conversion: Conversion, bits: U32) -> U32 {
+    U32::emit(Opcode::Convert(conversion), &[bits.0])
 }
 
 impl ops::Add for F32 {

@@ -9,7 +9,7 @@ mod routine;
 pub use routine::{Routine, RoutineDefinition};
 
 /// The most words that a shader's parameters and lookup tables may take together.
-pub const MAX_PARAMS: usize = 128;
+pub const MAX_PARAMS: usize = 192;
 
 /// A compute shader. Sizes are parameters of the dispatch, so one compiled shader serves every shape.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -68,8 +68,10 @@ pub struct ArrayUsage {
     pub words: u32,
     /// Whether the shader stores to the array.
     pub written: bool,
-    /// Whether the shader has a 128-bit vector load from the array.
-    pub has_vec4_loads: bool,
+    /// Whether any of those stores is of a single word.
+    pub has_word_stores: bool,
+    /// Whether the shader loads or stores a 128-bit vector.
+    pub has_vectors: bool,
 }
 
 /// The array of words that a load or a store accesses.
@@ -103,7 +105,7 @@ pub enum Scalar {
     Param(u32),
     /// The thread's index in its workgroup.
     ThreadId,
-    /// The workgroup's index in the grid.
+    /// The workgroup's index among those that the device was given at once.
     WorkgroupId,
 }
 
@@ -117,10 +119,14 @@ pub enum Statement {
     Declare { to: u32, value: Scalar },
     /// Assigns to a mutable register.
     Assign { to: u32, value: Scalar },
-    /// Loads one word, or a vector of four. The index counts words or vectors accordingly.
-    Load { to: Vec<u32>, from: ArrayId, index: Scalar },
-    /// Stores one word.
-    Store { to: ArrayId, index: Scalar, value: Scalar },
+    /// Loads one word, or a vector of four, at `index + offset`. Both count words or vectors accordingly, and their sum
+    /// does not wrap.
+    Load { to: Vec<u32>, from: ArrayId, index: Scalar, offset: u32 },
+    /// Stores one word, or a vector of four. The index counts words or vectors accordingly.
+    Store { to: ArrayId, index: Scalar, values: Vec<Scalar> },
+    /// A warp's 16 × 8 product of signed bytes, plus `addend`, in the fragments of PTX's `mma.m16n8k16` or `m16n8k32`.
+    /// Used only with [`Target::int8_mma`](crate::Target::int8_mma).
+    MatrixProduct { to: [u32; 4], a: Vec<Scalar>, b: Vec<Scalar>, addend: Scalar },
     /// Runs `body` in the threads where `condition` holds.
     If { condition: Scalar, body: Vec<Statement> },
     /// `for (counter = start; counter < end; counter += step)`, the only kind of loop.
@@ -140,7 +146,7 @@ pub enum Opcode {
     Mul,
     /// The upper half of the 64-bit product.
     MulHigh,
-    /// The divisor is never 0.
+    /// The divisor is never 0. Only soft float divides, since indices use a multiplication.
     Div,
     Min,
     Max,
@@ -168,15 +174,20 @@ pub enum Opcode {
         op: FloatOp,
         fenced: bool,
     },
-    /// Converts the f16 in the low half of a word to f32. Used only with [`Arithmetic::Ieee`].
-    ///
-    /// [`Arithmetic::Ieee`]: crate::Arithmetic::Ieee
-    F16ToF32,
+    /// A native conversion. Used only with [`Arithmetic::Ieee`](crate::Arithmetic::Ieee).
+    Convert(Conversion),
+    /// A native IEEE 754 comparison. Used only with [`Arithmetic::Ieee`](crate::Arithmetic::Ieee).
+    FloatCompare(Comparison),
+    /// The dot product of the signed bytes of `args[0]` and `args[1]`, plus `args[2]`.
+    DotBytes,
+    /// Byte i of the result is the byte of `args[0]`, and then `args[1]`, that nibble i of `args[2]` numbers. Those
+    /// nibbles are below 8. Used only with [`Target::byte_permute`](crate::Target::byte_permute).
+    Permute,
     /// A butterfly warp shuffle: `args[0]` as lane `lane ^ args[1]` has it. Used only with [`Target::warp_shuffles`].
     ///
     /// [`Target::warp_shuffles`]: crate::Target::warp_shuffles
     ShuffleXor,
-    /// A call of a soft-float routine. [`Arithmetic::Ieee`](crate::Arithmetic::Ieee) inlines routines instead.
+    /// A call of a soft-float routine. [`Arithmetic::Ieee`](crate::Arithmetic::Ieee) has none.
     Call(Routine),
 }
 
@@ -189,6 +200,25 @@ pub enum FloatOp {
     Fma,
     Div,
     Sqrt,
+}
+
+/// A cast of rule 2 (storage types and casts). An f16 is in the low half of a word, and a NaN may have any bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Conversion {
+    F16ToF32,
+    F32ToF16,
+    I32ToF32,
+    F32ToI32,
+}
+
+/// A comparison of floats, which is false if either is NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Comparison {
+    Equal,
+    Less,
+    LessEqual,
 }
 
 impl Opcode {
@@ -218,7 +248,10 @@ impl Opcode {
             Self::Select
             | Self::LoadParam
             | Self::Float { .. }
-            | Self::F16ToF32
+            | Self::Convert(_)
+            | Self::FloatCompare(_)
+            | Self::DotBytes
+            | Self::Permute
             | Self::ShuffleXor
             | Self::Call(_) => return None,
         })

@@ -53,7 +53,7 @@ impl Routine {
     }
 
     /// Records the routine's instructions into the current shader.
-    pub(crate) fn inline(self, args: &[U32]) -> U32 {
+    fn inline(self, args: &[U32]) -> U32 {
         match self {
             Self::Add => soft::add(args[0], args[1]),
             Self::Mul => soft::mul(args[0], args[1]),

@@ -5,13 +5,20 @@
 
 use isobit_core::Result;
 
+use super::long_rows;
 use super::segment::{Segment, segment_size};
 use crate::job::JobBuilder;
-use crate::lang::{SharedArray, U32, barrier, fold_range, param, thread_id, workgroup_id};
+use crate::lang::{
+    GlobalArray, SharedArray, U32, barrier, fold_range, param, thread_id, workgroup_id,
+    workgroup_size,
+};
 
 const WORKGROUP_SIZE: u32 = 256;
 
 pub(super) fn cumsum(job: &mut JobBuilder<'_>) -> Result<()> {
+    if long_rows::suit(job) {
+        return long_rows::cumsum(job);
+    }
     let x = job.input(0);
     let out = job.output(0);
     let row_len = job.call.inputs()[0].row_len();
@@ -28,20 +35,31 @@ pub(super) fn cumsum(job: &mut JobBuilder<'_>) -> Result<()> {
         let first_column = row_in_bounds.select((segment.lane * max_run_len).min(row_len), row_len);
         let start = row * row_len + first_column;
         let run_len = (row_len - first_column).min(max_run_len);
-
-        let run_sum = fold_range(0, run_len, 1, U32::ZERO, |sum, i| sum + x.load(start + i));
-        let prefix = inclusive_scan(segment, run_sum) - run_sum;
-        fold_range(0, run_len, 1, prefix, |prefix, i| {
-            let sum = prefix + x.load(start + i);
-            out.store(start + i, sum);
-            sum
-        });
+        scan_run([x, out], segment, start, run_len, U32::ZERO);
     })
+}
+
+/// Scans a thread's run of `len` values from `start`. It follows the runs of the segment's earlier lanes, and the sum of
+/// all that is `before` those.
+pub(super) fn scan_run(
+    [x, out]: [GlobalArray; 2],
+    segment: Segment,
+    start: U32,
+    len: U32,
+    before: U32,
+) {
+    let run_sum = fold_range(0, len, 1, U32::ZERO, |sum, i| sum + x.load(start + i));
+    let prefix = before + inclusive_scan(segment, run_sum) - run_sum;
+    fold_range(0, len, 1, prefix, |prefix, i| {
+        let sum = prefix + x.load(start + i);
+        out.store(start + i, sum);
+        sum
+    });
 }
 
 /// The Hillis–Steele scan of one value from each lane, through shared memory.
 fn inclusive_scan(segment: Segment, value: U32) -> U32 {
-    let sums = SharedArray::new(WORKGROUP_SIZE);
+    let sums = SharedArray::new(workgroup_size());
     fold_range(0, segment.log2_size, 1, value, |sum, level| {
         let distance = U32::from(1) << level;
         sums.store(thread_id(), sum);

@@ -33,7 +33,7 @@ impl DotProduct<'_> {
         self.iterations.div_ceil(self.iterations_per_chunk())
     }
 
-    fn chunk_sum(&self, chunk: U32) -> F32 {
+    pub(super) fn chunk_sum(&self, chunk: U32) -> F32 {
         let first = chunk * self.iterations_per_chunk();
         // The inner `min`, here and in `SplitK`, gives the loop a bound that `for_range` can prove.
         let count = (self.iterations - first).min(self.iterations.min(self.iterations_per_chunk()));

@@ -14,7 +14,7 @@ use crate::job::JobBuilder;
 use crate::lang::{U32, Word};
 
 /// Records one output element, from the bits of the input elements to its own bits. A bool is 0 or 1.
-type Formula = Box<dyn Fn(&[U32]) -> U32>;
+pub(super) type Formula = Box<dyn Fn(&[U32]) -> U32>;
 
 pub(super) fn elementwise(job: &mut JobBuilder<'_>) -> Result<()> {
     let call = job.call;
@@ -40,7 +40,7 @@ pub(super) fn elementwise(job: &mut JobBuilder<'_>) -> Result<()> {
 }
 
 /// Composes the formulas of a chain's ops. The graph's first values are the chain's inputs.
-fn chain_formula(graph: Graph) -> Result<Formula> {
+pub(super) fn chain_formula(graph: Graph) -> Result<Formula> {
     if graph.values().any(|value| matches!(graph.source(value), Ok(Source::Constant(_)))) {
         return Err(Error::unsupported("a link needs constants"));
     }
@@ -136,8 +136,8 @@ fn cast_formula(from: DType, to: DType) -> Result<Formula> {
     Ok(match to.storage() {
         Storage::F32 if from == DType::I32 => on_bits(|x| F32::from_i32(x[0].signed()).bits()),
         Storage::F32 => on_bits(move |x| F32::widen(from, x[0]).bits()),
-        Storage::I32 => on_bits(|x| convert::f32_to_i32(x[0])),
-        Storage::F16 => on_bits(|x| convert::f32_to_f16(x[0])),
+        Storage::I32 => on_floats(|x| x[0].to_i32()),
+        Storage::F16 => on_floats(|x| x[0].to_f16()),
         Storage::BF16 => on_bits(|x| convert::f32_to_bf16(x[0])),
         Storage::Bool | Storage::Block(_) => {
             return Err(Error::unsupported(format!("it has no formula for a cast to {to}")));

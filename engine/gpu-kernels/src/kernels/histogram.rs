@@ -7,10 +7,10 @@ use isobit_core::{DType, Result};
 use isobit_ops::HISTOGRAM_BINS;
 
 use super::per_element::fill;
-use crate::float::{F32, convert};
+use crate::float::F32;
 use crate::job::JobBuilder;
 use crate::lang::{
-    SharedArray, U32, Word, barrier, fold_range, for_range, param, thread_id, workgroup_id,
+    SharedArray, U32, barrier, fold_range, for_range, param, thread_id, workgroup_id,
 };
 
 const BINS: u32 = HISTOGRAM_BINS as u32;
@@ -41,7 +41,7 @@ pub(super) fn histogram(job: &mut JobBuilder<'_>) -> Result<()> {
         let count = (param(x.len) - start).min(VALUES_PER_WORKGROUP);
         for_range(thread_id(), count, WORKGROUP_SIZE, |i| {
             let fraction = (x.load_f32(start + i) / limit.load_f32(U32::ZERO)).abs();
-            let bin = convert::f32_to_i32((fraction * F32::from(BINS as f32)).bits()).min(BINS - 1);
+            let bin = (fraction * F32::from(BINS as f32)).to_i32().min(BINS - 1);
             let (word, byte) = bin.div_rem(4);
             let index = own_counter(word);
             counters.store(index, counters.load(index) + (U32::from(1) << (byte * 8)));

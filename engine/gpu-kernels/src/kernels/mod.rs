@@ -5,9 +5,11 @@
 //!
 //! | Kernels | Compute |
 //! |---|---|
-//! | `matmul` | A tiled GEMM, and a split-K kernel for GEMV and other thin shapes |
-//! | `attention` | Fused attention, with a two-pass softmax |
-//! | `reduce`, `rowwise` | Reductions, and the fused softmax and norms |
+//! | `matmul` | A tiled GEMM, and a split-K kernel for thin shapes |
+//! | `gemv`, `linear` | A few rows times one matrix, or times several and with an epilogue |
+//! | `int8` | Products with int8 activations |
+//! | `attention`, `paged_write` | Attention, with its keys divided among workgroups, and writes to the KV cache |
+//! | `reduce`, `rowwise`, `long_rows` | Reductions, and the fused softmax and norms |
 //! | `elementwise`, `rope`, `random` | One element for each thread, including fused chains of ops |
 //! | `movement` | Transposes, slices, gathers and writes |
 //! | `cumsum`, `top_k` | The scan and the sort that sampling needs |
@@ -18,7 +20,7 @@
 //! | `per_element` | Dispatches with one thread for each element, and strided indexing |
 //! | `segment` | Reductions across threads, and rule 4 (sum) |
 //! | `dot` | Rule 3 (dot product), in one thread or split along K |
-//! | `panels`, `matrix`, `dequantise` | The packed layout of a matmul's operands, loads from it, and GGUF's blocks |
+//! | `panels`, `matrix`, `blocks` | The packed layout of a matmul's operands, loads from it, and GGUF's blocks |
 //! | `sort_key` | Rule 7 (order) as unsigned integers |
 //! | `registration` | Which kernel computes which op, exactly or relaxed |
 
@@ -27,14 +29,19 @@
 
 mod adamw;
 mod attention;
+mod blocks;
 mod cumsum;
-mod dequantise;
 mod dot;
 mod elementwise;
+mod gemv;
 mod histogram;
+mod int8;
+mod linear;
+mod long_rows;
 mod matmul;
 mod matrix;
 mod movement;
+mod paged_write;
 mod panels;
 pub(crate) mod per_element;
 mod random;

@@ -7,7 +7,7 @@ use super::matrix::DeviceMatrix;
 use super::panels::StridedMatrix;
 use super::per_element::{fill, for_each_index, load_row_index, strided_offset};
 use crate::job::JobBuilder;
-use crate::lang::{U32, Var, Word, for_range, if_then, param};
+use crate::lang::{U32, Var, Word, if_then, param};
 
 /// A constant table of floats with rows at least this long is taken to be an embedding.
 const MIN_EMBEDDING_WIDTH: usize = 64;
@@ -49,7 +49,7 @@ pub(super) fn gather(job: &mut JobBuilder<'_>) -> Result<()> {
     let table_type = &job.call.inputs()[0];
     let (_, rows, width) = shape::around(table_type.shape(), 0);
     let table_row_and_column = |i: U32| {
-        let (position, column) = i.div_rem(param(width));
+        let (position, column) = i.div_rem_size(width);
         (load_row_index(ids, position, rows), column)
     };
 
@@ -59,7 +59,7 @@ pub(super) fn gather(job: &mut JobBuilder<'_>) -> Result<()> {
         && table_type.rank() == 2
         && (width >= MIN_EMBEDDING_WIDTH || table.dtype.is_block());
     if is_embedding {
-        let source = StridedMatrix { batches: 1, rows, k: width, row_stride: width, k_stride: 1 };
+        let source = StridedMatrix::row_major(rows, width);
         let matrix = DeviceMatrix::prepacked(job, 0, source)?;
         return fill(job, "gather_packed", out, |i| {
             let (row, column) = table_row_and_column(i);
@@ -94,23 +94,6 @@ pub(super) fn write(job: &mut JobBuilder<'_>) -> Result<()> {
     insert(job, 1, || position.load(U32::ZERO))
 }
 
-/// A thread has one column of one head, and writes the rows in order, so the last of equal slots wins.
-pub(super) fn paged_write(job: &mut JobBuilder<'_>) -> Result<()> {
-    let new = job.input(1);
-    let slots = job.input(2);
-    let pool = job.output(0);
-    let heads = job.call.inputs()[0].shape()[0];
-    let size = job.call.inputs()[0].row_len();
-    for_each_index(job, "paged_write", heads * size, |i| {
-        let (head, column) = i.div_rem(param(size));
-        let first = head * param(pool.len / heads) + column;
-        let [size, row_len] = [size, heads * size].map(param);
-        for_range(0, param(slots.len), 1, |row| {
-            pool.store(first + slots.load(row) * size, new.load(row * row_len + i));
-        });
-    })
-}
-
 /// Adds a dispatch that copies an input into the output, from `position()` along the call's axis.
 fn insert(job: &mut JobBuilder<'_>, input: usize, position: impl FnOnce() -> U32) -> Result<()> {
     let axis = shape::axis_of(job.call)?;
@@ -123,14 +106,14 @@ fn insert(job: &mut JobBuilder<'_>, input: usize, position: impl FnOnce() -> U32
 
     if out.elements_per_word() == 1 || part.len == 0 {
         return for_each_index(job, "insert", part.len, |i| {
-            let (row, column) = i.div_rem(param(part_row_len));
+            let (row, column) = i.div_rem_size(part_row_len);
             let index = row * param(out_row_len) + position() * param(inner) + column;
             out.store(index, part.load(i));
         });
     }
     // A narrow element may share its word with one that must stay, so here threads rewrite every word of the output.
     fill(job, "insert", out, |i| {
-        let (row, out_column) = i.div_rem(param(out_row_len));
+        let (row, out_column) = i.div_rem_size(out_row_len);
         let value = Var::new(out.load_element(i));
         // A column before the inserted part wraps round, so that one comparison checks both ends.
         let column = out_column - position() * param(inner);

@@ -1,23 +1,24 @@
 //! The packed layout of a matmul's operand, and the host code that packs a constant into it.
 //!
 //! An operand is taken K-major: its *rows* are the rows of A or the columns of B. Rows are packed in *panels* of 32, or
-//! of the next power of two if there are fewer. A row is cut along K into *units*, and a panel interleaves the units of
-//! its rows, so that consecutive threads, which have consecutive rows, load consecutive memory:
+//! of the next power of two if there are fewer. A row is cut along K into 16-byte *vectors*, and a panel interleaves the
+//! vectors of its rows, so that consecutive threads, which have consecutive rows, load consecutive memory:
 //!
 //! ```text
-//! packed[batch][panel][unit along K][row in the panel]
+//! packed[batch][panel][vector along K][row in the panel]
 //! ```
 //!
-//! | Element type | A unit | Padding |
+//! | Element type | A row's vectors hold | Padding |
 //! |---|---|---|
-//! | f32, f16, bf16 | A 16-byte vector, in that type | Zeros pad K to a multiple of 8, which changes no dot product |
-//! | GGUF blocks | A 4-byte word of a block | Each block is padded to whole words, as `dequantise` describes |
+//! | f32, f16, bf16 | Its elements, in that type | Zeros pad K to a multiple of 8, which changes no dot product |
+//! | GGUF blocks | Its [codes](super::blocks) | Zeros fill the last vector |
 //!
-//! The last panel is filled up with rows of zeros.
+//! The last panel is filled up with rows of zeros. The headers of blocks follow all the vectors, in panels that interleave
+//! single words.
 
 use isobit_core::{BlockFormat, DType, Layout, Result, Storage, Tensor, TensorType};
 
-use super::dequantise;
+use super::blocks::{RUN_LEN, codes, scales};
 
 /// K is padded to a multiple of this, and loops along K are unrolled by it: one vector of 16-bit floats, or two of f32.
 pub(super) const K_UNROLL: u32 = 8;
@@ -34,6 +35,13 @@ pub(super) struct StridedMatrix {
     pub(super) row_stride: usize,
     /// 1, or `rows` if the tensor holds the transpose.
     pub(super) k_stride: usize,
+}
+
+impl StridedMatrix {
+    /// One matrix whose rows are contiguous.
+    pub(super) fn row_major(rows: usize, k: usize) -> Self {
+        Self { batches: 1, rows, k, row_stride: k, k_stride: 1 }
+    }
 }
 
 /// The packed form of a [`StridedMatrix`].
@@ -57,41 +65,74 @@ impl PanelLayout {
         self.source.rows.next_power_of_two().min(MAX_PANEL_ROWS)
     }
 
-    pub(super) fn units_per_row(&self) -> usize {
+    pub(super) fn vectors_per_row(&self) -> usize {
         let k = self.source.k;
         match block_format(self.dtype) {
-            Some(format) => k / format.block_len() * dequantise::words_per_block(format),
+            Some(format) => {
+                (k / RUN_LEN as usize * codes::words_per_run(format) as usize).div_ceil(4)
+            }
             None => k.next_multiple_of(K_UNROLL as usize) * self.dtype.size() / VECTOR_BYTES,
         }
     }
 
-    pub(super) fn units_per_batch(&self) -> usize {
-        self.source.rows.next_multiple_of(self.rows_per_panel()) * self.units_per_row()
+    pub(super) fn header_words_per_row(&self) -> usize {
+        let Some(format) = block_format(self.dtype) else { return 0 };
+        (self.source.k / format.block_len() * scales::bytes_per_block(format)).div_ceil(4)
     }
 
-    /// The size of the whole packed operand.
+    fn padded_rows(&self) -> usize {
+        self.source.rows.next_multiple_of(self.rows_per_panel())
+    }
+
+    pub(super) fn vectors_per_batch(&self) -> usize {
+        self.padded_rows() * self.vectors_per_row()
+    }
+
+    /// Where the headers start. Blocks have one batch.
+    pub(super) fn first_header_word(&self) -> usize {
+        4 * self.source.batches * self.vectors_per_batch()
+    }
+
+    /// The size of the whole packed operand, which is whole vectors.
     pub(super) fn words(&self) -> usize {
-        let words_per_unit = if self.dtype.is_block() { 1 } else { 4 };
-        self.source.batches * self.units_per_batch() * words_per_unit
+        let header_words = self.padded_rows() * self.header_words_per_row();
+        self.first_header_word() + header_words.next_multiple_of(4)
     }
 
-    /// The index of a row's first unit within its batch. The row's units are [`Self::rows_per_panel`] apart.
-    fn first_unit(&self, row: usize) -> usize {
+    /// Where a row starts, if each has `units` vectors or words. Those are [`Self::rows_per_panel`] apart.
+    fn first_unit(&self, row: usize, units: usize) -> usize {
         let panel_rows = self.rows_per_panel();
-        row / panel_rows * panel_rows * self.units_per_row() + row % panel_rows
+        row / panel_rows * panel_rows * units + row % panel_rows
     }
 
     /// Blocks run along K, so `source` holds each row's blocks one after another.
     fn pack_blocks(&self, format: BlockFormat, source: &[u8], packed: &mut [u8]) {
-        let words = packed.as_chunks_mut::<4>().0;
-        let panel_rows = self.rows_per_panel();
-        let blocks_per_row = self.source.k / format.block_len();
-        for (index, block) in source.chunks_exact(format.block_bytes()).enumerate() {
-            let words_before = index % blocks_per_row * dequantise::words_per_block(format);
-            let first_word = self.first_unit(index / blocks_per_row) + words_before * panel_rows;
-            for (i, byte) in dequantise::pad_block(format, block).enumerate() {
-                words[first_word + i / 4 * panel_rows][i % 4] = byte;
+        let (vectors, headers) = packed.split_at_mut(4 * self.first_header_word());
+        let row_bytes = self.source.k / format.block_len() * format.block_bytes();
+        let run_bytes = 4 * codes::words_per_run(format) as usize;
+        let mut row_codes = vec![0; VECTOR_BYTES * self.vectors_per_row()];
+        let mut row_header = vec![0; 4 * self.header_words_per_row()];
+        for (row, blocks) in source.chunks(row_bytes.max(1)).enumerate() {
+            let mut runs = row_codes.chunks_mut(run_bytes);
+            let block_headers = row_header.chunks_mut(scales::bytes_per_block(format));
+            for (block, header) in blocks.chunks(format.block_bytes()).zip(block_headers) {
+                scales::pack_block(format, block, header);
+                for (run, to) in (0..format.block_len() / RUN_LEN as usize).zip(&mut runs) {
+                    let words = codes::pack_run(format, block, run).map(u32::to_le_bytes);
+                    to.copy_from_slice(&words.as_flattened()[..run_bytes]);
+                }
             }
+            self.interleave::<VECTOR_BYTES>(row, &row_codes, vectors);
+            self.interleave::<4>(row, &row_header, headers);
+        }
+    }
+
+    /// Copies a row into its panel, in units of `BYTES`.
+    fn interleave<const BYTES: usize>(&self, row: usize, bytes: &[u8], panels: &mut [u8]) {
+        let units = bytes.as_chunks::<BYTES>().0;
+        let places = &mut panels.as_chunks_mut().0[self.first_unit(row, units.len())..];
+        for (place, &unit) in places.iter_mut().step_by(self.rows_per_panel()).zip(units) {
+            *place = unit;
         }
     }
 
@@ -101,7 +142,8 @@ impl PanelLayout {
         for batch in 0..batches {
             for row in 0..rows {
                 let first_element = batch * rows * k + row * row_stride;
-                let first_vector = batch * self.units_per_batch() + self.first_unit(row);
+                let first_vector =
+                    batch * self.vectors_per_batch() + self.first_unit(row, self.vectors_per_row());
                 self.pack_float_row(source, first_element, vectors, first_vector);
             }
         }

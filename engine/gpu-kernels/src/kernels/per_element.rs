@@ -5,8 +5,8 @@ use isobit_ops::shape::IndexMap;
 
 use crate::job::JobBuilder;
 use crate::lang::{
-    GlobalArray, ParamTable, U32, Var, Word, fold_range, for_range, if_then, param, thread_id,
-    workgroup_id,
+    Divisor, GlobalArray, ParamTable, U32, Var, Word, fold_range, for_range, if_then, param,
+    thread_id, workgroup_id,
 };
 
 const WORKGROUP_SIZE: u32 = 128;
@@ -63,15 +63,19 @@ pub(super) fn strided_offset(map: &IndexMap, index: U32) -> U32 {
         [] => (0, &[][..]),
         [(_, stride), inner_axes @ ..] => (*stride, inner_axes),
     };
-    let sizes_and_strides: Vec<_> =
-        inner_axes.iter().rev().flat_map(|&(size, stride)| [size, stride]).collect();
-    let table = ParamTable::new(&sizes_and_strides);
+    let mut entries = Vec::new();
+    for &(size, stride) in inner_axes.iter().rev() {
+        entries.extend(Divisor::words(size));
+        entries.push(stride);
+    }
+    let table = ParamTable::new(&entries);
 
     let outer_index = Var::new(index);
     let offset = Var::new(U32::ZERO);
-    for_range(0, param(sizes_and_strides.len()), 2, |entry| {
-        let (quotient, coordinate) = outer_index.get().div_rem(table.load(entry));
-        offset.set(offset.get() + coordinate * table.load(entry + 1));
+    for_range(0, param(entries.len()), 3, |entry| {
+        let size = Divisor::from_words([table.load(entry), table.load(entry + 1)]);
+        let (quotient, coordinate) = size.divide(outer_index.get());
+        offset.set(offset.get() + coordinate * table.load(entry + 2));
         outer_index.set(quotient);
     });
     offset.get() + outer_index.get() * param(outermost_stride)

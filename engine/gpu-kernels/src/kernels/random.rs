@@ -5,17 +5,17 @@ use isobit_ops::host::{PHILOX_FACTORS, PHILOX_KEY_STEPS};
 
 use super::per_element::fill;
 use crate::job::JobBuilder;
-use crate::lang::{U32, param, select_element};
+use crate::lang::{U32, select_element};
 
 /// Each row of the output has its own key. A thread computes the four words of one counter, and keeps one of them.
 pub(super) fn random_bits(job: &mut JobBuilder<'_>) -> Result<()> {
     let keys = job.input(0);
     let row_len = job.call.outputs()[0].row_len();
     fill(job, "random_bits", job.output(0), |i| {
-        let (row, column) = i.div_rem(param(row_len));
+        let (row, column) = i.div_rem_size(row_len);
         let [seed_low, seed_high, stream, position] = keys.load_vec4(row);
         let (counter, word) = column.div_rem(4);
-        select_element(philox([counter, U32::ZERO, position, stream], [seed_low, seed_high]), word)
+        select_element(&philox([counter, U32::ZERO, position, stream], [seed_low, seed_high]), word)
     })
 }
 

@@ -66,7 +66,7 @@ fn reduce_rows(job: &mut JobBuilder<'_>, reduce_block: impl Fn(&RowBlock) -> U32
             let row_len = param(row_len);
             let index = workgroup_id() * param(blocks_per_workgroup) + warp.index;
             let in_bounds = index.lt(param(results.len));
-            let (row, block_in_row) = index.div_rem(param(blocks_per_row));
+            let (row, block_in_row) = index.div_rem_size(blocks_per_row);
             let first_column = block_in_row * SUM_BLOCK_LEN;
             let len = in_bounds.select_u32(row_len - first_column, 0).min(SUM_BLOCK_LEN);
             let start = row * row_len + first_column;

@@ -4,11 +4,11 @@ use isobit_core::{
     Call, DType, Error, FloatFormat, Grade, Kernel, Lowering, Precision, Registry, Result, Site,
     ensure,
 };
-use isobit_ops::{chain, elementwise_ops};
+use isobit_ops::{chain, elementwise_ops, linears};
 
 use super::{
-    adamw, attention, cumsum, elementwise, histogram, matmul, movement, random, reduce, rope,
-    rowwise, scatter_add, top_k,
+    adamw, attention, cumsum, elementwise, histogram, int8, linear, matmul, movement, paged_write,
+    random, reduce, rope, rowwise, scatter_add, top_k,
 };
 use crate::job::{BuildJob, JobBuilder, Recipe};
 use crate::payload::is_same_op;
@@ -27,12 +27,16 @@ const KERNELS: &[(&str, BuildJob)] = &[
     ("gather", movement::gather),
     ("histogram", histogram::histogram),
     ("layer_norm", rowwise::norm),
+    ("linear_chain", linear::linear_chain),
+    ("linear_int8", int8::linear_int8),
+    ("linears", linear::linears),
     ("log_softmax", rowwise::log_softmax),
     ("matmul", matmul::matmul),
     ("max", reduce::max_or_min),
     ("min", reduce::max_or_min),
     ("paged_attention", attention::attention),
-    ("paged_write", movement::paged_write),
+    ("paged_rope_write", paged_write::paged_rope_write),
+    ("paged_write", paged_write::paged_write),
     ("random_bits", random::random_bits),
     ("rms_norm", rowwise::norm),
     ("rope", rope::rope),
@@ -58,11 +62,14 @@ const RELAXED_OPS: &[&str] = &[
     "fma",
     "gelu",
     "layer_norm",
+    "linear_chain",
+    "linears",
     "log",
     "log_softmax",
     "matmul",
     "mul",
     "paged_attention",
+    "paged_rope_write",
     "rms_norm",
     "rope",
     "sigmoid",
@@ -117,9 +124,15 @@ fn check_can_relax(call: &Call) -> Result<()> {
     if call.outputs()[0].dtype() != DType::F32 {
         return Err(Error::unsupported("its result is not f32"));
     }
-    if call.op().name() == "chain"
-        && chain::graph(call)?.nodes().iter().any(|node| node.call().op().name() == "erf")
-    {
+    if call.attr("int8") == Ok(true) {
+        return Err(Error::unsupported("int8 activations have no relaxed form"));
+    }
+    let links = match call.op().name() {
+        "chain" => chain::graph(call)?,
+        "linear_chain" => chain::graph(&linears::chain_call(call)?)?,
+        _ => return Ok(()),
+    };
+    if links.nodes().iter().any(|node| node.call().op().name() == "erf") {
         return Err(Error::unsupported("erf has no relaxed form"));
     }
     Ok(())

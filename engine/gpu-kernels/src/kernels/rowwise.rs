@@ -1,4 +1,4 @@
-//! Softmax and the norms, each fused into one dispatch.
+//! Softmax and the norms, each fused into one dispatch. A few [long rows](long_rows) of softmax take three.
 //!
 //! A segment of up to 256 threads has one row, and short rows share a workgroup. A kernel makes the operations of its
 //! decomposition in rule 8 (composite ops), in their order. Each pass over the row loads it from global memory again
@@ -7,6 +7,7 @@
 use isobit_core::{Error, Result};
 use isobit_ops::functions::{CutExp, Exp, Log};
 
+use super::long_rows;
 use super::segment::{MAX_TWO_LEVEL_SUM, Segment, segment_size};
 use crate::float::{F32, exact_region};
 use crate::job::JobBuilder;
@@ -16,6 +17,9 @@ const WORKGROUP_SIZE: u32 = 256;
 
 /// Three passes: the maximum, the sum of the exponentials, and the quotients.
 pub(super) fn softmax(job: &mut JobBuilder<'_>) -> Result<()> {
+    if long_rows::suit(job) {
+        return long_rows::softmax(job, false);
+    }
     for_each_row(job, |row| {
         let max = row.max();
         let exponential = |i| (row.load(i) - max).apply::<Exp>();
@@ -25,6 +29,9 @@ pub(super) fn softmax(job: &mut JobBuilder<'_>) -> Result<()> {
 }
 
 pub(super) fn log_softmax(job: &mut JobBuilder<'_>) -> Result<()> {
+    if long_rows::suit(job) {
+        return long_rows::softmax(job, true);
+    }
     for_each_row(job, |row| {
         let max = row.max();
         let shifted = |i| row.load(i) - max;

@@ -39,8 +39,8 @@ pub(super) fn scatter_add(job: &mut JobBuilder<'_>) -> Result<()> {
         let batch_len = (ids.len - batch_start).min(BATCH_LEN as usize);
         for_each_index(job, "scatter_add", batch_len * width, |i| {
             let batch_start = param(batch_start);
+            let (position, column) = i.div_rem_size(width);
             let width = param(width);
-            let (position, column) = i.div_rem(width);
             let is_head = links.load(batch_start + position).lt(NOT_HEAD);
             if_then(is_head, || {
                 let table_index =

@@ -103,7 +103,8 @@ impl Segment {
     /// If there is more than one block, the segment must be the whole workgroup.
     pub(super) fn sum(self, count: U32, value: impl Fn(U32) -> F32) -> F32 {
         let warp = Self::new(segment_size(self.threads, WARP_SIZE));
-        let blocks = count.div_ceil(SUM_BLOCK_LEN);
+        // No values are one empty block, whose sum is +0.
+        let blocks = count.div_ceil(SUM_BLOCK_LEN).max(1);
         // Indexed by block if there are several blocks, and by segment if there are several segments.
         let block_sums = SharedArray::new(SUM_BLOCK_LEN);
         let warps = param(self.threads / warp.threads);

@@ -24,7 +24,7 @@ pub(super) fn top_k(job: &mut JobBuilder<'_>) -> Result<()> {
     let mut sorted = job.scratch(DType::I32, x.len)?;
     let mut spare = job.scratch(DType::I32, x.len)?;
     for_each_index(job, "top_k_start", x.len, |i| {
-        let (_, column) = i.div_rem(param(row_len));
+        let (_, column) = i.div_rem_size(row_len);
         sorted.store(i, column);
     })?;
 
@@ -36,7 +36,7 @@ pub(super) fn top_k(job: &mut JobBuilder<'_>) -> Result<()> {
     }
 
     for_each_index(job, "top_k_finish", values.len, |i| {
-        let (row, position) = i.div_rem(param(k));
+        let (row, position) = i.div_rem_size(k);
         let row_start = row * param(row_len);
         let index = sorted.load(row_start + position);
         values.store(i, x.load(row_start + index));
@@ -64,11 +64,11 @@ impl MergeLevel {
             let row_len = param(self.row_len);
             let run_len = param(self.run_len);
             let k = param(self.k);
+            let search_steps = param(search_steps);
+            let (row_and_run, own_position) = i.div_rem_size(kept_per_run);
+            let (row, own_run) = row_and_run.div_rem_size(runs_per_row);
             let kept_per_run = param(kept_per_run);
             let runs_per_row = param(runs_per_row);
-            let search_steps = param(search_steps);
-            let (row_and_run, own_position) = i.div_rem(kept_per_run);
-            let (row, own_run) = row_and_run.div_rem(runs_per_row);
 
             // The last run of a row may be short, and the runs after it are empty.
             let valid_len = |run: U32| {

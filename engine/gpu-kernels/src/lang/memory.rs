@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use isobit_core::DType;
 
 use super::recorder::{Bounds, Recorder};
-use super::{U32, Word, param, with_recorder};
+use super::{U32, Word, with_recorder};
 use crate::LaunchBuffer;
 use crate::float::F32;
 use crate::ir::{ArrayId, ArrayUsage, RegisterType, Scalar, Statement};
@@ -19,6 +19,8 @@ pub(crate) struct GlobalArray {
     pub(crate) buffer: LaunchBuffer,
     /// Where the array starts in its buffer: a multiple of 4 in the scratch memory, and otherwise 0.
     pub(crate) first_word: usize,
+    /// Which of the scratch memory's arrays this is, in the order in which they were reserved.
+    pub(crate) number: usize,
     pub(crate) dtype: DType,
     /// The number of elements.
     pub(crate) len: usize,
@@ -33,7 +35,8 @@ impl GlobalArray {
     fn address(self, index: U32, unit_words: usize) -> (ArrayId, U32) {
         let array = with_recorder(|r| r.bind(self.buffer));
         if self.buffer == LaunchBuffer::Scratch {
-            (array, index + param(self.first_word / unit_words))
+            let first_word = U32(with_recorder(|r| r.scratch_start(self.number, self.first_word)));
+            (array, index + (first_word >> unit_words.ilog2()))
         } else {
             (array, index)
         }
@@ -42,14 +45,24 @@ impl GlobalArray {
     /// Loads the word at `index`.
     pub(crate) fn load(self, index: U32) -> U32 {
         let (array, index) = self.address(index, 1);
-        let [word] = load(array, index);
+        let [word] = load(array, index, 0);
         word
     }
 
     /// Loads the four words from `4 * index` as one 128-bit vector.
     pub(crate) fn load_vec4(self, index: U32) -> [U32; 4] {
         let (array, index) = self.address(index, 4);
-        load(array, index)
+        load(array, index, 0)
+    }
+
+    /// Loads the vectors at constant offsets from `index`, which then need only one address. Gives all their words.
+    pub(crate) fn load_vectors(
+        self,
+        index: U32,
+        offsets: impl IntoIterator<Item = u32>,
+    ) -> Vec<U32> {
+        let (array, index) = self.address(index, 4);
+        offsets.into_iter().flat_map(|offset| load::<4>(array, index, offset)).collect()
     }
 
     /// Loads the bits of the element at `index`, zero-extended to a word.
@@ -71,7 +84,13 @@ impl GlobalArray {
     /// Stores the word at `index`.
     pub(crate) fn store(self, index: U32, value: impl Word) {
         let (array, index) = self.address(index, 1);
-        store(array, index, value.bits());
+        store(array, index, &[value]);
+    }
+
+    /// Stores the four words from `4 * index` as one 128-bit vector.
+    pub(crate) fn store_vec4(self, index: U32, values: [impl Word; 4]) {
+        let (array, index) = self.address(index, 4);
+        store(array, index, &values);
     }
 }
 
@@ -93,17 +112,23 @@ impl<T: Word> SharedArray<T> {
     }
 
     pub(crate) fn load(self, index: impl Into<U32>) -> T {
-        let [word] = load(self.array, index.into());
+        let [word] = load(self.array, index.into(), 0);
         T::from_bits(word)
     }
 
     /// Loads the four elements from `4 * index` as one 128-bit vector.
     pub(crate) fn load_vec4(self, index: U32) -> [T; 4] {
-        load(self.array, index).map(T::from_bits)
+        load(self.array, index, 0).map(T::from_bits)
     }
 
     pub(crate) fn store(self, index: impl Into<U32>, value: T) {
-        store(self.array, index.into(), value.bits());
+        store(self.array, index.into(), &[value]);
+    }
+
+    /// Stores the four elements from `4 * index` as one 128-bit vector. WGSL loads vectors only from an array that has no
+    /// other kind of store.
+    pub(crate) fn store_vec4(self, index: U32, values: [T; 4]) {
+        store(self.array, index, &values);
     }
 }
 
@@ -114,18 +139,22 @@ fn usage(recorder: &mut Recorder, array: ArrayId) -> &mut ArrayUsage {
     }
 }
 
-fn load<const N: usize>(from: ArrayId, index: U32) -> [U32; N] {
+fn load<const N: usize>(from: ArrayId, index: U32, offset: u32) -> [U32; N] {
     with_recorder(|r| {
-        usage(r, from).has_vec4_loads |= N == 4;
+        usage(r, from).has_vectors |= N == 4;
         let to: [u32; N] = std::array::from_fn(|_| r.new_register(RegisterType::Word, Bounds::ANY));
-        r.push(Statement::Load { to: to.into(), from, index: index.0 });
+        r.push(Statement::Load { to: to.into(), from, index: index.0, offset });
         to.map(|register| U32(Scalar::Register(register)))
     })
 }
 
-fn store(to: ArrayId, index: U32, value: U32) {
+fn store(to: ArrayId, index: U32, values: &[impl Word]) {
     with_recorder(|r| {
-        usage(r, to).written = true;
-        r.push(Statement::Store { to, index: index.0, value: value.0 });
+        let usage = usage(r, to);
+        usage.written = true;
+        usage.has_word_stores |= values.len() == 1;
+        usage.has_vectors |= values.len() == 4;
+        let values = values.iter().map(|value| value.bits().0).collect();
+        r.push(Statement::Store { to, index: index.0, values });
     });
 }

@@ -16,12 +16,14 @@
 //! common subexpressions or dead code, which is left to the driver's compiler. So reordering or hoisting expressions
 //! in a kernel changes the shader's text. The recorder is thread-local, so values can be `Copy` and have operators.
 
+mod divisor;
 mod memory;
 mod recorder;
 mod value;
 
+pub(crate) use divisor::Divisor;
 pub(crate) use memory::{GlobalArray, SharedArray};
-use recorder::Bounds;
+use recorder::{Bounds, Work};
 pub(crate) use recorder::{record_dispatch, record_routine, with_recorder};
 pub(crate) use value::{Bool, I32, U32, Var, Word};
 
@@ -35,7 +37,7 @@ pub(crate) fn thread_id() -> U32 {
 
 /// The workgroup's index in the grid.
 pub(crate) fn workgroup_id() -> U32 {
-    U32(Scalar::WorkgroupId)
+    U32(Scalar::WorkgroupId) + U32(Scalar::Param(0))
 }
 
 /// The threads in a workgroup of the shader that is being recorded.
@@ -79,8 +81,30 @@ pub(crate) fn shuffle_xor<T: Word>(value: T, mask: U32) -> T {
     T::from_bits(U32::emit(Opcode::ShuffleXor, &[value.bits().0, mask.0]))
 }
 
+/// A warp's tile of 16 × 8 sums of products of signed bytes, each plus `addend`. Every lane must take part.
+///
+/// The operands are PTX's fragments. Lane `4 * g + t` has word `t` of each 16 bytes along K: in `a`, that of row `g` and
+/// then of row `g + 8`, and in `b`, that of column `g`. It gets columns `2 * t` and `2 * t + 1` of those two rows.
+pub(crate) fn matrix_product(a: &[U32], b: &[U32], addend: U32) -> [U32; 4] {
+    let [a, b] = [a, b].map(|fragment| fragment.iter().map(|word| word.0).collect());
+    with_recorder(|r| {
+        let to = std::array::from_fn(|_| r.new_register(RegisterType::Word, Bounds::ANY));
+        r.push(Statement::MatrixProduct { to, a, b, addend: addend.0 });
+        to.map(|register| U32(Scalar::Register(register)))
+    })
+}
+
 /// Records `if (condition) { body }`.
 pub(crate) fn if_then(condition: Bool, body: impl FnOnce()) {
+    branch(condition, false, body);
+}
+
+/// [`if_then`] for a fallback, which the estimate of a thread's instructions leaves out.
+pub(crate) fn if_rarely(condition: Bool, body: impl FnOnce()) {
+    branch(condition, true, body);
+}
+
+fn branch(condition: Bool, is_rare: bool, body: impl FnOnce()) {
     match condition.0 {
         Scalar::Bool(true) => body(),
         Scalar::Bool(false) => {}
@@ -88,11 +112,27 @@ pub(crate) fn if_then(condition: Bool, body: impl FnOnce()) {
             with_recorder(|r| r.begin_block());
             body();
             with_recorder(|r| {
-                let body = r.end_block(1);
+                let (body, work) = r.end_block();
+                r.add_work(if is_rare { Work { instructions: 0, ..work } } else { work }, 1);
                 r.push(Statement::If { condition, body });
             });
         }
     }
+}
+
+/// The words that `load` gives where `condition` holds, and zeros elsewhere, where it does not run.
+pub(crate) fn load_or_zeros(
+    condition: Bool,
+    len: usize,
+    load: impl FnOnce() -> Vec<U32>,
+) -> Vec<U32> {
+    let registers: Vec<_> = (0..len).map(|_| Var::new(U32::ZERO)).collect();
+    if_then(condition, || {
+        for (register, word) in registers.iter().zip(load()) {
+            register.set(word);
+        }
+    });
+    registers.into_iter().map(Var::get).collect()
 }
 
 /// Records `for (i = start; i < end; i += step) { body(i) }`.
@@ -118,8 +158,10 @@ pub(crate) fn for_range(
     with_recorder(|r| r.begin_block());
     body(U32(Scalar::Register(counter)));
     with_recorder(|r| {
-        let body = r.end_block(max_trips);
-        r.add_iterations(max_trips);
+        let (body, work) = r.end_block();
+        r.add_work(work, max_trips - 1);
+        r.add_work(Work { instructions: 0, ..work }, 1);
+        r.add_work(Work { iterations: 1, instructions: 2 }, max_trips);
         r.push(Statement::For { counter, start, end, step, body });
     });
 }
@@ -137,12 +179,29 @@ pub(crate) fn fold_range<T: Word>(
     accumulator.get()
 }
 
-/// `values[index]` for an index that is known only on the device. Registers cannot be indexed, so this is a chain of
-/// selects.
-pub(crate) fn select_element(values: [U32; 4], index: U32) -> U32 {
-    let mut selected = values[0];
-    for i in 1..4 {
-        selected = index.eq(i).select(values[i as usize], selected);
+/// Runs `body(i)` for each `i` below both `count` and `most`. If it `is_unrolled`, each `i` is a constant.
+pub(crate) fn repeat(count: U32, most: u32, is_unrolled: bool, body: impl Fn(U32)) {
+    if is_unrolled {
+        (0..most).for_each(|i| if_then(count.gt(i), || body(i.into())));
+    } else {
+        for_range(0, count.min(most), 1, body);
+    }
+}
+
+/// Run number `index` of `len` consecutive values, for an index that may be known only on the device. Registers cannot
+/// be indexed, so this is a chain of selects.
+pub(crate) fn select_run<T: Word>(values: &[T], len: usize, index: U32) -> Vec<T> {
+    let mut selected = values[..len].to_vec();
+    for (i, run) in (0..).zip(values.chunks(len)).skip(1) {
+        let is_wanted = index.eq(i);
+        for (selected, &value) in selected.iter_mut().zip(run) {
+            *selected = is_wanted.select(value, *selected);
+        }
     }
     selected
+}
+
+/// `values[index]`, as [`select_run`] finds it.
+pub(crate) fn select_element<T: Word>(values: &[T], index: U32) -> T {
+    select_run(values, 1, index)[0]
 }

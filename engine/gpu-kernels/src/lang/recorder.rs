@@ -1,7 +1,7 @@
 //! The state of the shader that this host thread is recording.
 //!
 //! Besides appending statements, the recorder folds constants and runs an interval analysis on unsigned values. The
-//! intervals only bound loops' trip counts. They depend on the parameters' values, so they never change the shader.
+//! intervals only bound loops' trip counts, and so a thread's work. They depend on the parameters' values, so they never change the shader.
 
 use std::cell::RefCell;
 
@@ -35,9 +35,18 @@ impl Bounds {
 #[derive(Default)]
 struct OpenBlock {
     statements: Vec<Statement>,
-    /// An upper bound on the loop iterations in one execution of the block.
-    max_iterations: u64,
+    work: Work,
 }
+
+/// Upper bounds on what a thread does in one execution of a block.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Work {
+    pub(super) iterations: u64,
+    pub(super) instructions: u64,
+}
+
+/// About what the longest soft-float routines take.
+const ROUTINE_INSTRUCTIONS: u64 = 150;
 
 /// A lookup table, which is placed after the last parameter when the recording ends.
 struct PendingTable {
@@ -55,6 +64,8 @@ pub(crate) struct Recorder {
     buffers: Vec<LaunchBuffer>,
     params: Vec<u32>,
     tables: Vec<PendingTable>,
+    /// The parameter that holds the start of each array in the scratch memory, by the array's number.
+    scratch_starts: Vec<(usize, Scalar)>,
     register_bounds: Vec<Bounds>,
     /// The innermost block, which new statements join.
     block: OpenBlock,
@@ -87,7 +98,9 @@ pub(crate) fn record_dispatch(
 ) -> Dispatch {
     let shader = Shader { name: name.into(), workgroup_size, ..Shader::default() };
     let float = FloatState::new(FloatMode::initial(target.arithmetic));
-    let (recorder, ()) = record(Recorder { target, shader, float, ..Recorder::default() }, body);
+    // The first parameter is the number of the first workgroup.
+    let recorder = Recorder { target, shader, float, params: vec![0], ..Recorder::default() };
+    let (recorder, ()) = record(recorder, body);
 
     let Recorder { mut shader, buffers, mut params, tables, block, .. } = recorder;
     shader.params = params.len() as u32;
@@ -96,7 +109,8 @@ pub(crate) fn record_dispatch(
         params[table.start_param] = params.len() as u32;
         params.extend(table.words);
     }
-    Dispatch { shader, params, workgroups, buffers, max_iterations: block.max_iterations }
+    let Work { iterations, instructions } = block.work;
+    Dispatch { shader, params, workgroups, buffers, instructions, max_iterations: iterations }
 }
 
 /// Records `body` as a function of `arguments` words.
@@ -111,6 +125,9 @@ pub(crate) fn record_routine(
 
 impl Recorder {
     pub(super) fn push(&mut self, statement: Statement) {
+        let is_call = matches!(statement, Statement::Let { op: Opcode::Call(_), .. });
+        let instructions = if is_call { ROUTINE_INSTRUCTIONS } else { 1 };
+        self.add_work(Work { iterations: 0, instructions }, 1);
         self.block.statements.push(statement);
     }
 
@@ -118,16 +135,18 @@ impl Recorder {
         self.enclosing_blocks.push(std::mem::take(&mut self.block));
     }
 
-    /// Ends the innermost block, which runs at most `max_executions` times, and gives its statements.
-    pub(super) fn end_block(&mut self, max_executions: u64) -> Vec<Statement> {
+    /// Ends the innermost block, and gives its statements and their work.
+    pub(super) fn end_block(&mut self) -> (Vec<Statement>, Work) {
         let outer = self.enclosing_blocks.pop().expect("a block is open");
         let block = std::mem::replace(&mut self.block, outer);
-        self.add_iterations(block.max_iterations.saturating_mul(max_executions));
-        block.statements
+        (block.statements, block.work)
     }
 
-    pub(super) fn add_iterations(&mut self, iterations: u64) {
-        self.block.max_iterations = self.block.max_iterations.saturating_add(iterations);
+    pub(super) fn add_work(&mut self, work: Work, executions: u64) {
+        let add = |total: u64, each: u64| total.saturating_add(each.saturating_mul(executions));
+        let total = &mut self.block.work;
+        total.iterations = add(total.iterations, work.iterations);
+        total.instructions = add(total.instructions, work.instructions);
     }
 
     pub(super) fn new_register(&mut self, ty: RegisterType, bounds: Bounds) -> u32 {
@@ -142,6 +161,16 @@ impl Recorder {
         // Every size of a non-empty tensor fits in 32 bits. A size of an empty tensor may not, but is never used.
         self.params.push(value as u32);
         param
+    }
+
+    /// The parameter that holds where an array starts in the scratch memory.
+    pub(super) fn scratch_start(&mut self, array: usize, first_word: usize) -> Scalar {
+        if let Some(&(_, start)) = self.scratch_starts.iter().find(|(known, _)| *known == array) {
+            return start;
+        }
+        let start = self.add_param(first_word);
+        self.scratch_starts.push((array, start));
+        start
     }
 
     /// Adds a lookup table, and gives the parameter that holds the index of its first word.
@@ -186,6 +215,9 @@ impl Recorder {
     }
 
     fn result_bounds(&self, op: Opcode, args: &[Scalar]) -> Bounds {
+        if let (Opcode::Select, &[_, yes, no]) = (op, args) {
+            return Bounds::up_to(self.bounds(yes).max.max(self.bounds(no).max));
+        }
         let &[a, b] = args else { return Bounds::ANY };
         let a = self.bounds(a);
         let b = self.bounds(b);
@@ -193,7 +225,6 @@ impl Recorder {
             Opcode::Add => a.max.saturating_add(b.max),
             Opcode::Sub if a.min >= b.max => a.max - b.min,
             Opcode::Mul => a.max.saturating_mul(b.max),
-            Opcode::Div => a.max / b.min.max(1),
             Opcode::Min | Opcode::And => a.max.min(b.max),
             Opcode::Max => a.max.max(b.max),
             Opcode::ShiftRight => a.max >> b.min.min(31),

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops;
 
 use super::recorder::Bounds;
-use super::with_recorder;
+use super::{Divisor, with_recorder};
 use crate::ir::{Opcode, RegisterType, Scalar, Statement};
 
 /// An unsigned 32-bit integer on the device. Its operators record instructions, and wrap.
@@ -80,16 +80,30 @@ impl U32 {
         Self::emit(Opcode::LeadingZeros, &[self.0])
     }
 
-    /// The quotient and the remainder. The divisor must not be 0. A constant power of two becomes a shift and a mask.
-    pub(crate) fn div_rem(self, divisor: impl Into<U32>) -> (Self, Self) {
-        let divisor = divisor.into();
-        if let Scalar::Word(word) = divisor.0
-            && word.is_power_of_two()
-        {
-            return (self >> word.ilog2(), self & (word - 1));
-        }
-        let quotient = Self::emit(Opcode::Div, &[self.0, divisor.0]);
-        (quotient, self - quotient * divisor)
+    /// The dot product of the signed bytes of two words, plus `sum`.
+    pub(crate) fn dot_bytes(self, other: Self, sum: Self) -> Self {
+        Self::emit(Opcode::DotBytes, &[self.0, other.0, sum.0])
+    }
+
+    /// The bytes that the four low nibbles of `selectors` number, among those of `self` and then of `high`.
+    pub(crate) fn permute(self, high: impl Into<U32>, selectors: impl Into<U32>) -> Self {
+        Self::emit(Opcode::Permute, &[self.0, high.into().0, selectors.into().0])
+    }
+
+    /// The quotient and the remainder for a constant power of two.
+    pub(crate) fn div_rem(self, divisor: u32) -> (Self, Self) {
+        debug_assert!(divisor.is_power_of_two());
+        (self >> divisor.ilog2(), self & (divisor - 1))
+    }
+
+    /// The quotient and the remainder for a size, which becomes a parameter.
+    pub(crate) fn div_rem_size(self, size: usize) -> (Self, Self) {
+        Divisor::new(size).divide(self)
+    }
+
+    /// `self - other`, or 0 if that is negative.
+    pub(crate) fn saturating_sub(self, other: U32) -> Self {
+        self - other.min(self)
     }
 
     /// The quotient and the remainder for a power of two that is known only on the device.
@@ -141,7 +155,8 @@ impl I32 {
 impl Bool {
     pub(crate) const TRUE: Self = Self(Scalar::Bool(true));
 
-    fn emit(op: Opcode, args: &[Scalar]) -> Self {
+    /// Records an instruction whose result is a predicate.
+    pub(crate) fn emit(op: Opcode, args: &[Scalar]) -> Self {
         Self(with_recorder(|r| r.emit(RegisterType::Bool, op, args)))
     }
 

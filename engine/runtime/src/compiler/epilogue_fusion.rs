@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use isobit_core::{Result, TensorType, Value};
+use isobit_core::{Graph, Result, TensorType, Value};
 use isobit_ops::shape::IndexMap;
 use isobit_ops::{chain, epilogue};
 
@@ -16,64 +16,70 @@ use super::schedule::{PlannedLaunch, Schedule, TypedValue};
 const MAX_RANK: usize = 6;
 
 pub(super) fn fuse(selector: &KernelSelector<'_>, schedule: &mut Schedule) -> Result<()> {
-    let mut reads: HashMap<Value, usize> = HashMap::new();
-    let read_by_launches =
-        schedule.launches.iter().flat_map(|launch| launch.inputs.iter().copied());
-    for value in read_by_launches.chain(schedule.live_out()) {
-        *reads.entry(value).or_default() += 1;
-    }
-
-    let mut launches: Vec<PlannedLaunch> = Vec::new();
-    for launch in std::mem::take(&mut schedule.launches) {
-        if let Some(product) = launches.last_mut()
-            && reads.get(&product.outputs[0]) == Some(&1)
-            && let Some(fused) = fused_launch(selector, schedule, product, &launch)?
-        {
-            *product = fused;
-        } else {
-            launches.push(launch);
+    let uses = schedule.count_uses();
+    let fuse_pair = |graph: &Graph, launches: &[PlannedLaunch]| {
+        let Some(run @ [product, _]) = launches.get(..2) else { return Ok(None) };
+        let Some(op) = epilogue::fused_op(product.op_name()) else { return Ok(None) };
+        if selector.highest_priority(op).is_none() {
+            return Ok(None);
         }
-    }
-    schedule.launches = launches;
-    Ok(())
+        let Some(epilogue) = Epilogue::of(run, &uses)? else { return Ok(None) };
+        let inputs: Vec<_> = product.typed_inputs().chain(epilogue.operands()).collect();
+        let attrs = product.call.attrs().clone().with("program", epilogue.program.as_str());
+        let fused = selector.replacement_of_run(graph, run, op, &inputs, &attrs)?;
+        Ok(fused.map(|fused| (fused, run.len())))
+    };
+    schedule.fuse_runs(fuse_pair)
 }
 
-fn fused_launch(
-    selector: &KernelSelector<'_>,
-    schedule: &Schedule,
-    product: &PlannedLaunch,
-    consumer: &PlannedLaunch,
-) -> Result<Option<PlannedLaunch>> {
-    let Some(op) = epilogue::fused_op(product.op_name()) else { return Ok(None) };
-    let is_elementwise = consumer.op_name() == "chain" || consumer.call.op().is_elementwise();
-    if !is_elementwise || selector.highest_priority(op).is_none() {
-        return Ok(None);
-    }
-    let result = &product.call.outputs()[0];
-    let output = &consumer.call.outputs()[0];
-    let Some(place) = consumer.inputs.iter().position(|&input| input == product.outputs[0]) else {
-        return Ok(None);
-    };
-    if output.dtype() != result.dtype() || output.len() != result.len() {
-        return Ok(None);
+/// An elementwise launch, as the end of the products before it.
+pub(super) struct Epilogue {
+    /// Its first values are the products, and its next the operands.
+    pub(super) program: String,
+    operands: Vec<(Value, TensorType)>,
+}
+
+impl Epilogue {
+    /// The last launch of `run`, if it is elementwise and alone reads the results of the others, which have one type.
+    pub(super) fn of(run: &[PlannedLaunch], uses: &HashMap<Value, usize>) -> Result<Option<Self>> {
+        let Some((consumer, products @ [first, ..])) = run.split_last() else { return Ok(None) };
+        let result = &first.call.outputs()[0];
+        let output = &consumer.call.outputs()[0];
+        let is_elementwise = consumer.op_name() == "chain" || consumer.call.op().is_elementwise();
+        if !is_elementwise || output.dtype() != result.dtype() || output.len() != result.len() {
+            return Ok(None);
+        }
+
+        // The consumer's inputs, in their new order.
+        let mut order = Vec::new();
+        for product in products {
+            let value = product.outputs[0];
+            match consumer.inputs.iter().position(|&input| input == value) {
+                Some(place) if uses[&value] == 1 && product.call.outputs()[0] == *result => {
+                    order.push(place)
+                }
+                _ => return Ok(None),
+            }
+        }
+        let mut operands = Vec::new();
+        for (place, input) in consumer.typed_inputs().enumerate() {
+            if order.contains(&place) {
+                continue;
+            }
+            let Some(shape) = broadcast_alike(input.ty.shape(), output.shape(), result.shape())
+            else {
+                return Ok(None);
+            };
+            operands.push((input.value, TensorType::new(input.ty.dtype(), shape)?));
+            order.push(place);
+        }
+        Ok(Some(Self { program: program(consumer, &order)?, operands }))
     }
 
-    let mut others = Vec::new();
-    for (_, input) in consumer.typed_inputs().enumerate().filter(|&(number, _)| number != place) {
-        let Some(shape) = broadcast_alike(input.ty.shape(), output.shape(), result.shape()) else {
-            return Ok(None);
-        };
-        others.push((input.value, TensorType::new(input.ty.dtype(), shape)?));
+    /// The inputs besides the products, with shapes that broadcast to theirs.
+    pub(super) fn operands(&self) -> impl Iterator<Item = TypedValue<'_>> {
+        self.operands.iter().map(|(value, ty)| TypedValue { value: *value, ty })
     }
-    let others = others.iter().map(|(value, ty)| TypedValue { value: *value, ty });
-    let inputs: Vec<TypedValue<'_>> = product.typed_inputs().chain(others).collect();
-    let attrs = product.call.attrs().clone().with("program", program(consumer, place)?.as_str());
-    let fused = selector.replacement(&schedule.graph, consumer, op, &inputs, &attrs)?;
-    let is_allowed = |fused: &PlannedLaunch| {
-        selector.may_replace(product, fused.kernel) && selector.may_replace(consumer, fused.kernel)
-    };
-    // Traces count the launch as the product, which is most of its work.
-    Ok(fused.filter(is_allowed).map(|fused| PlannedLaunch { origin: product.origin, ..fused }))
 }
 
 /// A shape that broadcasts to `product` just as `operand` does to `output`, which is a reshape of the product.
@@ -87,10 +93,9 @@ fn broadcast_alike(operand: &[usize], output: &[usize], product: &[usize]) -> Op
     candidates.find(|shape| IndexMap::broadcast(shape, product).axes() == wanted.axes())
 }
 
-/// The program of an elementwise launch, with its input at `place` moved to the front.
-fn program(consumer: &PlannedLaunch, place: usize) -> Result<String> {
-    let renumber =
-        |number: usize| if number == place { 0 } else { number + usize::from(number < place) };
+/// The program of an elementwise launch, with its inputs in this `order`.
+fn program(consumer: &PlannedLaunch, order: &[usize]) -> Result<String> {
+    let renumber = |number| order.iter().position(|&place| place == number).unwrap_or(number);
     if consumer.op_name() != "chain" {
         return Ok(chain::link(&consumer.call, (0..consumer.inputs.len()).map(renumber)));
     }

@@ -8,8 +8,8 @@ use std::any::Any;
 use std::fmt;
 
 use isobit_core::{
-    Attrs, Call, Error, ErrorKind, Grade, Graph, Kernel, Lowering, OpKind, Result, Site, Source,
-    Value, ensure,
+    Attrs, Call, Constant, Error, ErrorKind, Grade, Graph, Kernel, Lowering, OpKind, Result, Site,
+    Source, Value, ensure,
 };
 
 use super::schedule::{PlannedLaunch, TypedValue};
@@ -142,14 +142,14 @@ impl<'a> KernelSelector<'a> {
         let mut scratch_graph = Graph::new();
         let mut parameters = Vec::new();
         for (number, input) in inputs.iter().enumerate() {
-            if input.ty.dtype().is_block() {
-                return Ok(None);
-            }
-            parameters.push(scratch_graph.input(
-                &number.to_string(),
-                input.ty.dtype(),
-                input.ty.shape(),
-            )?);
+            let ty = input.ty;
+            // Blocks can only be a constant, which nothing loads here.
+            parameters.push(if ty.dtype().is_block() {
+                let load = || Err(Error::invalid("it only stands for a type"));
+                scratch_graph.constant(Constant::lazy(ty.clone(), load))
+            } else {
+                scratch_graph.input(&number.to_string(), ty.dtype(), ty.shape())?
+            });
         }
         scratch_graph.apply_named(op, &parameters, attrs)?;
         let [node] = scratch_graph.nodes() else { return Ok(None) };
@@ -163,6 +163,22 @@ impl<'a> KernelSelector<'a> {
         };
         let outputs = replaced.outputs.clone();
         Ok(Some(PlannedLaunch { call, kernel, lowering, inputs, outputs, origin: replaced.origin }))
+    }
+
+    /// The [`Self::replacement`] of several launches, if it may take the work of each. It gives the last one's outputs, and
+    /// traces count it as the first.
+    pub(super) fn replacement_of_run(
+        &self,
+        graph: &Graph,
+        run: &[PlannedLaunch],
+        op: &str,
+        inputs: &[TypedValue<'_>],
+        attrs: &Attrs,
+    ) -> Result<Option<PlannedLaunch>> {
+        let fused = self.replacement(graph, &run[run.len() - 1], op, inputs, attrs)?;
+        let is_allowed =
+            |fused: &PlannedLaunch| run.iter().all(|launch| self.may_replace(launch, fused.kernel));
+        Ok(fused.filter(is_allowed).map(|fused| PlannedLaunch { origin: run[0].origin, ..fused }))
     }
 
     /// Whether a rewrite may give a launch's work to `kernel`. A kernel that was pinned or that outranks it was wanted,

@@ -11,6 +11,8 @@
 //! | `matmul_operands` | A schedule | A schedule whose matmuls absorb transposes and widening |
 //! | `norm_fusion` | A schedule | A schedule with one launch for each written-out layer norm |
 //! | `fusion` | A schedule | A schedule with fewer elementwise launches |
+//! | `linear_fusion` | A schedule | A schedule with one launch for linear layers that share their input |
+//! | `rope_fusion` | A schedule | A schedule with one launch for RoPE and the writes to a paged cache |
 //! | `epilogue_fusion` | A schedule | A schedule whose products apply the elementwise launch that follows them |
 //! | `memory_planner` | A schedule | A schedule with the copies that it needs, and a [`MemoryPlan`] |
 //!
@@ -23,10 +25,12 @@ mod folding;
 mod fusion;
 mod index_guards;
 mod kernel_selection;
+mod linear_fusion;
 mod lowering;
 mod matmul_operands;
 mod memory_planner;
 mod norm_fusion;
+mod rope_fusion;
 mod schedule;
 
 use isobit_core::{Graph, Result, Value};
@@ -47,6 +51,8 @@ pub(crate) fn compile(device: &Device, graph: &Graph, options: &CompileOptions) 
     norm_fusion::fuse(&selector, &mut schedule)?;
     dead_code::remove_dead_launches(&mut schedule);
     let mut schedule = fusion::fuse(&selector, schedule)?;
+    linear_fusion::fuse(&selector, &mut schedule)?;
+    rope_fusion::fuse(&selector, &mut schedule)?;
     epilogue_fusion::fuse(&selector, &mut schedule)?;
     let (schedule, memory) = memory_planner::plan_memory(&selector, schedule)?;
     Ok(Plan::new(device, schedule, memory))

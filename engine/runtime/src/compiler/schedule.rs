@@ -1,8 +1,8 @@
 //! The intermediate representation that the passes hand to each other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
-use isobit_core::{Call, Grade, Graph, Kernel, Lowering, Source, TensorType, Value};
+use isobit_core::{Call, Grade, Graph, Kernel, Lowering, Result, Source, TensorType, Value};
 
 use super::index_guards::IndexChecks;
 
@@ -64,6 +64,34 @@ impl Schedule {
     /// The values that are still needed after the last launch, by the host or by an update of state.
     pub(crate) fn live_out(&self) -> impl Iterator<Item = Value> {
         self.read_by_host().chain(self.state_updates.iter().map(|update| update.next))
+    }
+
+    /// How many times each value is used, as an input of a launch or after the last launch.
+    pub(super) fn count_uses(&self) -> HashMap<Value, usize> {
+        let inputs = self.launches.iter().flat_map(|launch| launch.inputs.iter().copied());
+        let mut uses = HashMap::new();
+        for value in inputs.chain(self.live_out()) {
+            *uses.entry(value).or_default() += 1;
+        }
+        uses
+    }
+
+    /// Replaces runs of consecutive launches by one launch each. `fuse` is given the launches from each place on, and gives
+    /// the replacement of a run that starts there, with the run's length.
+    pub(super) fn fuse_runs(
+        &mut self,
+        fuse: impl Fn(&Graph, &[PlannedLaunch]) -> Result<Option<(PlannedLaunch, usize)>>,
+    ) -> Result<()> {
+        let mut remaining = std::mem::take(&mut self.launches).into_iter();
+        while remaining.len() > 0 {
+            if let Some((fused, len)) = fuse(&self.graph, remaining.as_slice())? {
+                self.launches.push(fused);
+                remaining.nth(len - 1);
+            } else {
+                self.launches.extend(remaining.next());
+            }
+        }
+        Ok(())
     }
 }
 

@@ -6,9 +6,10 @@
 //! | Module | Kernel |
 //! |---|---|
 //! | `tiled`, `tile_loader` | GEMM with shared-memory and register tiles, when M and N allow loads to be reused |
-//! | `split_k` | GEMV and other thin shapes, and whatever the tiled kernel cannot take |
+//! | [`gemv`](super::gemv) | One matrix times a few rows |
+//! | `split_k` | Whatever neither of those takes |
 //!
-//! Both kernels follow rule 3 (dot product), so the choice never changes a bit.
+//! They all follow rule 3 (dot product), so the choice never changes a bit.
 
 mod split_k;
 mod tile_loader;
@@ -18,6 +19,7 @@ use isobit_core::Result;
 use isobit_ops::shape::MatmulShape;
 
 use super::dot::DotProduct;
+use super::gemv::{self, FloatRows, Product};
 use super::matrix::{DeviceMatrix, MatrixRow};
 use super::panels::{K_UNROLL, StridedMatrix};
 use super::per_element::strided_offset;
@@ -28,9 +30,25 @@ use crate::lang::{GlobalArray, U32, param};
 /// With a smaller M or N than this, most of a tile would be padding.
 const MIN_TILED_SIZE: usize = 12;
 
+/// With fewer columns than this, most threads of the GEMV would have none.
+const MIN_GEMV_COLUMNS: usize = 16;
+
 pub(super) fn matmul(job: &mut JobBuilder<'_>) -> Result<()> {
-    let matmul = Matmul::prepare(job)?;
-    let MatmulShape { m, n, k, .. } = matmul.shape;
+    let shape = MatmulShape::of(job.call)?;
+    let MatmulShape { batches, m, n, k, .. } = shape;
+    let [a, b] = operands(job, &shape);
+    let b = if job.is_constant(1) {
+        DeviceMatrix::prepacked(job, 1, b)?
+    } else {
+        DeviceMatrix::from_input(job, 1, b)?
+    };
+    let out = job.output(0);
+    if batches == 1 && m <= gemv::MAX_ROWS && (job.is_constant(1) || n >= MIN_GEMV_COLUMNS) {
+        let x = FloatRows::new(job, a)?;
+        return gemv::dispatch(job, &x, &[Product { weights: vec![b], n, out }], None);
+    }
+
+    let matmul = Matmul { shape, a: DeviceMatrix::from_input(job, 0, a)?, b, out };
     // Soft float takes far longer than the loads that tiles would save.
     let is_worth_tiling =
         m.min(n) >= MIN_TILED_SIZE && k > 0 && job.target.arithmetic != Arithmetic::Integer;
@@ -39,6 +57,18 @@ pub(super) fn matmul(job: &mut JobBuilder<'_>) -> Result<()> {
         return Ok(());
     }
     split_k::dispatch(job, &matmul)
+}
+
+/// A and Bᵀ, as their tensors hold them.
+fn operands(job: &JobBuilder<'_>, shape: &MatmulShape) -> [StridedMatrix; 2] {
+    let matrix = |input: usize, rows, row_stride, k_stride| {
+        let batches = job.call.inputs()[input].shape().iter().rev().skip(2).product();
+        StridedMatrix { batches, rows, k: shape.k, row_stride, k_stride }
+    };
+    [
+        matrix(0, shape.m, shape.a_strides[0], shape.a_strides[1]),
+        matrix(1, shape.n, shape.b_strides[1], shape.b_strides[0]),
+    ]
 }
 
 /// A matmul whose operands are ready for K-major vector loads.
@@ -52,34 +82,6 @@ struct Matmul {
 }
 
 impl Matmul {
-    /// Chooses each operand's layout, and adds a packing dispatch for an operand that needs one.
-    fn prepare(job: &mut JobBuilder<'_>) -> Result<Self> {
-        let shape = MatmulShape::of(job.call)?;
-        let batches =
-            |input: usize| job.call.inputs()[input].shape().iter().rev().skip(2).product();
-        let a = StridedMatrix {
-            batches: batches(0),
-            rows: shape.m,
-            k: shape.k,
-            row_stride: shape.a_strides[0],
-            k_stride: shape.a_strides[1],
-        };
-        let b = StridedMatrix {
-            batches: batches(1),
-            rows: shape.n,
-            k: shape.k,
-            row_stride: shape.b_strides[1],
-            k_stride: shape.b_strides[0],
-        };
-        let a = DeviceMatrix::from_input(job, 0, a)?;
-        let b = if job.is_constant(1) {
-            DeviceMatrix::prepacked(job, 1, b)?
-        } else {
-            DeviceMatrix::from_input(job, 1, b)?
-        };
-        Ok(Self { shape, a, b, out: job.output(0) })
-    }
-
     /// The batch of A and the batch of B that broadcast to a batch of the output.
     fn operand_batches(&self, batch: U32) -> [U32; 2] {
         self.shape.batch_maps().map(|map| strided_offset(map, batch))

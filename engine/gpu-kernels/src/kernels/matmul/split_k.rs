@@ -1,7 +1,8 @@
-//! The split-K matmul, which is the GEMV of a decode step.
+//! The split-K matmul, for the shapes that suit neither the tiled kernel nor the GEMV: small batched products, those with
+//! few columns, and large ones in integer arithmetic.
 //!
 //! A workgroup has consecutive outputs, and each thread one chunk of K for one of them at a time. Operands come
-//! straight from global memory. With M = 1 and a packed B, each weight is read once, in coalesced 16-byte loads.
+//! straight from global memory.
 
 use isobit_core::Result;
 use isobit_ops::DOT_CHUNK;
@@ -28,8 +29,8 @@ pub(super) fn dispatch(job: &mut JobBuilder<'_>, matmul: &Matmul) -> Result<()> 
         let total = Var::new(F32::ZERO);
         let index = workgroup_id() * param(outputs_per_workgroup) + split_k.output;
         let in_bounds = index.lt(param(outputs));
-        let (batch_and_row, column) = index.div_rem(param(matmul.shape.n));
-        let (batch, row) = batch_and_row.div_rem(param(matmul.shape.m));
+        let (batch_and_row, column) = index.div_rem_size(matmul.shape.n);
+        let (batch, row) = batch_and_row.div_rem_size(matmul.shape.m);
 
         let [a_batch, b_batch] = matmul.operand_batches(batch);
         let a = matmul.a.row(a_batch, row);

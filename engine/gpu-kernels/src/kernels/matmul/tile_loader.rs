@@ -1,14 +1,14 @@
 //! How one operand of the tiled GEMM gets from global memory, through shared memory, to the microkernel.
 //!
-//! In global memory an operand is K-major, in its stored type. In shared memory a k-tile is transposed and widened, as
-//! f32 `[tile_k][tile_size + 4]`, so that the values that a thread needs for one k are 128-bit vectors. There are two
-//! such buffers, and k-tile `t` uses buffer `t % 2`.
+//! In global memory an operand is K-major, in its stored type. In shared memory a k-tile is widened to
+//! f32, as 128-bit vectors `[k / 4][row]`, which are stored and loaded whole. There are two such buffers, and k-tile `t`
+//! uses buffer `t % 2`.
 
 use super::tiled::Tiling;
 use crate::float::{F32, RangeTracker, Role};
 use crate::kernels::matrix::{DeviceMatrix, MatrixRow};
 use crate::kernels::panels::K_UNROLL;
-use crate::lang::{Bool, SharedArray, U32, Var, if_then, param, thread_id};
+use crate::lang::{Bool, SharedArray, U32, if_then, load_or_zeros, param, thread_id};
 
 /// The rows of A or of Bᵀ that a workgroup's tile needs.
 #[derive(Clone, Copy)]
@@ -19,76 +19,76 @@ pub(super) struct TileRows {
     pub(super) last: U32,
 }
 
-/// One 16-byte vector that the current thread copies for every k-tile.
-struct VectorCopy {
-    /// False in the spare threads, when a k-tile has fewer vectors than the workgroup has threads.
+/// One [slice](MatrixRow::load_slice) that the current thread copies for every k-tile.
+struct SliceCopy {
+    /// False in the spare threads, when a k-tile has fewer slices than the workgroup has threads.
     is_active: Bool,
     row: MatrixRow,
-    /// The vector's index along K, within a k-tile.
-    vector: U32,
-    /// Where the vector's first element goes, within a shared buffer.
+    /// The slice's index along K, within a k-tile.
+    slice: U32,
+    /// Where the slice's first vector goes, within a shared buffer.
     shared_offset: U32,
 }
 
-/// The registers that hold a thread's part of a k-tile: one vector for each [`VectorCopy`].
-pub(super) struct Prefetched(Vec<[Var<U32>; 4]>);
+/// The registers that hold a thread's part of a k-tile: the words of each [`SliceCopy`].
+pub(super) struct Prefetched(Vec<Vec<U32>>);
 
 pub(super) struct TileLoader {
     tiling: Tiling,
     shared: SharedArray<F32>,
-    copies: Vec<VectorCopy>,
-    /// The vectors in one row of a k-tile.
-    vectors_per_k_tile: u32,
-    /// The vectors in one whole row of the matrix.
-    vectors_per_row: U32,
+    copies: Vec<SliceCopy>,
+    /// The slices in one row of a k-tile.
+    slices_per_k_tile: u32,
+    /// The slices in one whole row of the matrix.
+    slices_per_row: U32,
     range_check: Option<(RangeTracker, Role)>,
 }
 
-/// The elements from one k to the next in shared memory. The padding spreads the transposing stores over the banks.
+/// The vectors from one four of K to the next in shared memory. The padding spreads a row's stores over the banks.
 fn shared_stride(tiling: Tiling) -> u32 {
-    tiling.tile_size + 4
+    tiling.tile_size + 32 / tiling.tile_k
 }
 
-fn shared_buffer_len(tiling: Tiling) -> u32 {
-    tiling.tile_k * shared_stride(tiling)
+fn vectors_per_buffer(tiling: Tiling) -> u32 {
+    tiling.tile_k / 4 * shared_stride(tiling)
 }
 
 impl TileLoader {
-    /// Divides the vectors of a k-tile among the workgroup's threads. `k_iterations` is K in units of [`K_UNROLL`].
+    /// Divides the slices of a k-tile among the workgroup's threads. `k_iterations` is K in units of [`K_UNROLL`].
     pub(super) fn new(
         tiling: Tiling,
         matrix: DeviceMatrix,
         rows: TileRows,
         k_iterations: U32,
     ) -> Self {
-        let elements_per_vector = matrix.elements_per_vector();
-        let vectors_per_k_tile = tiling.tile_k / elements_per_vector;
-        let vectors = tiling.tile_size * vectors_per_k_tile;
-        let has_spare_threads = vectors < tiling.workgroup_size();
+        let slice_len = matrix.slice_len();
+        let slices_per_k_tile = tiling.tile_k / slice_len;
+        let slices = tiling.tile_size * slices_per_k_tile;
+        let has_spare_threads = slices < tiling.workgroup_size();
         let is_interleaved = param(matrix.has_interleaved_rows().into()).eq(1);
 
         let mut copies = Vec::new();
-        for first_index in (0..vectors).step_by(tiling.workgroup_size() as usize) {
-            // Consecutive threads take vectors that are consecutive in memory, so that the loads coalesce: across the
+        for first_index in (0..slices).step_by(tiling.workgroup_size() as usize) {
+            // Consecutive threads take slices that are consecutive in memory, so that the loads coalesce: across the
             // rows of a packed panel, and otherwise along K.
             let index = thread_id() + first_index;
-            let (packed_vector, packed_row) = index.div_rem(tiling.tile_size);
-            let (plain_row, plain_vector) = index.div_rem(vectors_per_k_tile);
+            let (packed_slice, packed_row) = index.div_rem(tiling.tile_size);
+            let (plain_row, plain_slice) = index.div_rem(slices_per_k_tile);
             let row = is_interleaved.select(packed_row, plain_row);
-            let vector = is_interleaved.select(packed_vector, plain_vector);
-            copies.push(VectorCopy {
-                is_active: if has_spare_threads { index.lt(vectors) } else { Bool::TRUE },
+            let slice = is_interleaved.select(packed_slice, plain_slice);
+            copies.push(SliceCopy {
+                is_active: if has_spare_threads { index.lt(slices) } else { Bool::TRUE },
                 row: matrix.row(rows.batch, (rows.first + row).min(rows.last)),
-                vector,
-                shared_offset: vector * (elements_per_vector * shared_stride(tiling)) + row,
+                slice,
+                shared_offset: slice * (slice_len / 4 * shared_stride(tiling)) + row,
             });
         }
         Self {
             tiling,
-            shared: SharedArray::new(2 * shared_buffer_len(tiling)),
+            shared: SharedArray::new(2 * 4 * vectors_per_buffer(tiling)),
             copies,
-            vectors_per_k_tile,
-            vectors_per_row: k_iterations * (K_UNROLL / elements_per_vector),
+            slices_per_k_tile,
+            slices_per_row: k_iterations * (K_UNROLL / slice_len),
             range_check: None,
         }
     }
@@ -98,54 +98,43 @@ impl TileLoader {
         Self { range_check: tracker.map(|tracker| (tracker, role)), ..self }
     }
 
+    fn slice_in_row(&self, k_tile: U32, copy: &SliceCopy) -> U32 {
+        k_tile * self.slices_per_k_tile + copy.slice
+    }
+
     /// Loads this thread's part of a k-tile from global memory. Past the end of K, it gives zeros.
     pub(super) fn prefetch(&self, k_tile: U32) -> Prefetched {
-        let mut vectors = Vec::new();
-        for copy in &self.copies {
-            let vector = k_tile * self.vectors_per_k_tile + copy.vector;
-            let registers = std::array::from_fn(|_| Var::new(U32::ZERO));
-            if_then(copy.is_active & vector.lt(self.vectors_per_row), || {
-                for (register, word) in registers.iter().zip(copy.row.load_vector(vector)) {
-                    register.set(word);
-                }
-            });
-            vectors.push(registers);
-        }
-        Prefetched(vectors)
+        let load = |copy: &SliceCopy| {
+            let slice = self.slice_in_row(k_tile, copy);
+            let is_loaded = copy.is_active & slice.lt(self.slices_per_row);
+            load_or_zeros(is_loaded, copy.row.slice_words(), || copy.row.load_slice(slice))
+        };
+        Prefetched(self.copies.iter().map(load).collect())
     }
 
     /// Where the shared buffer of a k-tile starts.
-    fn buffer_start(&self, k_tile: U32) -> U32 {
-        (k_tile & 1) * shared_buffer_len(self.tiling)
+    pub(super) fn buffer_start(&self, k_tile: U32) -> U32 {
+        (k_tile & 1) * vectors_per_buffer(self.tiling)
     }
 
-    /// Widens what [`Self::prefetch`] loaded, and stores it transposed. Other threads may read it after a barrier.
+    /// Widens what [`Self::prefetch`] loaded, and stores it. Other threads may read it after a barrier.
     pub(super) fn store_to_shared(&self, k_tile: U32, prefetched: Prefetched) {
-        for (copy, registers) in self.copies.iter().zip(prefetched.0) {
+        for (copy, words) in self.copies.iter().zip(prefetched.0) {
             if_then(copy.is_active, || {
                 let start = self.buffer_start(k_tile) + copy.shared_offset;
-                let values = copy.row.widen(registers.map(Var::get));
-                for (k, value) in (0..).zip(values) {
-                    self.shared.store(start + k * shared_stride(self.tiling), value);
-                    if let Some((tracker, role)) = self.range_check {
-                        tracker.track(role, value);
-                    }
+                let values = copy.row.widen_slice(self.slice_in_row(k_tile, copy), &words);
+                for (four, &vector) in (0..).zip(values.as_chunks().0) {
+                    self.shared.store_vec4(start + four * shared_stride(self.tiling), vector);
+                }
+                if let Some((tracker, role)) = self.range_check {
+                    values.into_iter().for_each(|value| tracker.track(role, value));
                 }
             });
         }
     }
 
-    /// The first shared vector of a k-tile for the thread at position `thread` along this operand's axis of the tile.
-    pub(super) fn fragment_start(&self, k_tile: U32, thread: U32) -> U32 {
-        (self.buffer_start(k_tile) >> 2) + thread
-    }
-
-    /// Loads the `len` values, MR or NR, that a thread multiplies at one `k`. `start` is its [`Self::fragment_start`].
-    pub(super) fn load_fragment(&self, start: U32, k: u32, len: u32) -> Vec<F32> {
-        let vectors_per_k = shared_stride(self.tiling) / 4;
-        let threads = self.tiling.tile_size / len;
-        (0..len / 4)
-            .flat_map(|run| self.shared.load_vec4(start + (k * vectors_per_k + run * threads)))
-            .collect()
+    /// Loads the four elements from `4 * four` of a k-tile, in the row at `start + row` of its shared buffer.
+    pub(super) fn load_vector(&self, start: U32, row: u32, four: u32) -> [F32; 4] {
+        self.shared.load_vec4(start + (four * shared_stride(self.tiling) + row))
     }
 }

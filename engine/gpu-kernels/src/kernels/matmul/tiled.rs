@@ -4,8 +4,8 @@
 //! walks K one *k-tile* at a time, through double-buffered shared memory:
 //!
 //! 1. Prefetch the next k-tile of A and of B from global memory into registers.
-//! 2. For each k of the current k-tile, load MR values of A and NR of B from shared memory, and add their outer product
-//!    to the accumulators.
+//! 2. For each four of K in the current k-tile, load MR vectors of A and NR of B from shared memory, and add their four
+//!    outer products to the accumulators.
 //! 3. Widen the prefetched values to f32, store them in the other shared buffer, and wait at one barrier.
 //!
 //! Each output has its own accumulator and takes its terms in order of k, so the tiling cannot change a bit. Rule 3
@@ -25,7 +25,7 @@ use crate::job::JobBuilder;
 use crate::kernels::dot::CHUNK_LEN;
 use crate::kernels::segment::Segment;
 use crate::lang::{
-    GlobalArray, U32, Var, barrier, for_range, if_then, param, thread_id, workgroup_id,
+    GlobalArray, U32, Var, barrier, for_range, if_rarely, if_then, param, thread_id, workgroup_id,
 };
 
 /// About this many workgroups keep a device busy.
@@ -112,7 +112,7 @@ pub(super) fn dispatch(job: &mut JobBuilder<'_>, matmul: &Matmul) -> Result<()> 
         // The fallback of guarded arithmetic. Threads use operands that others loaded, so the whole workgroup decides.
         let Some(tracker) = tracker else { return };
         let range = Segment::whole_workgroup().all_reduce(tracker.range(), ExponentRange::union);
-        if_then(range.needs_fallback(), || {
+        if_rarely(range.needs_fallback(), || {
             for_range(0, tiling.outputs_per_thread(), 1, |output| {
                 tile.store(thread, output, |row, column| {
                     let a = matmul.a.row(a_batch, row);
@@ -164,15 +164,18 @@ fn multiply_k_tile(
     accumulators: &[Var<F32>],
 ) {
     let tiling = thread.tiling;
-    let a_start = a.fragment_start(k_tile, thread.y);
-    let b_start = b.fragment_start(k_tile, thread.x);
+    let a_start = a.buffer_start(k_tile) + thread.y;
+    let b_start = b.buffer_start(k_tile) + thread.x;
     let mut sums: Vec<F32> = accumulators.iter().map(|accumulator| accumulator.get()).collect();
-    for k in 0..tiling.tile_k {
-        let a_fragment = a.load_fragment(a_start, k, tiling.mr);
-        let b_fragment = b.load_fragment(b_start, k, tiling.nr);
-        for (row, &a) in sums.chunks_mut(tiling.nr as usize).zip(&a_fragment) {
-            for (sum, &b) in row.iter_mut().zip(&b_fragment) {
-                *sum = a.fma(b, *sum);
+    for four in 0..tiling.tile_k / 4 {
+        let load_column = |j| b.load_vector(b_start, j * tiling.threads_along_n(), four);
+        let columns: Vec<_> = (0..tiling.nr).map(load_column).collect();
+        for (i, sums) in (0..).zip(sums.chunks_mut(tiling.nr as usize)) {
+            let row = a.load_vector(a_start, i * tiling.threads_along_m(), four);
+            for (k, a) in row.into_iter().enumerate() {
+                for (sum, column) in sums.iter_mut().zip(&columns) {
+                    *sum = a.fma(column[k], *sum);
+                }
             }
         }
     }
@@ -183,8 +186,8 @@ fn multiply_k_tile(
 
 /// A thread's MR × NR outputs within the workgroup's tile.
 ///
-/// Along each axis the thread has runs of 4, and the runs of all threads interleave. So consecutive threads read
-/// consecutive vectors of shared memory, without bank conflicts.
+/// Along each axis, the outputs of all threads interleave. So consecutive threads read consecutive vectors of shared
+/// memory, without bank conflicts, and their stores coalesce.
 #[derive(Clone, Copy)]
 struct RegisterTile {
     tiling: Tiling,
@@ -202,18 +205,13 @@ impl RegisterTile {
 
     /// The row of the workgroup's tile that is row `i` of this register tile.
     fn row(self, i: U32) -> U32 {
-        interleaved_position(self.y, self.tiling.threads_along_m(), i)
+        self.y + i * self.tiling.threads_along_m()
     }
 
     /// The column of the workgroup's tile that is column `j` of this register tile.
     fn column(self, j: U32) -> U32 {
-        interleaved_position(self.x, self.tiling.threads_along_n(), j)
+        self.x + j * self.tiling.threads_along_n()
     }
-}
-
-fn interleaved_position(thread: U32, threads: u32, i: U32) -> U32 {
-    let (run, within_run) = i.div_rem(4);
-    thread * 4 + (run * (4 * threads) + within_run)
 }
 
 /// A workgroup's tile of C.
@@ -231,8 +229,8 @@ impl OutputTile {
     fn of_workgroup(tiling: Tiling, matmul: &Matmul) -> Self {
         // Tiles are numbered down M first, so workgroups that run together read the same part of B, which is usually
         // the larger operand.
-        let (rest, tile_row) = workgroup_id().div_rem(param(tiling.tiles(matmul.shape.m)));
-        let (batch, tile_column) = rest.div_rem(param(tiling.tiles(matmul.shape.n)));
+        let (rest, tile_row) = workgroup_id().div_rem_size(tiling.tiles(matmul.shape.m));
+        let (batch, tile_column) = rest.div_rem_size(tiling.tiles(matmul.shape.n));
         Self {
             out: matmul.out,
             batch,

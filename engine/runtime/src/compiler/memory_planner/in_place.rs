@@ -58,7 +58,7 @@ struct CopyInserter<'a> {
 impl CopyInserter<'_> {
     /// Aliases each in-place output to its operand, or to a copy if the operand must survive the launch.
     fn alias_in_place_ops(&mut self) -> Result<()> {
-        let mut remaining_uses = count_uses(&self.schedule);
+        let mut remaining_uses = self.schedule.count_uses();
         // The schedule is rebuilt launch by launch, so a copy that is appended lands just before the launch that needs
         // it.
         for mut launch in std::mem::take(&mut self.schedule.launches) {
@@ -122,16 +122,6 @@ impl CopyInserter<'_> {
     fn append_copy(&mut self, value: Value) -> Result<Value> {
         append_copy(self.selector, &mut self.schedule, value)
     }
-}
-
-/// How many times each value is used, as an input of a launch or after the last launch.
-fn count_uses(schedule: &Schedule) -> HashMap<Value, usize> {
-    let inputs = schedule.launches.iter().flat_map(|launch| launch.inputs.iter().copied());
-    let mut uses = HashMap::new();
-    for value in inputs.chain(schedule.live_out()) {
-        *uses.entry(value).or_default() += 1;
-    }
-    uses
 }
 
 /// An op may come from outside this workspace, and an output larger than its operand would overrun the memory.

@@ -1,0 +1,58 @@
+use isobit_core::{DType, Graph, Result};
+use isobit_ops::Ops;
+
+use crate::Plan;
+use crate::testing::{FakeKernel, device_with, f32_input, kernel_names, listing, plan};
+
+/// What keeps a step of 2 rows and 2 heads from fusing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Obstacle {
+    TablesByHead,
+    OtherTables,
+    OtherSlots,
+    KeysAreAnOutput,
+    QueriesAreWritten,
+}
+
+fn step(obstacle: Option<Obstacle>) -> Result<Plan> {
+    let has = |wanted| obstacle == Some(wanted);
+    let mut g = Graph::new();
+    let [q, k, v] = ["q", "k", "v"].map(|name| f32_input(&mut g, name, &[2, 2, 4]).unwrap());
+    let table = if has(Obstacle::TablesByHead) { [1, 2, 2] } else { [2, 1, 2] };
+    let [cos, sin] = ["cos", "sin"].map(|name| f32_input(&mut g, name, &table).unwrap());
+    let [slots, others] = ["slots", "others"].map(|name| g.input(name, DType::I32, [2]).unwrap());
+
+    let q = g.rope(q, cos, sin)?;
+    let k = g.rope(k, cos, if has(Obstacle::OtherTables) { cos } else { sin })?;
+    let v = if has(Obstacle::QueriesAreWritten) { q } else { v };
+    let v_slots = if has(Obstacle::OtherSlots) { others } else { slots };
+    for (name, rows, slots) in [("keys", k, slots), ("values", v, v_slots)] {
+        let pool = g.state(name, DType::F32, [2, 3, 4, 4])?;
+        let written = g.paged_write(pool, rows, slots)?;
+        g.assign(pool, written)?;
+    }
+    g.output("q", q)?;
+    if has(Obstacle::KeysAreAnOutput) {
+        g.output("k", k)?;
+    }
+    let ops = ["rope", "paged_write", "paged_rope_write"];
+    plan(&device_with(&ops.map(|op| FakeKernel::new(op, op, 0))), &g)
+}
+
+#[test]
+fn both_pools_are_written_in_place_by_one_launch() -> Result<()> {
+    assert_eq!(
+        listing(&step(None)?),
+        ["paged_rope_write: keys, values, %0 = keys, values, q, k, v, cos, sin, slots"]
+    );
+    Ok(())
+}
+
+#[test]
+fn launches_that_only_look_like_a_step_stay_apart() -> Result<()> {
+    use Obstacle::*;
+    for obstacle in [TablesByHead, OtherTables, OtherSlots, KeysAreAnOutput, QueriesAreWritten] {
+        assert_eq!(kernel_names(&step(Some(obstacle))?), super::RUN, "{obstacle:?}");
+    }
+    Ok(())
+}
