@@ -1,9 +1,12 @@
 """Assembles the CUDA backend's PTX with NVIDIA's ptxas, which needs no GPU.
 
 Every kernel must assemble for each architecture without spilling, and the inner loop of
-each tiled matmul must be mostly FFMA, fed by 128-bit loads.
+each tiled matmul must be mostly FFMA, fed by 128-bit loads. The int8 tile must use the
+tensor cores' IMMA, and the int8 GEMV IDP, which is dp4a.
 
-Usage: assemble_ptx.py ISOBIT FOLDER_OF_PTXAS_AND_NVDISASM
+Usage: assemble_ptx.py ISOBIT FOLDER_OF_PTXAS_AND_NVDISASM [--thorough]
+
+Without --thorough, each kernel is assembled for its oldest architecture and for sm_90.
 """
 
 import os
@@ -14,13 +17,17 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ARCHITECTURES = ["sm_75", "sm_80", "sm_90", "sm_120"]
+ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 LEAST_FFMA = 0.75
 EXPORTS = [
-    "--all",
+    "--all --arch sm_80",
     "--model random:135m",
+    "--model random:8b --arch sm_80",
+    "--model random:8b:q4_k --arch sm_80",
+    "--model random:8b:q4_k --activations int8 --arch sm_80",
     "--op matmul --shape 4096x4096 --shape 4096x4096",
 ]
+INSTRUCTIONS = {"linear_int8_tiled": "IMMA", "linear_int8_gemv": "IDP"}
 
 
 def run(*command: str | Path) -> str:
@@ -46,6 +53,12 @@ def inner_loop(listing: str) -> list[str]:
     return min((loop for loop in loops if "FFMA" in loop), key=len)
 
 
+def architectures(kernel: Path, thorough: bool) -> list[str]:
+    oldest = int(re.findall(r"\.target sm_(\d+)", kernel.read_text())[0])
+    numbers = [number for number in ARCHITECTURES if number >= oldest]
+    return [f"sm_{number}" for number in (numbers if thorough else [oldest, 90])]
+
+
 def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]:
     """The kernel's faults, and a line about it if it is a tiled matmul."""
     name, cubin = f"{kernel.stem} on {architecture}", f"{kernel}.{architecture}"
@@ -53,6 +66,9 @@ def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]
     faults = []
     if " 0 bytes spill stores, 0 bytes spill loads" not in log:
         faults.append(f"{name} spills")
+    instruction = INSTRUCTIONS.get(kernel.name.split("-")[0])
+    if instruction and f" {instruction}" not in run(tools / "nvdisasm", cubin):
+        faults.append(f"{name} has no {instruction}")
     if not kernel.name.startswith("matmul_tiled"):
         return faults, ""
     loop = inner_loop(run(tools / "nvdisasm", cubin))
@@ -69,6 +85,7 @@ def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]
 
 def main() -> int:
     isobit, tools = sys.argv[1], Path(sys.argv[2])
+    thorough = sys.argv[3:] == ["--thorough"]
     with tempfile.TemporaryDirectory() as folder:
         for number, export in enumerate(EXPORTS):
             run(isobit, "export", "ptx", *export.split(), "-o", f"{folder}/{number}")
@@ -77,15 +94,16 @@ def main() -> int:
             jobs = [
                 pool.submit(check, tools, kernel, architecture)
                 for kernel in kernels.values()
-                for architecture in ARCHITECTURES
+                for architecture in architectures(kernel, thorough)
             ]
             results = [job.result() for job in jobs]
     faults = [fault for found, _ in results for fault in found]
+    for wanted in INSTRUCTIONS:
+        if not any(name.startswith(wanted) for name in kernels):
+            faults.append(f"no export has {wanted}")
     matmuls = [line for _, line in results if line]
     print(*matmuls, *faults, sep="\n")
-    print(
-        f"{len(kernels)} kernels for {', '.join(ARCHITECTURES)}: {len(faults)} faults"
-    )
+    print(f"{len(kernels)} kernels, assembled {len(jobs)} times: {len(faults)} faults")
     return 1 if faults or not matmuls else 0
 
 

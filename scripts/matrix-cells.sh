@@ -45,7 +45,13 @@ wgpu() {
     if [[ $1 == "Mesa 26.2.3" ]]; then same_hash --backend wgpu; fi
 }
 
-cuda() { LD_LIBRARY_PATH=$(emulated_cuda debug/deps) scripts/check-gpu cuda $isobit emulator "$@"; }
+# The generations differ only in `linear_int8`.
+cuda() {
+    LD_LIBRARY_PATH=$(emulated_cuda debug/deps)
+    export LD_LIBRARY_PATH
+    ISOBIT_EMULATOR_CAPABILITY=90 scripts/check-gpu cuda $isobit "emulator, sm_90" "$@"
+    scripts/check-gpu cuda $isobit "emulator, sm_75" --kernel cuda/linear_int8 "$@"
+}
 
 use_evaluator() {
     venv coremltools coremltools==9.0 numpy==2.2.6

@@ -16,7 +16,7 @@ use crate::output;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct SourceArgs {
-    /// A Hugging Face id, ID:Q4_K_M or ID@REVISION, a folder, a GGUF file, random:tiny or random:135m
+    /// A Hugging Face id, ID:Q4_K_M or ID@REVISION, a folder, a GGUF file, or random:tiny, random:135m or random:8b, with an optional :TYPE
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub(crate) model: PathBuf,
     /// The most tokens in a sequence [default: the model's limit, up to 8192, or 1024 on ane]

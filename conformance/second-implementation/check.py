@@ -113,7 +113,9 @@ def compute(case: str) -> str:
     if op in fused.OPS:
         stored = [
             make_blocks(dtype, shape, stream) if dtype in blocks.SIZES else x
-            for stream, ((dtype, shape, _), x) in enumerate(zip(specs, inputs, strict=True))
+            for stream, ((dtype, shape, _), x) in enumerate(
+                zip(specs, inputs, strict=True)
+            )
         ]
         outputs = fused.OPS[op](*stored, **attributes)
     else:

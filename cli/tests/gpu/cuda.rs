@@ -51,6 +51,30 @@ fn cuda_gives_the_committed_model_hashes() {
 }
 
 #[test]
+fn seeded_models_of_any_type_give_the_hashes_of_cpu_with_and_without_tensor_cores() {
+    let driver = Driver::emulated();
+    // The prompt has more rows than the GEMV takes.
+    let prompt = "x".repeat(40);
+    for flags in ["f16", "q5_1", "Q4_0 --activations int8"] {
+        let line = format!("generate {prompt} --max-tokens 2 --model random:tiny:{flags}");
+        let expected = json(&mut isobit(&line), 0);
+        for capability in ["75", "90"] {
+            let mut command = driver.isobit(&format!("{line} --backend cuda"));
+            let answer = json(command.env("ISOBIT_EMULATOR_CAPABILITY", capability), 0);
+            assert_eq!(answer["hash"], expected["hash"], "{flags} on sm_{capability}");
+        }
+    }
+    expect_error(
+        &mut isobit("generate x --model random:tiny:q4_k"),
+        "do not divide this model's width",
+    );
+    expect_error(
+        &mut isobit("generate x --model random:8b:Q4_K_M"),
+        "is one of f32, f16, bf16, q8_0",
+    );
+}
+
+#[test]
 fn cuda_verifies_the_committed_receipts_and_decodes_prompts_together() {
     let driver = Driver::emulated();
     crate::expect_receipts_and_batches(|line| driver.isobit(line), "cuda");

@@ -53,7 +53,7 @@ fn open_untested() -> Result<Device> {
 fn a_gpu_that_fails_as_it_opens_is_told_from_a_good_one_and_from_an_absent_one() {
     let defect = |name, value| [(name, value), ("DEVICES", "2"), ("DEFECTIVE_DEVICE", "0")];
     let runs: [&[_]; 5] = [
-        &defect("UNFUSED", "isobit_matmul_split"),
+        &defect("UNFUSED", "isobit_matmul_gemv"),
         &defect("ABORT", "isobit_rms_norm"),
         &defect("ABORT", "upload"),
         &defect("ABORT", "download"),
@@ -62,7 +62,7 @@ fn a_gpu_that_fails_as_it_opens_is_told_from_a_good_one_and_from_an_absent_one()
     on_emulator(&runs, |defect| {
         let open = |index| Device::open_with("cuda", &DeviceOptions::new().with("device", index));
         let words = match defect {
-            "isobit_matmul_split" => "does not give the reference's bits",
+            "isobit_matmul_gemv" => "does not give the reference's bits",
             _ => "stopped work before its end",
         };
         assert_error(open(0).unwrap_err(), ErrorKind::Unavailable, Reason::WrongResults, words);
@@ -76,7 +76,9 @@ fn a_gpu_that_fails_as_it_opens_is_told_from_a_good_one_and_from_an_absent_one()
 
 #[test]
 fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
-    let runs: [&[_]; 5] = [
+    let runs: [&[_]; 7] = [
+        &[("UNFUSED", "isobit_linear_int8_gemv"), ("UNFUSED_INDEX", "40")],
+        &[("UNFUSED", "isobit_linear_int8_tiled"), ("UNFUSED_INDEX", "40"), ("CAPABILITY", "80")],
         &[("UNFUSED", "isobit_exp"), ("UNFUSED_INDEX", "3")],
         &[("UNFUSED", "isobit_tanh")],
         &[("UNFUSED", "isobit_softmax"), ("UNFUSED_INDEX", "4")],
@@ -85,6 +87,7 @@ fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
     ];
     on_emulator(&runs, |entry| {
         let x = uniform(&[16, 32])?;
+        let blocks = Tensor::zeros(isobit::TensorType::new(DType::Q4_0, [16, 32])?)?;
         let mut attrs = Attrs::new();
         let (op, inputs) = match entry {
             "isobit_adamw" => {
@@ -93,9 +96,10 @@ fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
             }
             "isobit_matmul_blocks_tiled" => {
                 attrs = attrs.with("transpose_b", true);
-                let weights = Tensor::zeros(isobit::TensorType::new(DType::Q4_0, [16, 32])?)?;
-                ("matmul", vec![x.clone(), weights])
+                ("matmul", vec![uniform(&[40, 32])?, blocks])
             }
+            "isobit_linear_int8_gemv" => ("linear_int8", vec![x.clone(), blocks]),
+            "isobit_linear_int8_tiled" => ("linear_int8", vec![uniform(&[40, 32])?, blocks]),
             _ => (&entry["isobit_".len()..], vec![x.clone()]),
         };
         let device = Device::open("cuda")?;
@@ -111,8 +115,13 @@ fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
 
 #[test]
 fn a_model_is_refused_for_an_fma_that_the_opening_self_test_never_runs() {
-    // These are the scores of a second tile of keys.
-    on_emulator(&[&[("UNFUSED", "isobit_paged_attention"), ("UNFUSED_INDEX", "5")]], |_| {
+    let runs: [&[_]; 3] = [
+        &[("UNFUSED", "isobit_paged_attention_scores"), ("UNFUSED_INDEX", "61")],
+        // This is in the masked loop, and the next is in the highest term of SiLU's polynomial.
+        &[("UNFUSED", "isobit_paged_attention_values"), ("UNFUSED_INDEX", "38")],
+        &[("UNFUSED", "isobit_linear_chain_gemv"), ("UNFUSED_INDEX", "259")],
+    ];
+    on_emulator(&runs, |entry| {
         let device = Device::open("cuda")?;
         let generate = || {
             let mut conversation = Model::load("random:tiny", &device)?.conversation();
@@ -120,7 +129,8 @@ fn a_model_is_refused_for_an_fma_that_the_opening_self_test_never_runs() {
             conversation.complete(&[1, 2], &options)?.try_for_each(|token| token.map(drop))
         };
         let error = generate().unwrap_err();
-        assert_error(error, ErrorKind::Device, Reason::WrongResults, "kernel `paged_attention`");
+        let shader = format!("shader `{}`", &entry["isobit_".len()..]);
+        assert_error(error, ErrorKind::Device, Reason::WrongResults, &shader);
         Ok(())
     });
 }
@@ -166,13 +176,13 @@ fn conform_fails_a_gpu_that_gives_wrong_bits_and_goes_on_to_name_the_kernel() {
     };
     let relu = "--case relu/f32/9/ordinary";
     assert_eq!(
-        conform("isobit_matmul_split", relu),
+        conform("isobit_matmul_gemv", relu),
         "cuda 0 self-test failed; cuda 0 relu passed; cuda 0 relu (decomposed) passed; cuda 1 relu passed; \
          cuda 1 relu (decomposed) passed"
     );
     assert_eq!(
         conform(
-            "isobit_matmul_split",
+            "isobit_matmul_gemv",
             "--device 0 --kernel cuda/matmul --case matmul/f32/1x131x83/ordinary"
         ),
         "cuda 0 self-test failed; cuda 0 matmul failed"

@@ -72,16 +72,56 @@ fn integer_shaders_have_no_floats_and_relaxed_ones_translate_too() {
 }
 
 #[test]
-fn every_float_instruction_in_the_ptx_rounds_to_nearest() {
+fn every_float_instruction_in_the_ptx_rounds_as_the_contract_does_and_no_integer_is_divided() {
     let mut seen = std::collections::BTreeSet::new();
-    for text in export("ptx --all").values() {
+    for text in export("ptx --all --arch sm_80").values() {
+        assert!(!text.contains("div.u32"));
         let instructions =
             text.split_whitespace().filter(|word| word.contains(".f32") || word.contains(".f16"));
         seen.extend(instructions.map(str::to_string));
     }
-    let expected =
-        ["add.rn.f32", "cvt.f32.f16", "div.rn.f32", "fma.rn.f32", "mul.rn.f32", "sqrt.rn.f32"];
+    let expected = [
+        "add.rn.f32",
+        "cvt.f32.f16",
+        "cvt.rn.f16.f32",
+        "cvt.rn.f32.s32",
+        "cvt.rzi.s32.f32",
+        "div.rn.f32",
+        "fma.rn.f32",
+        "mul.rn.f32",
+        "setp.eq.f32",
+        "setp.le.f32",
+        "setp.lt.f32",
+        "sqrt.rn.f32",
+    ];
     assert_eq!(Vec::from_iter(seen), expected);
+}
+
+#[test]
+fn the_tiled_matmul_of_wgpu_reads_its_tiles_four_words_at_a_time() {
+    let files = export("wgsl --op matmul --shape 64x64 --shape 64x64:bf16:constant");
+    let (_, text) = files.iter().find(|(name, _)| name.starts_with("matmul_tiled")).unwrap();
+    for tile in ["s0", "s1"] {
+        assert!(text.contains(&format!("var<workgroup> {tile}: array<vec4<u32>,")), "{tile}");
+        let loads: Vec<_> =
+            text.lines().filter(|line| line.contains(&format!("= {tile}["))).collect();
+        assert!(loads.len() == 16 && loads.iter().all(|line| !line.contains("][")), "{loads:?}");
+    }
+}
+
+#[test]
+fn tensor_cores_take_int8_products_from_sm_80() {
+    for (arch, has_mma) in [("sm_75", false), ("sm_80", true), ("sm_120", true)] {
+        let line = format!(
+            "ptx --op linear_int8 --shape 64x256 --shape 64x256:q4_k:constant --arch {arch}"
+        );
+        let ptx = Vec::from_iter(export(&line).into_values()).concat();
+        assert_eq!(
+            [ptx.contains("mma.sync"), ptx.contains(".target sm_80")],
+            [has_mma; 2],
+            "{arch}"
+        );
+    }
 }
 
 #[test]
@@ -105,12 +145,13 @@ fn one_op_exports_at_its_shapes_and_bad_ones_are_errors() {
         "ptx --op matmul --shape 1x576 --shape 1536x576:bf16:constant --set transpose_b=true",
     );
     let kernels: Vec<_> = files.keys().map(|name| name.split(['-', '.']).next().unwrap()).collect();
-    assert_eq!(kernels, ["finish", "launches", "matmul_split", "transfer"]);
+    assert_eq!(kernels, ["finish", "launches", "matmul_gemv", "transfer"]);
     for (line, words) in [
         ("--op matmul --shape 2x3 --shape 2x3", "inner sizes differ"),
         ("--op neg --shape 2xthree", "--shape takes sizes"),
         ("--op neg --shape 2:f64", "f64"),
         ("--op neg --shape 2 --arithmetic integer", "no option `arithmetic`"),
+        ("--op neg --shape 2 --arch sm_70", "`arch` is sm_75 or a later one"),
         ("--model random:tiny --set axis=0", "--set goes with --op"),
     ] {
         let folder = tempfile::tempdir().unwrap();

@@ -50,16 +50,12 @@ impl InputSlot {
 }
 
 impl Instance {
-    pub(crate) fn new(
-        program: &Program,
-        state: &State,
-        rename: &dyn Fn(&str) -> String,
-    ) -> Result<Self> {
-        let LinkedProgram { executable, inputs, arena } = link(program, state, rename)?;
+    pub(crate) fn new(program: &Program, state: &State) -> Result<Self> {
+        let LinkedProgram { executable, inputs, arena } = link(program, state)?;
         Ok(Self {
             program: program.clone(),
             state: state.clone(),
-            written_scopes: state.scopes_written_by(program.graph(), rename)?,
+            written_scopes: state.scopes_written_by(program.graph())?,
             executable,
             inputs,
             arena,

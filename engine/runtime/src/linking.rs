@@ -1,6 +1,6 @@
 //! Allocating an instance's memory, and binding each planned launch to it for the driver to link.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use isobit_core::{Binding, Executable, Launch, Result, Source, Usage, Value, ensure};
 
@@ -17,14 +17,10 @@ pub(crate) struct LinkedProgram {
     pub(crate) arena: Vec<Region>,
 }
 
-/// Links a program against `state`, in which `rename` gives the name of each of the graph's states.
+/// Links a program against `state`.
 ///
 /// A tensor that `state` lacks is added to it, as zeros.
-pub(crate) fn link(
-    program: &Program,
-    state: &State,
-    rename: &dyn Fn(&str) -> String,
-) -> Result<LinkedProgram> {
+pub(crate) fn link(program: &Program, state: &State) -> Result<LinkedProgram> {
     ensure!(
         state.device().is_same(program.device()),
         "the state is on another device than the program"
@@ -34,7 +30,6 @@ pub(crate) fn link(
     let graph = program.graph();
     let mut inputs = Vec::new();
     let mut named_regions = HashMap::new();
-    let mut state_names = HashSet::new();
     for value in graph.values() {
         let ty = graph.ty(value)?;
         match graph.source(value)? {
@@ -44,11 +39,7 @@ pub(crate) fn link(
                 inputs.push(InputSlot::new(name, value, region));
             }
             Source::State(name) => {
-                let name = rename(name);
-                // The memory planner takes it that different states do not alias.
-                let is_unique = state_names.insert(name.clone());
-                ensure!(is_unique, "two of the graph's states are bound to `{name}`");
-                named_regions.insert(value, state.region_or_zeros(&name, ty)?);
+                named_regions.insert(value, state.region_or_zeros(name, ty)?);
             }
             _ => {}
         }

@@ -74,13 +74,7 @@ impl Program {
 
     /// Makes an instance that shares `state`, by name, with every other instance bound to it.
     pub fn bind(&self, state: &State) -> Result<Instance> {
-        self.bind_renamed(state, str::to_string)
-    }
-
-    /// [`Self::bind`], where `rename` gives the name in `state` for each name in the graph.
-    #[doc(hidden)]
-    pub fn bind_renamed(&self, state: &State, rename: impl Fn(&str) -> String) -> Result<Instance> {
-        Instance::new(self, state, &rename)
+        Instance::new(self, state)
     }
 
     /// The code that a step would run, for a device from [`Device::open_for_export`].

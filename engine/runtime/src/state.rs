@@ -131,16 +131,12 @@ impl State {
         self.find_or_allocate(&mut self.scope_of(name).tensors.lock(), name, ty)
     }
 
-    /// The scopes that `graph` assigns to, where `rename` gives the name here of each of the graph's states.
-    pub(crate) fn scopes_written_by(
-        &self,
-        graph: &Graph,
-        rename: &dyn Fn(&str) -> String,
-    ) -> Result<WrittenScopes> {
+    /// The scopes that `graph` assigns to.
+    pub(crate) fn scopes_written_by(&self, graph: &Graph) -> Result<WrittenScopes> {
         let mut written = WrittenScopes::default();
         for &(state, _) in graph.assignments() {
             if let Source::State(name) = graph.source(state)? {
-                if Arc::ptr_eq(self.scope_of(&rename(name)), &self.own) {
+                if Arc::ptr_eq(self.scope_of(name), &self.own) {
                     written.own = true;
                 } else {
                     written.base = true;

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use isobit_core::Storage;
 use isobit_energy::median;
 
 use crate::extend::{Call, OpKind};
@@ -94,12 +95,18 @@ impl OpGraph {
     }
 }
 
-/// Floats are uniform in [-1, 1), and differ from stream to stream. Integers are zero, which is a valid index.
+/// Floats are uniform in [-1, 1), blocks are of about that size, and both differ from stream to stream. Integers are zero, which is a valid index.
 pub fn random_tensor(ty: TensorType, stream: usize) -> Result<Tensor> {
     if ty.dtype().widened() != DType::F32 {
         return Tensor::zeros(ty);
     }
     let mut random = Random::new(0, stream as u32);
+    if let Storage::Block(format) = ty.dtype().storage() {
+        return Tensor::filled_by(ty, |bytes| {
+            random.fill_blocks(format, 1.0, bytes);
+            Ok(())
+        });
+    }
     let tensor = Tensor::filled_by(TensorType::new(DType::F32, ty.shape())?, |bytes| {
         bytes.as_chunks_mut().0.fill_with(|| random.uniform().to_le_bytes());
         Ok(())

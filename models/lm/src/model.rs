@@ -42,7 +42,7 @@ struct Shared {
 
 impl Model {
     /// Loads a folder, a GGUF file, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct` with or without
-    /// `@revision`, a GGUF file on the hub as `ID:Q4_K_M`, `random:tiny` or `random:135m`. A folder wins over an id,
+    /// `@revision`, a GGUF file on the hub as `ID:Q4_K_M`, or a seeded one such as `random:tiny`. A folder wins over an id,
     /// unless that starts with `hf://`.
     pub fn load(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_with(model, device, &ModelOptions::new())

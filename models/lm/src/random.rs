@@ -1,6 +1,11 @@
 //! Seeded Llamas whose tokens are bytes. They need no download, and their hashes are committed.
 
-use isobit_core::{Constant, DType, Error, Hasher, Result, Tensor, TensorType, float};
+use std::num::NonZero;
+use std::thread;
+
+use isobit_core::{
+    Constant, DType, Error, Hasher, Result, Storage, Tensor, TensorType, ensure, float,
+};
 use isobit_formats::folder::{self, Folder};
 use isobit_formats::json::sorted;
 use isobit_ops::host::Random;
@@ -11,9 +16,13 @@ use crate::weights::Weights;
 
 pub(crate) const PREFIX: &str = "random:";
 
-/// The seeded model of this size, with the documents that saving it writes.
+/// The elements that are worth a thread. They are whole blocks of every type, and whole blocks of random words.
+const ELEMENTS_PER_THREAD: usize = 1 << 22;
+
+/// The seeded model that `SIZE` or `SIZE:TYPE` names, with the documents that saving it writes.
 pub(crate) fn source(name: &str) -> Result<ModelSource> {
-    let mut config = match name {
+    let (size, dtype) = name.split_once(':').unwrap_or((name, "bf16"));
+    let mut config = match size {
         "tiny" => json!({
             "vocab_size": 256, "hidden_size": 160, "intermediate_size": 224, "num_hidden_layers": 2,
             "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "tie_word_embeddings": false,
@@ -22,12 +31,18 @@ pub(crate) fn source(name: &str) -> Result<ModelSource> {
             "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
             "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": true,
         }),
+        "8b" => json!({
+            "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": false,
+        }),
         _ => {
             return Err(Error::invalid(format!(
-                "there is no model `{PREFIX}{name}`; use {PREFIX}tiny or {PREFIX}135m"
+                "there is no model `{PREFIX}{name}`; use {PREFIX}tiny, {PREFIX}135m or {PREFIX}8b"
             )));
         }
     };
+    let weights = RandomWeights::new(dtype, &config)
+        .map_err(|error| error.about(format!("{PREFIX}{name}")))?;
     config["architectures"] = json!(["LlamaForCausalLM"]);
     config["model_type"] = json!("llama");
     config["hidden_act"] = json!("silu");
@@ -47,7 +62,7 @@ pub(crate) fn source(name: &str) -> Result<ModelSource> {
     ];
     let documents = documents.map(|(file, text)| (file.into(), text));
     let folder = Folder::in_memory(format!("{PREFIX}{name}"), documents.into());
-    Ok(ModelSource { has_byte_tokens: true, ..ModelSource::new(folder, RandomWeights) })
+    Ok(ModelSource { has_byte_tokens: true, ..ModelSource::new(folder, weights) })
 }
 
 /// Byte-level BPE with no merges. It spells each byte that does not print as a character from U+0100 on.
@@ -66,27 +81,98 @@ fn byte_tokenizer() -> serde_json::Value {
     })
 }
 
-/// Uniform bf16 weights, seeded by their names: matrices that keep a unit variance, and gains near 1.
-struct RandomWeights;
+/// Weights that are seeded by their names: matrices that keep about a unit variance, and bf16 gains near 1.
+struct RandomWeights {
+    matrices: DType,
+}
+
+impl RandomWeights {
+    fn new(type_name: &str, config: &serde_json::Value) -> Result<Self> {
+        let types = || {
+            [DType::F32, DType::F16, DType::BF16].into_iter().chain(DType::BLOCKS.iter().copied())
+        };
+        let Some(matrices) = types().find(|dtype| dtype.name().eq_ignore_ascii_case(type_name))
+        else {
+            let names: Vec<_> = types().map(DType::name).collect();
+            return Err(Error::invalid(format!(
+                "the type of weights is one of {}",
+                names.join(", ")
+            )));
+        };
+        let width = config["hidden_size"].as_u64().unwrap_or_default() as usize;
+        let block_len = matrices.block_len();
+        ensure!(
+            width.is_multiple_of(block_len),
+            "{matrices} has blocks of {block_len}, which do not divide this model's width of {width}; use q4_0 or q8_0"
+        );
+        Ok(Self { matrices })
+    }
+}
 
 impl Weights for RandomWeights {
     fn get(&self, name: &str, shape: &[usize]) -> Result<Constant> {
-        let ty = TensorType::new(DType::BF16, shape)?;
+        let ty =
+            TensorType::new(if shape.len() == 1 { DType::BF16 } else { self.matrices }, shape)?;
         let digest = Hasher::default().bytes(name.as_bytes()).finish();
         let seed = u64::from_le_bytes(digest.as_bytes().as_chunks().0[0]);
         Ok(Constant::lazy(ty.clone(), move || {
-            let (centre, radius) = if ty.rank() == 1 {
-                (1.0, 0.25)
-            } else {
-                (0.0, (3.0 / ty.row_len() as f32).sqrt())
-            };
-            let mut random = Random::new(seed, 0);
             Tensor::filled_by(ty.clone(), |bytes| {
-                for element in bytes.as_chunks_mut().0 {
-                    *element = float::narrow_bf16(random.uniform() * radius + centre).to_le_bytes();
-                }
+                fill_on_threads(&ty, seed, bytes);
                 Ok(())
             })
         }))
     }
+}
+
+fn fill_on_threads(ty: &TensorType, seed: u64, bytes: &mut [u8]) {
+    let dtype = ty.dtype();
+    let threads = thread::available_parallelism().map_or(1, NonZero::get);
+    let part_len = ty.len().div_ceil(threads).next_multiple_of(ELEMENTS_PER_THREAD);
+    let part_bytes = part_len / dtype.block_len() * dtype.size();
+    let words_per_part = if dtype.is_block() { part_bytes / 4 } else { part_len };
+    let fill_part = |number: usize, part: &mut [u8]| {
+        let random = Random::new(seed, 0).from_block(number * words_per_part / 4);
+        float::with_standard_mode(|| fill(ty, random, part));
+    };
+    let mut parts = bytes.chunks_mut(part_bytes).enumerate();
+    let first = parts.next();
+    thread::scope(|scope| {
+        for (number, part) in parts {
+            scope.spawn(move || fill_part(number, part));
+        }
+        if let Some((number, part)) = first {
+            fill_part(number, part);
+        }
+    });
+}
+
+/// Fills a part of a tensor of type `ty`.
+fn fill(ty: &TensorType, mut random: Random, bytes: &mut [u8]) {
+    let (centre, radius) =
+        if ty.rank() == 1 { (1.0, 0.25) } else { (0.0, (3.0 / ty.row_len() as f32).sqrt()) };
+    let mut next = || random.uniform() * radius + centre;
+    match ty.dtype().storage() {
+        Storage::BF16 => {
+            bytes.as_chunks_mut().0.fill_with(|| float::narrow_bf16(next()).to_le_bytes())
+        }
+        Storage::F16 => {
+            bytes.as_chunks_mut().0.fill_with(|| float::narrow_f16(next()).to_le_bytes())
+        }
+        Storage::Block(format) => random.fill_blocks(format, radius, bytes),
+        Storage::F32 | Storage::I32 | Storage::Bool => {
+            bytes.as_chunks_mut().0.fill_with(|| next().to_le_bytes())
+        }
+    }
+}
+
+#[test]
+fn a_tensor_has_the_same_bytes_however_many_threads_fill_it() -> Result<()> {
+    for dtype in [DType::BF16, DType::Q4_0] {
+        let ty = TensorType::new(dtype, [ELEMENTS_PER_THREAD / 4096 + 3, 4096])?;
+        let [mut alone, mut shared] = [(); 2].map(|()| vec![0; ty.byte_len()]);
+        fill(&ty, Random::new(7, 0), &mut alone);
+        fill_on_threads(&ty, 7, &mut shared);
+        assert!(alone == shared, "{dtype}");
+    }
+    Ok(())
 }

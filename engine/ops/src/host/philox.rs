@@ -3,6 +3,8 @@
 //! Each block of four words is a function of the key and the block's number alone, so blocks can be computed in any
 //! order and on any device.
 
+use isobit_core::{BlockFormat, Levels, float};
+
 /// The multipliers that each round applies to words 0 and 2 of the counter.
 pub const PHILOX_FACTORS: [u32; 2] = [0xd251_1f53, 0xcd9e_8d57];
 /// The increments that each round adds to the two words of the key.
@@ -51,6 +53,13 @@ impl Random {
         Self { key: random_key(seed, stream, 0), drawn: 0, block: [0; 4] }
     }
 
+    /// The words from number `4 * block` on, so that threads can fill parts of one tensor.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn from_block(self, block: usize) -> Self {
+        Self { drawn: 4 * block as u64, ..self }
+    }
+
     /// The next word.
     #[inline]
     pub fn word(&mut self) -> u32 {
@@ -65,6 +74,24 @@ impl Random {
     /// An integer below `limit`, or 0 if `limit` is 0.
     pub fn below(&mut self, limit: usize) -> usize {
         ((u128::from(self.word()) * limit as u128) >> 32) as usize
+    }
+
+    /// Fills GGUF blocks with random bytes, four from each word, and with scales that keep values to about `radius`.
+    #[doc(hidden)]
+    pub fn fill_blocks(&mut self, format: BlockFormat, radius: f32, bytes: &mut [u8]) {
+        let coding = format.coding();
+        let codes = if coding.levels == Levels::Table { 256 } else { 1 << coding.bits };
+        let multipliers = if format.multiplier_bytes().is_empty() { 1 } else { 32 };
+        let [low, high] = float::narrow_f16(radius / (codes * multipliers) as f32).to_le_bytes();
+        for piece in bytes.chunks_mut(4) {
+            piece.copy_from_slice(&self.word().to_le_bytes()[..piece.len()]);
+        }
+        for block in bytes.chunks_mut(format.block_bytes()) {
+            for &offset in format.scale_offsets() {
+                let sign = block[offset + 1] & 0x80;
+                block[offset..][..2].copy_from_slice(&[low, sign | high]);
+            }
+        }
     }
 
     /// A multiple of 2^-23 in `[-1, 1)`.

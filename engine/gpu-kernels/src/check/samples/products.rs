@@ -8,8 +8,8 @@ use super::draw::Draw;
 use crate::check::witnesses::ARGUMENTS;
 use crate::{Dispatch, LaunchBuffer, Target};
 
-/// The rows and columns that reach each form of the GEMV. With several rows, a thread may have two columns 128 apart.
-const GEMV_SIZES: [[usize; 2]; 2] = [[1, 64], [16, 160]];
+/// The rows and columns that reach each form of the GEMV.
+const GEMV_SIZES: [[usize; 2]; 2] = [[1, 64], [16, 64]];
 /// A little over one chunk of rule 3 (dot product).
 const SHORTEST_K: usize = DOT_CHUNK + 16;
 
@@ -53,8 +53,8 @@ pub(super) fn linears(draw: &mut Draw, call: &Call) -> Result<Vec<Sample>> {
     let [m, n] = match call.inputs()[0].shape()[0] {
         1 => GEMV_SIZES[0],
         2..=32 => GEMV_SIZES[1],
-        // This is a whole tile on tensor cores, and also fills the GEMV.
-        _ => [64, GEMV_SIZES[1][1]],
+        // This is a whole tile on tensor cores.
+        _ => [64, 64],
     };
     let mut inputs = vec![draw.floats(&[m, k])?];
     for (input, ty) in call.inputs().iter().enumerate().skip(1) {

@@ -12,6 +12,9 @@ const MIN_LANES: usize = 8;
 /// block of 256, whose header is then loaded once.
 const MAX_ADJACENT_LANES: usize = 16;
 
+/// Two for each multiprocessor of an H100.
+const SATURATING_WORKGROUPS: usize = 264;
+
 pub(super) struct Plan {
     pub(super) threads: u32,
     /// The rows of a thread, which are also the workgroup's.
@@ -55,9 +58,15 @@ impl Plan {
         let columns = if rows > 1 && target.large_tiles { 2 } else { matrices };
         let fitting_threads = target.shared_bytes / (4 * rows * columns);
         let threads = x.max_threads().min(1 << fitting_threads.ilog2());
-        let splits = x.chunks().next_power_of_two().min(threads as usize / MIN_LANES);
+        let most_splits = threads as usize / MIN_LANES;
+        let splits = x.chunks().next_power_of_two().min(most_splits);
         let widths = products.iter().map(|product| product.n).collect();
-        Self { threads, rows, columns, matrices, splits, m, widths }
+        let mut plan = Self { threads, rows, columns, matrices, splits, m, widths };
+        // A small matrix leaves threads idle so as to spread over more multiprocessors.
+        while plan.workgroups() < SATURATING_WORKGROUPS && plan.splits < most_splits {
+            plan.splits *= 2;
+        }
+        plan
     }
 
     pub(super) fn columns_per_matrix(&self) -> u32 {
