@@ -84,6 +84,8 @@ install_clients() {
     venv clients openai==3.76.1 langchain-openai==1.8.11 'lm_eval[api]==0.4.13' prometheus-client==0.27.0
 }
 
+install_ptxas() { venv nvidia nvidia-cuda-nvcc==13.5.37 nvidia-cuda-nvdisasm==13.5.76; }
+
 # The tools of the quick checks.
 install_python() {
     venv python blake3==1.0.12 gguf==0.19.0 jsonschema==4.26.0 mypy==2.5.0 numpy==2.4.6 onnx==1.24.0 ruff==0.17.8

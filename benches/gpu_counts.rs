@@ -87,7 +87,7 @@ impl Counter {
     /// The kernels of a decode step: in each layer, and outside the layers.
     fn step_rows(&mut self) -> Result<Vec<String>> {
         let mut rows = Vec::new();
-        for (name, sequences) in [("random:135m", 1), ("random:tiny", 1), ("random:tiny", 32)] {
+        for (name, sequences) in [("random:135m", 1), ("random:tiny", 32)] {
             let model = Model::load(name, &self.device)?;
             let mut batch = model.batch(sequences)?;
             for token in 0..sequences as u32 {

@@ -77,7 +77,7 @@ fn a_gpu_that_fails_as_it_opens_is_told_from_a_good_one_and_from_an_absent_one()
 #[test]
 fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
     let runs: [&[_]; 7] = [
-        &[("UNFUSED", "isobit_linear_int8_gemv"), ("UNFUSED_INDEX", "40")],
+        &[("UNFUSED", "isobit_linear_int8_gemv"), ("UNFUSED_INDEX", "20")],
         &[("UNFUSED", "isobit_linear_int8_tiled"), ("UNFUSED_INDEX", "40"), ("CAPABILITY", "80")],
         &[("UNFUSED", "isobit_exp"), ("UNFUSED_INDEX", "3")],
         &[("UNFUSED", "isobit_tanh")],
@@ -117,9 +117,9 @@ fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
 fn a_model_is_refused_for_an_fma_that_the_opening_self_test_never_runs() {
     let runs: [&[_]; 3] = [
         &[("UNFUSED", "isobit_paged_attention_scores"), ("UNFUSED_INDEX", "61")],
-        // This is in the masked loop, and the next is in the highest term of SiLU's polynomial.
+        // This is in the masked loop, and the next is in SiLU's polynomial.
         &[("UNFUSED", "isobit_paged_attention_values"), ("UNFUSED_INDEX", "38")],
-        &[("UNFUSED", "isobit_linear_chain_gemv"), ("UNFUSED_INDEX", "259")],
+        &[("UNFUSED", "isobit_linear_chain_gemv"), ("UNFUSED_INDEX", "260")],
     ];
     on_emulator(&runs, |entry| {
         let device = Device::open("cuda")?;
@@ -129,8 +129,8 @@ fn a_model_is_refused_for_an_fma_that_the_opening_self_test_never_runs() {
             conversation.complete(&[1, 2], &options)?.try_for_each(|token| token.map(drop))
         };
         let error = generate().unwrap_err();
-        let shader = format!("shader `{}`", &entry["isobit_".len()..]);
-        assert_error(error, ErrorKind::Device, Reason::WrongResults, &shader);
+        let (op, _) = entry["isobit_".len()..].rsplit_once('_').unwrap();
+        assert_error(error, ErrorKind::Device, Reason::WrongResults, &format!("kernel `{op}`"));
         Ok(())
     });
 }

@@ -63,9 +63,8 @@ fn test(
         let outputs = run_lowering(driver, link, &case.call, &case.inputs, case.lowering)?;
         if outputs != on_reference(&case.graph)? {
             let message = format!(
-                "in the self-test, the shader `{}` of the kernel `{}` does not give the reference's bits; \
+                "in the self-test, the kernel `{}` does not give the reference's bits; \
                  update the GPU's driver, or use another device",
-                dispatch.shader.name,
                 job.call.op().name()
             );
             return Err(Error::new(ErrorKind::Device, message).with_reason(Reason::WrongResults));

@@ -153,6 +153,10 @@ impl<'a> KernelSelector<'a> {
         }
         scratch_graph.apply_named(op, &parameters, attrs)?;
         let [node] = scratch_graph.nodes() else { return Ok(None) };
+        // The builder widens a constant that the op cannot read as it is stored, which adds no node.
+        if node.inputs() != parameters {
+            return Ok(None);
+        }
         let call = node.call().clone();
 
         let inputs: Vec<Value> = inputs.iter().map(|input| input.value).collect();

@@ -22,6 +22,16 @@ impl Draw {
         Tensor::new(shape, &values)
     }
 
+    /// A left operand of a product. Its magnitudes are from 1 to 2, so that no term is lost in its sum. Each 32 elements
+    /// have one sign, so that the sum of their int8 quants is large.
+    pub(super) fn activations(&mut self, shape: [usize; 2]) -> Result<Tensor> {
+        let value = |index: usize| {
+            let sign = (index / 32 % 2) as u32 * SIGN_BIT;
+            f32::from_bits(sign | 1f32.to_bits() | (self.0.word() >> 9))
+        };
+        Tensor::new(shape, &Vec::from_iter((0..shape[0] * shape[1]).map(value)))
+    }
+
     pub(super) fn ids(&mut self, len: usize, rows: usize) -> Result<Tensor> {
         let ids: Vec<i32> = (0..len).map(|_| self.0.below(rows) as i32).collect();
         Tensor::new([len], &ids)

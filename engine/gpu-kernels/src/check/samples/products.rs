@@ -8,8 +8,9 @@ use super::draw::Draw;
 use crate::check::witnesses::ARGUMENTS;
 use crate::{Dispatch, LaunchBuffer, Target};
 
-/// The rows and columns that reach each form of the GEMV.
-const GEMV_SIZES: [[usize; 2]; 2] = [[1, 64], [16, 64]];
+/// The rows and columns that reach each form of the GEMV. That for one row is unrolled, and runs each `fma` only about
+/// once for each column.
+const GEMV_SIZES: [[usize; 2]; 2] = [[1, 1024], [16, 64]];
 /// A little over one chunk of rule 3 (dot product).
 const SHORTEST_K: usize = DOT_CHUNK + 16;
 
@@ -37,7 +38,7 @@ pub(super) fn matmul(
         // One row is its own transpose, and is packed only if it needs padding.
         let k = (SHORTEST_K + usize::from(m == 1 && !reads_a_in_place))
             .next_multiple_of(dtype.block_len());
-        let a = draw.floats(&if reads_a_in_place { [m, k] } else { [k, m] })?;
+        let a = draw.activations(if reads_a_in_place { [m, k] } else { [k, m] })?;
         let b = draw.tensor(dtype, &if reads_b_in_place { [n, k] } else { [k, n] })?;
         samples.push(Sample::new([a, b]).with(attrs.clone()));
     }
@@ -56,7 +57,7 @@ pub(super) fn linears(draw: &mut Draw, call: &Call) -> Result<Vec<Sample>> {
         // This is a whole tile on tensor cores.
         _ => [64, 64],
     };
-    let mut inputs = vec![draw.floats(&[m, k])?];
+    let mut inputs = vec![draw.activations([m, k])?];
     for (input, ty) in call.inputs().iter().enumerate().skip(1) {
         inputs.push(draw.tensor(ty.dtype(), &if input <= weights { [n, k] } else { [m, n] })?);
     }

@@ -1,4 +1,4 @@
-use isobit_core::{Graph, Result, Value};
+use isobit_core::{DType, Graph, Result, Tensor, TensorType, Value};
 use isobit_ops::{Ops, Window, expression};
 
 use crate::testing::{FakeKernel, device_with, f32_input, kernel_names, listing, plan};
@@ -62,6 +62,16 @@ fn through_a_reshape_an_operand_joins_only_if_it_broadcasts_to_the_product() -> 
         let y = g.add(view, operand)?;
         assert_eq!(kernel_names(&planned(g, y)?), expected, "{shape:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_product_of_blocks_stays_since_the_fused_op_would_not_read_them() -> Result<()> {
+    let mut g = Graph::new();
+    let x = f32_input(&mut g, "x", &[2, 32])?;
+    let weight = g.constant(Tensor::zeros(TensorType::new(DType::Q4_0, [4, 32])?)?);
+    let y = expression!(g, relu(linear(x, weight)));
+    assert_eq!(kernel_names(&planned(g, y)?), ["matmul", "relu"]);
     Ok(())
 }
 
