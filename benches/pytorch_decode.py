@@ -104,15 +104,25 @@ def captured(step: Callable[[], None]) -> Callable[[], None]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, default="random:8b")
-    parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--depth", type=int, nargs="+", default=[0])
-    parser.add_argument("--decode", type=int, default=64)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--model", choices=SHAPES, default="random:8b", help="its shape"
+    )
+    parser.add_argument("--device", default="cuda:0", help="such as cpu")
+    parser.add_argument(
+        "--depth", type=int, nargs="+", default=[0], help="cached tokens"
+    )
+    parser.add_argument("--decode", type=int, default=64, help="timed tokens")
     args = parser.parse_args()
 
     device = torch.device(args.device)
-    name = "cpu"
+    if min(args.depth) < 0 or args.decode < 1:
+        parser.error("--depth is 0 or more, and --decode is 1 or more")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("this PyTorch has no CUDA device; give --device cpu")
+    name = device.type
     if device.type == "cuda":
         torch.cuda.set_device(device)
         name = torch.cuda.get_device_name(device)
@@ -128,7 +138,9 @@ def main() -> None:
             run()
             token.item()
         rate = args.decode / (time.perf_counter() - start)
-        print(f"decode {args.decode} tokens {rate:.1f} tokens/s after {depth}")
+        print(
+            f"decode {args.decode} tokens {rate:.1f} tokens/s on {name}, after {depth} tokens"
+        )
         del step, run
 
 

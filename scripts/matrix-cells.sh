@@ -40,9 +40,12 @@ bochs() {
 
 wgpu() {
     export VK_ICD_FILENAMES=${vulkan[$1]}
-    scripts/check-gpu wgpu $isobit "$@"
+    # It mostly compiles shaders, on one core, so the rest runs meanwhile.
+    scripts/check-gpu wgpu $isobit "$@" &
+    trap 'kill $! 2>/dev/null || true' EXIT
     cargo test --locked --workspace --lib --test gpu -- --ignored --skip coremltools
     if [[ $1 == "Mesa 26.2.3" ]]; then same_hash --backend wgpu; fi
+    wait $!
 }
 
 # The generations differ only in `linear_int8`.

@@ -38,7 +38,10 @@ fn target_of(capability: i32) -> Target {
         large_tiles: true,
         byte_permute: true,
         int8_mma: capability >= 80,
-        max_buffers: u32::MAX,
+        max_bindings: u32::MAX,
+        binding_bytes: u64::MAX,
+        // This holds the attention of 32 rows of 32 heads of 128 over 32,768 keys.
+        pass_bytes: 272 << 20,
         shared_bytes: 48 << 10,
         loop_cap: None,
     }
@@ -52,7 +55,9 @@ fn target(site: &Site<'_>) -> Result<Target> {
 /// The compute capability in the `arch` option of an export.
 fn capability_to_export(options: &DeviceOptions) -> Result<i32> {
     let Some(arch) = options.get("arch") else { return Ok(OLDEST_CAPABILITY) };
-    match arch.strip_prefix("sm_").and_then(|digits| digits.parse().ok()) {
+    // NVIDIA's suffixes, as in sm_90a, add features that no kernel here uses.
+    let digits = arch.strip_prefix("sm_").map(|rest| rest.trim_end_matches(['a', 'f']));
+    match digits.and_then(|digits| digits.parse().ok()) {
         Some(capability) if capability >= OLDEST_CAPABILITY => Ok(capability),
         _ => Err(Error::invalid(format!(
             "`arch` is sm_{OLDEST_CAPABILITY} or a later one, such as sm_90, not `{arch}`"

@@ -14,6 +14,8 @@ const MAX_STAGED_BYTES: usize = 64 << 20;
 /// The instructions in one submission, over all its threads. An integrated GPU of 100 billion a second takes a third of a
 /// second, and the shortest watchdog, that of Windows, allows 2.
 const SUBMISSION_INSTRUCTIONS: u64 = 1 << 35;
+/// A discrete GPU is taken to be at least this many times as fast.
+const DISCRETE_SPEED: u64 = 8;
 
 pub(crate) struct Context {
     pub(crate) device: wgpu::Device,
@@ -75,6 +77,8 @@ fn explain(error: &impl ToString) -> String {
 impl Context {
     pub(crate) fn new(adapter: &wgpu::Adapter) -> Result<Self> {
         let limits = adapter.limits();
+        let is_discrete = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
+        let speed = if is_discrete { DISCRETE_SPEED } else { 1 };
         let descriptor = wgpu::DeviceDescriptor {
             required_limits: limits.clone(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
@@ -97,7 +101,7 @@ impl Context {
             device,
             queue,
             limits,
-            submission_instructions: SUBMISSION_INSTRUCTIONS,
+            submission_instructions: speed * SUBMISSION_INSTRUCTIONS,
             lost,
             progress: Mutex::default(),
             prerecorded: Arc::default(),

@@ -91,7 +91,8 @@ impl Gpu {
         has_self_tests: bool,
     ) -> Result<Self> {
         let shared_bytes = context.limits.max_compute_workgroup_storage_size;
-        let max_buffers = context.limits.max_storage_buffers_per_shader_stage;
+        let max_bindings = context.limits.max_storage_buffers_per_shader_stage;
+        let binding_bytes = context.limits.max_storage_buffer_binding_size;
         let mut gpu = Self {
             context: Arc::new(context),
             pipelines: Pipelines::default(),
@@ -105,7 +106,8 @@ impl Gpu {
             .map_err(|error| failed_self_test(error.about("the probe did not finish")))?;
         let target = |arithmetic| Target {
             arithmetic,
-            max_buffers,
+            max_bindings,
+            binding_bytes,
             shared_bytes,
             loop_cap: findings.loop_cap,
             ..Target::default()

@@ -58,7 +58,13 @@ impl Backend for Wgpu {
         options.expect_only(&["arithmetic"])?;
         let arithmetic = driver::arithmetic(options)?.unwrap_or(Arithmetic::Guarded);
         Ok(Arc::new(Exporter {
-            target: Target { arithmetic, shared_bytes: 32 << 10, ..Target::default() },
+            // An export binds every buffer whole.
+            target: Target {
+                arithmetic,
+                shared_bytes: 32 << 10,
+                binding_bytes: u64::MAX,
+                ..Target::default()
+            },
             extension: "wgsl",
             extra_files: &[],
             print: |shader| wgsl::print(shader, &wgsl::Paging::none(shader)),

@@ -123,7 +123,8 @@ impl BenchOp {
             let energy =
                 if meter.is_on() { self.meter(&device, min_time, contender)? } else { None };
             let gb_s = cost.bytes / time.median / 1e9;
-            let is_product = call.op().name() == "matmul" && contender.name != "memcpy";
+            let products = ["matmul", "linear_int8", "linears", "linear_chain"];
+            let is_product = products.contains(&call.op().name()) && contender.name != "memcpy";
             let gflop_s = is_product.then(|| cost.operations / time.median / 1e9);
             let ratio = times[0].median / time.median;
 

@@ -46,7 +46,7 @@ impl Op {
         if outputs.len() != self.output.len() {
             let (name, has, given) = (&self.name, outputs.len(), self.output.len());
             return Err(Error::invalid(format!(
-                "{name} needs one -o for each output: it has {has}, and {given} were given"
+                "{name} needs one -o for each output: it has {has}, not {given}"
             )));
         }
         let named: Vec<_> = self.output.iter().map(|path| ("-o", Some(path.as_path()))).collect();

@@ -54,7 +54,7 @@ fn cuda_gives_the_committed_model_hashes() {
 fn seeded_models_of_any_type_give_the_hashes_of_cpu_with_and_without_tensor_cores() {
     let driver = Driver::emulated();
     // The prompt has more rows than the GEMV takes.
-    let prompt = "x".repeat(40);
+    let prompt = "x".repeat(130);
     for flags in ["f16", "q5_1", "Q4_0 --activations int8"] {
         let line = format!("generate {prompt} --max-tokens 2 --model random:tiny:{flags}");
         let expected = json(&mut isobit(&line), 0);
@@ -63,6 +63,15 @@ fn seeded_models_of_any_type_give_the_hashes_of_cpu_with_and_without_tensor_core
             let answer = json(command.env("ISOBIT_EMULATOR_CAPABILITY", capability), 0);
             assert_eq!(answer["hash"], expected["hash"], "{flags} on sm_{capability}");
         }
+    }
+    let receipt = driver.folder().join("receipt.json");
+    for [made, named] in [["tiny:Q4_0", "tiny:q4_0"], ["tiny:bf16", "tiny"]] {
+        json(
+            isobit(&format!("generate x --max-tokens 1 --model random:{made} --receipt"))
+                .arg(&receipt),
+            0,
+        );
+        json(isobit(&format!("verify --model random:{named}")).arg(&receipt), 0);
     }
     expect_error(
         &mut isobit("generate x --model random:tiny:q4_k"),

@@ -96,10 +96,10 @@ fn a_kernel_with_a_split_fma_is_refused_before_its_first_use() {
             }
             "isobit_matmul_blocks_tiled" => {
                 attrs = attrs.with("transpose_b", true);
-                ("matmul", vec![uniform(&[40, 32])?, blocks])
+                ("matmul", vec![uniform(&[130, 32])?, blocks])
             }
             "isobit_linear_int8_gemv" => ("linear_int8", vec![x.clone(), blocks]),
-            "isobit_linear_int8_tiled" => ("linear_int8", vec![uniform(&[40, 32])?, blocks]),
+            "isobit_linear_int8_tiled" => ("linear_int8", vec![uniform(&[130, 32])?, blocks]),
             _ => (&entry["isobit_".len()..], vec![x.clone()]),
         };
         let device = Device::open("cuda")?;

@@ -111,9 +111,9 @@ fn the_tiled_matmul_of_wgpu_reads_its_tiles_four_words_at_a_time() {
 
 #[test]
 fn tensor_cores_take_int8_products_from_sm_80() {
-    for (arch, has_mma) in [("sm_75", false), ("sm_80", true), ("sm_120", true)] {
+    for (arch, has_mma) in [("sm_75", false), ("sm_80", true), ("sm_90a", true)] {
         let line = format!(
-            "ptx --op linear_int8 --shape 64x256 --shape 64x256:q4_k:constant --arch {arch}"
+            "ptx --op linear_int8 --shape 256x256 --shape 64x256:q4_k:constant --arch {arch}"
         );
         let ptx = Vec::from_iter(export(&line).into_values()).concat();
         assert_eq!(

@@ -60,6 +60,8 @@ pub(super) fn cases() -> Vec<Cases> {
             [1, 3, 3, 1, 8200, 64, 64],
         ])
         .ranges([[1, 2, 3, 20, 400, 64, 64]])
+        // On wgpu this is two passes, and the first ends inside a batch.
+        .thorough([[3, 1, 16, 3, 150_000, 1, 1]])
         .up_to([3, 2, 4, 20, 300, 20, 40]);
     let rewritten = Cases::new("attention", "rewritten", |sizes, draw| {
         let example = Example::new(qkv(sizes, draw)?);

@@ -62,7 +62,7 @@ fn linear_int8(dtype: DType) -> Cases {
     .edges([[3, 0, 4], [1, long, 65]])
     .model_shapes([[13, long, 70]])
     // Tensor cores take tiles of 64 × 64, and store aligned rows as vectors.
-    .limits([[67, long, 68 + dtype.size() % 4]])
+    .limits([[131, long, 68 + dtype.size() % 4]])
     .extended([[1, long, 8257], [261, long, 17], [2, 11 * long, 70]])
     .timed(timed.into_iter().filter(|_| TIMED.contains(&dtype)))
     .thorough([[200, long, 1100], [1, 4096 / dtype.block_len(), 4096]])

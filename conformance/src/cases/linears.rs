@@ -11,7 +11,7 @@ pub(super) fn cases() -> Vec<Cases> {
     vec![
         side_by_side("bf16", &[BF16; 3], false)
             .model_shapes([[1, 160, 70], [19, 160, 40]])
-            .edges([[2, 0, 3], [0, 8, 3], [3, 8, 1], [32, 8, 9], [33, 8, 9]])
+            .edges([[2, 0, 3], [0, 8, 3], [3, 8, 1], [32, 8, 9], [33, 8, 9], [129, 8, 9]])
             .limits([[17, 4240, 9]])
             .extended([[1, 4240, 300], [5, 131, 2100]])
             .up_to([40, 300, 90]),
@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Cases> {
         side_by_side("int8", &[Q4K, Q8_0], true).model_shapes([[1, 3, 70]]).extended([[7, 3, 70]]),
         chained("residual", &[BF16], false, "add(1,0)", 1)
             .model_shapes([[1, 160, 70], [19, 160, 40]])
-            .edges([[2, 0, 3], [0, 8, 3], [33, 8, 9]])
+            .edges([[2, 0, 3], [0, 8, 3], [33, 8, 9], [129, 8, 9]])
             .limits([[17, 4240, 9]])
             .up_to([40, 300, 90]),
         chained("gated", &[BF16; 2], false, GATED, 0)

@@ -55,7 +55,7 @@ fn plain(dtype: DType, [transpose_a, transpose_b]: [bool; 2], constant: bool) ->
     let cases = cases.limits([[129, if weights && dtype == BF16 { 136 } else { 9 }, 8257]]);
     // Each pair of large dimensions meets, with more than one chunk of rule 3 (dot product) in each sum.
     let cases = cases
-        .limits([[521, 260, 9], [13, 4100, 17], [5, 9, 17_000]])
+        .limits([[521, 260, 9], [13, 4100, 17], [5, 9, 17_000], [131, 260, 70]])
         .extended([
             [1, 260, 33_000],
             [3, 260, 8257],

@@ -21,8 +21,8 @@ pub(super) fn cases() -> Vec<Cases> {
             [2, 1, 2, 9, 128, 8, 8],
             [20, 3, 3, 2, 128, 64, 64],
         ])
-        // A wide table makes a GPU take the rows in two passes.
-        .extended([[43, 1, 4, 1000, 128, 4, 4]])
+        // A wide table makes wgpu take the rows in two passes.
+        .thorough([[43, 1, 4, 1000, 128, 4, 4]])
         .extended([[130, 2, 4, 9, 128, 16, 16], [1, 3, 3, 65, 128, 64, 64]])
         .timed([[8, 3, 3, 8, 128, 64, 64], [128, 3, 3, 2, 128, 64, 64]]);
     let shared = Cases::new("paged_attention", "shared", shared)

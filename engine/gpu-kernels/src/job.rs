@@ -52,13 +52,13 @@ impl Job {
             "{call}: its lowering needs {} bytes of scratch memory, not {scratch_bytes}",
             self.scratch_bytes
         );
-        for (input, (ty, binding)) in call.inputs().iter().zip(&launch.inputs).enumerate() {
-            let layout = self.packed_constants.iter().find(|&&(packed, _)| packed == input);
-            let bytes = layout.map_or(ty.byte_len(), |(_, layout)| layout.byte_len(ty));
+        for (input, binding) in launch.inputs.iter().enumerate().take(call.inputs().len()) {
+            let is_packed = self.packed_constants.iter().any(|&(packed, _)| packed == input);
+            let bytes = input_bytes(call, &self.packed_constants, input);
             // A layout can be added to a lowering but not replaced, so one that is there as expected is ours.
             let has_layout = launch.lowering.layout(input).is_some();
             ensure!(
-                has_layout == layout.is_some() && binding.byte_len() >= bytes,
+                has_layout == is_packed && binding.byte_len() >= bytes,
                 "{call}: its lowering was made for another layout of input {input}"
             );
         }
@@ -215,13 +215,27 @@ impl<'a> JobBuilder<'a> {
         if shared_bytes > self.target.shared_bytes {
             return Err(Error::unsupported(format!("it shares {shared_bytes} bytes in a group")));
         }
-        if dispatch.buffers.len() > self.target.max_buffers as usize {
-            return Err(Error::unsupported(format!("it needs {} buffers", dispatch.buffers.len())));
+        let bindings: u64 = dispatch.buffers.iter().map(|&buffer| self.bindings(buffer)).sum();
+        let Target { max_bindings, binding_bytes, .. } = self.target;
+        if bindings > max_bindings.into() {
+            return Err(Error::unsupported(format!(
+                "its operands need {bindings} bindings of up to {binding_bytes} bytes, and this device has {max_bindings}"
+            )));
         }
         if dispatch.params.len() > MAX_PARAMS {
             return Err(Error::unsupported("its operands have too many axes"));
         }
         Ok(())
+    }
+
+    fn bindings(&self, buffer: LaunchBuffer) -> u64 {
+        let bytes = match buffer {
+            LaunchBuffer::Input(input) => input_bytes(self.call, &self.packed_constants, input),
+            LaunchBuffer::Output(output) => self.call.outputs()[output].byte_len(),
+            LaunchBuffer::Scratch => 4 * self.scratch_words,
+        } as u64;
+        let limit = self.target.binding_bytes;
+        if bytes <= limit { 1 } else { bytes.div_ceil(1 << limit.ilog2()) }
     }
 
     pub(crate) fn finish(self, recipe: Option<Recipe>) -> Lowering {
@@ -240,6 +254,13 @@ impl<'a> JobBuilder<'a> {
         }
         lowering
     }
+}
+
+/// The size of an input on the device, where it may be packed.
+fn input_bytes(call: &Call, packed: &[(usize, PanelLayout)], input: usize) -> usize {
+    let ty = &call.inputs()[input];
+    let layout = packed.iter().find(|&&(own, _)| own == input);
+    layout.map_or(ty.byte_len(), |(_, layout)| layout.byte_len(ty))
 }
 
 fn whole_buffer(buffer: LaunchBuffer, ty: &TensorType) -> GlobalArray {

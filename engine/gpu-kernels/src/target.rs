@@ -28,8 +28,12 @@ pub struct Target {
     pub byte_permute: bool,
     /// Whether tensor cores multiply matrices of signed bytes, as NVIDIA's do in tiles of 16 × 8 from sm_80.
     pub int8_mma: bool,
-    /// The buffers that one shader may use.
-    pub max_buffers: u32,
+    /// The bindings that one shader may have.
+    pub max_bindings: u32,
+    /// The most bytes in a binding. A larger buffer is bound as several pages, whose size is a power of two.
+    pub binding_bytes: u64,
+    /// The scratch memory that a kernel which can work in passes keeps within. Every instance of a program has its own.
+    pub pass_bytes: usize,
     /// The shared memory that one workgroup may use.
     pub shared_bytes: u32,
     /// The total loop iterations after which the driver silently ends a thread's loops, as lavapipe 22.3 does.
@@ -44,7 +48,9 @@ impl Default for Target {
             large_tiles: false,
             byte_permute: false,
             int8_mma: false,
-            max_buffers: 8,
+            max_bindings: 8,
+            binding_bytes: 128 << 20,
+            pass_bytes: 80 << 20,
             shared_bytes: 16 << 10,
             loop_cap: None,
         }

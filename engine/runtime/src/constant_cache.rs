@@ -35,10 +35,8 @@ impl ConstantOperand<'_> {
         let len = self.byte_len();
         let buffer = match self.rows_per_piece() {
             Some(rows) => driver.upload(len, &mut |bytes| self.pack_in_pieces(rows, bytes))?,
-            None => {
-                let tensor = self.load()?;
-                driver.upload(len, &mut |bytes| self.pack(&tensor, bytes))?
-            }
+            // A driver that only exports never asks for the bytes, so nothing is loaded for it.
+            None => driver.upload(len, &mut |bytes| self.pack(&self.load()?, bytes))?,
         };
         Ok(Region::whole(buffer, len))
     }

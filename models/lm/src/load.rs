@@ -70,11 +70,11 @@ impl ModelSource {
 
     /// Finds what a name means: a seeded model, a GGUF file, a folder or a hub id.
     pub(crate) fn open(model: &Path, options: &ModelOptions) -> Result<Self> {
-        let origin = Origin { name: model.to_string_lossy().into(), revision: None };
         if let Some(size) = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX)) {
-            return Ok(Self { origin, ..random::source(size)? });
+            return random::source(size);
         }
         if !isobit_hub::is_hub_name(model) && model.exists() && !model.is_dir() {
+            let origin = Origin { name: model.to_string_lossy().into(), revision: None };
             return Ok(Self { origin, ..with_standard_mode(|| gguf::source(model))? });
         }
         let located = isobit_hub::locate(model, check_config, options.on_download.as_deref())?;

@@ -11,7 +11,7 @@ use isobit_formats::json::sorted;
 use isobit_ops::host::Random;
 use serde_json::json;
 
-use crate::load::ModelSource;
+use crate::load::{ModelSource, Origin};
 use crate::weights::Weights;
 
 pub(crate) const PREFIX: &str = "random:";
@@ -61,8 +61,14 @@ pub(crate) fn source(name: &str) -> Result<ModelSource> {
         (folder::CHAT_TEMPLATE, r#"{{ messages | map(attribute="content") | join("\n") }}"#.into()),
     ];
     let documents = documents.map(|(file, text)| (file.into(), text));
-    let folder = Folder::in_memory(format!("{PREFIX}{name}"), documents.into());
-    Ok(ModelSource { has_byte_tokens: true, ..ModelSource::new(folder, weights) })
+    // A receipt names the model, so each has one name however it was spelt.
+    let name = match weights.matrices {
+        DType::BF16 => format!("{PREFIX}{size}"),
+        dtype => format!("{PREFIX}{size}:{dtype}"),
+    };
+    let folder = Folder::in_memory(name.clone(), documents.into());
+    let origin = Origin { name, revision: None };
+    Ok(ModelSource { origin, has_byte_tokens: true, ..ModelSource::new(folder, weights) })
 }
 
 /// Byte-level BPE with no merges. It spells each byte that does not print as a character from U+0100 on.

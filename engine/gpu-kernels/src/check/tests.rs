@@ -90,7 +90,7 @@ fn calls() -> Result<Vec<Call>> {
         }
     }
     for dtype in DType::BLOCKS {
-        for rows in [1, 2, 70] {
+        for rows in [1, 2, 70, 200] {
             lines.push(format!("linear_int8 {rows}x256 9x256:{dtype}"));
         }
         let weights = format!("9x256:{dtype} 9x256:q4_0");
@@ -117,7 +117,7 @@ fn every_shader_that_rounds_floats_has_a_sample_that_runs_it() -> Result<()> {
     let calls = calls()?;
     let guarded = Target {
         arithmetic: Arithmetic::Guarded,
-        max_buffers: 16,
+        max_bindings: 16,
         shared_bytes: 48 << 10,
         ..Target::default()
     };
@@ -129,7 +129,7 @@ fn every_shader_that_rounds_floats_has_a_sample_that_runs_it() -> Result<()> {
         int8_mma: true,
         ..guarded
     };
-    let capped = Target { loop_cap: Some(65_535), max_buffers: 16, ..Target::default() };
+    let capped = Target { loop_cap: Some(65_535), max_bindings: 16, ..Target::default() };
     let mut tested = BTreeSet::new();
     for target in [guarded, cuda, capped] {
         let driver = Exporter { target, extension: "", print: |_| String::new(), extra_files: &[] };

@@ -3,8 +3,8 @@
 //! With many rows a product is not bound by launches, so these kernels decline, and each product is tiled alone.
 
 use isobit_core::{Error, Result};
+use isobit_ops::linears as op;
 use isobit_ops::shape::IndexMap;
-use isobit_ops::{chain, linears as op};
 
 use super::elementwise::chain_formula;
 use super::gemv::{self, Epilogue, FloatRows, Product};
@@ -36,7 +36,7 @@ pub(super) fn linear_chain(job: &mut JobBuilder<'_>) -> Result<()> {
     let output = &call.outputs()[0];
     let product = Product { weights, n: output.row_len(), out: job.output(0) };
 
-    let formula = chain_formula(chain::graph(&op::chain_call(call)?)?)?;
+    let formula = chain_formula(op::links(call)?)?;
     let mut operands = Vec::new();
     for (input, ty) in call.inputs().iter().enumerate().skip(first_operand) {
         operands.push((job.input(input), IndexMap::broadcast(ty.shape(), output.shape())));
@@ -67,8 +67,9 @@ fn dispatch(
 ) -> Result<()> {
     let x = &job.call.inputs()[0];
     let rows = x.shape()[0];
-    if rows > gemv::MAX_ROWS {
-        return Err(Error::unsupported(format!("it takes at most {} rows", gemv::MAX_ROWS)));
+    let columns = products.iter().map(|product| product.n * product.weights.len()).sum();
+    if !gemv::suits(job, rows, columns) {
+        return Err(Error::unsupported("with so many rows, each product is better tiled"));
     }
     if job.call.attr("int8")? {
         let x = QuantisedRows::new(job, 1)?;

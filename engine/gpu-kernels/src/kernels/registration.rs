@@ -115,6 +115,7 @@ impl GpuKernel {
     /// Lowers a node of the self-test, which tries targets before the device has one.
     pub(crate) fn lower_for(&self, site: &Site<'_>, target: Target) -> Result<Lowering> {
         let mut job = JobBuilder::new(site, target);
+        job.is_sample = true;
         (self.build)(&mut job)?;
         Ok(job.finish(None))
     }
@@ -129,7 +130,7 @@ fn check_can_relax(call: &Call) -> Result<()> {
     }
     let links = match call.op().name() {
         "chain" => chain::graph(call)?,
-        "linear_chain" => chain::graph(&linears::chain_call(call)?)?,
+        "linear_chain" => linears::links(call)?,
         _ => return Ok(()),
     };
     if links.nodes().iter().any(|node| node.call().op().name() == "erf") {

@@ -5,7 +5,7 @@
 //! gives a `chain` whose first values are their products and whose others are the remaining inputs. So a gated feed-forward
 //! layer is `silu(0);mul(2,1)`.
 
-use super::chain::MAX_INPUTS;
+use super::chain::{self, MAX_INPUTS};
 use super::prelude::*;
 
 /// The most weights of `linears`.
@@ -27,21 +27,11 @@ pub fn weights(call: &Call) -> Result<usize> {
     Ok(weights)
 }
 
-/// The call of `chain` that a call of `linear_chain` ends with.
-pub fn chain_call(call: &Call) -> Result<Call> {
-    let products = product_types(call)?;
-    let operands = call.inputs()[1 + products.len()..].iter();
-    let mut g = Graph::new();
-    let mut inputs = Vec::new();
-    for (number, ty) in products.iter().chain(operands).enumerate() {
-        inputs.push(g.input(&number.to_string(), ty.dtype(), ty.shape())?);
-    }
-    g.op("chain", &inputs, &program(call)?)?;
-    Ok(g.nodes()[0].call().clone())
-}
-
-fn program(call: &Call) -> Result<Attrs> {
-    Ok(Attrs::new().with("program", call.attr::<&str>("program")?))
+/// The program of a `linear_chain` call as a graph, whose first values are the products and then the other inputs.
+pub fn links(call: &Call) -> Result<Graph> {
+    let mut inputs = product_types(call)?;
+    inputs.extend_from_slice(&call.inputs()[1 + inputs.len()..]);
+    chain::graph(&Call::new(call.op(), call.attrs().clone(), inputs, Vec::new()))
 }
 
 fn product_types(call: &Call) -> Result<Vec<TensorType>> {
@@ -122,7 +112,8 @@ impl Op for LinearChain {
         let products = product_types(call)?;
         let product = &products[0];
         ensure!(products.iter().all(|other| other == product), "the weights' shapes differ");
-        let output = chain_call(call)?.outputs()[0].clone();
+        let links = links(call)?;
+        let output = links.ty(links.outputs()[0].1)?.clone();
         ensure!(output == *product, "the program must give {product}, as a product does");
         Ok(vec![output])
     }
@@ -130,7 +121,8 @@ impl Op for LinearChain {
     fn decompose(&self, g: &mut Graph, call: &Call, inputs: &[Value]) -> Result<Vec<Value>> {
         let mut values = products(g, call, inputs)?;
         values.extend(&inputs[1 + values.len()..]);
-        Ok(vec![g.op("chain", &values, &program(call)?)?])
+        let program = Attrs::new().with("program", call.attr::<&str>("program")?);
+        Ok(vec![g.op("chain", &values, &program)?])
     }
 
     fn gradient(&self, _: &mut Graph, _: &mut Backward) -> Result<()> {

@@ -48,12 +48,12 @@ impl PagedShape {
     }
 }
 
-fn pool_axes(ty: &TensorType) -> Result<[usize; 4]> {
+pub(super) fn pool_axes(ty: &TensorType) -> Result<[usize; 4]> {
     let axes = ty.shape().try_into();
     axes.map_err(|_| Error::invalid("a pool is [kv_heads, pages, page_len, size]"))
 }
 
-fn row_axes(ty: &TensorType) -> Result<[usize; 3]> {
+pub(super) fn row_axes(ty: &TensorType) -> Result<[usize; 3]> {
     ty.shape().try_into().map_err(|_| Error::invalid("the rows are [rows, heads, size]"))
 }
 

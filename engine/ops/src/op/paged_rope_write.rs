@@ -3,7 +3,7 @@
 //! The inputs are the two pools, q, k and v as `[rows, heads, size]`, `cos` and `sin` as `[rows, size / 2]`, and the slots.
 //! The outputs are the pools and the rotated q.
 
-use super::formula::declare_inputs;
+use super::paged::{pool_axes, row_axes};
 use super::prelude::*;
 
 struct PagedRopeWrite;
@@ -12,18 +12,27 @@ impl Op for PagedRopeWrite {
     signature!("paged_rope_write", Composite, 8..=8);
 
     fn infer(&self, call: &Call) -> Result<Vec<TensorType>> {
-        let types = call.inputs();
-        common_dtype(&types[..7], &[F32])?;
-        let [keys, values, q, _, _, cos] = [0, 1, 2, 3, 4, 5].map(|input| &types[input]);
-        let rows = types[7].len();
-        ensure!(q.rank() == 3 && q.shape()[0] == rows, "q must be [{rows}, heads, size]");
-        let table = [rows, q.row_len() / 2];
-        ensure!(cos.shape() == table && types[6] == *cos, "cos and sin must be {table:?}");
-        // The parts check the rest.
-        let mut g = Graph::new();
-        let inputs = declare_inputs(&mut g, call)?;
-        self.decompose(&mut g, call, &inputs)?;
-        ensure!(keys.shape()[1..3] == values.shape()[1..3], "the pools have different pages");
+        common_dtype(&call.inputs()[..7], &[F32])?;
+        let [keys, values, q, k, v, cos, sin, slots] = std::array::from_fn(|i| &call.inputs()[i]);
+        let [kv_heads, pages, page_len, size] = pool_axes(keys)?;
+        let [value_heads, value_pages @ .., value_size] = pool_axes(values)?;
+        let [rows, heads, _] = row_axes(q)?;
+        ensure!(value_pages == [pages, page_len], "the pools have different pages");
+        ensure!(
+            pages.saturating_mul(page_len) <= i32::MAX as usize,
+            "the pools have too many slots"
+        );
+        ensure!(size.is_multiple_of(2), "the head size must be even");
+        let expect = |name: &str, ty: &TensorType, shape: &[usize]| {
+            ensure!(ty.shape() == shape, "{name} must be {shape:?}");
+            Ok(())
+        };
+        expect("q", q, &[rows, heads, size])?;
+        expect("k", k, &[rows, kv_heads, size])?;
+        expect("v", v, &[rows, value_heads, value_size])?;
+        expect("cos", cos, &[rows, size / 2])?;
+        expect("sin", sin, &[rows, size / 2])?;
+        ensure!(slots.dtype() == I32 && slots.shape() == [rows], "the slots must be i32 [{rows}]");
         Ok(vec![keys.clone(), values.clone(), q.clone()])
     }
 

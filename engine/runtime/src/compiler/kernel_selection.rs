@@ -188,9 +188,12 @@ impl<'a> KernelSelector<'a> {
     /// Whether a rewrite may give a launch's work to `kernel`. A kernel that was pinned or that outranks it was wanted,
     /// and no rewrite makes an exact launch inexact.
     pub(super) fn may_replace(&self, launch: &PlannedLaunch, kernel: &dyn Kernel) -> bool {
-        !self.is_pinned(launch.kernel)
-            && launch.kernel.priority() <= kernel.priority()
-            && kernel.grade() == launch.kernel.grade()
+        self.yields_to(launch, kernel) && kernel.grade() == launch.kernel.grade()
+    }
+
+    /// [`Self::may_replace`] for a launch that only moves values, which a kernel of any grade does exactly.
+    pub(super) fn yields_to(&self, launch: &PlannedLaunch, kernel: &dyn Kernel) -> bool {
+        !self.is_pinned(launch.kernel) && launch.kernel.priority() <= kernel.priority()
     }
 
     pub(super) fn is_pinned(&self, kernel: &dyn Kernel) -> bool {

@@ -76,7 +76,10 @@ fn fused_launch(
         (write_k.inputs[2], slots),
     ];
     let inputs = inputs.map(|(value, ty)| TypedValue { value, ty });
-    let fused = selector.replacement_of_run(graph, run, FUSED_OP, &inputs, &Attrs::new())?;
+    let (ropes, writes) = run.split_at(2);
+    let fused = selector.replacement_of_run(graph, ropes, FUSED_OP, &inputs, &Attrs::new())?;
+    let fused =
+        fused.filter(|fused| writes.iter().all(|write| selector.yields_to(write, fused.kernel)));
     let outputs = [write_k, write_v, rope_q].map(|launch| launch.outputs[0]).into();
     Ok(fused.map(|fused| PlannedLaunch { outputs, ..fused }))
 }

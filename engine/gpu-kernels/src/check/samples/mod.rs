@@ -49,8 +49,8 @@ pub(super) fn samples(call: &Call, dispatch: &Dispatch, target: Target) -> Resul
         }
         "histogram" => vec![Sample::new([draw.floats(&[ELEMENTS])?, Tensor::scalar(3.3)])],
         "layer_norm" | "log_softmax" | "rms_norm" | "softmax" => rowwise(draw, call)?,
-        "linear_chain" => products::linear_chain(draw, call)?,
-        "linear_int8" | "linears" => products::linears(draw, call)?,
+        "linear_chain" => products::linear_chain(draw, call, dispatch)?,
+        "linear_int8" | "linears" => products::linears(draw, call, dispatch)?,
         "matmul" => products::matmul(draw, call, dispatch, target)?,
         "paged_attention" => attention::paged(draw, call)?,
         "paged_rope_write" => vec![paged_rope_write(draw)?],

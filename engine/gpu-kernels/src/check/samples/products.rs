@@ -1,7 +1,7 @@
 //! Samples of `matmul` and of the linear layers. Each uses every accumulator of every thread.
 
 use isobit_core::{Attrs, BlockFormat, Call, DType, OpKind, Result, Storage, Tensor, TensorType};
-use isobit_ops::{DOT_CHUNK, INT8_CHUNK, chain, linears as op};
+use isobit_ops::{DOT_CHUNK, INT8_CHUNK, linears as op};
 
 use super::Sample;
 use super::draw::Draw;
@@ -46,16 +46,15 @@ pub(super) fn matmul(
 }
 
 /// `linear_int8`, `linears`, or the products of `linear_chain` with random operands for its program.
-pub(super) fn linears(draw: &mut Draw, call: &Call) -> Result<Vec<Sample>> {
+pub(super) fn linears(draw: &mut Draw, call: &Call, dispatch: &Dispatch) -> Result<Vec<Sample>> {
     let is_alone = call.op().name() == "linear_int8";
     let weights = if is_alone { 1 } else { op::weights(call)? };
     let is_int8 = is_alone || call.attr("int8")?;
     let k = inner_size(call, weights, if is_int8 { 2 * INT8_CHUNK } else { SHORTEST_K });
     let [m, n] = match call.inputs()[0].shape()[0] {
         1 => GEMV_SIZES[0],
-        2..=32 => GEMV_SIZES[1],
-        // This is a whole tile on tensor cores.
-        _ => [64, 64],
+        _ if dispatch.shader.name == "linear_int8_tiled" => [64, 64],
+        _ => GEMV_SIZES[1],
     };
     let mut inputs = vec![draw.activations([m, k])?];
     for (input, ty) in call.inputs().iter().enumerate().skip(1) {
@@ -74,11 +73,15 @@ fn longest_block(call: &Call, weights: usize) -> usize {
     call.inputs()[1..=weights].iter().map(|ty| ty.dtype().block_len()).max().unwrap_or(1)
 }
 
-pub(super) fn linear_chain(draw: &mut Draw, call: &Call) -> Result<Vec<Sample>> {
+pub(super) fn linear_chain(
+    draw: &mut Draw,
+    call: &Call,
+    dispatch: &Dispatch,
+) -> Result<Vec<Sample>> {
     /// A sample's size grows with the square of its witnesses.
     const WITNESSES_PER_SAMPLE: usize = 15;
-    let mut samples = linears(draw, call)?;
-    let links = chain::graph(&op::chain_call(call)?)?;
+    let mut samples = linears(draw, call, dispatch)?;
+    let links = op::links(call)?;
     if links.nodes().iter().all(|link| link.call().op().kind() == OpKind::Primitive) {
         return Ok(samples);
     }

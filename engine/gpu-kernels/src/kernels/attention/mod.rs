@@ -31,8 +31,6 @@ use crate::lang::GlobalArray;
 
 /// The most queries in a tile. Each has a *slot*.
 const SLOTS: u32 = 16;
-/// The scratch memory of a pass, unless one tile needs more: 80 MiB, which holds 32 rows of 32 heads over 8192 keys.
-const PASS_WORDS: usize = 20 << 20;
 /// Past this many workgroups, each takes several chunks in turn. A cache is mostly far from full, and the workgroups of
 /// its unused chunks would only start and end.
 const MAX_SPLIT_WORKGROUPS: usize = 1024;
@@ -53,7 +51,8 @@ pub(super) fn attention(job: &mut JobBuilder<'_>) -> Result<()> {
     // There is room for a key even if there are none, so that there is scratch memory to bind.
     let words_per_query = [shape.keys.max(1), chunks, chunks * 4 * value_vectors];
     let words_per_row = shape.heads * words_per_query.iter().sum::<usize>();
-    let tiles_per_pass = (PASS_WORDS / (words_per_row * tiling.rows_per_tile)).max(1);
+    let bytes_per_tile = 4 * words_per_row * tiling.rows_per_tile;
+    let tiles_per_pass = (job.target.pass_bytes / bytes_per_tile).max(1);
     let rows_per_pass = (tiles_per_pass * tiling.rows_per_tile).min(shape.batches * shape.queries);
     let mut scratch =
         |part: usize| job.scratch(DType::F32, rows_per_pass * shape.heads * words_per_query[part]);

@@ -3,7 +3,7 @@
 //! A dot product is cut into chunks whose sums are added in order, so a thread can take any one chunk. It streams that
 //! chunk of one or two columns of weights in 16-byte loads, and multiplies it by each row. The workgroup then adds up the
 //! chunks through shared memory, and applies any epilogue. It has 8 or more columns, so that its loads use whole sectors,
-//! and as many chunks at once as its threads allow. So a matrix of 4096 columns has 512 workgroups.
+//! and as many chunks at once as its threads allow. So one row times 4096 columns is 512 workgroups.
 //!
 //! | Module | Holds |
 //! |---|---|
@@ -19,6 +19,7 @@ use isobit_core::Result;
 
 pub(super) use self::float_rows::FloatRows;
 use self::plan::{Place, Plan};
+use super::matmul::SATURATING_TILES;
 use super::matrix::{DeviceMatrix, MatrixRow};
 use crate::Arithmetic;
 use crate::float::{
@@ -30,10 +31,19 @@ use crate::lang::{
     param, select_element, target,
 };
 
-/// With more rows than this, a tiled kernel has enough workgroups and loads less.
-pub(super) const MAX_ROWS: usize = 32;
+/// Up to this many rows, most of a tile of the tiled kernels would be padding.
+const FEW_ROWS: usize = 32;
+/// Past this many rows, the GEMV's loads cost more than a small grid of tiles does.
+const MAX_ROWS: usize = 128;
 /// A thread skips the rows that it lacks in groups of this many.
 const ROW_GROUP: usize = 4;
+
+/// Whether `m` rows times `n` columns of weights are better done here than in tiles of 64 × 64.
+pub(super) fn suits(job: &JobBuilder<'_>, m: usize, n: usize) -> bool {
+    // Only CUDA's GPUs are taken to be large enough for so few tiles to leave much of them idle.
+    let has_few_tiles = m.div_ceil(64) * n.div_ceil(64) < SATURATING_TILES && !job.is_sample;
+    m <= FEW_ROWS || (m <= MAX_ROWS && has_few_tiles && job.target.large_tiles)
+}
 
 /// The left operand, and how a chunk of its rows is multiplied by weights.
 pub(super) trait Rows {

@@ -58,7 +58,8 @@ impl Plan {
         let columns = if rows > 1 && target.large_tiles { 2 } else { matrices };
         let fitting_threads = target.shared_bytes / (4 * rows * columns);
         let threads = x.max_threads().min(1 << fitting_threads.ilog2());
-        let most_splits = threads as usize / MIN_LANES;
+        let widest = products.iter().map(|product| product.n).max().unwrap_or(1);
+        let most_splits = threads as usize / widest.next_power_of_two().min(MIN_LANES);
         let splits = x.chunks().next_power_of_two().min(most_splits);
         let widths = products.iter().map(|product| product.n).collect();
         let mut plan = Self { threads, rows, columns, matrices, splits, m, widths };
@@ -66,6 +67,10 @@ impl Plan {
         while plan.workgroups() < SATURATING_WORKGROUPS && plan.splits < most_splits {
             plan.splits *= 2;
         }
+        assert!(
+            plan.splits >= x.chunks().min(rows as usize),
+            "a thread carries one row between rounds"
+        );
         plan
     }
 

@@ -34,7 +34,7 @@ pub(super) fn linear_int8(job: &mut JobBuilder<'_>) -> Result<()> {
     let weights = weight_matrix(job, 1)?;
     let out = job.output(0);
     let n = job.call.outputs()[0].row_len();
-    if job.target.int8_mma && out.len / n > gemv::MAX_ROWS {
+    if job.target.int8_mma && !gemv::suits(job, out.len / n, n) {
         let x = QuantisedRows::new(job, tile::PANEL_ROWS)?;
         return tile::dispatch(job, &x, weights, n);
     }

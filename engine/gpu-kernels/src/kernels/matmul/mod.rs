@@ -27,6 +27,8 @@ use crate::Arithmetic;
 use crate::job::JobBuilder;
 use crate::lang::{GlobalArray, U32, param};
 
+/// About this many tiles keep a device busy.
+pub(super) const SATURATING_TILES: usize = 128;
 /// With a smaller M or N than this, most of a tile would be padding.
 const MIN_TILED_SIZE: usize = 12;
 
@@ -43,7 +45,7 @@ pub(super) fn matmul(job: &mut JobBuilder<'_>) -> Result<()> {
         DeviceMatrix::from_input(job, 1, b)?
     };
     let out = job.output(0);
-    if batches == 1 && m <= gemv::MAX_ROWS && (job.is_constant(1) || n >= MIN_GEMV_COLUMNS) {
+    if batches == 1 && gemv::suits(job, m, n) && (job.is_constant(1) || n >= MIN_GEMV_COLUMNS) {
         let x = FloatRows::new(job, a)?;
         return gemv::dispatch(job, &x, &[Product { weights: vec![b], n, out }], None);
     }

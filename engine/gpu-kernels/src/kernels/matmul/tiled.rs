@@ -16,8 +16,8 @@
 
 use isobit_core::Result;
 
-use super::Matmul;
 use super::tile_loader::{TileLoader, TileRows};
+use super::{Matmul, SATURATING_TILES};
 use crate::float::{
     ExponentRange, F32, RangeTracker, Role, in_soft_float, is_guarded, with_caller_range_check,
 };
@@ -27,9 +27,6 @@ use crate::kernels::segment::Segment;
 use crate::lang::{
     GlobalArray, U32, Var, barrier, for_range, if_rarely, if_then, param, thread_id, workgroup_id,
 };
-
-/// About this many workgroups keep a device busy.
-const SATURATING_WORKGROUPS: usize = 128;
 
 /// The sizes of the workgroup's tile and of a thread's register tile.
 #[derive(Clone, Copy)]
@@ -52,7 +49,7 @@ impl Tiling {
 
     fn choose(job: &JobBuilder<'_>, matmul: &Matmul) -> Self {
         let exceeds_medium = matmul.shape.m.min(matmul.shape.n) > Self::MEDIUM.tile_size as usize;
-        let saturates = job.is_sample || Self::LARGE.workgroups(matmul) >= SATURATING_WORKGROUPS;
+        let saturates = job.is_sample || Self::LARGE.workgroups(matmul) >= SATURATING_TILES;
         if !job.target.large_tiles {
             Self::PORTABLE
         } else if exceeds_medium && saturates {

@@ -70,7 +70,8 @@ fn a_product_of_blocks_stays_since_the_fused_op_would_not_read_them() -> Result<
     let mut g = Graph::new();
     let x = f32_input(&mut g, "x", &[2, 32])?;
     let weight = g.constant(Tensor::zeros(TensorType::new(DType::Q4_0, [4, 32])?)?);
-    let y = expression!(g, relu(linear(x, weight)));
+    let product = g.linear(x, weight)?;
+    let y = g.relu(product)?;
     assert_eq!(kernel_names(&planned(g, y)?), ["matmul", "relu"]);
     Ok(())
 }

@@ -5,7 +5,7 @@ use crate::testing::{FakeKernel, device_with, f32_input, kernel_names, listing, 
 use crate::{CompileOptions, Device, Plan, compiler};
 
 fn device() -> Device {
-    let ops = ["chain", "silu", "linear_int8", "linears", "linear_chain"];
+    let ops = ["chain", "silu", "linears", "linear_chain"];
     device_with(&ops.map(|op| FakeKernel::new(op, op, 0)))
 }
 

@@ -1,8 +1,8 @@
 use isobit_core::{DType, Graph, Result};
 use isobit_ops::Ops;
 
-use crate::Plan;
 use crate::testing::{FakeKernel, device_with, f32_input, kernel_names, listing, plan};
+use crate::{CompileOptions, Plan, compiler};
 
 /// What keeps a step of 2 rows and 2 heads from fusing.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -14,7 +14,7 @@ enum Obstacle {
     QueriesAreWritten,
 }
 
-fn step(obstacle: Option<Obstacle>) -> Result<Plan> {
+fn step(obstacle: Option<Obstacle>) -> Result<Graph> {
     let has = |wanted| obstacle == Some(wanted);
     let mut g = Graph::new();
     let [q, k, v] = ["q", "k", "v"].map(|name| f32_input(&mut g, name, &[2, 2, 4]).unwrap());
@@ -35,14 +35,31 @@ fn step(obstacle: Option<Obstacle>) -> Result<Plan> {
     if has(Obstacle::KeysAreAnOutput) {
         g.output("k", k)?;
     }
-    let ops = ["rope", "paged_write", "paged_rope_write"];
-    plan(&device_with(&ops.map(|op| FakeKernel::new(op, op, 0))), &g)
+    Ok(g)
+}
+
+fn kernels() -> [FakeKernel; 3] {
+    ["rope", "paged_write", "paged_rope_write"].map(|op| FakeKernel::new(op, op, 0))
+}
+
+fn planned(obstacle: Option<Obstacle>) -> Result<Plan> {
+    plan(&device_with(&kernels()), &step(obstacle)?)
+}
+
+#[test]
+fn a_bounded_rope_takes_the_exact_writes_with_it() -> Result<()> {
+    let [rope, write, fused] = kernels();
+    let device = device_with(&[rope.bounded(), write, fused.bounded()]);
+    let plan =
+        compiler::compile(&device, &step(None)?, &CompileOptions::new().allow_bounded(true))?;
+    assert_eq!(kernel_names(&plan), ["paged_rope_write"]);
+    Ok(())
 }
 
 #[test]
 fn both_pools_are_written_in_place_by_one_launch() -> Result<()> {
     assert_eq!(
-        listing(&step(None)?),
+        listing(&planned(None)?),
         ["paged_rope_write: keys, values, %0 = keys, values, q, k, v, cos, sin, slots"]
     );
     Ok(())
@@ -52,7 +69,7 @@ fn both_pools_are_written_in_place_by_one_launch() -> Result<()> {
 fn launches_that_only_look_like_a_step_stay_apart() -> Result<()> {
     use Obstacle::*;
     for obstacle in [TablesByHead, OtherTables, OtherSlots, KeysAreAnOutput, QueriesAreWritten] {
-        assert_eq!(kernel_names(&step(Some(obstacle))?), super::RUN, "{obstacle:?}");
+        assert_eq!(kernel_names(&planned(Some(obstacle))?), super::RUN, "{obstacle:?}");
     }
     Ok(())
 }
