@@ -6,7 +6,7 @@ tensor cores' IMMA, and the int8 GEMV IDP, which is dp4a.
 
 Usage: assemble_ptx.py ISOBIT FOLDER_OF_PTXAS_AND_NVDISASM [--thorough]
 
-Without --thorough, each kernel is assembled for its oldest architecture and for sm_90.
+--thorough adds sm_86, sm_89 and sm_100.
 """
 
 import os
@@ -17,7 +17,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
+ARCHITECTURES = [75, 80, 90, 120]
+THOROUGH_ARCHITECTURES = [86, 89, 100]
 LEAST_FFMA = 0.75
 EXPORTS = [
     "--all --arch sm_80",
@@ -55,8 +56,8 @@ def inner_loop(listing: str) -> list[str]:
 
 def architectures(kernel: Path, thorough: bool) -> list[str]:
     oldest = int(re.findall(r"\.target sm_(\d+)", kernel.read_text())[0])
-    numbers = [number for number in ARCHITECTURES if number >= oldest]
-    return [f"sm_{number}" for number in (numbers if thorough else [oldest, 90])]
+    numbers = ARCHITECTURES + (THOROUGH_ARCHITECTURES if thorough else [])
+    return [f"sm_{number}" for number in numbers if number >= oldest]
 
 
 def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]:

@@ -13,7 +13,7 @@ use crate::Arithmetic;
 use crate::float::{F32, RangeTracker, Role, in_soft_float, is_guarded, with_caller_range_check};
 use crate::job::JobBuilder;
 use crate::kernels::dot::{CHUNK_LEN, DotProduct};
-use crate::kernels::segment::{Segment, WARP_SIZE};
+use crate::kernels::segment::{Segment, WARP_SIZE, segment_size};
 use crate::lang::{
     Bool, SharedArray, U32, Var, barrier, fold_range, for_range, if_rarely, if_then, param,
     select_element, select_run, target, thread_id,
@@ -30,7 +30,8 @@ pub(super) fn dispatch(job: &mut JobBuilder<'_>, pass: &Pass) -> Result<()> {
         let k = FloatMatrix::new(pass.k, pass.shape.size);
         let scale = F32::param(pass.shape.scale);
         let (first_slot, lane) = first_slot_and_lane();
-        let warp = Segment::new(WARP_SIZE as usize);
+        // With fewer keys than a warp has lanes, only its first segment has any.
+        let warp = Segment::new(segment_size(pass.shape.keys, WARP_SIZE));
         tile::for_each_chunk(pass, |tile| {
             let (dots, needs_soft_float) = if target().arithmetic == Arithmetic::Integer {
                 (vec![F32::ZERO; (WARP_SLOTS * KEYS_PER_THREAD) as usize], Bool::TRUE)

@@ -17,7 +17,7 @@ use crate::float::{
 };
 use crate::job::JobBuilder;
 use crate::kernels::dot::CHUNK_LEN;
-use crate::kernels::segment::{Segment, WARP_SIZE};
+use crate::kernels::segment::{Segment, WARP_SIZE, segment_size};
 use crate::lang::{
     SharedArray, U32, Var, barrier, fold_range, for_range, if_rarely, if_then, param, target,
     thread_id,
@@ -36,7 +36,8 @@ pub(super) fn dispatch(job: &mut JobBuilder<'_>, pass: &Pass) -> Result<()> {
             for_range(0, v.vectors, WARP_SIZE, |first_column| {
                 let vector = first_column + lane;
                 let in_integers = || {
-                    for_range(0, 4 * WARP_SLOTS, 1, |output| {
+                    let slots = tile.slots.saturating_sub(first_slot).min(WARP_SLOTS);
+                    for_range(0, vector.lt(v.vectors).select_u32(slots * 4, 0), 1, |output| {
                         let (slot, place) = output.div_rem(4);
                         let query = tile.query(first_slot + slot);
                         let column = vector * 4 + place;
@@ -71,7 +72,7 @@ pub(super) fn dispatch(job: &mut JobBuilder<'_>, pass: &Pass) -> Result<()> {
 
 /// Each slot's maximum over all its chunks, in shared memory.
 fn maxima(pass: &Pass, tile: &Tile<'_>) -> SharedArray<F32> {
-    let segment = Segment::new((WORKGROUP_SIZE / SLOTS) as usize);
+    let segment = Segment::new(segment_size(pass.chunks, WORKGROUP_SIZE / SLOTS));
     let query = tile.query(segment.index);
     let start = query.index * param(pass.chunks);
     let chunks = query.visible.div_ceil(CHUNK_LEN);
@@ -80,7 +81,7 @@ fn maxima(pass: &Pass, tile: &Tile<'_>) -> SharedArray<F32> {
     });
     let largest = F32::from_sort_key(segment.all_reduce(own, U32::max));
     let maxima = SharedArray::new(SLOTS);
-    if_then(segment.lane.eq(0), || maxima.store(segment.index, largest));
+    if_then(segment.lane.eq(0) & segment.index.lt(SLOTS), || maxima.store(segment.index, largest));
     barrier();
     maxima
 }
