@@ -113,7 +113,7 @@ impl CacheArgs {
 }
 
 /// Options that show a download's progress.
-pub(crate) fn loading(compile: CompileOptions) -> ModelOptions {
+pub fn loading(compile: CompileOptions) -> ModelOptions {
     let bar = progress_bar("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
     ModelOptions::new().compile(compile).on_download(move |download| show(&bar, download))
 }

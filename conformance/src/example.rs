@@ -16,7 +16,7 @@ pub struct Example {
 }
 
 /// An axis along which outputs are independent.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Batch {
     /// Each input that has the axis, and which of its axes that is.
     pub(crate) inputs: Vec<(usize, usize)>,

@@ -10,6 +10,7 @@
 //! | `shrink` | From a failing case to a small one |
 //! | `workload` | What each kernel is timed on |
 //! | `vectors` | Cases for a program in any language, and judging its outputs |
+//! | [`function`] | The same cases for a function that the caller runs, such as one in Python |
 //! | `report` | Outcomes, as a table, JSON, JUnit and HTML |
 //! | `diff`, `sweep`, `support` | Two devices on one graph; functions on every input; ops by backend |
 
@@ -19,6 +20,7 @@ mod checks;
 mod diff;
 mod draw;
 mod example;
+pub mod function;
 mod oracle;
 mod report;
 mod shrink;
@@ -38,7 +40,7 @@ pub use example::Example;
 use isobit_backend_reference as _;
 pub use report::{
     Benchmark, DeviceEnergy, DeviceEntry, Errors, Failure, LiveTable, Outcome, Report, Selection,
-    Spread, Status,
+    Spread, Status, set_program,
 };
 pub use suite::{CallChecker, Event, Progress, Suite};
 pub use support::support_table;

@@ -167,6 +167,22 @@ impl Judge {
 /// Gives a bounded answer's errors on ordinary data.
 fn grade(trial: &Trial<'_>, grade: Grade, case: &str, outputs: Vec<Tensor>) -> Verdict<Errors> {
     let expected = trial.expected()?;
+    let got = typed_like(outputs, expected)?;
+    if case.split('/').nth(1) == Some(CALL_VARIANT) {
+        call::judge(trial, grade, &got, expected)?;
+    } else {
+        trial.judge(grade, "bits", &got)?;
+    }
+    Ok(match grade {
+        Grade::Bounded(precision) if is_ordinary(case) => {
+            Errors::between(precision.output, &got, expected.iter().map(numbers))
+        }
+        _ => Errors::default(),
+    })
+}
+
+/// Another program's outputs in the types of the expected ones, or a failure if they are not of such types.
+pub(crate) fn typed_like(outputs: Vec<Tensor>, expected: &[Tensor]) -> Verdict<Vec<Tensor>> {
     if outputs.len() != expected.len() {
         return Err(Miss::Failed(
             "output",
@@ -184,17 +200,7 @@ fn grade(trial: &Trial<'_>, grade: Grade, case: &str, outputs: Vec<Tensor>) -> V
         }
         got.push(output);
     }
-    if case.split('/').nth(1) == Some(CALL_VARIANT) {
-        call::judge(trial, grade, &got, expected)?;
-    } else {
-        trial.judge(grade, "bits", &got)?;
-    }
-    Ok(match grade {
-        Grade::Bounded(precision) if is_ordinary(case) => {
-            Errors::between(precision.output, &got, expected.iter().map(numbers))
-        }
-        _ => Errors::default(),
-    })
+    Ok(got)
 }
 
 /// A float tensor in the float type that is wanted, if that holds all its values.

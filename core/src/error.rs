@@ -70,6 +70,8 @@ pub enum Reason {
     },
     /// The model, the data or a setting is not that of the checkpoint that is being resumed.
     CheckpointMismatch,
+    /// The model that was to be loaded as a language model is a text encoder.
+    TextEncoder,
     /// The host or the device could not allocate memory. A smaller job may succeed.
     OutOfMemory,
     /// The device can do no more work. Its programs and state are gone.

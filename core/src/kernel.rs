@@ -140,6 +140,38 @@ impl Precision {
     }
 }
 
+/// Reads one format, or three as `INPUT,ACCUMULATOR,OUTPUT`, and then any `,flush`.
+impl std::str::FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let wrong = || {
+            Error::invalid(
+                "give one of f32, tf32, f16 and bf16, or three as INPUT,ACCUMULATOR,OUTPUT, \
+                 and then `,flush` if subnormals may become zero",
+            )
+        };
+        let format = |word| match word {
+            "f32" => Ok(FloatFormat::F32),
+            "tf32" => Ok(FloatFormat::TF32),
+            "f16" => Ok(FloatFormat::F16),
+            "bf16" => Ok(FloatFormat::BF16),
+            _ => Err(wrong()),
+        };
+        let lowercase = text.to_lowercase();
+        let mut words: Vec<&str> = lowercase.split(',').map(str::trim).collect();
+        let flushes = words.pop_if(|word| *word == "flush").is_some();
+        let precision = match words[..] {
+            [all] => Self::uniform(format(all)?),
+            [input, accumulator, output] => {
+                Self::new(format(input)?, format(accumulator)?, format(output)?)
+            }
+            _ => return Err(wrong()),
+        };
+        Ok(Self { flushes, ..precision })
+    }
+}
+
 /// A node as it is offered to a kernel. At least one of its outputs has elements, but an input may have none.
 pub struct Site<'a> {
     call: &'a Call,

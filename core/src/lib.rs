@@ -9,7 +9,7 @@
 //! | `kernel`, `backend`, `driver` | How a device computes an op: [`Kernel`], [`Backend`], [`Driver`] |
 //! | `cost`, `hardware` | How much work a call is, and what draws a device's power |
 //! | `registry` | Where ops, kernels and backends are found |
-//! | `hash`, `error` | BLAKE3 hashes and the error type |
+//! | `hash`, `error`, `interrupt` | BLAKE3 hashes, the error type, and giving up a long call |
 //! | [`float`] | Scalar helpers for the contract's rules 1 (arithmetic) and 2 (storage types) |
 
 mod attr;
@@ -25,6 +25,8 @@ pub mod float;
 mod graph;
 mod hardware;
 mod hash;
+#[doc(hidden)]
+pub mod interrupt;
 mod kernel;
 mod op;
 mod registry;

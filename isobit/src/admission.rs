@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use isobit_conformance::{CallChecker, Failure, Suite};
+use isobit_core::interrupt::masked;
 use isobit_core::{DeviceOptions, Error, Grade, Kernel, Lowering, Reason, Registry, Result, Site};
 use parking_lot::Mutex;
 
@@ -75,7 +76,7 @@ impl Admission {
         backend: &str,
         options: &DeviceOptions,
     ) -> Result<Kernels> {
-        let failed = Suite::new().registry(registry.clone()).admit(kernels, options)?;
+        let failed = masked(|| Suite::new().registry(registry.clone()).admit(kernels, options))?;
         let checker = Arc::new(CallChecker::new(registry, backend, options));
         let mut checked = Vec::new();
         for &kernel in kernels {
@@ -137,7 +138,7 @@ impl Kernel for CheckedKernel {
 
     fn lower(&self, site: &Site<'_>) -> Result<Lowering> {
         let lowering = self.kernel.lower(site)?;
-        match self.checker.check(self.kernel, site, self.is_unreached)? {
+        match masked(|| self.checker.check(self.kernel, site, self.is_unreached))? {
             Some(failure) => Err(refusal(&self.path, self.kernel, &failure)),
             None => Ok(lowering),
         }

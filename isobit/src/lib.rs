@@ -68,10 +68,11 @@ pub mod plugins;
 pub mod models {
     pub use isobit_hub::Download;
     pub use isobit_lm::{
-        Activations, Batch, BatchStatus, Cancel, Completion, Conversation, EmbedOptions, Embedder,
-        EncodedText, GenerateOptions, Generation, LineResponse, LineResponses, Model, ModelOptions,
-        PhaseEnergy, PlainText, RawJson, Request, Response, ResponseOptions, ResponseStream, Score,
-        ScoreTotal, Scorer, Stop, TextFile, TextRecord, Timings, Token, TopLogprob,
+        Activations, Batch, BatchStatus, Cancel, Choice, Completion, Conversation, EmbedOptions,
+        Embedder, EncodedText, GenerateOptions, Generation, LineResponse, LineResponses, Model,
+        ModelOptions, PhaseEnergy, PlainText, RawJson, Request, Response, ResponseOptions,
+        ResponseStream, Score, ScoreTotal, Scorer, Stop, TextFile, TextRecord, Timings, Token,
+        TopLogprob,
     };
     pub use isobit_receipts::{
         Cause, FileVerification, NotChecked, Receipt, ReceiptFolder, Verdict, Verification,
@@ -84,7 +85,8 @@ pub mod models {
 #[cfg(feature = "onnx")]
 pub mod onnx {
     pub use isobit_onnx::{
-        Dimension, ElementType, MAPPING_VERSION, OnnxModel, Session, SessionOptions, TensorInfo,
+        Dimension, ElementType, MAPPING_VERSION, Metadata, OnnxModel, Session, SessionOptions,
+        TensorInfo,
     };
 }
 

@@ -1,15 +1,24 @@
 //! What a report is a report of: enough for a stranger to know what was checked, and to check it again.
 
-use std::sync::LazyLock;
+use std::path::PathBuf;
+use std::sync::{LazyLock, OnceLock};
 
 use isobit_core::{CONTRACT_VERSION, Hash, Registry};
 use isobit_runtime::Device;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// The hash of this executable. It tells apart builds with one version number, and covers kernels that are linked in.
+static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names the file that holds this code, where that is a shared library and not the executable.
+pub fn set_program(path: PathBuf) {
+    PROGRAM.get_or_init(|| path);
+}
+
+/// The hash of the file that holds this code. It tells apart builds with one version number, and covers kernels that are linked in.
 static PROGRAM_HASH: LazyLock<Option<String>> = LazyLock::new(|| {
-    let hash = Hash::of_file(&std::env::current_exe().ok()?).ok()?;
+    let program = PROGRAM.get().cloned().or_else(|| std::env::current_exe().ok())?;
+    let hash = Hash::of_file(&program).ok()?;
     Some(hash.to_string())
 });
 

@@ -31,6 +31,14 @@ impl Declines {
         self.0.iter().map(|decline| decline.count).sum()
     }
 
+    /// A sentence for each reason.
+    pub(crate) fn lines(&self) -> Vec<String> {
+        let line = |Decline { reason, count, first_case }: &Decline| {
+            format!("{count}, such as {first_case}: {reason}")
+        };
+        self.0.iter().map(line).collect()
+    }
+
     pub(crate) fn first_reason(&self) -> Option<&str> {
         self.0.first().map(|decline| decline.reason.as_str())
     }

@@ -11,7 +11,7 @@ pub(crate) mod wire;
 use std::collections::BTreeMap;
 
 pub(crate) use certificate::{Certificate, PluginEntry};
-pub use certificate::{DeviceEntry, Selection};
+pub use certificate::{DeviceEntry, Selection, set_program};
 pub(crate) use declines::Declines;
 pub use energy::{Benchmark, DeviceEnergy, Spread};
 pub use errors::Errors;

@@ -32,6 +32,7 @@ pub(crate) struct ConstantOperand<'a> {
 impl ConstantOperand<'_> {
     /// Loads the constant, packs it and copies it into a new buffer.
     fn upload(&self, driver: &dyn Driver) -> Result<Region> {
+        isobit_core::interrupt::poll()?;
         let len = self.byte_len();
         let buffer = match self.rows_per_piece() {
             Some(rows) => driver.upload(len, &mut |bytes| self.pack_in_pieces(rows, bytes))?,

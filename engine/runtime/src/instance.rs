@@ -133,6 +133,7 @@ impl Instance {
             return Err(Error::invalid(format!("input `{}` has not been set", unset.name)));
         }
         self.has_results = false;
+        isobit_core::interrupt::poll()?;
 
         let state_lock = self.state.lock_for_step(self.written_scopes);
         // SAFETY: `link` bound each operand to a region of its size. Indices were checked when they were compiled or

@@ -1,4 +1,4 @@
-//! What the `isobit` command, its server and the benchmarks share, and users are not promised. It may change in any release.
+//! What the `isobit` command, its server, the Python package and the benchmarks share, and users are not promised. It may change in any release.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -23,8 +23,10 @@ pub use calibration::{Calibration, calibrate};
 pub use export::Export;
 pub use failures::save_failures;
 pub use isobit_conformance::{
-    Event, FUNCTIONS, LiveTable, Workload, support_table, sweep, workloads,
+    Answer, Event, FUNCTIONS, LiveTable, Workload, function, set_program, support_table, sweep,
+    workloads,
 };
+pub use isobit_core::interrupt;
 pub use isobit_energy::{Activity, Window};
 pub use isobit_formats as files;
 #[cfg(feature = "onnx")]

@@ -137,6 +137,14 @@ impl Batch {
         Ok(self.add_completion(Completion::new(&self.cache.model, prompt, options)?))
     }
 
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        &self.cache.model
+    }
+
     /// [`Self::add`], for a new completion of the batch's model.
     #[doc(hidden)]
     pub fn add_completion(&mut self, completion: Completion) -> usize {

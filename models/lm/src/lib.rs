@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `model`, `options` | [`Model`]: loaded once, and shared |
-//! | `request`, `response`, `lines` | What every front asks and answers, alone or as JSON Lines |
+//! | `request`, `response`, `choices`, `lines` | What every front asks and answers: alone, in a batch, or as JSON Lines |
 //! | `conversation`, `generation` | One sequence with its KV cache, and the stream of its tokens |
 //! | `batch`, `completion` | The scheduler of several prompts, and what one prompt has generated |
 //! | `cache`, `pages` | The steps that extend sequences, and which tokens each page of a KV cache holds |
@@ -27,6 +27,7 @@ mod architecture;
 mod attention;
 mod batch;
 mod cache;
+mod choices;
 mod completion;
 mod config;
 mod conversation;
@@ -65,6 +66,7 @@ mod weights;
 pub use adjustments::Adjustments;
 pub use architecture::parameter_group;
 pub use batch::{Batch, BatchStatus};
+pub use choices::Choice;
 pub use completion::Completion;
 pub use config::Config;
 pub use conversation::Conversation;

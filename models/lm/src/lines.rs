@@ -12,7 +12,7 @@ use isobit_runtime::{Detail, Recording};
 use serde::{Deserialize, Serialize};
 
 use crate::response::to_json_line;
-use crate::{Batch, Completion, Model, RawJson, Request, Response, ResponseOptions};
+use crate::{Batch, Choice, Completion, Model, RawJson, Request, Response, ResponseOptions};
 
 /// The most lines that wait for an earlier line's answer. Past this, reading pauses.
 const MAX_PENDING: usize = 4096;
@@ -66,7 +66,6 @@ impl LineResponse {
 /// A bad line spoils only its own [answer](LineResponse::result). An `Err` means that the input could not be read any
 /// further, and comes after the answers to all the lines before it.
 pub struct LineResponses {
-    model: Model,
     defaults: Request,
     options: ResponseOptions,
     /// `None` once the input has ended.
@@ -92,11 +91,8 @@ struct InputLine {
 struct PendingLine {
     line: usize,
     id: Option<RawJson>,
-    note: Option<String>,
-    /// Empty if the line could not be read.
-    request: Request,
-    /// The prompt's number in the batch, or why it is not there.
-    number: Result<usize>,
+    /// Its place in the batch, or why it is not there.
+    choice: Result<Choice>,
 }
 
 impl Model {
@@ -114,7 +110,6 @@ impl Model {
         let batch = self.batch(width)?;
         let recording = options.energy.then(|| self.device().record(Detail::Totals)).transpose()?;
         Ok(LineResponses {
-            model: self.clone(),
             defaults: defaults.clone(),
             options,
             input: Some(spawn_reader(input)?),
@@ -189,51 +184,28 @@ impl LineResponses {
 
     fn add(&mut self, line: InputLine) {
         let id = line.text.as_deref().ok().and_then(read_id);
-        if let Err(error) = line.text.and_then(|text| self.add_choices(line.number, &text)) {
-            let request = Request::default();
-            self.pending.push_back(PendingLine {
-                line: line.number,
-                id,
-                note: None,
-                request,
-                number: Err(error),
-            });
-        }
-    }
-
-    /// Choices differ only in their draws, so if any is wrong, the first is.
-    fn add_choices(&mut self, line: usize, text: &str) -> Result<()> {
-        let request = Request::from_json(text)?.with_defaults(&self.defaults)?;
-        let prompt = request.encode(&self.model)?;
-        let mut earlier = None;
-        for request in request.choices()? {
-            let options = request.options().hash(self.options.hash);
-            let like = earlier.and_then(|number| self.batch.completion(number));
-            let completion = Completion::like(like, &self.model, &prompt.tokens, &options)?;
-            let number = self.batch.add_completion(completion);
-            earlier = Some(number);
-            if !has_ended(&self.batch, number) {
-                self.running.insert(number);
+        let choices = line.text.and_then(|text| {
+            let request = Request::from_json(&text)?.with_defaults(&self.defaults)?;
+            self.batch.add_request(&request, self.options.hash)
+        });
+        let pending = |choice| PendingLine { line: line.number, id: id.clone(), choice };
+        match choices {
+            Ok(choices) => {
+                self.running.extend(choices.iter().map(|choice| choice.number));
+                self.running.retain(|&number| !has_ended(&self.batch, number));
+                self.pending.extend(choices.into_iter().map(Ok).map(pending));
             }
-            let id = request.id.clone();
-            self.pending.push_back(PendingLine {
-                line,
-                id,
-                note: prompt.note.clone(),
-                request,
-                number: Ok(number),
-            });
+            Err(error) => self.pending.push_back(pending(Err(error))),
         }
-        Ok(())
     }
 
     fn advance(&mut self) {
         for (number, token) in self.batch.step() {
             if let Err(error) = token {
                 self.batch.remove(number);
-                if let Some(failed) = self.pending.iter_mut().find(|line| line.number == Ok(number))
-                {
-                    failed.number = Err(error);
+                let mut lines = self.pending.iter_mut();
+                if let Some(failed) = lines.find(|line| line.number() == Some(number)) {
+                    failed.choice = Err(error);
                 }
             }
         }
@@ -243,18 +215,25 @@ impl LineResponses {
     /// The answer to the oldest line, if it is ready.
     fn take_answer(&mut self) -> Option<LineResponse> {
         let is_running =
-            |line: &PendingLine| line.number.as_ref().is_ok_and(|n| self.running.contains(n));
-        let PendingLine { line, id, note, request, number } =
+            |line: &PendingLine| line.number().is_some_and(|n| self.running.contains(&n));
+        let PendingLine { line, id, choice } =
             self.pending.pop_front_if(|line| !is_running(line))?;
-        let completion = match number {
-            Ok(number) => self.batch.remove(number)?,
+        let choice = match choice {
+            Ok(choice) => choice,
             Err(error) => {
                 return Some(LineResponse { line, id, result: Err(error), answered: None });
             }
         };
+        let completion = self.batch.remove(choice.number)?;
         self.tokens += completion.tokens().len();
-        let result = Ok(Response::new(&completion, &request, note));
-        Some(LineResponse { line, id, result, answered: Some((request, completion)) })
+        let result = Ok(choice.response(&completion));
+        Some(LineResponse { line, id, result, answered: Some((choice.request, completion)) })
+    }
+}
+
+impl PendingLine {
+    fn number(&self) -> Option<usize> {
+        self.choice.as_ref().ok().map(|choice| choice.number)
     }
 }
 

@@ -135,13 +135,25 @@ impl Request {
     /// Reads a JSON object with these fields, or a JSON string that is the prompt. An unknown field is an error.
     pub fn from_json(json: &str) -> Result<Self> {
         match json.trim_start().chars().next() {
-            Some('{') => serde_json::from_str(json).map_err(json_error),
+            Some('{') => Self::from_object(json),
             Some('"') => serde_json::from_str::<String>(json).map(Self::new).map_err(json_error),
             Some('[') => Err(Error::invalid("is an array; put each prompt on a line of its own")),
             _ => Err(Error::invalid(
                 r#"each line must be an object such as {"prompt": "Hello"}, or a quoted string"#,
             )),
         }
+    }
+
+    fn from_object(json: &str) -> Result<Self> {
+        let mut reader = serde_json::Deserializer::from_str(json);
+        let request = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+            let field = error.path().iter().next().map(ToString::to_string);
+            let error = error.into_inner();
+            let Some(field) = field.filter(|_| error.is_data()) else { return json_error(error) };
+            Error::invalid(format!("`{field}`: {}", json::problem_of(&error))).with_source(error)
+        })?;
+        reader.end().map_err(json_error)?;
+        Ok(request)
     }
 
     /// Takes each setting that is not given from `defaults`. Template variables are merged, name by name.

@@ -14,6 +14,8 @@ pub struct Score {
     pub tokens: Vec<u32>,
     /// One for each of the last tokens: those of a continuation, or all but the first.
     pub logprobs: Vec<f32>,
+    /// Whether each of those tokens was the likeliest, so that greedy decoding gives them all.
+    pub is_greedy: bool,
 }
 
 impl Score {
@@ -86,7 +88,7 @@ impl Model {
         // An error gives the length that the caller knows.
         self.check_prompt(if inputs.len() > self.context() { tokens } else { inputs })?;
         self.check_ids(tokens)?;
-        self.scorer().score_window(tokens, 1)
+        Ok(self.scorer().score_window(tokens, 1)?.0)
     }
 }
 
@@ -134,29 +136,34 @@ impl Scorer {
         self.conversation.model().check_ids(&tokens)?;
         let [context, stride] = self.window();
         let mut logprobs = Vec::new();
+        let mut is_greedy = true;
         let mut next = first.max(1);
         while next < tokens.len() {
             // The window from `start` predicts the tokens up to number `start + context`.
             let start = next.saturating_sub(context).next_multiple_of(stride);
             let end = tokens.len().min(start + context + 1);
-            logprobs.extend(self.score_window(&tokens[start..end], next - start)?);
+            let (more, are_greedy) = self.score_window(&tokens[start..end], next - start)?;
+            logprobs.extend(more);
+            is_greedy &= are_greedy;
             next = end;
         }
         ensure!(
             !logprobs.iter().any(|logprob| logprob.is_nan()),
             "the logits are not finite; the weights may be damaged"
         );
-        Ok(Score { tokens, logprobs })
+        Ok(Score { tokens, logprobs, is_greedy })
     }
 
-    /// Scores `tokens[first..]`, where all but the last token fit the context.
-    fn score_window(&mut self, tokens: &[u32], first: usize) -> Result<Vec<f32>> {
+    /// Scores `tokens[first..]`, where all but the last token fit the context. Also gives whether all are greedy.
+    fn score_window(&mut self, tokens: &[u32], first: usize) -> Result<(Vec<f32>, bool)> {
+        let mut is_greedy = true;
         let mut logprobs = Vec::with_capacity(tokens.len() - first);
         let inputs = &tokens[..tokens.len() - 1];
         self.conversation.read_all(inputs, first - 1, usize::MAX, |position, logits| {
             logprobs.push(logits.logprob(tokens[position + 1]));
+            is_greedy &= logits.greedy == tokens[position + 1];
         })?;
-        Ok(logprobs)
+        Ok((logprobs, is_greedy))
     }
 }
 

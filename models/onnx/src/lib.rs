@@ -28,6 +28,7 @@ mod translate;
 
 pub use element::ElementType;
 // Shapes and constants are computed by the reference, and linking it is what registers it.
+pub use file::Metadata;
 use isobit_backend_reference as _;
 pub use mapping::op_table;
 pub use model::{Dimension, OnnxModel, TensorInfo};

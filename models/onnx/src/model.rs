@@ -107,6 +107,11 @@ impl OnnxModel {
         &self.0.outputs
     }
 
+    /// What the file says about itself.
+    pub fn metadata(&self) -> &crate::Metadata {
+        &self.0.definition.metadata
+    }
+
     /// The path that the model was opened by.
     pub fn path(&self) -> Option<&Path> {
         self.0.storage.path()

@@ -87,6 +87,40 @@ impl Receipt {
         queued.verify(options, &mut loader)
     }
 
+    /// [`Self::verify_file`], for a receipt that is in no file. Its relative paths start from the working folder.
+    pub fn verify_on(&self, device: &Device, options: &VerifyOptions) -> Result<Verification> {
+        let wanted = self.wanted_model(None, options);
+        let mut loader = Loader::new(|| Ok(device.clone()), []);
+        loader.make_room(self, &wanted);
+        self.verify_by(&mut loader, wanted, None, options)
+    }
+
+    fn wanted_model(&self, folder: Option<&Path>, options: &VerifyOptions) -> Result<WantedModel> {
+        let name = find_model(self, folder, options)?;
+        Ok(WantedModel { name, activations: self.activations() })
+    }
+
+    fn verify_by(
+        &self,
+        loader: &mut Loader<'_>,
+        wanted: Result<WantedModel>,
+        folder: Option<&Path>,
+        options: &VerifyOptions,
+    ) -> Result<Verification> {
+        let is_receipts_choice = options.model.is_none();
+        match &self.record {
+            #[cfg(feature = "onnx")]
+            crate::receipt::Record::Onnx(record) => self.audit_with(|audit| {
+                audit.run_onnx(record, options, is_receipts_choice, || {
+                    loader.load_session(wanted?.name, options)
+                })
+            }),
+            _ => self.audit(options, folder, || {
+                Ok(ChosenModel { model: loader.load(wanted?, options)?, is_receipts_choice })
+            }),
+        }
+    }
+
     /// Verifies receipts' files, and the `.json` files in any folder among `paths`. This is what `isobit verify` runs.
     ///
     /// Each model is loaded once, and the device is opened only if there is something to recompute.
@@ -137,8 +171,7 @@ impl Queued {
     fn read(path: PathBuf, options: &VerifyOptions) -> Self {
         match Receipt::read_and_hash(&path) {
             Ok((receipt, hash)) => {
-                let model = find_model(&receipt, path.parent(), options)
-                    .map(|name| WantedModel { name, activations: receipt.activations() });
+                let model = receipt.wanted_model(path.parent(), options);
                 Self { path, receipt: Ok((receipt, hash)), model }
             }
             Err(error) => Self::unreadable(path, error),
@@ -160,18 +193,7 @@ impl Queued {
 
     fn verify(self, options: &VerifyOptions, loader: &mut Loader<'_>) -> Result<Verification> {
         let (receipt, hash) = self.receipt.map_err(printable_error)?;
-        let is_receipts_choice = options.model.is_none();
-        let verification = match &receipt.record {
-            #[cfg(feature = "onnx")]
-            crate::receipt::Record::Onnx(record) => receipt.audit_with(|audit| {
-                audit.run_onnx(record, options, is_receipts_choice, || {
-                    loader.load_session(self.model?.name, options)
-                })
-            }),
-            _ => receipt.audit(options, self.path.parent(), || {
-                Ok(ChosenModel { model: loader.load(self.model?, options)?, is_receipts_choice })
-            }),
-        };
+        let verification = receipt.verify_by(loader, self.model, self.path.parent(), options);
         let mut verification =
             verification.map_err(|error| printable_error(error.about(self.path.display())))?;
         verification.file = Some((self.path, hash));
@@ -209,23 +231,29 @@ impl<'a> Loader<'a> {
         open_device: impl Fn() -> Result<Device> + 'a,
         queue: impl IntoIterator<Item = &'q Queued>,
     ) -> Self {
-        let mut contexts = HashMap::new();
-        for queued in queue {
-            // An edited receipt will not be replayed, so it must not make the others take more memory.
-            if let (Ok((receipt, _)), Ok(model)) = (&queued.receipt, &queued.model)
-                && receipt.is_consistent()
-            {
-                let context = contexts.entry(model.clone()).or_default();
-                *context = receipt.context().max(*context);
-            }
-        }
-        Self {
+        let mut loader = Self {
             open_device: Box::new(open_device),
             device: None,
-            contexts,
+            contexts: HashMap::new(),
             latest: None,
             #[cfg(feature = "onnx")]
             latest_session: None,
+        };
+        for queued in queue {
+            if let Ok((receipt, _)) = &queued.receipt {
+                loader.make_room(receipt, &queued.model);
+            }
+        }
+        loader
+    }
+
+    /// An edited receipt will not be replayed, so it must not make the others take more memory.
+    fn make_room(&mut self, receipt: &Receipt, model: &Result<WantedModel>) {
+        if let Ok(model) = model
+            && receipt.is_consistent()
+        {
+            let context = self.contexts.entry(model.clone()).or_default();
+            *context = receipt.context().max(*context);
         }
     }
 

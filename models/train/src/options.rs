@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use isobit_core::{Graph, Result, Value, ensure};
 use isobit_ops::optim::Optimizer;
+use isobit_ops::{Ops, expression};
 
 use crate::Forward;
 
@@ -87,6 +88,33 @@ impl TrainOptions {
         loss: impl Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync + 'static,
     ) -> Self {
         Self { loss: Some(Arc::new(loss)), ..self }
+    }
+
+    /// Replaces cross-entropy by the clipped policy-gradient loss of PPO and GRPO. Each sequence attaches the
+    /// [values](crate::Sequence::values) `advantages` and `old_logprobs`.
+    ///
+    /// With `r = exp(logprob - old_logprob)`, a token's loss is `-min(r·A, clamp(r, 1 - low, 1 + high)·A)`.
+    pub fn clipped_policy_gradient(self, low: f32, high: f32) -> Result<Self> {
+        ensure!(
+            (0.0..=1.0).contains(&low) && high >= 0.0,
+            "the clip range must be from 0 to 1 below and 0 or more above, not {low} and {high}"
+        );
+        Ok(self.loss(move |g, forward| {
+            let advantages = forward.values(g, "advantages")?;
+            let old_logprobs = forward.values(g, "old_logprobs")?;
+            let [logprobs, low, high] = [forward.logprobs, g.scalar(low), g.scalar(high)];
+            let change = g.sub(logprobs, old_logprobs)?;
+            let ratio = g.exp(change)?;
+            let floor = expression!(g, sub(1.0, low));
+            let ceiling = expression!(g, add(1.0, high));
+            let is_negative = expression!(g, less(advantages, 0.0));
+            let limit = g.select(is_negative, floor, ceiling)?;
+            let is_clipped =
+                expression!(g, select(is_negative, less(ratio, limit), less(limit, ratio)));
+            // A clipped ratio may have overflowed, so its gradient is stopped before `exp`, and not after.
+            let unclipped = expression!(g, exp(select(is_clipped, 0.0, change)));
+            Ok(expression!(g, neg(mul(select(is_clipped, limit, unclipped), advantages))))
+        }))
     }
 
     /// The value of [`Self::batch`].

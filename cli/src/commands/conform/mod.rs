@@ -17,6 +17,7 @@ use isobit::{CompileOptions, Error, Result, Tensor};
 use parking_lot::Mutex;
 
 use self::precision::DeclaredPrecision;
+use crate::Invocation;
 use crate::device_options::Tuning;
 use crate::onnx_inputs::OnnxInputArgs;
 use crate::options::{AttrArgs, loading, progress_bar};
@@ -132,7 +133,7 @@ fn exit_code(passed: bool) -> ExitCode {
 }
 
 impl Conform {
-    pub(crate) fn run(self) -> Result<ExitCode> {
+    pub(crate) fn run(self, invocation: &Invocation) -> Result<ExitCode> {
         // Clap forgets that a flag requires another when that other conflicts with a third.
         let strays = [
             (
@@ -165,7 +166,7 @@ impl Conform {
 
         let report = match &self.judge {
             Some(folder) => self.judge(folder)?,
-            None => self.run_live()?,
+            None => self.run_live(invocation)?,
         };
         output::print_line(match (self.json, &self.judge) {
             (true, _) => report.to_json(),
@@ -256,10 +257,10 @@ impl Conform {
     }
 
     /// Runs the suite, and prints the table's rows as they come. With --json, they go to stderr if anything failed.
-    fn run_live(&self) -> Result<Report> {
+    fn run_live(&self, invocation: &Invocation) -> Result<Report> {
         let bar = progress_bar("{wide_bar} {pos}/{len} {msg:20}");
         let table = Mutex::new(LiveTable::default());
-        self.report(&|event| {
+        self.report(invocation, &|event| {
             if let Event::Started(progress) = event {
                 bar.set_length(progress.total as u64);
                 bar.set_position(progress.done as u64);
@@ -279,16 +280,20 @@ impl Conform {
     }
 
     /// Plug-ins run in copies of this command, so that their crashes and hangs can be reported.
-    fn report(&self, observer: &(dyn Fn(Event<'_>) + Sync)) -> Result<Report> {
+    fn report(
+        &self,
+        invocation: &Invocation,
+        observer: &(dyn Fn(Event<'_>) + Sync),
+    ) -> Result<Report> {
         let plugins = &self.tuning.plugins;
         if plugins.plugin.is_empty() {
             return self.suite(plugins.registry()?)?.run_observed(observer);
         }
-        let program =
-            std::env::current_exe().map_err(|error| Error::file(Path::new("isobit"), error))?;
+        let launcher = invocation.launcher()?;
         let worker = || {
-            let mut command = Command::new(&program);
-            command.args(["conform", "--worker"]).args(std::env::args_os().skip(2));
+            let mut command = Command::new(&launcher[0]);
+            command.args(&launcher[1..]);
+            command.args(["conform", "--worker"]).args(&invocation.arguments[1..]);
             command
         };
         let seconds = self.timeout.unwrap_or(if self.thorough { 600 } else { 60 });

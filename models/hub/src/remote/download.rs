@@ -160,6 +160,7 @@ impl<'a> Transfer<'a> {
         let name = &self.remote.name;
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
+            isobit_core::interrupt::poll()?;
             let len = body.read(&mut buffer).map_err(|error| {
                 let error = network_error(&format!("{name} was interrupted"), error.into());
                 Failure::transient(error.with_remedy(RESUME_REMEDY))

@@ -65,11 +65,22 @@ impl Backoff {
                 let remedy = format!("the next try is due in {} seconds", wait.as_secs());
                 return Err(error.with_remedy(remedy));
             }
-            std::thread::sleep(wait);
+            sleep(wait)?;
             time_left -= wait;
             retries += 1;
         }
     }
+}
+
+/// Sleeps in short spells, between which it can be interrupted.
+fn sleep(mut time: Duration) -> Result<()> {
+    while !time.is_zero() {
+        isobit_core::interrupt::poll()?;
+        let spell = time.min(Duration::from_millis(100));
+        std::thread::sleep(spell);
+        time -= spell;
+    }
+    Ok(())
 }
 
 /// Whether the same request may get a better reply later.

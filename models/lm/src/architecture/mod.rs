@@ -38,7 +38,7 @@ pub(crate) fn named(setting: &str, name: &str) -> Result<&'static Architecture> 
         let error =
             Error::unsupported(format!("`{setting}` is {name:?}, but only {known} are supported"));
         if crate::encoder::is_encoder(name) {
-            error.with_remedy(
+            error.with_reason(isobit_core::Reason::TextEncoder).with_remedy(
                 "it is an encoder, so it can only embed, with `embed` or `serve --embedding-model`",
             )
         } else {

@@ -221,7 +221,7 @@ impl Embedder {
         if truncated > 0 && !options.truncate {
             let len = max_tokens + truncated;
             let message = format!(
-                "it has {len} tokens, but the model reads {max_tokens}; split it, or cut it with --truncate or `EmbedOptions::truncate`"
+                "it has {len} tokens, but the model reads {max_tokens}; split it, or cut it with --truncate or the option `truncate`"
             );
             return Err(Error::context_too_long(len, max_tokens, message));
         }

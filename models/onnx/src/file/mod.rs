@@ -1,10 +1,12 @@
 //! An ONNX file's messages, as `onnx.proto` defines them. What does not affect a result, such as documentation and
 //! the shapes of intermediate values, is skipped.
 
+mod metadata;
 mod storage;
 mod tensor;
 mod wire;
 
+pub use self::metadata::Metadata;
 use std::collections::{HashMap, HashSet};
 
 use isobit_core::{Error, Result, ensure};
@@ -26,6 +28,7 @@ pub(crate) struct ModelDef {
     pub(crate) opsets: Opsets,
     pub(crate) graph: GraphDef,
     pub(crate) functions: HashMap<OpId, FunctionDef>,
+    pub(crate) metadata: Metadata,
 }
 
 /// What a node calls.
@@ -156,7 +159,9 @@ impl<'a> Parser<'a> {
         let mut opsets = Opsets::new();
         let mut graph = None;
         let mut functions = HashMap::new();
+        let mut metadata = Metadata::default();
         self.fields(Field::Delimited(self.bytes), |number, field| {
+            metadata.read(number, field, &self.budget)?;
             match number {
                 7 => ensure!(graph.replace(self.graph(field, 0)?).is_none(), "has two graphs"),
                 8 => self.opset(field, &mut opsets)?,
@@ -175,7 +180,7 @@ impl<'a> Parser<'a> {
         })?;
         let graph = graph.ok_or_else(|| Error::invalid("is not an ONNX model: it has no graph"))?;
         ensure!(!opsets.is_empty(), "names no opset, so it may be cut off");
-        Ok(ModelDef { opsets, graph, functions })
+        Ok(ModelDef { opsets, graph, functions, metadata })
     }
 
     fn opset(&self, message: Field<'a>, opsets: &mut Opsets) -> Result<()> {

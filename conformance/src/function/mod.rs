@@ -1,0 +1,303 @@
+//! The kit's cases for a function that the caller runs, such as a kernel in Python.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `interface` | Fitting a case to what the function can be told |
+//! | `invariance` | Rows alone and in chunks, against the whole batch |
+
+mod interface;
+mod invariance;
+
+use std::cell::RefCell;
+
+use isobit_core::float::with_standard_mode;
+use isobit_core::{Attrs, DType, Error, Grade, Op, Registry, Result, Tensor, TensorType, ensure};
+use isobit_runtime::{CompileOptions, Device};
+
+pub use self::interface::{Interface, Visibility};
+use crate::case::Case;
+use crate::checks::{Miss, Trial, Verdict, call, expect_bits};
+use crate::draw::Data;
+use crate::report::Declines;
+use crate::shrink::shrink;
+use crate::user_call::UserCall;
+use crate::vectors::typed_like;
+use crate::{Answer, Example, Failure, REFERENCE, cases};
+
+/// Runs the function on some inputs. An error ends the whole check.
+pub type Function<'a> = dyn Fn(&[Tensor], &Attrs) -> Result<Answer> + 'a;
+
+/// What to check a function for.
+#[derive(Clone, Debug)]
+pub struct FunctionCheck {
+    /// The op that it computes.
+    pub op: String,
+    /// The oracle. With none, it need only give each row the bits that it gives that row in any other batch.
+    pub grade: Option<Grade>,
+    /// What it can be told.
+    pub interface: Interface,
+    /// Which cases it gets.
+    pub selection: CaseSelection,
+    /// Seeds the data, and some of the sizes.
+    pub seed: u64,
+}
+
+/// Which cases a function gets.
+#[derive(Clone, Debug)]
+pub enum CaseSelection {
+    /// A few sizes of each family.
+    Sample,
+    /// What any kernel that is not built in gets.
+    Quick,
+    /// Every kind of data at every size.
+    Thorough,
+    /// The case of this name.
+    Named(String),
+    /// Seeded data for float inputs of these shapes.
+    Shapes(Vec<Vec<usize>>),
+}
+
+/// What a check found. It ends at the first failure.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// How many cases passed.
+    pub cases: usize,
+    /// A sentence for each reason why cases were left out.
+    pub declined: Vec<String>,
+    /// The smallest failing case that was found, and its attributes.
+    pub failure: Option<(Failure, Attrs)>,
+}
+
+impl FunctionCheck {
+    /// An error means that the check could not run as asked. The function's faults are in the findings.
+    pub fn run(&self, function: &Function<'_>) -> Result<Findings> {
+        let op = Registry::linked()?.op(&self.op)?;
+        self.interface.check(op)?;
+        let reference = Device::open(REFERENCE)?;
+        let shortcut = Device::open("cpu").unwrap_or_else(|_| reference.clone());
+        let runner =
+            Runner { check: self, op, function, reference, shortcut, halt: RefCell::default() };
+        let mut findings = Findings::default();
+        let mut declines = Declines::default();
+        let mut record = |name: &str, verdict: Verdict| match verdict {
+            Ok(()) => {
+                findings.cases += 1;
+                None
+            }
+            Err(Miss::Declined(reason)) => {
+                declines.add(&reason, || name.into());
+                None
+            }
+            Err(Miss::Failed(check, detail)) => Some((check, detail)),
+        };
+        let failure = match &self.selection {
+            CaseSelection::Shapes(shapes) => runner.run_shapes(shapes, &mut record)?,
+            _ => runner.run_cases(&mut record)?,
+        };
+        Ok(Findings { failure, declined: declines.lines(), ..findings })
+    }
+}
+
+/// The name of a check that failed, and what it saw.
+type Fault = (&'static str, String);
+/// Counts a case's verdict, and gives it back if it is a fault.
+type Record<'a> = dyn FnMut(&str, Verdict) -> Option<Fault> + 'a;
+
+struct Runner<'a> {
+    check: &'a FunctionCheck,
+    op: &'static dyn Op,
+    function: &'a Function<'a>,
+    reference: Device,
+    /// A fast exact device. The reference decides wherever the function differs from it.
+    shortcut: Device,
+    /// The error that ends the check.
+    halt: RefCell<Option<Error>>,
+}
+
+impl Runner<'_> {
+    fn run_cases(&self, record: &mut Record<'_>) -> Result<Option<(Failure, Attrs)>> {
+        let FunctionCheck { selection, seed, .. } = self.check;
+        let mut families = cases::built_in();
+        families.retain(|family| family.op == self.op.name());
+        if let CaseSelection::Sample = selection {
+            families = families.iter().map(crate::Cases::sample).collect();
+        }
+        let mut cases = Vec::new();
+        for family in &families {
+            match selection {
+                CaseSelection::Named(name) => cases.extend(family.parse(name)),
+                CaseSelection::Thorough => cases.extend(family.list(*seed, true)),
+                _ => cases.extend(family.list(*seed, false)),
+            }
+        }
+        if let CaseSelection::Named(name) = selection {
+            ensure!(!cases.is_empty(), "`{}` has no case named {name:?}", self.op.name());
+        }
+        // A function has no constants, so these would repeat ordinary data.
+        cases.retain(|case| !matches!(case.data, Data::Constant | Data::Packed | Data::Aliased));
+
+        for case in cases {
+            let Some(verdict) = self.check_case(&case).transpose() else { continue };
+            self.expect_running()?;
+            let Some(fault) = record(&case.to_string(), verdict) else { continue };
+            let (case, fault) = shrink(case, fault, |smaller| match self.check_case(smaller) {
+                Err(Miss::Failed(check, detail)) => Some((check, detail)),
+                _ => None,
+            });
+            self.expect_running()?;
+            let example = with_standard_mode(|| case.example(*seed))?;
+            return self.failure(&case.to_string(), example, fault).map(Some);
+        }
+        Ok(None)
+    }
+
+    fn run_shapes(
+        &self,
+        shapes: &[Vec<usize>],
+        record: &mut Record<'_>,
+    ) -> Result<Option<(Failure, Attrs)>> {
+        let rounds = with_standard_mode(|| {
+            let mut graph = isobit_core::Graph::new();
+            let mut inputs = Vec::new();
+            for (number, shape) in shapes.iter().enumerate() {
+                inputs.push(graph.input(&number.to_string(), DType::F32, &shape[..])?);
+            }
+            let attrs = &self.check.interface.fixed;
+            let outputs = graph.apply(self.op, &inputs, attrs)?;
+            let types = |values: Vec<_>| -> Result<Vec<TensorType>> {
+                values.into_iter().map(|value| graph.ty(value).cloned()).collect()
+            };
+            let call = match graph
+                .nodes()
+                .iter()
+                .find(|node| node.call().op().name() == "attention")
+            {
+                // Its counts of visible keys vary too.
+                Some(node) => node.call().clone(),
+                None => {
+                    isobit_core::Call::new(self.op, attrs.clone(), types(inputs)?, types(outputs)?)
+                }
+            };
+            UserCall { constants: vec![false; call.inputs().len()], call }
+                .series(self.check.seed, false)
+        })?;
+        for round in rounds {
+            let is_ordinary = round.name == Data::Ordinary.name();
+            let Some(verdict) = self.check_example(round.example.clone(), is_ordinary).transpose()
+            else {
+                continue;
+            };
+            self.expect_running()?;
+            if let Some(fault) = record(&round.name, verdict) {
+                return self.failure(&round.name, round.example, fault).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// An interruption is an error wherever it comes, and must not be taken for the function's fault.
+    fn expect_running(&self) -> Result<()> {
+        isobit_core::interrupt::poll()?;
+        self.halt.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// `None` if the case does not apply.
+    fn check_case(&self, case: &Case<'_>) -> Verdict<Option<()>> {
+        self.expect_running().map_err(Miss::failed)?;
+        // A family refuses some of the sizes that shrinking tries.
+        let Ok(example) = with_standard_mode(|| case.example(self.check.seed)) else {
+            return Ok(None);
+        };
+        self.check_example(example, case.data == Data::Ordinary)
+    }
+
+    fn check_example(&self, example: Example, is_ordinary: bool) -> Verdict<Option<()>> {
+        let Some(trial) = self.fitted(example)? else { return Ok(None) };
+        let exact = self.exact(&trial).map_err(|error| Miss::Declined(error.to_string()))?;
+        if exact.iter().all(|output| output.ty().is_empty()) {
+            return Ok(None);
+        }
+        let parts = match self.check.grade {
+            Some(Grade::Bounded(_)) => Vec::new(),
+            _ => with_standard_mode(|| self.parts(&trial, &exact, is_ordinary))?,
+        };
+        if self.check.grade.is_none() && parts.is_empty() {
+            return Ok(None);
+        }
+
+        // A function that keeps anything from a call on zeros, or leaves that call's outputs unwritten, is then wrong.
+        let zeros = |tensor: &Tensor| match tensor.dtype() {
+            DType::I32 => Ok(tensor.clone()),
+            _ => Tensor::zeros(tensor.ty().clone()),
+        };
+        let decoys = trial.example.inputs.iter().map(zeros).collect::<Result<Vec<_>>>()?;
+        self.ask(&decoys, &trial.example.attrs)?;
+
+        let first = self.outputs(&trial.example, &exact)?;
+        self.judge(&trial, &first, &exact)?;
+        let second = self.outputs(&trial.example, &exact)?;
+        let repeated = match self.check.grade {
+            Some(Grade::Bounded(_)) if second != first => self.judge(&trial, &second, &exact),
+            _ => expect_bits("repeat", &second, &first),
+        };
+        repeated.map_err(|miss| miss.during("on a second call with the same inputs"))?;
+        for part in parts {
+            part.check(self, &first)?;
+        }
+        Ok(Some(()))
+    }
+
+    /// The example as the function can take it.
+    fn fitted(&self, example: Example) -> Verdict<Option<Trial<'_>>> {
+        let trial = with_standard_mode(|| {
+            let example = self.check.interface.fit(self.op, example, &self.reference)?;
+            example.map(|example| Trial::new(&self.reference, self.op, example)).transpose()
+        });
+        trial.map_err(|error| Miss::Declined(error.to_string()))
+    }
+
+    fn exact(&self, trial: &Trial<'_>) -> Result<Vec<Tensor>> {
+        trial.run(&self.shortcut, &CompileOptions::new())
+    }
+
+    fn ask(&self, inputs: &[Tensor], attrs: &Attrs) -> Verdict<Answer> {
+        (self.function)(inputs, attrs).map_err(|error| {
+            self.halt.replace(Some(error.clone()));
+            Miss::failed(error)
+        })
+    }
+
+    /// The function's outputs, in the types of `like`.
+    fn outputs(&self, example: &Example, like: &[Tensor]) -> Verdict<Vec<Tensor>> {
+        match self.ask(&example.inputs, &example.attrs)? {
+            Answer::Outputs(outputs) => with_standard_mode(|| typed_like(outputs, like)),
+            Answer::Declined(reason) => Err(Miss::Declined(reason)),
+            Answer::Missing(detail) => Err(Miss::Failed("running", detail)),
+            Answer::Unreadable(detail) => Err(Miss::Failed("output", detail)),
+        }
+    }
+
+    fn judge(&self, trial: &Trial<'_>, got: &[Tensor], exact: &[Tensor]) -> Verdict {
+        let interface = &self.check.interface;
+        with_standard_mode(|| match self.check.grade {
+            Some(grade @ Grade::Bounded(_)) => call::judge(trial, grade, got, exact),
+            Some(_) if got != interface.rounded(exact)? => {
+                expect_bits("bits", got, &interface.rounded(trial.expected()?)?)
+            }
+            _ => Ok(()),
+        })
+    }
+
+    fn failure(
+        &self,
+        name: &str,
+        example: Example,
+        (check, detail): Fault,
+    ) -> Result<(Failure, Attrs)> {
+        let mut failure = Failure::new(name, check, detail, String::new());
+        let Ok(Some(trial)) = self.fitted(example) else { return Ok((failure, Attrs::new())) };
+        failure.expected = self.exact(&trial)?;
+        failure.inputs = trial.example.inputs;
+        Ok((failure, trial.example.attrs))
+    }
+}

@@ -1,0 +1,94 @@
+"""The conformance kit's cases, bounds and shrinking, for a kernel of your own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from .. import _native
+from .._arrays import DTYPES, dtype_name
+from .._graph import attribute_texts, sizes
+from ..errors import InvalidError
+from ._kernel import Kernel
+from ._report import Failure, Report
+
+__all__ = ["Failure", "Report", "assert_passes", "check"]
+
+
+def check(
+    fn: Callable[..., Any],
+    op: str,
+    *,
+    grade: Literal["exact", "bounded", "invariant"] = "exact",
+    precision: str | None = None,
+    device: Any = None,
+    dtype: Any = "float32",
+    attributes: Mapping[str, Any] | None = None,
+    shapes: Sequence[Sequence[int]] | None = None,
+    case: str | None = None,
+    level: Literal["sample", "quick", "thorough"] = "quick",
+    seed: int = 0,
+) -> Report:
+    """Check that a function computes one of isobit's ops. It ends at the first failure.
+
+    `fn` gets the op's inputs in order, and by keyword each attribute that it has a parameter
+    for, with `dim` for `axis`. It can decline a case by raising `NotImplementedError`.
+
+    grade       `exact`: the reference's bits. `bounded`: within the error bound that follows
+                from `precision`. `invariant`: any bits, but a row's must not depend on its batch.
+    precision   A format such as `tf32`, or three for the inputs, the accumulator and the outputs,
+                such as `bf16,f32,bf16`, and then any `,flush`. By default `dtype,f32,dtype`.
+    device      A PyTorch device, for a function of tensors. Otherwise it gets NumPy arrays.
+    dtype       The type of its floats.
+    attributes  Values that attributes have in every case, such as `{"eps": 1e-6}`.
+    shapes      The shapes of its float inputs, in place of the kit's sizes.
+    case        The one case to run, as a failure names it.
+    """
+    dtype = dtype_name(dtype)
+    if "float" not in dtype:
+        raise InvalidError(
+            f"`dtype` is the type of the floats, so it cannot be {dtype}"
+        )
+    if precision is not None and grade != "bounded":
+        raise InvalidError('`precision` needs grade="bounded"')
+    if (shapes is not None) + (case is not None) + (level != "quick") > 1:
+        raise InvalidError("give only one of `shapes`, `case` and `level`")
+    if shapes is not None and not all(isinstance(shape, Sequence) for shape in shapes):
+        raise TypeError("`shapes` has a shape for each input, as in [(8, 512)]")
+    own = DTYPES[dtype]
+    precision = precision or ("f32" if own == "f32" else f"{own},f32,{own}")
+    kernel = Kernel(fn, op, device, dtype)
+    settings = {
+        "op": op,
+        "grade": grade,
+        "precision": precision,
+        "dtype": own,
+        "parameters": kernel.attributes,
+        "attributes": attribute_texts(attributes or {}),
+        "visibility": kernel.visibility,
+        "level": level,
+        "case": case,
+        "shapes": None if shapes is None else [sizes(shape) for shape in shapes],
+        "seed": seed,
+    }
+    cases, declined, found = _native.check_function(kernel, settings)
+
+    failure = None
+    if found is not None:
+        name, which, detail, inputs, attrs, expected = found
+        args, kwargs = kernel.arguments(inputs, attrs) if inputs else ([], {})
+        replay = f"seed={seed}" if shapes is not None else f"case={name!r}, seed={seed}"
+        error = kernel.errors.get(detail)
+        failure = Failure(name, which, detail, replay, args, kwargs, expected, error)
+    claim = {"bounded": f"bounded in {precision}", "invariant": "batch-invariant"}
+    fixed = kernel.untold(attributes or {})
+    return Report(
+        kernel.name, op, claim.get(grade, grade), cases, declined, fixed, failure
+    )
+
+
+def assert_passes(fn: Callable[..., Any], op: str, **options: Any) -> Report:
+    """`check`, for a test: unless the function passes, raise the whole report."""
+    __tracebackhide__ = True
+    report = check(fn, op, **options)
+    if not report.passed:
+        raise AssertionError(str(report)) from report.failure and report.failure.error
+    return report
