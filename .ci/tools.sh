@@ -80,6 +80,20 @@ install_sentence_transformers() {
     "$tools/pytorch/bin/pip" install -q sentence-transformers==6.3.0
 }
 
+# The peers and the tools of the Python package's tests.
+install_python_tests() {
+    install_onnxruntime
+    "$tools/pytorch/bin/pip" install -q blake3==1.0.12 pytest==9.2.0
+}
+
+# build_wheel [MATURIN'S FLAG]...: builds the wheel, and installs it in target/python-site for Python to find.
+build_wheel() {
+    rm -rf target/wheels target/python-site
+    "$tools/python/bin/maturin" build --interpreter "$tools/python/bin/python" --out target/wheels "$@"
+    "$tools/python/bin/pip" install -q --no-deps --target target/python-site target/wheels/*.whl
+    export PYTHONPATH=$PWD/target/python-site
+}
+
 install_clients() {
     venv clients openai==3.76.1 langchain-openai==1.8.11 'lm_eval[api]==0.4.13' prometheus-client==0.27.0
 }
@@ -88,7 +102,7 @@ install_ptxas() { venv nvidia nvidia-cuda-nvcc==13.5.37 nvidia-cuda-nvdisasm==13
 
 # The tools of the quick checks.
 install_python() {
-    venv python blake3==1.0.12 gguf==0.19.0 jsonschema==4.26.0 mypy==2.5.0 numpy==2.4.6 onnx==1.24.0 ruff==0.17.8
+    venv python blake3==1.0.12 gguf==0.19.0 jsonschema==4.26.0 maturin==1.17.3 mypy==2.5.0 numpy==2.4.6 onnx==1.24.0 ruff==0.17.8
 }
 
 # conda-forge's llama.cpp has no AVX, so a fair peer is built here, from the copy in llama-cpp-python.

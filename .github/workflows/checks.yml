@@ -48,3 +48,34 @@ jobs:
       - run: cargo run --locked -p isobit-cli -- conform --backend ane --sample
       - run: cargo test --locked -p isobit-cli --test ane -- --include-ignored --nocapture
         if: ${{ !cancelled() }}
+
+  wheels:
+    name: Wheel for ${{ matrix.system }}
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [ubuntu-latest, ubuntu-24.04-arm, macos-15, windows-latest]
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: PyO3/maturin-action@v1
+        with:
+          args: --release --out dist
+          manylinux: "2_28"
+          rust-toolchain: stable
+      - name: Generate the README's hash
+        run: |
+          pip install dist/*.whl
+          hash=$(python -c 'import isobit; print(isobit.Model().generate("Why is the sky blue?").hash, end="")')
+          grep -F "hash $hash" README.md
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.system }}
+          path: dist

@@ -123,7 +123,7 @@ class Operand:
 def flatten(value: Any, wants_floats: bool) -> tuple[Any, tuple[int, ...], bool]:
     """For the native module: the elements in order, the shape, and whether it is bfloat16."""
     operand = value if isinstance(value, Operand) else Operand(value, wants_floats)
-    flat = np.require(operand.array.ravel(), requirements="CA")
+    flat = np.require(operand.array.ravel(), requirements=["C", "A"])
     return flat, operand.array.shape, operand.dtype == "bfloat16"
 
 

@@ -27,6 +27,7 @@ pub(crate) struct Settings {
     level: String,
     case: Option<String>,
     shapes: Option<Vec<Vec<usize>>>,
+    finite: bool,
     seed: u64,
 }
 
@@ -64,7 +65,14 @@ impl Settings {
             dtype: self.dtype.parse()?,
             visibility,
         };
-        Ok(FunctionCheck { op: self.op, grade, interface, selection, seed: self.seed })
+        Ok(FunctionCheck {
+            op: self.op,
+            grade,
+            interface,
+            selection,
+            is_finite: self.finite,
+            seed: self.seed,
+        })
     }
 }
 

@@ -57,6 +57,7 @@
 //! | `macrokernel` | [`Gemm`]: covering a block of C with tiles |
 //! | `pack` | [`PanelBuffer`]: packing B as f32 during a step |
 //! | `prepack` | The layout of constant float weights |
+//! | `unpacked` | A few rows against weights that change, and so are not prepacked |
 //! | `format` | Widening f32, f16 and bf16 |
 //! | `quantised` | GGUF blocks: their layout, and their products with f32 and int8 activations |
 //! | `transpose` | The blocked transpose that packing uses |
@@ -71,6 +72,7 @@ mod pack;
 mod prepack;
 mod quantised;
 mod transpose;
+mod unpacked;
 
 pub(crate) use format::{Bf16, F16, F32, StoredFloat, with_stored_float};
 pub(crate) use macrokernel::{Gemm, lookahead};
@@ -80,6 +82,7 @@ pub(crate) use quantised::{
     Int8Gemm, QuantisedChunk, QuantisedPanel, QuantisedPanels, quantise_chunk,
 };
 pub(crate) use transpose::{transpose, transpose_raw};
+pub(crate) use unpacked::multiply_unpacked;
 
 use crate::simd::{LANES, Simd};
 

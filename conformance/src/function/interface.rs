@@ -9,7 +9,7 @@ use crate::Example;
 use crate::checks::Trial;
 use crate::example::sole_call;
 
-/// Beside a mask, values are kept below this. Their scores are then finite, and so vanish when -∞ is added.
+/// Values below this give finite scores, which vanish when a mask adds -∞.
 const LARGEST_MASKED: f32 = 128.0;
 
 /// What a function can be told.
@@ -87,6 +87,9 @@ impl Interface {
             if example.inputs.iter().any(|input| input.ty().is_empty()) {
                 return Ok(None);
             }
+            if !example.attrs.has("scale") {
+                example = example.with("scale", (1.0 / (shape.size as f64).sqrt()) as f32);
+            }
             self.fit_visibility(&mut example.inputs, shape.queries, shape.keys)?;
         }
         example.inputs = self.rounded(&example.inputs)?;
@@ -119,13 +122,12 @@ impl Interface {
             };
         }
         inputs[3] = Tensor::new(inputs[3].shape(), &counts)?;
-        if counts.iter().all(|&count| count == keys as i32) {
-            return Ok(());
-        }
+        // Functions also differ where scores are not finite, and a mask hides no value that is not.
+        let hides_keys = counts.iter().any(|&count| count < keys as i32);
         let tamed = |&value: &f32| {
             if value.is_nan() { 0.0 } else { value.clamp(-LARGEST_MASKED, LARGEST_MASKED) }
         };
-        for input in &mut inputs[..3] {
+        for input in &mut inputs[..2 + usize::from(hides_keys)] {
             let values: Vec<f32> = input.values()?.iter().map(tamed).collect();
             *input = Tensor::new(input.shape(), &values)?;
         }

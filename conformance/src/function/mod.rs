@@ -11,7 +11,7 @@ mod invariance;
 use std::cell::RefCell;
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{Attrs, DType, Error, Grade, Op, Registry, Result, Tensor, TensorType, ensure};
+use isobit_core::{Attrs, DType, Error, Grade, Graph, Op, Registry, Result, Tensor, ensure};
 use isobit_runtime::{CompileOptions, Device};
 
 pub use self::interface::{Interface, Visibility};
@@ -20,9 +20,11 @@ use crate::checks::{Miss, Trial, Verdict, call, expect_bits};
 use crate::draw::Data;
 use crate::report::Declines;
 use crate::shrink::shrink;
-use crate::user_call::UserCall;
 use crate::vectors::typed_like;
-use crate::{Answer, Example, Failure, REFERENCE, cases};
+use crate::{Answer, Cases, Example, Failure, REFERENCE, cases};
+
+/// The most elements in an input of a shape that is given, for it to get every kind of data.
+const SMALL: usize = 1 << 16;
 
 /// Runs the function on some inputs. An error ends the whole check.
 pub type Function<'a> = dyn Fn(&[Tensor], &Attrs) -> Result<Answer> + 'a;
@@ -38,6 +40,8 @@ pub struct FunctionCheck {
     pub interface: Interface,
     /// Which cases it gets.
     pub selection: CaseSelection,
+    /// Whether to leave out the cases that have an infinity or a NaN among their inputs or outputs.
+    pub is_finite: bool,
     /// Seeds the data, and some of the sizes.
     pub seed: u64,
 }
@@ -77,31 +81,50 @@ impl FunctionCheck {
         let shortcut = Device::open("cpu").unwrap_or_else(|_| reference.clone());
         let runner =
             Runner { check: self, op, function, reference, shortcut, halt: RefCell::default() };
-        let mut findings = Findings::default();
-        let mut declines = Declines::default();
-        let mut record = |name: &str, verdict: Verdict| match verdict {
-            Ok(()) => {
-                findings.cases += 1;
-                None
-            }
-            Err(Miss::Declined(reason)) => {
-                declines.add(&reason, || name.into());
-                None
-            }
-            Err(Miss::Failed(check, detail)) => Some((check, detail)),
+        runner.run()
+    }
+
+    fn families(&self, op: &'static dyn Op) -> Result<Vec<Cases>> {
+        let mut families = cases::built_in();
+        families.retain(|family| family.op == self.op);
+        Ok(match &self.selection {
+            CaseSelection::Sample => families.iter().map(Cases::sample).collect(),
+            CaseSelection::Shapes(shapes) => self.families_of(op, shapes)?,
+            _ => families,
+        })
+    }
+
+    /// Small shapes get every kind of data, and large ones two.
+    fn families_of(&self, op: &'static dyn Op, shapes: &[Vec<usize>]) -> Result<Vec<Cases>> {
+        let mut graph = Graph::new();
+        let mut inputs = Vec::new();
+        for (number, shape) in shapes.iter().enumerate() {
+            inputs.push(graph.input(&number.to_string(), DType::F32, &shape[..])?);
+        }
+        graph.apply(op, &inputs, &self.interface.fixed)?;
+        let is_small = shapes.iter().all(|shape| shape.iter().product::<usize>() <= SMALL);
+
+        let mut variants = vec![("shapes", self.interface.fixed.clone())];
+        if self.op == "attention" && self.interface.visibility != Visibility::All {
+            variants.push(("causal-shapes", self.interface.fixed.clone().with("causal", true)));
+        }
+        let family = |(variant, attrs): (&str, Attrs)| {
+            let shapes = shapes.to_vec();
+            let family = Cases::new(&self.op, variant, move |[]: [usize; 0], draw| {
+                let inputs: Result<Vec<_>> =
+                    shapes.iter().map(|shape| draw.floats(shape)).collect();
+                let mut example = Example::new(inputs?);
+                example.attrs = attrs.clone();
+                Ok(example)
+            });
+            if is_small { family.sizes([[]]) } else { family.model_shapes([[]]) }
         };
-        let failure = match &self.selection {
-            CaseSelection::Shapes(shapes) => runner.run_shapes(shapes, &mut record)?,
-            _ => runner.run_cases(&mut record)?,
-        };
-        Ok(Findings { failure, declined: declines.lines(), ..findings })
+        Ok(variants.into_iter().map(family).collect())
     }
 }
 
 /// The name of a check that failed, and what it saw.
 type Fault = (&'static str, String);
-/// Counts a case's verdict, and gives it back if it is a fault.
-type Record<'a> = dyn FnMut(&str, Verdict) -> Option<Fault> + 'a;
 
 struct Runner<'a> {
     check: &'a FunctionCheck,
@@ -115,13 +138,9 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    fn run_cases(&self, record: &mut Record<'_>) -> Result<Option<(Failure, Attrs)>> {
+    fn run(&self) -> Result<Findings> {
         let FunctionCheck { selection, seed, .. } = self.check;
-        let mut families = cases::built_in();
-        families.retain(|family| family.op == self.op.name());
-        if let CaseSelection::Sample = selection {
-            families = families.iter().map(crate::Cases::sample).collect();
-        }
+        let families = self.check.families(self.op)?;
         let mut cases = Vec::new();
         for family in &families {
             match selection {
@@ -136,63 +155,21 @@ impl Runner<'_> {
         // A function has no constants, so these would repeat ordinary data.
         cases.retain(|case| !matches!(case.data, Data::Constant | Data::Packed | Data::Aliased));
 
+        let mut findings = Findings::default();
+        let mut declines = Declines::default();
         for case in cases {
-            let Some(verdict) = self.check_case(&case).transpose() else { continue };
+            let verdict = self.check_case(&case);
             self.expect_running()?;
-            let Some(fault) = record(&case.to_string(), verdict) else { continue };
-            let (case, fault) = shrink(case, fault, |smaller| match self.check_case(smaller) {
-                Err(Miss::Failed(check, detail)) => Some((check, detail)),
-                _ => None,
-            });
-            self.expect_running()?;
-            let example = with_standard_mode(|| case.example(*seed))?;
-            return self.failure(&case.to_string(), example, fault).map(Some);
-        }
-        Ok(None)
-    }
-
-    fn run_shapes(
-        &self,
-        shapes: &[Vec<usize>],
-        record: &mut Record<'_>,
-    ) -> Result<Option<(Failure, Attrs)>> {
-        let rounds = with_standard_mode(|| {
-            let mut graph = isobit_core::Graph::new();
-            let mut inputs = Vec::new();
-            for (number, shape) in shapes.iter().enumerate() {
-                inputs.push(graph.input(&number.to_string(), DType::F32, &shape[..])?);
-            }
-            let attrs = &self.check.interface.fixed;
-            let outputs = graph.apply(self.op, &inputs, attrs)?;
-            let types = |values: Vec<_>| -> Result<Vec<TensorType>> {
-                values.into_iter().map(|value| graph.ty(value).cloned()).collect()
-            };
-            let call = match graph
-                .nodes()
-                .iter()
-                .find(|node| node.call().op().name() == "attention")
-            {
-                // Its counts of visible keys vary too.
-                Some(node) => node.call().clone(),
-                None => {
-                    isobit_core::Call::new(self.op, attrs.clone(), types(inputs)?, types(outputs)?)
+            match verdict {
+                Ok(has_run) => findings.cases += usize::from(has_run),
+                Err(Miss::Declined(reason)) => declines.add(&reason, || case.to_string()),
+                Err(Miss::Failed(check, detail)) => {
+                    findings.failure = Some(self.shrunk_failure(case, (check, detail))?);
+                    break;
                 }
-            };
-            UserCall { constants: vec![false; call.inputs().len()], call }
-                .series(self.check.seed, false)
-        })?;
-        for round in rounds {
-            let is_ordinary = round.name == Data::Ordinary.name();
-            let Some(verdict) = self.check_example(round.example.clone(), is_ordinary).transpose()
-            else {
-                continue;
-            };
-            self.expect_running()?;
-            if let Some(fault) = record(&round.name, verdict) {
-                return self.failure(&round.name, round.example, fault).map(Some);
             }
         }
-        Ok(None)
+        Ok(Findings { declined: declines.lines(), ..findings })
     }
 
     /// An interruption is an error wherever it comes, and must not be taken for the function's fault.
@@ -201,28 +178,30 @@ impl Runner<'_> {
         self.halt.borrow().clone().map_or(Ok(()), Err)
     }
 
-    /// `None` if the case does not apply.
-    fn check_case(&self, case: &Case<'_>) -> Verdict<Option<()>> {
+    /// False if the case does not apply.
+    fn check_case(&self, case: &Case<'_>) -> Verdict<bool> {
         self.expect_running().map_err(Miss::failed)?;
         // A family refuses some of the sizes that shrinking tries.
         let Ok(example) = with_standard_mode(|| case.example(self.check.seed)) else {
-            return Ok(None);
+            return Ok(false);
         };
-        self.check_example(example, case.data == Data::Ordinary)
-    }
-
-    fn check_example(&self, example: Example, is_ordinary: bool) -> Verdict<Option<()>> {
-        let Some(trial) = self.fitted(example)? else { return Ok(None) };
+        let Some(trial) = self.fitted(example)? else { return Ok(false) };
         let exact = self.exact(&trial).map_err(|error| Miss::Declined(error.to_string()))?;
+        let is_special = |tensor: &Tensor| {
+            tensor.values::<f32>().is_ok_and(|values| values.iter().any(|x| !x.is_finite()))
+        };
+        if self.check.is_finite && trial.example.inputs.iter().chain(&exact).any(is_special) {
+            return Ok(false);
+        }
         if exact.iter().all(|output| output.ty().is_empty()) {
-            return Ok(None);
+            return Ok(false);
         }
         let parts = match self.check.grade {
             Some(Grade::Bounded(_)) => Vec::new(),
-            _ => with_standard_mode(|| self.parts(&trial, &exact, is_ordinary))?,
+            _ => with_standard_mode(|| self.parts(&trial, &exact, case.data == Data::Ordinary))?,
         };
         if self.check.grade.is_none() && parts.is_empty() {
-            return Ok(None);
+            return Ok(false);
         }
 
         // A function that keeps anything from a call on zeros, or leaves that call's outputs unwritten, is then wrong.
@@ -244,7 +223,7 @@ impl Runner<'_> {
         for part in parts {
             part.check(self, &first)?;
         }
-        Ok(Some(()))
+        Ok(true)
     }
 
     /// The example as the function can take it.
@@ -288,13 +267,15 @@ impl Runner<'_> {
         })
     }
 
-    fn failure(
-        &self,
-        name: &str,
-        example: Example,
-        (check, detail): Fault,
-    ) -> Result<(Failure, Attrs)> {
-        let mut failure = Failure::new(name, check, detail, String::new());
+    fn shrunk_failure(&self, case: Case<'_>, fault: Fault) -> Result<(Failure, Attrs)> {
+        let fails = |smaller: &Case<'_>| match self.check_case(smaller) {
+            Err(Miss::Failed(check, detail)) => Some((check, detail)),
+            _ => None,
+        };
+        let (case, (check, detail)) = shrink(case, fault, fails);
+        self.expect_running()?;
+        let mut failure = Failure::new(&case.to_string(), check, detail, String::new());
+        let example = with_standard_mode(|| case.example(self.check.seed))?;
         let Ok(Some(trial)) = self.fitted(example) else { return Ok((failure, Attrs::new())) };
         failure.expected = self.exact(&trial)?;
         failure.inputs = trial.example.inputs;

@@ -25,6 +25,7 @@ def check(
     shapes: Sequence[Sequence[int]] | None = None,
     case: str | None = None,
     level: Literal["sample", "quick", "thorough"] = "quick",
+    finite: bool = False,
     seed: int = 0,
 ) -> Report:
     """Check that a function computes one of isobit's ops. It ends at the first failure.
@@ -41,6 +42,7 @@ def check(
     attributes  Values that attributes have in every case, such as `{"eps": 1e-6}`.
     shapes      The shapes of its float inputs, in place of the kit's sizes.
     case        The one case to run, as a failure names it.
+    finite      Leave out the cases with an infinity or a NaN among their inputs or outputs.
     """
     dtype = dtype_name(dtype)
     if "float" not in dtype:
@@ -67,6 +69,7 @@ def check(
         "level": level,
         "case": case,
         "shapes": None if shapes is None else [sizes(shape) for shape in shapes],
+        "finite": finite,
         "seed": seed,
     }
     cases, declined, found = _native.check_function(kernel, settings)
@@ -79,7 +82,7 @@ def check(
         error = kernel.errors.get(detail)
         failure = Failure(name, which, detail, replay, args, kwargs, expected, error)
     claim = {"bounded": f"bounded in {precision}", "invariant": "batch-invariant"}
-    fixed = kernel.untold(attributes or {})
+    fixed = kernel.untold(attributes or {}) + ["values are finite"] * finite
     return Report(
         kernel.name, op, claim.get(grade, grade), cases, declined, fixed, failure
     )
@@ -90,5 +93,6 @@ def assert_passes(fn: Callable[..., Any], op: str, **options: Any) -> Report:
     __tracebackhide__ = True
     report = check(fn, op, **options)
     if not report.passed:
-        raise AssertionError(str(report)) from report.failure and report.failure.error
+        cause = report.failure.error if report.failure else None
+        raise AssertionError(str(report)) from cause
     return report

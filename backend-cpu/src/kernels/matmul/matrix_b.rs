@@ -1,4 +1,4 @@
-//! The three ways that matmul's B can be stored, and how each is packed, prefetched and streamed.
+//! The ways that matmul's B can be stored, and how each is packed, prefetched and streamed.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -6,7 +6,10 @@ use std::ops::Range;
 use isobit_core::BlockFormat;
 use isobit_ops::shape::MatmulShape;
 
-use crate::gemm::{Gemm, MR, NR, PanelBuffer, QuantisedPanel, StoredFloat, lookahead, panel_width};
+use crate::gemm::{
+    F32, Gemm, MR, NR, PanelBuffer, QuantisedPanel, StoredFloat, lookahead, multiply_unpacked,
+    panel_width,
+};
 use crate::simd::{LANES, Simd};
 use crate::work::Word;
 
@@ -111,6 +114,53 @@ impl<F: StoredFloat> MatrixB for StridedB<F> {
         _: *mut f32,
     ) {
         unreachable!("`MAX_STREAMING_ROWS` is 0")
+    }
+}
+
+/// An f32 `[n, k]` matrix in the graph's own layout, as a linear layer's weight is while it is trained.
+pub(super) struct UnpackedB;
+
+impl UnpackedB {
+    const STRIDED: StridedB<F32> = StridedB(PhantomData);
+}
+
+impl MatrixB for UnpackedB {
+    type Bits = f32;
+    const MAX_STREAMING_ROWS: usize = 8 * MR;
+
+    fn pack<'a, S: Simd>(
+        &self,
+        simd: S,
+        shape: &MatmulShape,
+        b: &[f32],
+        position: Position,
+        buffer: PanelBuffer<'a, S>,
+    ) -> PanelBuffer<'a, S> {
+        Self::STRIDED.pack(simd, shape, b, position, buffer)
+    }
+
+    fn bytes_to_prefetch<'a>(
+        &self,
+        shape: &MatmulShape,
+        b: &'a [f32],
+        position: Position,
+        kc: usize,
+    ) -> &'a [u8] {
+        Self::STRIDED.bytes_to_prefetch(shape, b, position, kc)
+    }
+
+    unsafe fn stream_panel<S: Simd>(
+        &self,
+        simd: S,
+        shape: &MatmulShape,
+        a: &[f32],
+        b: &[f32],
+        columns: Range<usize>,
+        c: *mut f32,
+    ) {
+        let sizes = [shape.m, columns.len(), shape.k];
+        // SAFETY: the caller's duty.
+        unsafe { multiply_unpacked(simd, sizes, a, &b[columns.start * shape.k..], c, shape.n) }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A task computes one block of C over the whole of `k`, in one of two ways:
 //!
-//! - **Streaming**, for a GEMV or a few rows against prepacked weights. Memory bandwidth is the limit, so each panel
+//! - **Streaming**, for a GEMV or a few rows against weights. Memory bandwidth is the limit, so each panel
 //!   goes straight from memory to the registers, and idle threads prefetch the first panels before the launch.
 //! - **Packing**, otherwise. The FMA units are the limit, so `KC × NR` of B is widened once into L2, and reused by
 //!   every row of the block.
@@ -14,11 +14,11 @@ mod matrix_b;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use isobit_core::{Error, Lowering, Result, Site, register_kernel};
+use isobit_core::{DType, Error, Lowering, Result, Site, register_kernel};
 use isobit_ops::DOT_CHUNK;
 use isobit_ops::shape::MatmulShape;
 
-use self::matrix_b::{MatrixB, Position, PrepackedB, QuantisedB, StridedB};
+use self::matrix_b::{MatrixB, Position, PrepackedB, QuantisedB, StridedB, UnpackedB};
 use super::epilogue::{Block, Epilogue};
 use super::partition::{TASKS_PER_THREAD, balanced_range};
 use super::{CpuKernel, block_format};
@@ -281,7 +281,11 @@ fn lower(site: &Site<'_>, matrix_b: impl MatrixB) -> Result<Lowering> {
 }
 
 fn lower_strided(site: &Site<'_>) -> Result<Lowering> {
-    let dtype = site.call().inputs()[1].dtype();
+    let b = &site.call().inputs()[1];
+    let dtype = b.dtype();
+    if dtype == DType::F32 && b.rank() == 2 && !b.is_empty() && site.call().attr("transpose_b")? {
+        return lower(site, UnpackedB);
+    }
     with_stored_float!(dtype, |F| lower(site, StridedB::<F>(PhantomData))?)
 }
 

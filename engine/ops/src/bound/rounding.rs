@@ -136,6 +136,30 @@ impl Rounding {
             + Interval::new(-overflow(lows.negative), 0.0);
         self.round(Interval::new(least, most) + overflows + unbounded)
     }
+
+    /// Whether the format has f32's precision.
+    pub fn is_f32(&self) -> bool {
+        self.epsilon == f64::from(f32::EPSILON)
+    }
+
+    /// A mean by Welford's update, `m += (x - m) / k`, in any order or tree. Unlike a sum, it rounds small integers too.
+    ///
+    /// With S the sum of the n terms' magnitudes, step k adds an error of at most `ε·|m|` and 4 ULP of its increment, and
+    /// later steps scale that by `k / n`. Since `k·|m| ≤ S`, the total is within `ε·S·(1 + 4·(2 + ln n) / n)`.
+    pub fn running_mean(&self, terms: &[Interval]) -> Interval {
+        let count = terms.len() as f64;
+        let total = terms.iter().fold(Interval::point(0.0), |total, &term| total + term);
+        let magnitudes: f64 = terms.iter().map(|term| term.magnitude()).sum();
+        if total.is_nan() || !magnitudes.is_finite() {
+            return Interval::NAN;
+        }
+        let roundings = 1.0 + 4.0 * (2.0 + libm::log(count)) / count;
+        let one_underflow = if self.flushes { self.min_normal } else { self.ulp(0.0) };
+        let error = self.epsilon * magnitudes * roundings + count * one_underflow;
+        let mean = total.map(|total| total / count) + Interval::new(-error, error);
+        // The variance that goes with it squares differences of means, and may weight an overflow by 0.
+        mean.or_nan(magnitudes * magnitudes > self.max)
+    }
 }
 
 /// The total magnitude of the positive terms of a sum, and that of the negative terms.
@@ -174,6 +198,17 @@ mod tests {
         assert_eq!(half().round(Interval::point(1e5)), Interval::new(65504.0, f64::INFINITY));
         assert!(!half().round(Interval::point(1e-6)).contains(0.0));
         assert!(Rounding::new(FloatFormat::F16, true).round(Interval::point(-1e-6)).contains(0.0));
+    }
+
+    #[test]
+    fn a_running_mean_lies_in_its_interval_where_a_sum_is_exact() {
+        let single = Rounding::new(FloatFormat::F32, false);
+        let terms = [0.0f32, 0.0, 1.0, 0.0, 0.0, 0.0, -1.0, 2.0, 0.0, 0.0, -2.0];
+        let mean = (1..).zip(terms).fold(0.0, |mean, (k, x)| mean + (x - mean) / k as f32);
+        let terms = terms.map(|x| Interval::point(x.into()));
+        assert!(!single.sum(terms).contains(mean.into()));
+        assert!(single.running_mean(&terms).contains(mean.into()));
+        assert!(single.running_mean(&terms).magnitude() < 2e-6);
     }
 
     #[test]

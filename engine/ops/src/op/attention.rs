@@ -239,6 +239,9 @@ fn score_bound(
 ) -> Interval {
     let products = || query.iter().zip(key).map(|(&q, &k)| q * k);
     let scaled_last = rounding.round(rounding.sum(products()) * scale);
+    // It may also scale q and k each by the root, as PyTorch does, or fold in log₂e, as FlashAttention does. Either is four
+    // more roundings, which in a narrow format would allow almost anything.
+    let scale = if rounding.is_f32() { rounding.within(8.0, scale) } else { scale };
     let scaled_first = rounding.sum(products().map(|term| rounding.round(term * scale)));
     scaled_last.hull(scaled_first)
 }

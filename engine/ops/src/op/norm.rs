@@ -78,4 +78,31 @@ impl Op for LayerNorm {
     }
 }
 
+impl LayerNorm {
+    /// The decomposition's bound, but that the mean may also be a running one, as PyTorch's is. In a narrow format that
+    /// would allow almost anything.
+    fn bound(&self, call: &Call, inputs: &[&[Interval]], rounding: &Rounding) -> Result<Bound> {
+        if !rounding.is_f32() {
+            return Ok(Bound::Decomposition);
+        }
+        let width = call.inputs()[0].row_len();
+        let constant = |value: f32| rounding.round(Interval::point(value.into()));
+        let eps = constant(call.attr("eps")?);
+        let mean_of = |sum| rounding.divide(sum, constant(width as f32));
+        let mut outputs = Vec::new();
+        for row in inputs[0].chunks(width) {
+            let mean = mean_of(rounding.sum(row.iter().copied())).hull(rounding.running_mean(row));
+            let centred: Vec<Interval> = row.iter().map(|&x| rounding.round(x + -mean)).collect();
+            let variance = mean_of(rounding.sum(centred.iter().map(|&x| rounding.round(x * x))));
+            let rms = rounding.within(2.0, rounding.round(variance + eps).map_from_zero(f64::sqrt));
+            for ((&x, &weight), &bias) in centred.iter().zip(inputs[1]).zip(inputs[2]) {
+                let scaled = rounding.round(rounding.divide(x, rms) * weight);
+                outputs.push(rounding.round(scaled + bias));
+            }
+        }
+        Ok(Bound::Within(outputs))
+    }
+}
+
 register_op!(RmsNorm, LayerNorm);
+register_bound!(LayerNorm);

@@ -1,0 +1,141 @@
+import gc
+import os
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.export import Dim
+
+import isobit
+
+BACKENDS = ["cpu", "reference", "wgpu"]
+
+
+class Block(nn.Module):
+    """ResNet's basic block, with a stride."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.main = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+        )
+        self.shortcut = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)
+        )
+
+    def forward(self, x):
+        y = self.main(x)
+        y += self.shortcut(x)
+        return torch.relu(y)
+
+
+def resnet():
+    torch.manual_seed(0)
+    stem = [
+        nn.Conv2d(3, 8, 7, 2, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+    ]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(32, 10)]
+    module = nn.Sequential(*stem, Block(8, 16), Block(16, 32), *head)
+    # This gives the batch norms statistics of their own.
+    module(torch.randn(4, 3, 32, 32))
+    return module
+
+
+def as_bytes(tensor):
+    return tensor.numpy().tobytes()
+
+
+def test_a_cnn_matches_pytorch_with_equal_bytes_on_each_backend():
+    module = resnet().eval()
+    x = torch.randn(2, 3, 32, 32)
+    results = [
+        isobit.from_torch(module, (x,), backend=backend)(x) for backend in BACKENDS
+    ]
+    torch.testing.assert_close(results[0], module(x), rtol=1e-5, atol=1e-6)
+    assert len(set(map(as_bytes, results))) == 1
+
+
+def test_an_encoder_matches_pytorch_at_other_sizes_with_equal_bytes_on_each_backend():
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=99,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=64,
+    )
+    module = transformers.BertModel(config).eval()
+    ids = torch.randint(99, (3, 11))
+    mask = (torch.arange(11) < torch.tensor([[11], [6], [9]])).long()
+    axes = {0: Dim.AUTO, 1: Dim.AUTO}
+    example = {"input_ids": ids[:2, :8].clone(), "attention_mask": mask[:2, :8].clone()}
+    found = set()
+    for backend in BACKENDS:
+        model = isobit.from_torch(
+            module,
+            (),
+            example,
+            backend=backend,
+            dynamic_shapes=dict.fromkeys(example, axes),
+        )
+        output = model(attention_mask=mask, input_ids=ids)
+        found.add(as_bytes(output.last_hidden_state) + as_bytes(output.pooler_output))
+    expected = module(ids, mask)
+    assert type(output) is type(expected) and len(found) == 1
+    torch.testing.assert_close(
+        output.last_hidden_state, expected.last_hidden_state, rtol=1e-5, atol=1e-5
+    )
+
+
+class Branches(nn.Module):
+    def forward(self, x, absent, factor):
+        y = x * factor if x.shape[0] < 5 else x
+        return {"y": y, "none": absent, "more": (y.argmax(-1), x.shape[0])}
+
+
+def test_what_the_export_assumed_is_checked():
+    x = torch.randn(9, 2)
+    model = isobit.from_torch(
+        Branches(), (x[:3], None, 3), dynamic_shapes=({0: Dim.AUTO}, None, None)
+    )
+    torch.testing.assert_close(model(x[:4], None, 3), Branches()(x[:4], None, 3))
+    with pytest.raises(isobit.InvalidError, match="dynamic_shapes"):
+        model(x, None, 3)
+    with pytest.raises(isobit.InvalidError, match="was 3"):
+        model(x[:4], None, 2)
+    with pytest.raises(TypeError, match="3 positional"):
+        model(x[:4])
+
+
+def test_training_mode_is_refused_with_the_remedy():
+    x = torch.randn(2, 3, 32, 32)
+    for module in (resnet(), nn.Sequential(nn.Linear(32, 2), nn.Dropout())):
+        with pytest.raises(isobit.UnsupportedError) as caught:
+            isobit.from_torch(module, (x,))
+        assert "eval()" in caught.value.__notes__[0]
+
+
+def test_the_weights_are_a_snapshot_whose_file_is_kept_only_on_request(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    module = nn.Linear(4, 2).bfloat16()
+    x = torch.randn(3, 4).bfloat16()
+    model = isobit.from_torch(module, x)
+    isobit.from_torch(module, x, path=tmp_path / "kept.onnx")
+    before = model(x)
+    nn.init.zeros_(module.weight)
+    assert before.dtype == torch.bfloat16 and torch.equal(model(x), before)
+    del model
+    gc.collect()
+    assert [
+        name for name in os.listdir(tmp_path) if "isobit" in name or "kept" in name
+    ] == ["kept.onnx"]
