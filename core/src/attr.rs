@@ -215,7 +215,8 @@ impl Attrs {
     }
 
     /// Refuses unknown names, converts each value to its declared kind and fills in defaults.
-    pub(crate) fn resolve(&self, specs: &[AttrSpec]) -> Result<Attrs> {
+    #[doc(hidden)]
+    pub fn resolve(&self, specs: &[AttrSpec]) -> Result<Attrs> {
         for name in self.0.keys() {
             let known = || specs.iter().map(|spec| spec.name).collect::<Vec<_>>().join(", ");
             ensure!(!specs.is_empty(), "unknown attribute `{name}`; this op takes none");

@@ -138,7 +138,7 @@ def in_kind(array: NDArray[Any], dtype: str, inputs: Iterable[Any]) -> Any:
 
 def token_ids(tokens: Iterable[Any]) -> list[int]:
     """The ids in a list, an array or a tensor of one axis."""
-    if isinstance(tokens, str | bytes):
+    if isinstance(tokens, str | bytes | set | frozenset | dict):
         raise TypeError(f"expected token ids, not {type(tokens).__name__}")
     if getattr(tokens, "ndim", 1) != 1:
         raise InvalidError("token ids must have one axis")

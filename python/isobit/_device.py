@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 from . import _native
 
@@ -32,6 +32,11 @@ class Device:
         texts = {name: str(value) for name, value in options.items()}
         self.backend = backend
         self._native = _native.Device(backend, texts, list(plugins), allow_bounded)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "what is on a device cannot be copied or pickled; load it in each process"
+        )
 
     def __repr__(self) -> str:
         return f"<isobit.Device {self._native.description}>"

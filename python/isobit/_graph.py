@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from . import _native
 from ._arrays import DTYPES, Operand, dtype_name, in_kind, is_literal
 from ._device import Backend, Device, open_device
@@ -178,6 +180,9 @@ class Program:
 
 def sizes(shape: Iterable[int]) -> list[int]:
     """A shape as Python's integers."""
+    shape = list(shape)
+    if None in shape:
+        raise InvalidError("every size is fixed; build a graph for each shape")
     found = [operator.index(size) for size in shape]
     if any(size < 0 for size in found):
         raise InvalidError(f"the shape {found} has a negative size")
@@ -202,9 +207,26 @@ def _read_operands(inputs: Sequence[Any]) -> list[Any]:
 
 
 def attribute_texts(attributes: Mapping[str, Any]) -> dict[str, str]:
-    """Attributes as the command's `--set` takes them. One that is None is left out."""
-    given = {name: value for name, value in attributes.items() if value is not None}
-    return {name: _text(name, value) for name, value in given.items()}
+    """Attributes as the command's `--set` takes them."""
+    return {name: _text(name, value) for name, value in attributes.items()}
+
+
+@functools.cache
+def _specs(op: str) -> list[str]:
+    return _native.list_ops().get(op, [])
+
+
+def _without_none(op: str, attributes: dict[str, Any], first: Any) -> dict[str, Any]:
+    """None stands for an attribute that has no default, or in a reduction for every axis."""
+    specs = _specs(op)
+    given = {
+        name: x for name, x in attributes.items() if x is not None or name not in specs
+    }
+    if given.get("axis", -1) is None and "keepdims=false" in specs:
+        given["axis"] = range(
+            len(first.shape) if hasattr(first, "shape") else np.ndim(first)
+        )
+    return given
 
 
 def _text(name: str, value: Any) -> str:
@@ -216,7 +238,7 @@ def _text(name: str, value: Any) -> str:
         return str(value)
     if isinstance(value, Sequence):
         return ",".join(str(operator.index(item)) for item in value)
-    raise TypeError(f"`{name}` cannot be {type(value).__name__}")
+    raise TypeError(f"`{name}` cannot be {value!r}")
 
 
 @functools.lru_cache(maxsize=256)
@@ -240,7 +262,7 @@ def apply(op: str, /, *inputs: Any, backend: Backend = "cpu", **attributes: Any)
 
     On arrays or tensors it runs now, on `backend`. On a graph's values it adds a node.
     """
-    texts = attribute_texts(attributes)
+    texts = attribute_texts(_without_none(op, attributes, next(iter(inputs), ())))
     graph = next((x.graph for x in inputs if isinstance(x, Value)), None)
     results: list[Any]
     if graph is not None:

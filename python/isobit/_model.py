@@ -63,7 +63,7 @@ def _plain(value: Any) -> Any:
 def _prompt_field(prompt: Any) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
-    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
+    if isinstance(prompt, Mapping | bytes | set) or not isinstance(prompt, Iterable):
         what = type(prompt).__name__
         raise TypeError(f"a prompt is a text, a list of messages or ids, not {what}")
     items = list(prompt)
@@ -147,6 +147,8 @@ class Model:
         self.device = open_device(backend)
         self._native: _native.LanguageModel | _native.Encoder
         arguments = (self.name, self.device._native, context, activations)
+        if cache_mb is not None and not cache_mb > 0:
+            raise InvalidError(f"`cache_mb` must be positive, not {cache_mb}")
         cache_bytes = None if cache_mb is None else int(cache_mb * 2**20)
         try:
             self._native = _native.LanguageModel(*arguments, cache_bytes)

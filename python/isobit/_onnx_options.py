@@ -93,7 +93,7 @@ def open_with_threads(backend: str, threads: int, **options: Any) -> Device:
 
 def _open_provider(name: str, options: Mapping[str, Any], threads: int) -> Device:
     if name not in PROVIDERS:
-        raise UnavailableError(f"isobit has only {', '.join(PROVIDERS)}")
+        raise UnavailableError(f"{name} is not among {', '.join(PROVIDERS)}")
     backend = PROVIDERS[name]
     for option in options:
         if (backend, option) != ("cuda", "device_id"):

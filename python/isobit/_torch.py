@@ -10,6 +10,7 @@ from typing import Any
 from ._arrays import in_kind, is_torch
 from ._device import Backend, Path, open_device
 from ._session import InferenceSession
+from ._torch_sizes import SmallSizes
 from .errors import InvalidError, UnsupportedError
 
 # From here on, attention and RMS norm are exported whole.
@@ -37,7 +38,8 @@ class TorchModel:
         self.session = session
         self._structure = exported.call_spec
         # It checks whatever the export assumed of sizes, and of arguments that are not tensors.
-        self._guards = getattr(exported.module(), "_guards_fn", lambda: None)
+        self._guards = exported.module()._guards_fn
+        self._small_sizes = SmallSizes(exported)
         signature = exported.graph_signature
         inputs = [
             x.arg for x in signature.input_specs if x.kind == InputKind.USER_INPUT
@@ -109,6 +111,7 @@ class TorchModel:
             raise InvalidError(f"{error}; {RESHAPE_HINT}") from None
         except (AttributeError, TypeError):
             raise TypeError("give a torch tensor wherever the export had one") from None
+        self._small_sizes.check(leaves)
         return list(leaves)
 
 
@@ -137,13 +140,16 @@ def from_torch(
     belong to that file, since another version of PyTorch may export other ops.
     """
     import torch
+    from torch.utils import _pytree as pytree
 
     device = open_device(backend)
     if is_torch(args):
         args = (args,)
-    exported = torch.export.export(
-        module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
+    # The export would take a tensor that is given twice for one input.
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone(), (tuple(args), dict(kwargs or {}))
     )
+    exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     folder = tempfile.mkdtemp(prefix="isobit-")
     try:
         _refuse_effects(exported)
@@ -155,12 +161,14 @@ def from_torch(
         model = TorchModel(exported, session)
         # A node's attributes are refused only when it is first run.
         with torch.no_grad():
-            model(*args, **(kwargs or {}))
+            model(*args, **kwargs)
+            model._small_sizes.probe(module, exported.module(), args, kwargs)
     except BaseException as error:
         _remove_folder(folder, os.getpid())
         is_training = any(part.training for part in module.modules())
         if isinstance(error, UnsupportedError) and is_training:
-            error.add_note("the module is in training mode; call module.eval() first")
+            remedy = "the module is in training mode, so call module.eval() first"
+            raise UnsupportedError(f"{error}; {remedy}") from None
         raise
     # The session reads the weights from the file again for each new shape.
     weakref.finalize(session, _remove_folder, folder, os.getpid())

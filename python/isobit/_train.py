@@ -1,6 +1,7 @@
 """Fine-tuning and reinforcement learning."""
 
 import inspect
+import json
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, asdict, dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from . import _native
+from . import _native, ops
 from ._arrays import read, token_ids
 from ._device import Backend, Path, open_device
 from ._graph import Graph, Value
@@ -16,6 +17,7 @@ from ._model import Model
 from ._results import Response
 from .errors import InvalidError
 
+FUNCTION_NOTE = "a function"
 PerToken: TypeAlias = float | Iterable[float]
 
 
@@ -72,7 +74,7 @@ def _per_token(name: str, values: Any, count: int) -> list[float]:
     array, _ = read(values, wants_floats=True)
     if array.shape not in ((), (count,)):
         raise InvalidError(
-            f"`{name}` must be one number or {count}, one for each token, "
+            f"`{name}` must be one number or {count}, one for each token that is predicted, "
             f"not of shape {array.shape}"
         )
     return list(map(float, np.broadcast_to(array, count)))
@@ -165,6 +167,13 @@ class StepReport:
     """For each sequence, of each token after the first. Sampling gives the same bits."""
 
 
+def _loss_note(loss: Loss) -> str | None:
+    """What a checkpoint records of a loss: nothing for cross-entropy, or the clip range."""
+    if isinstance(loss, ClippedPolicyGradient):
+        return json.dumps(list(map(float, _native_loss(loss))))
+    return None if loss is None else FUNCTION_NOTE
+
+
 def _native_loss(loss: Loss) -> Any:
     if loss is None:
         return None
@@ -178,12 +187,24 @@ def _native_loss(loss: Loss) -> Any:
         graph = Graph()
         graph._native = native
         values = [Value(graph, node) for node in nodes]
-        found = loss(**dict(zip(names, values, strict=True)))
-        if not isinstance(found, Value):
-            what = type(found).__name__
-            raise TypeError(f"the loss must give a graph's Value, not {what}")
-        return found._node
+        # A loss that mixed sequences would depend on how they are grouped, so it sees one at a time.
+        rows = []
+        for row in range(values[0].shape[0]):
+            own = [
+                ops.reshape(ops.slice(x, 0, row, row + 1), x.shape[1:]) for x in values
+            ]
+            found = loss(**dict(zip(names, own, strict=True)))
+            shape = values[0].shape[1:2]
+            if not isinstance(found, Value) or found.shape != shape:
+                raise InvalidError(
+                    f"the loss must give a Value of {list(shape)}, one for each token, not {found!r}"
+                )
+            rows.append(ops.reshape(found, (1, *shape)))
+        losses: Value = ops.concat(rows)
+        return losses._node
 
+    if not names:
+        raise InvalidError("the loss has no parameter, such as `logprobs`")
     return build, names
 
 
@@ -193,9 +214,10 @@ class Trainer:
     A step takes up to `batch` sequences, each of which predicts up to `tokens` tokens.
     `group` of them run at once, which trades memory for speed and changes no bit.
 
-    `loss` is cross-entropy by default. A function of your own builds each token's loss, as
-    `[sequences, tokens]`, with `isobit.ops`. Its parameters are filled by name: `logprobs`,
-    `logits`, `tokens`, `targets`, `mask`, or a value that each sequence has.
+    `loss` is cross-entropy by default. A function of your own builds the loss of each token of
+    one sequence, with `isobit.ops`. Its parameters are filled by name: `logprobs`, `tokens`,
+    `targets`, `mask` or a value that each sequence has, as `[tokens]`, or `logits`. It is called
+    only to build the step. Where a token is not scored, its log-probability and logits are 0.
     """
 
     model: Model
@@ -219,6 +241,7 @@ class Trainer:
         self._native = _native.Trainer(
             model._language, (batch, tokens), settings, group, _native_loss(loss)
         )
+        self._loss_note = _loss_note(loss)
         self.model = Model._of(model.name, model.device, self._native.model())
 
     @classmethod
@@ -231,9 +254,23 @@ class Trainer:
         group: int | None = None,
         context: int | None = None,
     ) -> "Trainer":
-        """Go on from a checkpoint. It has every setting but the loss, so give that again."""
+        """Go on from a checkpoint.
+
+        It has every setting, but for a loss that is a function. Give that again: nothing can
+        check that it is the same one.
+        """
+        saved = _native.Trainer.loss_note(checkpoint)
+        if saved is not None and saved != _loss_note(loss):
+            if loss is not None or saved == FUNCTION_NOTE:
+                error = InvalidError(
+                    f"the run's loss is {saved}, so it cannot resume with {loss!r}"
+                )
+                error.reason = "checkpoint_mismatch"
+                raise error
+            loss = ClippedPolicyGradient(*json.loads(saved))
         device = open_device(backend)
         trainer = cls.__new__(cls)
+        trainer._loss_note = _loss_note(loss)
         trainer._native = _native.Trainer.resume(
             checkpoint, device._native, context, group, _native_loss(loss)
         )
@@ -265,4 +302,4 @@ class Trainer:
 
     def save_checkpoint(self, path: Path) -> str:
         """Write a checkpoint, whole or not at all, and give the trainer's hash."""
-        return self._native.save_checkpoint(path)
+        return self._native.save_checkpoint(path, self._loss_note)

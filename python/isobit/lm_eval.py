@@ -59,6 +59,9 @@ class IsobitLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         device: str | None = None,
     ) -> None:
         super().__init__()
+        has_device = backend is not None or isinstance(pretrained, Model)
+        if has_device and device not in (None, "cuda:0"):
+            raise InvalidError("`device` cannot go with a `backend` or a loaded model")
         if not isinstance(pretrained, Model):
             on = backend or _backend(device)
             pretrained = Model(

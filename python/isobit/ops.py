@@ -5,7 +5,7 @@ numbers and lists. It gives a tensor if it was given one, and otherwise an array
 a `Value`, it adds a node to that value's graph instead. `apply` reaches any other op,
 and any other backend.
 
-Without `axis`, a reduction takes the last axis, and not all of them.
+Without `axis`, a reduction takes the last axis. With `axis=None` it takes them all.
 """
 
 from collections.abc import Sequence
@@ -233,22 +233,22 @@ def gelu(x: Array, approximate: str = "none") -> Array:
     return apply("gelu", x, approximate=approximate)
 
 
-def sum(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def sum(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The sum along some axes."""
     return apply("sum", x, axis=axis, keepdims=keepdims)
 
 
-def max(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def max(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The maximum along some axes."""
     return apply("max", x, axis=axis, keepdims=keepdims)
 
 
-def min(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def min(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The minimum along some axes."""
     return apply("min", x, axis=axis, keepdims=keepdims)
 
 
-def argmax(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def argmax(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The index of the first maximum along some axes."""
     return apply("argmax", x, axis=axis, keepdims=keepdims)
 
@@ -258,22 +258,22 @@ def cumsum(x: Array, axis: int = -1) -> Array:
     return apply("cumsum", x, axis=axis)
 
 
-def mean(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def mean(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The mean along some axes."""
     return apply("mean", x, axis=axis, keepdims=keepdims)
 
 
-def mean_abs(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def mean_abs(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The mean of `|x|` along some axes."""
     return apply("mean_abs", x, axis=axis, keepdims=keepdims)
 
 
-def rms(x: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def rms(x: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """The root of the mean of `x²` along some axes."""
     return apply("rms", x, axis=axis, keepdims=keepdims)
 
 
-def entropy(p: Array, axis: Axes = -1, keepdims: bool = False) -> Array:
+def entropy(p: Array, axis: Axes | None = -1, keepdims: bool = False) -> Array:
     """`-Σ p·log(p)` along some axes."""
     return apply("entropy", p, axis=axis, keepdims=keepdims)
 

@@ -147,6 +147,7 @@ impl LanguageModel {
         detached(py, || {
             let loaded = self.loaded.get()?;
             let mut batch = loaded.take_batch(width)?;
+            let revision = loaded.model.revision();
             let read = |(number, json): (usize, &String)| {
                 Request::from_json(json)
                     .map_err(|error| Batch::about_request(error, number, requests.len()))
@@ -155,6 +156,7 @@ impl LanguageModel {
             let answers = batch.respond(&requests, |choice, completion| {
                 answer(choice, completion, wants_receipts)
             })?;
+            loaded.model.expect_revision(revision)?;
             *loaded.batch.lock() = Some((width, batch));
             Ok(answers)
         })
@@ -162,10 +164,11 @@ impl LanguageModel {
 
     fn stream(&self, py: Python<'_>, request: &str, wants_receipt: bool) -> PyResult<Stream> {
         detached(py, || {
+            let revision = self.loaded.get()?.model.revision();
             let mut batch = self.loaded.get()?.take_batch(1)?;
             let choice = batch.add_request(&Request::from_json(request)?, true)?.swap_remove(0);
             let batch = self.loaded.with(Mutex::new(Some(batch)));
-            Ok(Stream { loaded: self.loaded.clone(), batch, choice, wants_receipt })
+            Ok(Stream { loaded: self.loaded.clone(), batch, choice, wants_receipt, revision })
         })
     }
 
@@ -222,6 +225,8 @@ pub(crate) struct Stream {
     batch: OnDevice<Mutex<Option<Batch>>>,
     choice: Choice,
     wants_receipt: bool,
+    /// That of the weights when it began.
+    revision: u64,
 }
 
 /// A token's id, its text, its log-probability, and the likeliest tokens in its place.
@@ -235,6 +240,11 @@ impl Stream {
             let has_ended = || Error::invalid("the stream has ended with an error");
             let mut slot = self.batch.get()?.lock();
             let mut batch = slot.take().ok_or_else(has_ended)?;
+            if self.loaded.get()?.model.revision() != self.revision {
+                return Err(Error::invalid(
+                    "the model's weights changed during the stream; finish it before a step",
+                ));
+            }
             if let Some((_, token)) = batch.next() {
                 let token = token?;
                 *slot = Some(batch);

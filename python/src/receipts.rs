@@ -23,7 +23,10 @@ fn verdict(verification: Verification) -> Verdict {
 impl Receipt {
     #[new]
     fn new(py: Python<'_>, json: &str) -> PyResult<Self> {
-        detached(py, || isobit::models::Receipt::from_json(json)).map(Self)
+        detached(py, || {
+            isobit::models::Receipt::from_json(json).map_err(|error| error.about("the text"))
+        })
+        .map(Self)
     }
 
     #[staticmethod]

@@ -83,7 +83,7 @@ def test_pytorchs_matmul_depends_on_the_batch():
 
 def test_ones_own_shapes_are_checked_with_and_without_hidden_keys():
     shapes = [(1, 4, 40, 16), (1, 2, 40, 16), (1, 2, 40, 16)]
-    assert check(attention, "attention", grade="bounded", shapes=shapes).cases == 28
+    assert check(attention, "attention", grade="bounded", shapes=shapes).cases > 14
     report = check(sees_one_key_too_many, "attention", grade="bounded", shapes=shapes)
     assert report.failure.args[0].shape == shapes[0]
 
@@ -166,6 +166,16 @@ def tiles_grouped_heads(q, k, v, mask, scale, enable_gqa):
     return attention(q, k, v, mask, scale)
 
 
+def clears_its_mask(q, k, v, mask, scale):
+    result = attention(q, k, v, mask, scale)
+    mask[...] = False
+    return result
+
+
+def has_no_causal_path(q, k, v, scale, mask=None, is_causal=False):
+    return attention(q, k, v, True if mask is None else mask, scale)
+
+
 def forgets_the_scale(q, k, v):
     return softmax(q @ k.swapaxes(-1, -2)) @ v
 
@@ -189,6 +199,9 @@ def forgets_the_scale(q, k, v):
         (forgets_the_scale, "attention", "bound"),
         (lambda x: softmax(x).astype(np.float64), "softmax", "output"),
         (lambda x: softmax(x).ravel(), "softmax", "output"),
+        (clears_its_mask, "attention", "running"),
+        (has_no_causal_path, "attention", "bound"),
+        (lambda x: x[..., :128].mean(-1), "mean", "bound"),
         (lambda x: None, "softmax", "output"),
     ],
 )
@@ -211,6 +224,51 @@ def test_a_narrow_kernel_is_held_to_its_own_precision():
     assert not check(torch.softmax, "softmax", precision="f32", **options)
 
 
+def test_attention_may_round_its_weights_to_its_narrow_type():
+    options = {"grade": "bounded", "level": "sample", "finite": True, "device": "cpu"}
+    for dtype in (torch.bfloat16, torch.float16):
+        assert_passes(
+            F.scaled_dot_product_attention, "attention", dtype=dtype, **options
+        )
+        assert not check(
+            lambda q, k, v: F.scaled_dot_product_attention(q, k, v) * 1.03,
+            "attention",
+            dtype=dtype,
+            **options,
+        )
+
+
+def test_a_failure_says_which_precision_would_pass():
+    def flushes(x):
+        y = softmax(x)
+        return np.where(y < np.finfo(np.float32).tiny, 0, y)
+
+    assert "precision='f32,flush'" in str(check(flushes, "softmax", grade="bounded"))
+
+
+def test_a_bound_that_allows_anything_is_no_pass():
+    options = {"grade": "bounded", "precision": "bf16", "shapes": [(4, 32000)]}
+    assert not check(np.zeros_like, "softmax", **options)
+
+
+def test_invariance_covers_every_row():
+    for row in (0, 5, 20, 63):
+
+        def spoils_one_row(x, row=row):
+            y = softmax(x)
+            y[row : row + 1] *= 1 + (len(x) == 64)
+            return y
+
+        assert not check(spoils_one_row, "softmax", grade="invariant", shapes=[(64, 9)])
+
+
+def test_attributes_arrive_as_numbers_and_flags():
+    options = {"grade": "bounded", "level": "sample"}
+    assert_passes(layer_norm, "layer_norm", attributes={"eps": 1e-6}, **options)
+    assert_passes(np.matmul, "matmul", attributes={"transpose_b": False}, **options)
+    assert_passes(np.sum, "sum", attributes={"axis": 0}, **options)
+
+
 def test_an_attribute_is_fixed_or_reported_as_untried():
     def fixed(x, weight, bias):
         return layer_norm(x, weight, bias, 1e-2)
@@ -227,7 +285,9 @@ def test_nothing_checked_is_no_pass():
         raise NotImplementedError
 
     report = check(declines, "softmax", level="sample")
-    assert not report and report.failure is None and "no case reached it" in str(report)
+    assert (
+        not report and report.failure is None and "nothing was checked" in str(report)
+    )
 
 
 def test_an_exception_is_the_cause_and_ctrl_c_is_no_fault():

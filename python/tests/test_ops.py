@@ -34,6 +34,7 @@ def test_each_op_has_a_function_with_its_attributes_and_defaults():
 def test_results_are_right_and_the_commands(python, tmp_path):
     np.testing.assert_allclose(ops.linear(X, X), X @ X.T, 1e-5, 1e-6)
     np.testing.assert_allclose(ops.sum(X, axis=(0, 1)), X.sum(), 1e-5)
+    assert ops.max(X, axis=None) == X.max()
     assert np.array_equal(ops.take(X, [2, 0], axis=1), X[:, [2, 0]])
     assert np.array_equal(ops.concat([X, X], 1), np.hstack([X, X]))
     assert np.array_equal(
@@ -129,6 +130,8 @@ def test_wrong_calls_are_refused():
         ops.matmul(X, X)
     with pytest.raises(isobit.InvalidError, match="dim"):
         ops.apply("softmax", X, dim=0)
+    with pytest.raises(TypeError, match="axis"):
+        ops.softmax(X, axis=None)
     with pytest.raises(isobit.InvalidError) as caught:
         ops.gather(X, 4)
     assert caught.value.reason == "index_out_of_range"

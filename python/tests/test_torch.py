@@ -88,6 +88,8 @@ def test_an_encoder_matches_pytorch_at_other_sizes_with_equal_bytes_on_each_back
         )
         output = model(attention_mask=mask, input_ids=ids)
         found.add(as_bytes(output.last_hidden_state) + as_bytes(output.pooler_output))
+    alone = model(input_ids=ids[:1], attention_mask=mask[:1]).last_hidden_state
+    assert torch.equal(alone[0], output.last_hidden_state[0])
     expected = module(ids, mask)
     assert type(output) is type(expected) and len(found) == 1
     torch.testing.assert_close(
@@ -115,12 +117,27 @@ def test_what_the_export_assumed_is_checked():
         model(x[:4])
 
 
+class Difference(nn.Module):
+    def forward(self, a, b):
+        return a - b if a.shape[0] > 1 else a + b
+
+
+def test_a_tensor_given_twice_is_two_inputs_and_a_branch_on_size_one_is_refused():
+    x = torch.ones(3, 2)
+    model = isobit.from_torch(
+        Difference(), (x, x), dynamic_shapes=({0: Dim.AUTO}, {0: Dim.AUTO})
+    )
+    assert torch.equal(model(5 * x, 2 * x), 3 * x)
+    with pytest.raises(isobit.InvalidError, match="size 0 or 1"):
+        model(x[:1], x[:1])
+
+
 def test_training_mode_is_refused_with_the_remedy():
     x = torch.randn(2, 3, 32, 32)
     for module in (resnet(), nn.Sequential(nn.Linear(32, 2), nn.Dropout())):
         with pytest.raises(isobit.UnsupportedError) as caught:
             isobit.from_torch(module, (x,))
-        assert "eval()" in caught.value.__notes__[0]
+        assert "eval()" in str(caught.value)
 
 
 def test_the_weights_are_a_snapshot_whose_file_is_kept_only_on_request(

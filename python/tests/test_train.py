@@ -96,7 +96,7 @@ def test_weights_and_a_mask_apply_to_each_token(tiny):
 
 def test_a_loss_of_ones_own_reads_values_by_name(tiny):
     def loss(logprobs, logits, reference, beta=0.5):
-        assert logits.shape == (1, 18, tiny.vocabulary)
+        assert logits.shape == (18, tiny.vocabulary)
         return -logprobs + beta * ops.abs(logprobs - reference)
 
     logprobs = np.array(tiny.score(TEXT).logprobs)
@@ -109,6 +109,40 @@ def test_a_loss_of_ones_own_reads_values_by_name(tiny):
         isobit.Trainer(tiny, loss=lambda logprobs: 1 / 0)
     with pytest.raises(isobit.InvalidError, match="one for each token"):
         isobit.Trainer(tiny, loss=lambda logprobs: ops.sum(logprobs))
+
+
+def test_no_loss_can_depend_on_the_group(tiny):
+    def loss(logprobs, logits, r):
+        return logprobs * (ops.mean(r, axis=0) - r) + ops.mean(logits)
+
+    batch = [Sequence(TEXT[n : n + 9], r=np.arange(8) * n) for n in range(4)]
+    trainers = [
+        isobit.Trainer(tiny, tokens=8, group=group, loss=loss) for group in (1, 3, 4)
+    ]
+    assert (
+        len({(trainer.step(batch).loss, trainer.hash()) for trainer in trainers}) == 1
+    )
+
+
+def test_a_checkpoint_keeps_its_clip_range(tiny, tmp_path):
+    path = tmp_path / "c.isobit"
+    trainer = isobit.Trainer(
+        tiny, batch=1, tokens=18, loss=isobit.ClippedPolicyGradient(0.1)
+    )
+    trainer.save_checkpoint(path)
+    batch = [Sequence(TEXT, advantages=1, old_logprobs=-20)]
+    assert isobit.Trainer.resume(path).step(batch) == trainer.step(batch)
+    with pytest.raises(isobit.InvalidError, match="0.1"):
+        isobit.Trainer.resume(path, loss=isobit.ClippedPolicyGradient(0.2))
+
+
+def test_an_answer_never_spans_two_sets_of_weights(tiny):
+    trainer = isobit.Trainer(tiny, batch=1, tokens=18)
+    stream = trainer.model.stream("Hi")
+    next(stream)
+    trainer.step([Sequence(TEXT)])
+    with pytest.raises(isobit.InvalidError, match="weights changed"):
+        next(stream)
 
 
 def test_a_bad_step_changes_nothing(tiny):

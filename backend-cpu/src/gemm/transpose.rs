@@ -46,12 +46,14 @@ pub(crate) unsafe fn transpose_raw<S: Simd>(
                 for j in (0..blocked_columns).step_by(8) {
                     // SAFETY: the block lies inside both matrices.
                     unsafe {
-                        let row = |r: usize| &*src_ptr.add((i + r) * src_row_stride + j).cast();
-                        let block =
-                            [row(0), row(1), row(2), row(3), row(4), row(5), row(6), row(7)];
-                        for (c, column) in simd.transpose_8x8(block).iter().enumerate() {
-                            *dst_ptr.add((j + c) * dst_row_stride + i).cast() = *column;
-                        }
+                        let src = src_ptr.add(i * src_row_stride + j);
+                        transpose_block(
+                            simd,
+                            src,
+                            src_row_stride,
+                            dst_ptr.add(j * dst_row_stride + i),
+                            dst_row_stride,
+                        );
                     }
                 }
             }
@@ -65,6 +67,28 @@ pub(crate) unsafe fn transpose_raw<S: Simd>(
         for j in first_column..columns {
             // SAFETY: the element lies inside the matrix.
             unsafe { *dst_ptr.add(j * dst_row_stride + i) = src[i * src_row_stride + j] };
+        }
+    }
+}
+
+/// Moves one block of 8 × 8.
+///
+/// # Safety
+/// The block lies inside both matrices.
+#[inline(always)]
+pub(super) unsafe fn transpose_block<S: Simd>(
+    simd: S,
+    src: *const f32,
+    src_row_stride: usize,
+    dst: *mut f32,
+    dst_row_stride: usize,
+) {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let row = |r: usize| &*src.add(r * src_row_stride).cast();
+        let block = [row(0), row(1), row(2), row(3), row(4), row(5), row(6), row(7)];
+        for (c, column) in simd.transpose_8x8(block).iter().enumerate() {
+            *dst.add(c * dst_row_stride).cast() = *column;
         }
     }
 }

@@ -70,7 +70,8 @@ pub(super) fn cases() -> Vec<Cases> {
     let masked = Cases::new("masked_attention", "f32", masked)
         .sizes([[2, 2, 2, 3, 19, 8, 5]])
         .model_shapes([[1, 1, 1, 2, 140, 4, 3], [2, 1, 3, 4, 9, 131, 2], [2, 3, 1, 5, 8, 4, 4]])
-        .edges([[1, 1, 1, 3, 0, 4, 4], [1, 1, 2, 0, 5, 4, 4]]);
+        .edges([[1, 1, 1, 3, 0, 4, 4], [1, 1, 2, 0, 5, 4, 4]])
+        .extended([[1, 1, 2, 140, 300, 16, 16], [2, 2, 1, 3, 1100, 64, 64]]);
     vec![
         masked,
         spread,

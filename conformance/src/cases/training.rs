@@ -56,12 +56,18 @@ pub(super) fn cases() -> Vec<Cases> {
     all
 }
 
-/// For ops that are only decomposed, whose parts meet other sizes in their own cases.
+/// For ops that are only decomposed, whose parts meet other sizes in their own cases. A kernel of a user's gets more.
 fn matrices(
     op: &str,
     build: impl Fn([usize; 2], &mut Draw) -> Result<Example> + Send + Sync + 'static,
 ) -> Cases {
-    Cases::new(op, "f32", build).sizes([[5, 37]]).model_shapes([[1, 1], [40, 3]]).up_to([20, 40])
+    Cases::new(op, "f32", build)
+        .sizes([[5, 37]])
+        .model_shapes([[1, 1], [40, 3]])
+        .extended(
+            around(&[64, 128, 256, 1024, 4096]).map(|n| [3, n]).chain([[300, 70], [2, 49_152]]),
+        )
+        .up_to([20, 40])
 }
 
 fn sizes(x: &Tensor) -> Result<Tensor> {

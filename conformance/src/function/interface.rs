@@ -42,10 +42,7 @@ pub enum Visibility {
 
 impl Interface {
     pub(super) fn check(&self, op: &dyn Op) -> Result<()> {
-        for (name, _) in self.fixed.iter() {
-            let is_known = op.attributes().iter().any(|spec| spec.name() == name);
-            ensure!(is_known, "`{}` has no attribute `{name}`", op.name());
-        }
+        self.fixed.resolve(op.attributes()).map_err(|error| error.about(op.name()))?;
         ensure!(
             !self.fixed.has("causal"),
             "`causal` cannot be fixed; give the function a parameter `causal` or `is_causal`"
@@ -64,6 +61,10 @@ impl Interface {
         if op.name() != "cast" && example.inputs.iter().any(|input| input.dtype().is_narrow()) {
             return Ok(None);
         }
+        // Libraries agree on what an empty axis means only in a product.
+        if op.name() != "matmul" && example.inputs.iter().any(|input| input.ty().is_empty()) {
+            return Ok(None);
+        }
         let batch = example.batch.clone();
         let trial = Trial::new(reference, op, example)?;
         let call = sole_call(&trial.graph, op.name());
@@ -78,17 +79,21 @@ impl Interface {
 
         let mut example = Example::new(inputs);
         example.batch = batch;
+        let resolved = self.fixed.resolve(op.attributes())?;
         let taken = given.iter().filter(|(name, _)| self.attributes.iter().any(|own| own == name));
-        for (name, value) in taken.chain(self.fixed.iter()) {
+        let fixed = resolved.iter().filter(|(name, _)| self.fixed.has(name));
+        for (name, value) in taken.chain(fixed) {
             example = example.with(name, value.clone());
         }
         if let Some(call) = call.filter(|_| op.name() == "attention") {
             let shape = AttentionShape::of(call)?;
-            if example.inputs.iter().any(|input| input.ty().is_empty()) {
-                return Ok(None);
-            }
             if !example.attrs.has("scale") {
                 example = example.with("scale", (1.0 / (shape.size as f64).sqrt()) as f32);
+            }
+            // A negative scale would turn a mask's -∞ into +∞.
+            if self.visibility != Visibility::Counts && !self.fixed.has("scale") {
+                let scale: f32 = example.attrs.get("scale")?;
+                example = example.with("scale", scale.abs());
             }
             self.fit_visibility(&mut example.inputs, shape.queries, shape.keys)?;
         }

@@ -47,10 +47,7 @@ impl Runner<'_> {
             else {
                 continue;
             };
-            let chunk = all_rows / 3..all_rows.min(all_rows / 3 + CHUNK_ROWS);
-            for rows in
-                [all_rows - 1..all_rows, chunk].into_iter().filter(|rows| rows.len() < all_rows)
-            {
+            for rows in ranges(all_rows) {
                 let Ok(Some(part)) = self
                     .cut_inputs(whole, &batch, &rows)
                     .map_err(Into::into)
@@ -86,6 +83,19 @@ impl Runner<'_> {
         let sliced = self.reference.eval("slice", std::slice::from_ref(tensor), &attrs)?;
         sliced[0].to_dtype(tensor.dtype())
     }
+}
+
+/// The last row and the first alone, and three uneven runs that cover every row.
+fn ranges(rows: usize) -> Vec<Range<usize>> {
+    let start = rows / 3;
+    let end = rows.min(start + CHUNK_ROWS);
+    let mut ranges = Vec::new();
+    for range in [rows - 1..rows, 0..1, 0..start, start..end, end..rows] {
+        if (1..rows).contains(&range.len()) && !ranges.contains(&range) {
+            ranges.push(range);
+        }
+    }
+    ranges
 }
 
 /// The first axis of the first input, that of every input of the same length, and the rows of a matrix.

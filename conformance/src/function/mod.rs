@@ -24,7 +24,7 @@ use crate::vectors::typed_like;
 use crate::{Answer, Cases, Example, Failure, REFERENCE, cases};
 
 /// The most elements in an input of a shape that is given, for it to get every kind of data.
-const SMALL: usize = 1 << 16;
+const SMALL: usize = 1 << 20;
 
 /// Runs the function on some inputs. An error ends the whole check.
 pub type Function<'a> = dyn Fn(&[Tensor], &Attrs) -> Result<Answer> + 'a;
@@ -87,6 +87,16 @@ impl FunctionCheck {
     fn families(&self, op: &'static dyn Op) -> Result<Vec<Cases>> {
         let mut families = cases::built_in();
         families.retain(|family| family.op == self.op);
+        // Libraries add integers in more bits than we do, so an op that has floats is checked on those.
+        let has_floats = |family: &Cases| {
+            let first = family.list(0, false).first().and_then(|case| case.example(0).ok());
+            first.is_none_or(|example| {
+                example.inputs.iter().any(|input| input.dtype().widened() == DType::F32)
+            })
+        };
+        if with_standard_mode(|| families.iter().any(has_floats)) {
+            with_standard_mode(|| families.retain(has_floats));
+        }
         Ok(match &self.selection {
             CaseSelection::Sample => families.iter().map(Cases::sample).collect(),
             CaseSelection::Shapes(shapes) => self.families_of(op, shapes)?,
@@ -187,10 +197,7 @@ impl Runner<'_> {
         };
         let Some(trial) = self.fitted(example)? else { return Ok(false) };
         let exact = self.exact(&trial).map_err(|error| Miss::Declined(error.to_string()))?;
-        let is_special = |tensor: &Tensor| {
-            tensor.values::<f32>().is_ok_and(|values| values.iter().any(|x| !x.is_finite()))
-        };
-        if self.check.is_finite && trial.example.inputs.iter().chain(&exact).any(is_special) {
+        if self.check.is_finite && !(is_finite(&trial.example.inputs) && is_finite(&exact)) {
             return Ok(false);
         }
         if exact.iter().all(|output| output.ty().is_empty()) {
@@ -222,6 +229,19 @@ impl Runner<'_> {
         repeated.map_err(|miss| miss.during("on a second call with the same inputs"))?;
         for part in parts {
             part.check(self, &first)?;
+        }
+
+        // The kit's own cases include short sums, whose bound is tight in any format. A user's shapes may have none.
+        if let (CaseSelection::Shapes(_), Some(Grade::Bounded(_))) =
+            (&self.check.selection, self.check.grade)
+        {
+            let zeros = exact
+                .iter()
+                .map(|output| Tensor::zeros(output.ty().clone()))
+                .collect::<Result<Vec<_>>>()?;
+            if self.judge(&trial, &zeros, &exact).is_ok() || !is_finite(&exact) {
+                return Ok(false);
+            }
         }
         Ok(true)
     }
@@ -281,4 +301,12 @@ impl Runner<'_> {
         failure.inputs = trial.example.inputs;
         Ok((failure, trial.example.attrs))
     }
+}
+
+fn is_finite(tensors: &[Tensor]) -> bool {
+    tensors
+        .iter()
+        .flat_map(|tensor| tensor.values::<f32>())
+        .flatten()
+        .all(|value| value.is_finite())
 }

@@ -21,8 +21,11 @@ pub(crate) fn enclose(
     precision: Precision,
 ) -> Result<Vec<Enclosure>> {
     let rounding = |format| Rounding::new(format, precision.flushes);
-    let evaluator =
-        Evaluator { reference, precision, accumulator: rounding(precision.accumulator) };
+    let evaluator = Evaluator {
+        reference,
+        precision,
+        accumulator: rounding(precision.accumulator).with_operands(precision.input),
+    };
     let mut known = HashMap::new();
     for value in graph.values() {
         let tensor = match graph.source(value)? {

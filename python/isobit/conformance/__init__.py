@@ -35,8 +35,8 @@ def check(
 
     grade       `exact`: the reference's bits. `bounded`: within the error bound that follows
                 from `precision`. `invariant`: any bits, but a row's must not depend on its batch.
-    precision   A format such as `tf32`, or three for the inputs, the accumulator and the outputs,
-                such as `bf16,f32,bf16`, and then any `,flush`. By default `dtype,f32,dtype`.
+    precision   The formats of the inputs, the accumulator and the outputs, such as `tf32,f32,f32`,
+                or one for all, and then any `,flush`. By default `dtype,f32,dtype`.
     device      A PyTorch device, for a function of tensors. Otherwise it gets NumPy arrays.
     dtype       The type of its floats.
     attributes  Values that attributes have in every case, such as `{"eps": 1e-6}`.
@@ -58,34 +58,62 @@ def check(
     own = DTYPES[dtype]
     precision = precision or ("f32" if own == "f32" else f"{own},f32,{own}")
     kernel = Kernel(fn, op, device, dtype)
-    settings = {
+    settings: dict[str, Any] = {
         "op": op,
         "grade": grade,
         "precision": precision,
         "dtype": own,
         "parameters": kernel.attributes,
         "attributes": attribute_texts(attributes or {}),
-        "visibility": kernel.visibility,
         "level": level,
         "case": case,
         "shapes": None if shapes is None else [sizes(shape) for shape in shapes],
         "finite": finite,
         "seed": seed,
     }
-    cases, declined, found = _native.check_function(kernel, settings)
+    cases = 0
+    declined = []
+    for visibility in kernel.visibilities:
+        settings["visibility"] = kernel.visibility = visibility
+        passed, reasons, found = _native.check_function(kernel, settings)
+        cases += passed
+        declined += reasons
+        if found is not None:
+            break
 
     failure = None
     if found is not None:
         name, which, detail, inputs, attrs, expected = found
         args, kwargs = kernel.arguments(inputs, attrs) if inputs else ([], {})
-        replay = f"seed={seed}" if shapes is not None else f"case={name!r}, seed={seed}"
+        replay = f"case={name!r}, seed={seed}" if shapes is None else f"seed={seed}"
         error = kernel.errors.get(detail)
-        failure = Failure(name, which, detail, replay, args, kwargs, expected, error)
+        again = settings | {"case": name}
+        hint = _hint(kernel, again) if which == "bound" and shapes is None else None
+        failure = Failure(
+            name, which, detail, replay, args, kwargs, expected, error, hint
+        )
     claim = {"bounded": f"bounded in {precision}", "invariant": "batch-invariant"}
     fixed = kernel.untold(attributes or {}) + ["values are finite"] * finite
     return Report(
         kernel.name, op, claim.get(grade, grade), cases, declined, fixed, failure
     )
+
+
+def _hint(kernel: Kernel, settings: dict[str, Any]) -> str | None:
+    """A wider precision, if the failing case passes in one that the function may really have."""
+    precision = settings["precision"]
+    wider = {}
+    if "flush" not in precision:
+        wider[f"{precision},flush"] = "subnormals become zero"
+    if settings["dtype"] != "f32":
+        wider[settings["dtype"]] = "every step is rounded to that format"
+    for other, meaning in wider.items():
+        cases, _, failure = _native.check_function(
+            kernel, settings | {"precision": other}
+        )
+        if cases > 0 and failure is None:
+            return f"this case passes with precision={other!r}, in which {meaning}"
+    return None
 
 
 def assert_passes(fn: Callable[..., Any], op: str, **options: Any) -> Report:

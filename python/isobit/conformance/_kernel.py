@@ -17,13 +17,14 @@ from ..errors import InvalidError
 GUARD = 256
 INTEGER_GUARD = 0x7B7B7B7B
 ALIASES = {"axis": "dim", "keepdims": "keepdim"}
-# How attention can be told which keys to hide, most telling first.
+# How attention can be told which keys to hide.
 VISIBILITY = ["visible", "mask", "attn_mask", "causal", "is_causal"]
 # These are built in, so Python cannot read their signatures.
 TORCH_PARAMETERS = {
     "softmax": ["dim"],
     "log_softmax": ["dim"],
-    "scaled_dot_product_attention": ["attn_mask", "scale", "enable_gqa"],
+    "scaled_dot_product_attention": ["attn_mask", "is_causal", "scale", "enable_gqa"],
+    **{name: ["dim", "keepdim"] for name in ("sum", "mean", "amax", "amin", "argmax")},
 }
 
 Arrays = list[NDArray[Any]]
@@ -35,22 +36,14 @@ def _is_of_torch(fn: Any) -> bool:
 
 
 def _keywords(fn: Any) -> list[str]:
-    """The parameters that can be given by name, but for any that `partial` has bound."""
+    """The parameters that can be given by name."""
     try:
         parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
     except ValueError:
-        return (
-            TORCH_PARAMETERS.get(getattr(fn, "__name__", ""), [])
-            if _is_of_torch(fn)
-            else []
-        )
-    bound = fn.keywords if isinstance(fn, functools.partial) else {}
-    return [
-        own.name
-        for own in parameters
-        if own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)
-        and own.name not in bound
-    ]
+        name = getattr(fn, "__name__", "")
+        return TORCH_PARAMETERS.get(name, []) if _is_of_torch(fn) else []
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return [own.name for own in parameters if own.kind in kinds]
 
 
 class Kernel:
@@ -65,12 +58,15 @@ class Kernel:
             )
         self.fn = fn
         self.op = op
-        self.name: str = getattr(fn, "__name__", type(fn).__name__)
-        self.device = "cpu" if device is None and _is_of_torch(fn) else device
+        inner, bound = (
+            (fn.func, fn.keywords) if isinstance(fn, functools.partial) else (fn, {})
+        )
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        self.device = "cpu" if device is None and _is_of_torch(inner) else device
         self.dtype = dtype
         if dtype == "bfloat16" and self.device is None:
             raise InvalidError("NumPy has no bfloat16; give a PyTorch `device`")
-        self.keywords = _keywords(fn)
+        self.keywords = [name for name in _keywords(inner) if name not in bound]
         # The op's attributes, each as `name` or `name=default`.
         self.specs = {
             own.partition("=")[0]: own for own in _native.list_ops().get(op, [])
@@ -82,11 +78,13 @@ class Kernel:
             if keyword is not None and keyword in self.keywords
         }
         self.attributes = list(self.names)
+        # Each way of hiding keys may be a path of its own, so each gets all the cases in its turn.
+        self.visibilities = [""]
         self.visibility = ""
         if op == "matmul":
             self.attributes = list(self.specs)
         if op == "attention":
-            self.visibility = next((x for x in VISIBILITY if x in self.keywords), "")
+            self.visibilities = [x for x in VISIBILITY if x in self.keywords] or [""]
             self.names.pop("causal", None)
             self.specs.pop("causal")
         # The exception behind each sentence that the native check was given.
@@ -135,9 +133,9 @@ class Kernel:
             kwargs[self.visibility] = mask[..., None, :, :] if q.ndim > 2 else mask
         elif self.visibility:
             kwargs[self.visibility] = bool(np.any(counts < keys))
-        for flag in ("causal", "is_causal"):
-            if flag in self.keywords:
-                kwargs.setdefault(flag, False)
+        for other in self.visibilities:
+            if other:
+                kwargs.setdefault(other, False if "causal" in other else None)
         return [q, k, v], kwargs
 
     def _prepare(
@@ -152,7 +150,8 @@ class Kernel:
         args, memories = map(list, zip(*map(self._place, inputs), strict=True))
         for name, value in kwargs.items():
             if isinstance(value, np.ndarray):
-                kwargs[name] = self._place(value, is_operand=False)[0]
+                kwargs[name], memory = self._place(value, is_operand=False)
+                memories.append(memory)
         for number, flag in enumerate(["transpose_a", "transpose_b"]):
             if self.op == "matmul" and attrs.get(flag) and flag not in self.names:
                 args[number] = args[number].swapaxes(-1, -2)
@@ -199,7 +198,11 @@ class Kernel:
 
     def _remember(self, error: Exception) -> str:
         detail = f"it raised {type(error).__name__}: {error}"
-        if self.device is None and isinstance(error, TypeError | AttributeError):
+        if (
+            self.device is None
+            and isinstance(error, TypeError | AttributeError)
+            and "ndarray" in detail
+        ):
             detail += '; it was given NumPy arrays, and for tensors needs device="cpu" or "cuda"'
         # Each keeps its frames, and so its arrays.
         self.errors = dict([*self.errors.items()][-15:]) | {detail: error}

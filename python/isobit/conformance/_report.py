@@ -34,6 +34,7 @@ class Failure:
     """The exact outputs, as NumPy arrays."""
     error: Exception | None = field(repr=False)
     """What the function raised, if it did."""
+    hint: str | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +69,13 @@ class Report:
             lines.append(f"{failure.check}: {failure.detail}")
             lines.append(f"call: {self.function}({arguments})")
             lines.append(f"replay: {failure.replay}")
+            if failure.hint:
+                lines.append(f"hint: {failure.hint}")
         elif self.cases == 0:
-            lines.append("no case reached it")
+            lines.append(
+                "nothing was checked: each case was declined, has no batch to split, "
+                "or has a bound that allows even all zeros"
+            )
         else:
             lines.append(f"cases: {self.cases}")
             if self.untold:

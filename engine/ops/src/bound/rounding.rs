@@ -14,6 +14,8 @@ pub struct Rounding {
     /// The largest finite value.
     max: f64,
     flushes: bool,
+    /// The format of a matrix product's operands.
+    operands: FloatFormat,
 }
 
 fn power_of_two(exponent: i64) -> f64 {
@@ -26,7 +28,22 @@ impl Rounding {
         let max_exponent = format.max_exponent();
         let epsilon = power_of_two(-format.fraction_bits());
         let max = (2.0 - epsilon) * power_of_two(max_exponent);
-        Self { epsilon, min_normal: power_of_two(1 - max_exponent), max, flushes }
+        Self { epsilon, min_normal: power_of_two(1 - max_exponent), max, flushes, operands: format }
+    }
+
+    /// The same, in a kernel whose matrix products take operands of this format.
+    #[must_use]
+    pub fn with_operands(self, operands: FloatFormat) -> Self {
+        Self { operands, ..self }
+    }
+
+    /// A computed value as an operand of a matrix product. It may have been rounded to a narrower format at any scale.
+    pub fn operand(&self, x: Interval) -> Interval {
+        let narrow = Self::new(self.operands, self.flushes);
+        if narrow.epsilon <= self.epsilon {
+            return x;
+        }
+        narrow.round(x * Interval::new(1.0 - narrow.epsilon, 1.0 + narrow.epsilon))
     }
 
     /// The gap between neighbouring values of the format around `x`.
@@ -142,7 +159,7 @@ impl Rounding {
         self.epsilon == f64::from(f32::EPSILON)
     }
 
-    /// A mean by Welford's update, `m += (x - m) / k`, in any order or tree. Unlike a sum, it rounds small integers too.
+    /// A mean by Welford's update, `m += (x - m) / k`, in any order or a balanced tree. Unlike a sum, it rounds small integers too.
     ///
     /// With S the sum of the n terms' magnitudes, step k adds an error of at most `ε·|m|` and 4 ULP of its increment, and
     /// later steps scale that by `k / n`. Since `k·|m| ≤ S`, the total is within `ε·S·(1 + 4·(2 + ln n) / n)`.
@@ -203,12 +220,14 @@ mod tests {
     #[test]
     fn a_running_mean_lies_in_its_interval_where_a_sum_is_exact() {
         let single = Rounding::new(FloatFormat::F32, false);
-        let terms = [0.0f32, 0.0, 1.0, 0.0, 0.0, 0.0, -1.0, 2.0, 0.0, 0.0, -2.0];
+        let terms: [f32; 34] = std::array::from_fn(|i| {
+            [0.0, 3.0, 0.0, -1.0, 0.0, 0.0, -2.0][i % 7] * f32::from(i < 28)
+        });
         let mean = (1..).zip(terms).fold(0.0, |mean, (k, x)| mean + (x - mean) / k as f32);
         let terms = terms.map(|x| Interval::point(x.into()));
         assert!(!single.sum(terms).contains(mean.into()));
         assert!(single.running_mean(&terms).contains(mean.into()));
-        assert!(single.running_mean(&terms).magnitude() < 2e-6);
+        assert!(single.running_mean(&terms).magnitude() < 1e-5);
     }
 
     #[test]

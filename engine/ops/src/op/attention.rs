@@ -213,8 +213,12 @@ impl Attention {
             // Whichever score is the largest has the weight e^0, so the total is at least that.
             let one = rounding.function(Interval::point(0.0), exp_image).map(|end| end.min(1.0));
             let total = rounding.sum(weights.iter().copied()).max(one);
-            let probabilities: Vec<_> =
-                weights.iter().map(|&weight| rounding.divide(weight, total)).collect();
+            let probabilities: Vec<_> = weights
+                .iter()
+                .map(|&weight| rounding.operand(rounding.divide(weight, total)))
+                .collect();
+            let weights: Vec<_> =
+                weights.into_iter().map(|weight| rounding.operand(weight)).collect();
 
             for column in 0..dims.value_size {
                 let weighted_sum = |factors: &[Interval]| {
