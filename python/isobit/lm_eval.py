@@ -116,6 +116,9 @@ class IsobitLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """The text that the model's template makes of a chat."""
+        # A perplexity task has an empty message, and does not use this text.
+        if not any(message["content"] for message in chat_history):
+            return ""
         return self.model.render(
             chat_history, continue_final_message=not add_generation_prompt
         )

@@ -121,8 +121,6 @@ def use_gpu():
     refused(lambda: on_gpu(x=1.0))
     refused(lambda: isobit.Device("wgpu"))
     use_and_drop()
-    # The driver's own exit handlers would wait for its threads.
-    os._exit(0)
 in_child(use_gpu)
 assert on_gpu(x=1.0) == gpu
 
