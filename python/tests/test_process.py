@@ -58,6 +58,8 @@ def test_other_threads_run_during_a_call(smol):
 
 SIGNALS = """
 import isobit, numpy as np, os, signal, threading
+# A shell starts a job in the background with this signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 model = isobit.Model("random:135m")
 before = model.generate([1], max_tokens=2)
 
@@ -151,10 +153,14 @@ def test_the_command_has_its_exit_codes_and_names_its_own_code(python):
 
 
 def test_ctrl_c_stops_the_command_as_a_signal_would():
+    start = (
+        "import runpy, signal; signal.signal(2, signal.default_int_handler);"
+        "runpy.run_module('isobit', run_name='__main__')"
+    )
     command = [
         sys.executable,
-        "-m",
-        "isobit",
+        "-c",
+        start,
         "generate",
         "--prompts=-",
         "--model=random:tiny",
