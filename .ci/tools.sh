@@ -83,7 +83,7 @@ install_sentence_transformers() {
 # The peers and the tools of the Python package's tests.
 install_python_tests() {
     install_onnxruntime
-    "$tools/pytorch/bin/pip" install -q blake3==1.0.12 pytest==9.2.0
+    "$tools/pytorch/bin/pip" install -q blake3==1.0.12 peft==0.22.0 pytest==9.2.0
 }
 
 # build_wheel [MATURIN'S FLAG]...: builds the wheel, and installs it in target/python-site for Python to find.

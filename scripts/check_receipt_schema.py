@@ -57,10 +57,13 @@ def make_receipts(isobit: Path, folder: Path) -> list[Path]:
             "--no-shuffle",
             "--receipt=sgd.json",
         ],
+        [*train, *model, "-oc", "--lora=2", "--save-dtype=bf16", "--receipt=lora.json"],
+        ["generate", "hi", "--raw", "--lora-adapter=c", "--receipt=adapted.json"],
     ]
     for command in commands:
         subprocess.run([isobit, *command], cwd=folder, check=True, capture_output=True)
     names = ["one.json", "lines/line-1.json", "adamw.json", "sgd.json", "onnx.json"]
+    names += ["lora.json", "adapted.json"]
     return [folder / name for name in names]
 
 

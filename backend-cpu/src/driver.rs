@@ -13,7 +13,7 @@ use crate::executable::CpuExecutable;
 use crate::fence::FencePool;
 use crate::kernels::elementwise_kernels;
 use crate::launch::BoundLaunch;
-use crate::memory::{HostBuffer, PageSize, WeightArena};
+use crate::memory::{HostBuffer, PageSize, WeightArena, free_memory};
 use crate::pool::ThreadPool;
 use crate::simd::{DotIsa, Isa, NamedIsa};
 
@@ -111,6 +111,10 @@ impl Driver for CpuDriver {
 
     fn upload_threads(&self) -> usize {
         self.threads.min(cores())
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        free_memory()
     }
 
     fn allocate_fenced(&self, bytes: usize, fence: Fence) -> Result<Option<Arc<dyn Buffer>>> {

@@ -94,6 +94,19 @@ impl Buffer for HostBuffer {
     }
 }
 
+/// The memory and the swap that this process could still use. A mapping past that succeeds, and is fatal once touched.
+pub(crate) fn free_memory() -> Option<u64> {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // Other systems compress memory and grow their swap, so what they call available is far below their limit.
+    let mut free =
+        if cfg!(target_os = "linux") { system.available_memory() } else { system.total_memory() };
+    if let Some(limits) = system.cgroup_limits() {
+        free = free.min(limits.total_memory.saturating_sub(limits.rss));
+    }
+    (system.total_memory() > 0).then(|| free + system.free_swap())
+}
+
 pub(crate) fn map_anonymous(len: usize, pages: PageSize) -> Result<Arc<MmapRaw>> {
     let mapping = MmapOptions::new().len(len).map_anon().map_err(|_| Error::out_of_memory(len))?;
     let mapping = MmapRaw::from(mapping);

@@ -120,6 +120,10 @@ impl Driver for Gpu {
         Ok(Arc::new(self.heap.allocate(bytes, usage)?))
     }
 
+    fn free_memory(&self) -> Option<u64> {
+        self.heap.free_bytes().ok()
+    }
+
     fn link(&self, launches: Vec<Launch>) -> Result<Box<dyn Executable>> {
         Ok(Box::new(CudaStep::link(self, &launches)?))
     }

@@ -69,6 +69,16 @@ impl Heap {
         Arc::new(Self { copies, free: Mutex::default() })
     }
 
+    pub(crate) fn free_bytes(&self) -> Result<u64> {
+        let doing = "asking for the GPU's free memory";
+        let mut free = 0;
+        let mut total = 0;
+        // SAFETY: the call writes both numbers.
+        self.copies
+            .run(doing, |_| check(doing, unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
+        Ok(free as u64)
+    }
+
     fn zeroed(&self, bytes: usize) -> Result<Owned<sys::CUdeviceptr>> {
         let doing = format!("cannot allocate {bytes} bytes on the GPU");
         // SAFETY: the first call writes the address of `bytes` bytes, which the second fills.

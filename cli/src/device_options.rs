@@ -112,7 +112,8 @@ impl Tuning {
                 "admitting plug-ins on {backend}; if that crashes, `isobit conform --plugin` names the kernel"
             ));
         }
-        Device::open_in(self.plugins.registry()?, backend, &self.options(backend))
+        let options = crate::share_machine(backend, self.options(backend));
+        Device::open_in(self.plugins.registry()?, backend, &options)
     }
 }
 

@@ -5,6 +5,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::output;
 
+pub(crate) const SIGTERM: i32 = 15;
+
 /// What the next signal does.
 #[derive(Clone, Copy)]
 enum Mode {
@@ -23,7 +25,7 @@ fn mode() -> MutexGuard<'static, Mode> {
 /// From now on, those signals remove unfinished files before they end the process.
 #[cfg(unix)]
 pub(crate) fn watch() {
-    use libc::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+    use libc::{SIGHUP, SIGINT, SIGXFSZ};
 
     // One that the parent ignores, as `nohup` does, stays ignored.
     let is_heeded = |&signal: &i32| {

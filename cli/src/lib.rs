@@ -7,6 +7,7 @@
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `output` | Standard output and standard error |
+//! | `torchrun` | What a process is told when it is one of several workers |
 //! | `interrupt` | Ctrl-C |
 
 mod commands;
@@ -18,19 +19,23 @@ mod options;
 mod output;
 mod request_options;
 mod single_op;
+mod torchrun;
 #[cfg(feature = "cuda")]
 mod vendor;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    bench, chat, completions, conform, devices, diff, embed, energy, export, generate, logits, op,
-    run, score, train, verify,
+    bench, chat, completions, conform, devices, diff, embed, energy, export, generate, logits,
+    merge, op, run, score, train, verify,
 };
 
+use isobit::train::Workers;
 pub use options::loading;
+pub use torchrun::{is_one_of_several, share_machine};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]
@@ -56,6 +61,7 @@ enum Command {
     Logits(logits::Logits),
     Run(run::Run),
     Train(train::Train),
+    Merge(merge::Merge),
     Verify(verify::Verify),
     Op(op::Op),
     Conform(conform::Conform),
@@ -69,12 +75,18 @@ enum Command {
     Completions(completions::Completions),
 }
 
+/// What the Python package gives the command.
+pub struct Host {
+    /// The program and the first arguments that start the command.
+    pub launcher: Vec<OsString>,
+    /// Joins the other processes that `torchrun` has started.
+    pub connect: fn() -> isobit::Result<Arc<dyn Workers>>,
+}
+
 /// Runs the command with the arguments after its name. It takes over the process's signals.
-///
-/// `launcher` is the program and the first arguments that start the command, if this executable alone does not.
-pub fn main(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> ExitCode {
+pub fn main(arguments: Vec<OsString>, host: Option<Host>) -> ExitCode {
     interrupt::watch();
-    run(&Invocation { arguments, launcher }).unwrap_or_else(|error| {
+    run(&Invocation { arguments, host }).unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));
         ExitCode::from(2)
     })
@@ -82,14 +94,14 @@ pub fn main(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> ExitCo
 
 struct Invocation {
     arguments: Vec<OsString>,
-    launcher: Option<Vec<OsString>>,
+    host: Option<Host>,
 }
 
 impl Invocation {
     /// The words that start the command again, without its arguments.
     fn launcher(&self) -> isobit::Result<Vec<OsString>> {
-        if let Some(words) = &self.launcher {
-            return Ok(words.clone());
+        if let Some(host) = &self.host {
+            return Ok(host.launcher.clone());
         }
         let program = std::env::current_exe();
         Ok(vec![program.map_err(|error| isobit::Error::file("isobit".as_ref(), error))?.into()])
@@ -112,7 +124,8 @@ fn run(invocation: &Invocation) -> isobit::Result<ExitCode> {
         Command::Embed(command) => command.run(),
         Command::Logits(command) => command.run(),
         Command::Run(command) => command.run(),
-        Command::Train(command) => command.run(),
+        Command::Train(command) => command.run(invocation),
+        Command::Merge(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Op(command) => command.run(),
         Command::Conform(command) => command.run(invocation),

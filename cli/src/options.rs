@@ -2,23 +2,27 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::parser::ValueSource;
-use clap::{ArgMatches, Args, Command, FromArgMatches};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use isobit::models::{Activations, Download, Model, ModelOptions};
-use isobit::{Attrs, CompileOptions, Device, Error, Result, Tensor};
+use isobit::{Attrs, CompileOptions, DType, Device, Error, Result, Tensor};
 
 use crate::device_options::DeviceArgs;
 use crate::metering::MeterArgs;
 use crate::output;
 
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct SourceArgs {
-    /// A Hugging Face id, ID:Q4_K_M or ID@REVISION, a folder, a GGUF file, or random:tiny, random:135m or random:8b, with an optional :TYPE
-    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    pub(crate) model: PathBuf,
+    /// A Hugging Face id, ID:Q4_K_M or ID@REVISION, a folder, a GGUF file, or random:tiny, random:135m or random:8b, with an optional :TYPE [default: HuggingFaceTB/SmolLM2-135M-Instruct]
+    #[arg(long)]
+    model: Option<PathBuf>,
+    /// Apply the LoRA adapter in this folder; without --model, to the model that it names
+    #[arg(long, value_name = "DIR", value_parser = clap::builder::PathBufValueParser::new().try_map(adapter_folder))]
+    lora_adapter: Option<PathBuf>,
     /// The most tokens in a sequence [default: the model's limit, up to 8192, or 1024 on ane]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -30,34 +34,17 @@ pub(crate) struct SourceArgs {
     shard_mb: Option<usize>,
 }
 
-/// Whether `--model` was given, which its value does not show. It adds no flag.
-///
-/// Its field must come before that of the [`SourceArgs`], which takes the flag out of the matches.
-pub(crate) struct IsModelGiven(pub(crate) bool);
-
-impl FromArgMatches for IsModelGiven {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self(matches.value_source("model") == Some(ValueSource::CommandLine)))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        *self = Self::from_arg_matches(matches)?;
-        Ok(())
-    }
-}
-
-impl Args for IsModelGiven {
-    fn augment_args(command: Command) -> Command {
-        command
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        command
-    }
-}
-
 pub(crate) fn activations() -> impl TypedValueParser<Value = Activations> {
     PossibleValuesParser::new(["f32", "int8"]).try_map(|name| name.parse::<Activations>())
+}
+
+/// Alone, the flag's value is loaded as a model's name, so it must be no other kind of name.
+fn adapter_folder(path: PathBuf) -> Result<PathBuf> {
+    isobit::internal::files::folder::expect_adapter(&path).map(|()| path)
+}
+
+pub(crate) fn saved_dtype() -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(["f32", "bf16"]).try_map(|name| name.parse::<DType>())
 }
 
 /// Gives bytes.
@@ -67,9 +54,24 @@ fn mebibytes(text: &str) -> Result<usize, &'static str> {
 }
 
 impl SourceArgs {
+    /// The name to load. An adapter's folder stands for the model that it names.
+    pub(crate) fn model(&self) -> &Path {
+        self.given_model().unwrap_or(Path::new(DEFAULT_MODEL))
+    }
+
+    pub(crate) fn given_model(&self) -> Option<&Path> {
+        self.model.as_deref().or(self.lora_adapter.as_deref())
+    }
+
+    /// The adapter, if it goes with another name than its own.
+    pub(crate) fn separate_adapter(&self) -> Option<&Path> {
+        self.model.as_ref().and(self.lora_adapter.as_deref())
+    }
+
     /// The flags that only a language model can use, and whether each was given.
-    pub(crate) fn language_flags(&self) -> [(&'static str, bool); 3] {
+    pub(crate) fn language_flags(&self) -> [(&'static str, bool); 4] {
         [
+            ("--lora-adapter", self.lora_adapter.is_some()),
             ("--context", self.context.is_some()),
             ("--activations", self.activations.is_some()),
             ("--shard-mb", self.shard_mb.is_some()),
@@ -77,13 +79,16 @@ impl SourceArgs {
     }
 
     pub(crate) fn load(&self, device: &Device, compile: CompileOptions) -> Result<Model> {
-        Model::load_with(&self.model, device, &self.options(compile))
+        Model::load_with(self.model(), device, &self.options(compile))
     }
 
     pub(crate) fn options(&self, compile: CompileOptions) -> ModelOptions {
         let mut options = loading(compile).activations(self.activations.unwrap_or_default());
         if let Some(tokens) = self.context {
             options = options.context(tokens);
+        }
+        if let Some(folder) = self.separate_adapter() {
+            options = options.lora_adapter(folder);
         }
         if let Some(bytes) = self.shard_mb {
             options = options.shard_bytes(bytes);
@@ -146,7 +151,7 @@ impl ModelArgs {
         adjust: impl FnOnce(ModelOptions) -> ModelOptions,
     ) -> Result<Model> {
         let options = adjust(self.source.options(self.device.compile()));
-        let model = Model::load_with(&self.source.model, device, &options)?;
+        let model = Model::load_with(self.source.model(), device, &options)?;
         note_bounded(&model.bounded_kernels());
         Ok(model)
     }

@@ -41,6 +41,12 @@ pub trait Driver: Any + Send + Sync {
         1
     }
 
+    /// About how many more bytes can be allocated and used, if that is known.
+    #[doc(hidden)]
+    fn free_memory(&self) -> Option<u64> {
+        None
+    }
+
     /// Allocates zeroed memory whose one end touches a [`Fence`], if the device has such memory.
     #[doc(hidden)]
     fn allocate_fenced(&self, _bytes: usize, _fence: Fence) -> Result<Option<Arc<dyn Buffer>>> {

@@ -69,10 +69,10 @@ pub mod models {
     pub use isobit_hub::Download;
     pub use isobit_lm::{
         Activations, Batch, BatchStatus, Cancel, Choice, Completion, Conversation, EmbedOptions,
-        Embedder, EncodedText, GenerateOptions, Generation, LineResponse, LineResponses, Model,
-        ModelOptions, PhaseEnergy, PlainText, RawJson, Request, Response, ResponseOptions,
-        ResponseStream, Score, ScoreTotal, Scorer, Stop, TextFile, TextRecord, Timings, Token,
-        TopLogprob,
+        Embedder, EncodedText, GenerateOptions, Generation, LineResponse, LineResponses, Lora,
+        Model, ModelOptions, PhaseEnergy, PlainText, RawJson, Request, Response, ResponseOptions,
+        ResponseStream, SaveOptions, Score, ScoreTotal, Scorer, Stop, TextFile, TextRecord,
+        Timings, Token, TopLogprob,
     };
     pub use isobit_receipts::{
         Cause, FileVerification, NotChecked, Receipt, ReceiptFolder, Verdict, Verification,
@@ -110,7 +110,7 @@ pub mod train {
     #[cfg(feature = "models")]
     pub use isobit_train::{
         Checkpoint, Dataset, Forward, GroupStatistics, Run, RunMessage, RunOptions, RunSummary,
-        Sequence, StepReport, TrainOptions, Trainer,
+        Sequence, StepReport, TrainOptions, Trainer, ValidationLoss, Workers,
     };
 }
 

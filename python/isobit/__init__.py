@@ -27,7 +27,15 @@ from ._receipts import Receipt, Verdict, verify
 from ._results import Response, Score, Token
 from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._torch import TorchModel, from_torch
-from ._train import SGD, AdamW, ClippedPolicyGradient, Sequence, StepReport, Trainer
+from ._train import (
+    SGD,
+    AdamW,
+    ClippedPolicyGradient,
+    Lora,
+    Sequence,
+    StepReport,
+    Trainer,
+)
 from .errors import (
     DeviceError,
     DivergedError,
@@ -55,6 +63,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "InferenceSession",
     "InvalidError",
+    "Lora",
     "Model",
     "ModelMetadata",
     "NodeArg",

@@ -16,6 +16,7 @@ from ._receipts import Receipt, Verdict
 from ._results import Response, Score, Token
 from .errors import InvalidError, UnsupportedError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Messages | Iterable[int]
 
@@ -128,21 +129,30 @@ class Model:
     """A language model or a text encoder, with its weights on a device.
 
     `name` is a Hugging Face id, with any `:Q4_K_M` or `@revision`, a folder, a GGUF file,
-    or a seeded model such as `random:tiny`. `context` is the most tokens in a sequence,
+    or a seeded model such as `random:tiny`. The default is SmolLM2-135M-Instruct.
+    `context` is the most tokens in a sequence,
     and `cache_mb` the most KV cache for a batch. Neither changes an answer that fits.
+    `lora_adapter` is the folder of an adapter, in PEFT's format. Such a folder may also be the
+    `name`, and then loads with the model that it names.
 
     Threads can share a model, and each gets the bits that it gets alone.
     """
 
     def __init__(
         self,
-        name: Path = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        name: Path | None = None,
         backend: Backend = "cpu",
         *,
         context: int | None = None,
         activations: Literal["f32", "int8"] = "f32",
         cache_mb: float | None = None,
+        lora_adapter: Path | None = None,
     ) -> None:
+        if name is None and lora_adapter is not None:
+            _native.expect_adapter(lora_adapter)
+            name, lora_adapter = lora_adapter, None
+        elif name is None:
+            name = DEFAULT_MODEL
         self.name = os.fspath(name)
         self.device = open_device(backend)
         self._native: _native.LanguageModel | _native.Encoder
@@ -151,13 +161,15 @@ class Model:
             raise InvalidError(f"`cache_mb` must be positive, not {cache_mb}")
         cache_bytes = None if cache_mb is None else int(cache_mb * 2**20)
         try:
-            self._native = _native.LanguageModel(*arguments, cache_bytes)
+            self._native = _native.LanguageModel(*arguments, cache_bytes, lora_adapter)
             return
         except UnsupportedError as error:
             if error.reason != "text_encoder":
                 raise
         if cache_mb is not None:
             raise InvalidError("an encoder has no KV cache for `cache_mb` to limit")
+        if lora_adapter is not None:
+            raise UnsupportedError("an encoder cannot have a `lora_adapter`")
         self._native = _native.Encoder(*arguments)
 
     @classmethod
@@ -317,6 +329,16 @@ class Model:
             receipt = Receipt.read(receipt)
         return Verdict._of(receipt._native.verify_with(self._language))
 
-    def save(self, folder: Path) -> None:
-        """Write a Hugging Face folder with float32 weights. It replaces any model there."""
-        self._language.save(folder)
+    def save(
+        self,
+        folder: Path,
+        *,
+        dtype: Literal["f32", "bf16"] = "f32",
+        merge: bool = False,
+    ) -> None:
+        """Write a Hugging Face folder. It replaces any model there.
+
+        Of a model with an adapter it writes only the adapter, in PEFT's format, or with `merge`
+        a whole model that has the adapter added in.
+        """
+        self._language.save(folder, dtype, merge)

@@ -73,10 +73,12 @@ def verify(
     backend: Backend = "cpu",
     *,
     model: Path | None = None,
+    lora_adapter: Path | None = None,
     data: Path | None = None,
     result: Path | None = None,
     from_checkpoint: Path | None = None,
     to_step: int | None = None,
+    recompute: bool = False,
 ) -> Verdict:
     """Recompute a receipt or its file, as `isobit verify` does with those flags.
 
@@ -84,6 +86,8 @@ def verify(
     """
     settings = {
         "model": model,
+        "lora_adapter": lora_adapter,
+        "recompute": recompute,
         "data": data,
         "result": result,
         "from_checkpoint": from_checkpoint,

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from . import _native, ops
+from . import _native, _workers, ops
 from ._arrays import read, token_ids
 from ._device import Backend, Path, open_device
 from ._graph import Graph, Value
@@ -60,6 +60,31 @@ class ClippedPolicyGradient:
 
     low: float = 0.2
     high: float | None = None
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A new adapter. Each layer that it targets gains `alpha / rank * B @ A`."""
+
+    rank: int
+    _: KW_ONLY
+    alpha: float | None = None
+    """The default is the rank."""
+    targets: str | Iterable[str] = "all-linear"
+    """The ends of the layers' names, such as `q_proj`. The default is all but the head."""
+    seed: int = 0
+    """Of the initial weights."""
+
+    def __post_init__(self) -> None:
+        names = (self.targets,) if isinstance(self.targets, str) else self.targets
+        object.__setattr__(self, "targets", tuple(names))
+        if not self.targets:
+            raise InvalidError("`targets` names no layer")
+
+
+def _execution(group: int | None, recompute: bool, share: bool) -> dict[str, Any]:
+    has_workers = share and _workers.has_others()
+    return {"group": group, "recompute": recompute, "has_workers": has_workers}
 
 
 Loss: TypeAlias = ClippedPolicyGradient | Callable[..., Value] | None
@@ -212,7 +237,14 @@ class Trainer:
     """Trains a float32 copy of a model, with the same bits on every exact backend.
 
     A step takes up to `batch` sequences, each of which predicts up to `tokens` tokens.
-    `group` of them run at once, which trades memory for speed and changes no bit.
+    Up to `group` of them run at once, and `recompute` keeps fewer activations. Both trade
+    speed for memory, and change no bit.
+
+    With `lora`, it trains a new adapter, and shares the model's frozen weights. Of a model
+    that has an adapter, it trains that adapter.
+
+    Under `torchrun`, the workers share each step, unless `distributed` is false. Each makes its
+    own trainer, and gives `step` the same whole batch.
 
     `loss` is cross-entropy by default. A function of your own builds the loss of each token of
     one sequence, with `isobit.ops`. Its parameters are filled by name: `logprobs`, `tokens`,
@@ -231,15 +263,26 @@ class Trainer:
         tokens: int = 128,
         optimizer: AdamW | SGD | None = None,
         loss: Loss = None,
+        lora: Lora | int | None = None,
         group: int | None = None,
+        recompute: bool = False,
+        distributed: bool = True,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"`model` is an isobit.Model, not {type(model).__name__}")
         if not isinstance(optimizer, AdamW | SGD | None):
             raise TypeError("`optimizer` is an isobit.AdamW or an isobit.SGD")
-        settings = asdict(optimizer or AdamW())
+        if isinstance(lora, bool) or not isinstance(lora, Lora | int | None):
+            raise TypeError("`lora` is a rank or an isobit.Lora")
+        if isinstance(lora, int):
+            lora = Lora(lora)
         self._native = _native.Trainer(
-            model._language, (batch, tokens), settings, group, _native_loss(loss)
+            model._language,
+            (batch, tokens),
+            asdict(optimizer or AdamW()),
+            None if lora is None else asdict(lora),
+            _execution(group, recompute, distributed),
+            _native_loss(loss),
         )
         self._loss_note = _loss_note(loss)
         self.model = Model._of(model.name, model.device, self._native.model())
@@ -251,13 +294,17 @@ class Trainer:
         backend: Backend = "cpu",
         *,
         loss: Loss = None,
+        model: Path | None = None,
         group: int | None = None,
+        recompute: bool = False,
+        distributed: bool = True,
         context: int | None = None,
     ) -> "Trainer":
         """Go on from a checkpoint.
 
         It has every setting, but for a loss that is a function. Give that again: nothing can
-        check that it is the same one.
+        check that it is the same one. An adapter's checkpoint names its frozen model, and `model`
+        says where that is if it has moved.
         """
         saved = _native.Trainer.loss_note(checkpoint)
         if saved is not None and saved != _loss_note(loss):
@@ -272,7 +319,12 @@ class Trainer:
         trainer = cls.__new__(cls)
         trainer._loss_note = _loss_note(loss)
         trainer._native = _native.Trainer.resume(
-            checkpoint, device._native, context, group, _native_loss(loss)
+            checkpoint,
+            device._native,
+            context,
+            model,
+            _execution(group, recompute, distributed),
+            _native_loss(loss),
         )
         trainer.model = Model._of(
             os.fspath(checkpoint), device, trainer._native.model()
@@ -299,6 +351,10 @@ class Trainer:
     def hash(self) -> str:
         """The hash of the weights and the optimiser's state."""
         return self._native.hash()
+
+    def check_workers(self) -> None:
+        """Compare the workers' hashes, and name any that differs. Every worker must call it."""
+        self._native.check_workers()
 
     def save_checkpoint(self, path: Path) -> str:
         """Write a checkpoint, whole or not at all, and give the trainer's hash."""

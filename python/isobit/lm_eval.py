@@ -52,6 +52,7 @@ class IsobitLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         max_length: int | None = None,
         max_gen_toks: int = 256,
         activations: Any = "f32",
+        peft: Path | None = None,
         add_bos_token: bool | None = None,
         seed: int = 0,
         batch_size: int | str | None = None,
@@ -65,10 +66,16 @@ class IsobitLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         if not isinstance(pretrained, Model):
             on = backend or _backend(device)
             pretrained = Model(
-                pretrained, on, context=max_length, activations=activations
+                pretrained,
+                on,
+                context=max_length,
+                activations=activations,
+                lora_adapter=peft,
             )
-        elif backend is not None or activations != "f32":
-            raise InvalidError("a loaded model has its backend and activations already")
+        elif backend is not None or activations != "f32" or peft is not None:
+            raise InvalidError(
+                "a loaded model has its backend, activations and adapter already"
+            )
         if max_length is not None and max_length > pretrained.context:
             raise InvalidError(
                 f"`max_length` is past the context of {pretrained.context}"

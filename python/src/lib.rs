@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `calls` | Releasing the GIL, Ctrl-C, and errors as exceptions |
 //! | `forks` | What a forked child may use |
+//! | `workers` | The other processes of a run |
 //! | `arrays` | Tensors from and to NumPy |
 //! | `device`, `graph`, `model`, `trainer`, `onnx`, `receipts`, `conformance` | The library's types of those names |
 #![cfg(feature = "extension")]
@@ -18,6 +19,7 @@ mod model;
 mod onnx;
 mod receipts;
 mod trainer;
+mod workers;
 
 use pyo3::prelude::*;
 
@@ -38,13 +40,15 @@ mod _native {
     #[pymodule_export]
     use crate::graph::{Graph, Node, Program, list_ops};
     #[pymodule_export]
-    use crate::model::{Encoder, LanguageModel, Stream};
+    use crate::model::{Encoder, LanguageModel, Stream, expect_adapter};
     #[pymodule_export]
     use crate::onnx::Session;
     #[pymodule_export]
     use crate::receipts::{Receipt, verify};
     #[pymodule_export]
     use crate::trainer::Trainer;
+    #[pymodule_export]
+    use crate::workers::is_one_of_several;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -58,7 +62,8 @@ mod _native {
         library: PathBuf,
     ) -> u8 {
         isobit::internal::set_program(library);
-        let code = py.detach(|| isobit_cli::main(arguments, Some(launcher)));
+        let host = isobit_cli::Host { launcher, connect: crate::workers::connect };
+        let code = py.detach(|| isobit_cli::main(arguments, Some(host)));
         (0..=u8::MAX).find(|&number| ExitCode::from(number) == code).unwrap_or(2)
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use isobit::models::{
-    Batch, Choice, Completion, EmbedOptions, Embedder, Model, Request, Score, Scorer,
+    Batch, Choice, Completion, EmbedOptions, Embedder, Model, Request, SaveOptions, Score, Scorer,
 };
 use isobit::{Error, Result};
 use parking_lot::Mutex;
@@ -127,11 +127,15 @@ impl LanguageModel {
         context: Option<usize>,
         activations: &str,
         cache_bytes: Option<u64>,
+        lora_adapter: Option<PathBuf>,
     ) -> PyResult<Self> {
         detached(py, || {
             let mut options = device.model_options(context).activations(activations.parse()?);
             if let Some(bytes) = cache_bytes {
                 options = options.cache_bytes(bytes);
+            }
+            if let Some(folder) = lora_adapter {
+                options = options.lora_adapter(folder);
             }
             Ok(Self::of(Model::load_with(name, device.device.get()?, &options)?, &device.device))
         })
@@ -212,9 +216,16 @@ impl LanguageModel {
         Ok((prompt.text, prompt.tokens))
     }
 
-    fn save(&self, py: Python<'_>, folder: PathBuf) -> PyResult<()> {
-        self.with_model(py, |model| model.save(folder))
+    fn save(&self, py: Python<'_>, folder: PathBuf, dtype: &str, merge: bool) -> PyResult<()> {
+        self.with_model(py, |model| {
+            model.save_with(folder, &SaveOptions::new().dtype(dtype.parse()?).merge(merge))
+        })
     }
+}
+
+#[pyfunction]
+pub(crate) fn expect_adapter(py: Python<'_>, path: PathBuf) -> PyResult<()> {
+    detached(py, || isobit::internal::files::folder::expect_adapter(&path))
 }
 
 /// One answer, token by token.

@@ -60,6 +60,8 @@ pub(crate) enum ReceiptOrPath {
 #[pyo3(from_item_all)]
 pub(crate) struct Settings {
     model: Option<PathBuf>,
+    lora_adapter: Option<PathBuf>,
+    recompute: bool,
     data: Option<PathBuf>,
     result: Option<PathBuf>,
     from_checkpoint: Option<PathBuf>,
@@ -77,6 +79,10 @@ pub(crate) fn verify(
         VerifyOptions::new().model_options(isobit_cli::loading(isobit::CompileOptions::new()));
     if let Some(model) = settings.model {
         options = options.model(model);
+    }
+    options = options.recompute(settings.recompute);
+    if let Some(folder) = settings.lora_adapter {
+        options = options.lora_adapter(folder);
     }
     if let Some(data) = settings.data {
         options = options.data(data);

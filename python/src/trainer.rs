@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use isobit::models::Lora;
 use isobit::train::{Checkpoint, Clip, Forward, Optimizer, Sequence, TrainOptions};
 use isobit::{Error, Result, Value};
 use parking_lot::Mutex;
@@ -73,13 +74,46 @@ enum Loss {
     Custom(Py<PyAny>, Vec<String>),
 }
 
+/// The fields of `isobit.Lora`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct LoraSettings {
+    rank: usize,
+    alpha: Option<f32>,
+    targets: Vec<String>,
+    seed: u64,
+}
+
+impl LoraSettings {
+    fn lora(self) -> Lora {
+        let lora = Lora::new(self.rank).targets(self.targets).seed(self.seed);
+        match self.alpha {
+            Some(alpha) => lora.alpha(alpha),
+            None => lora,
+        }
+    }
+}
+
+/// How steps are run, which changes no bit.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Execution {
+    group: Option<usize>,
+    recompute: bool,
+    has_workers: bool,
+}
+
 fn with_loss(
     mut options: TrainOptions,
-    group: Option<usize>,
+    execution: Execution,
     loss: Option<Loss>,
 ) -> Result<TrainOptions> {
-    if let Some(sequences) = group {
+    options = options.recompute(execution.recompute);
+    if let Some(sequences) = execution.group {
         options = options.group(sequences);
+    }
+    if execution.has_workers {
+        options = options.workers(crate::workers::connect()?);
     }
     match loss {
         None => Ok(options),
@@ -143,17 +177,21 @@ impl Trainer {
         model: &LanguageModel,
         shape: [usize; 2],
         optimizer: OptimizerSettings,
-        group: Option<usize>,
+        lora: Option<LoraSettings>,
+        execution: Execution,
         loss: Option<Loss>,
     ) -> PyResult<Self> {
         detached(py, || {
-            let options = TrainOptions::new()
+            let mut options = TrainOptions::new()
                 .batch(shape[0])
                 .tokens(shape[1])
                 .optimizer(optimizer.optimizer()?);
+            if let Some(lora) = lora {
+                options = options.lora(lora.lora());
+            }
             let trainer = isobit::train::Trainer::new(
                 &model.loaded.get()?.model,
-                &with_loss(options, group, loss)?,
+                &with_loss(options, execution, loss)?,
             )?;
             Ok(Self(model.loaded.with(Mutex::new(trainer))))
         })
@@ -165,12 +203,16 @@ impl Trainer {
         path: PathBuf,
         device: &Device,
         context: Option<usize>,
-        group: Option<usize>,
+        base_model: Option<PathBuf>,
+        execution: Execution,
         loss: Option<Loss>,
     ) -> PyResult<Self> {
         detached(py, || {
-            let checkpoint = Checkpoint::open(path)?;
-            let options = with_loss(checkpoint.options(), group, loss)?;
+            let mut checkpoint = Checkpoint::open(path)?;
+            if let Some(name) = base_model {
+                checkpoint = checkpoint.base_model(name);
+            }
+            let options = with_loss(checkpoint.options(), execution, loss)?;
             let model_options = device.model_options(context);
             let trainer = isobit::train::Trainer::resume(
                 &checkpoint,
@@ -204,6 +246,10 @@ impl Trainer {
 
     fn hash(&self, py: Python<'_>) -> PyResult<String> {
         self.with(py, |trainer| Ok(trainer.hash()?.to_string()))
+    }
+
+    fn check_workers(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |trainer| trainer.check_workers())
     }
 
     fn save_checkpoint(

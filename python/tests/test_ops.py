@@ -10,7 +10,7 @@ from isobit import _native, ops
 
 X = np.random.default_rng(0).standard_normal((4, 6)).astype(np.float32)
 # Models and the compiler make these, or they keep state. `apply` reaches them.
-WITHOUT_FUNCTION = """adamw add_products alignment chain conv_chain copy l1_rate linear_chain linear_int8 linears
+WITHOUT_FUNCTION = """adamw add_products alignment chain conv_chain copy l1_rate linear_chain linear_int8 linear_transpose linears
 matmul_chain moving_average paged_attention paged_rope_write paged_write quantile"""
 
 

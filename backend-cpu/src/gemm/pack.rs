@@ -121,6 +121,33 @@ impl<'a, S: Simd> PanelBuffer<'a, S> {
         )
     }
 
+    /// Fills `rows` rows from `first_row` on with the transpose of the first `rows` columns of `tile`.
+    pub(crate) fn insert_transposed(
+        &mut self,
+        first_row: usize,
+        rows: usize,
+        tile: &PanelBuffer<'_, S>,
+    ) {
+        let row_stride = self.row_stride();
+        let vector_stride = self.vector_stride();
+        for (vector, column) in (0..tile.k).step_by(LANES).enumerate() {
+            let lanes = LANES.min(tile.k - column);
+            if lanes < LANES {
+                // Stale subnormals in the unused lanes would slow the FMAs.
+                for row in first_row..first_row + rows {
+                    self.vector_mut(row, vector).fill(0.0);
+                }
+            }
+            for (tile_vector, row) in (0..rows).step_by(LANES).enumerate() {
+                let src = &tile.floats[column * row_stride + tile_vector * tile.vector_stride()..];
+                let dst =
+                    &mut self.floats[(first_row + row) * row_stride + vector * vector_stride..];
+                let src_shape = [lanes, LANES.min(rows - row)];
+                transpose(self.simd, src, row_stride, src_shape, dst, row_stride);
+            }
+        }
+    }
+
     /// Packs `columns` columns of a matrix whose element `(row, column)` is
     /// `src[row * row_stride + column * column_stride]`.
     pub(crate) fn pack_strided<F: StoredFloat>(

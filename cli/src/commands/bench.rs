@@ -60,7 +60,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
         expect_distinct(&[
-            ("--model", Some(&self.model.source.model)),
+            ("--model", Some(self.model.source.model())),
+            ("--lora-adapter", self.model.source.separate_adapter()),
             ("--trace", self.meter.trace_path()),
         ])?;
         let mut flags = self.model.source.language_flags().to_vec();
@@ -73,7 +74,7 @@ impl Bench {
             ]
             .map(|(flag, value)| (flag, value.is_some())),
         );
-        let onnx = self.inputs.open(Some(&self.model.source.model), &flags)?;
+        let onnx = self.inputs.open(Some(self.model.source.model()), &flags)?;
         if let Some(op) = self.op.graph()? {
             let device = &self.model.device;
             return self.op.run(&op, device, &self.meter, self.repeat, self.seconds, self.json);
@@ -96,7 +97,7 @@ impl Bench {
         let phases = bench.phases(prefill, decode)?;
         let idle = if self.meter.is_on() { Some(device.meter()?.idle()) } else { None };
 
-        let name = self.model.source.model.display().to_string();
+        let name = self.model.source.model().display().to_string();
         let mut text = format!("{name} on {device}{}", output::activations(model.activations()));
         let mut object = json!({
             "model": name, "device": device.to_string(), "prefill": prefill, "decode": decode,

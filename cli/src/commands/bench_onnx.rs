@@ -37,7 +37,7 @@ impl Bench {
         )?;
         note_bounded(&bench.session.program(&inputs)?.plan().bounded_kernels());
 
-        let name = self.model.source.model.display().to_string();
+        let name = self.model.source.model().display().to_string();
         let [run, first_run, new_shape_run] =
             [bench.run, bench.first_run, bench.new_shape_run].map(milliseconds);
         let shapes: serde_json::Map<_, _> =

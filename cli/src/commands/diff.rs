@@ -44,7 +44,7 @@ impl Diff {
         let mut tokens = None;
         let (device, (graph, inputs)) = match self
             .inputs
-            .open(Some(&self.model.source.model), &flags)?
+            .open(Some(self.model.source.model()), &flags)?
         {
             Some(onnx) => (self.model.device.open()?, onnx.model.graph(&borrowed(&onnx.inputs))?),
             None => {

@@ -99,7 +99,7 @@ impl Export {
             ));
         }
         let options = self.model.options(CompileOptions::new());
-        isobit::models::Model::export_coreml(&self.model.model, &options, &self.output)?;
+        isobit::models::Model::export_coreml(self.model.model(), &options, &self.output)?;
         let entries = self.output.read_dir().into_iter().flatten().flatten();
         let mut written: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
         written.sort();

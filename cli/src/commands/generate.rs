@@ -60,7 +60,8 @@ pub(crate) struct Generate {
 impl Generate {
     pub(crate) fn run(self) -> Result<ExitCode> {
         expect_distinct(&[
-            ("--model", Some(&self.model.source.model)),
+            ("--model", Some(self.model.source.model())),
+            ("--lora-adapter", self.model.source.separate_adapter()),
             ("--prompts", self.prompts.as_deref()),
             ("--receipt", self.receipt.as_deref()),
             ("--trace", self.meter.trace_path()),

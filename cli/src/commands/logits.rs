@@ -33,7 +33,8 @@ impl Logits {
             return Err(Error::invalid("give a text or --tokens"));
         }
         expect_distinct(&[
-            ("--model", Some(&self.model.source.model)),
+            ("--model", Some(self.model.source.model())),
+            ("--lora-adapter", self.model.source.separate_adapter()),
             ("-o", Some(&self.output)),
         ])?;
         let file = OutputFile::new(&self.output)?;

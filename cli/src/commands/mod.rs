@@ -15,6 +15,7 @@ pub(crate) mod energy;
 pub(crate) mod export;
 pub(crate) mod generate;
 pub(crate) mod logits;
+pub(crate) mod merge;
 pub(crate) mod op;
 pub(crate) mod run;
 pub(crate) mod score;

@@ -9,7 +9,7 @@ use isobit::{Error, Result};
 use isobit_server::{Listener, Models, Named};
 
 use crate::interrupt::Deferral;
-use crate::options::{CacheArgs, IsModelGiven, ModelArgs, loading, note_bounded};
+use crate::options::{CacheArgs, ModelArgs, loading, note_bounded};
 use crate::output;
 
 const KEY_VARIABLE: &str = "ISOBIT_API_KEY";
@@ -49,8 +49,6 @@ pub(crate) struct Serve {
     /// Do not meter or estimate energy
     #[arg(long)]
     no_energy: bool,
-    #[command(flatten)]
-    is_model_given: IsModelGiven,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -119,7 +117,7 @@ impl Serve {
 
     fn load(&self) -> Result<Models> {
         let source = &self.model.source;
-        let has_language = self.is_model_given.0 || self.embedding_model.is_none();
+        let has_language = source.given_model().is_some() || self.embedding_model.is_none();
         let own_flags = [("--batch", self.batch.is_some()), ("--cache-mb", self.cache.is_given())];
         let mut flags = source.language_flags().into_iter().chain(own_flags);
         if !has_language && let Some((flag, _)) = flags.find(|&(_, is_given)| is_given) {
@@ -139,10 +137,11 @@ impl Serve {
         if has_language {
             let options =
                 self.cache.apply(source.options(self.model.device.compile())).for_receipts(true);
-            let model = Model::load_with(&source.model, &device, &options)?;
+            let model = Model::load_with(source.model(), &device, &options)?;
             note_bounded(&model.bounded_kernels());
-            models.language =
-                Some(Named { name: served_name.take().unwrap_or(name_of(&source.model)), model });
+            // Clients must not take a tuned model for its base.
+            let name = name_of(source.separate_adapter().unwrap_or(source.model()));
+            models.language = Some(Named { name: served_name.take().unwrap_or(name), model });
         }
         if let Some(path) = &self.embedding_model {
             let model = Embedder::load_with(path, &device, &loading(self.model.device.compile()))?;

@@ -23,6 +23,9 @@ pub(crate) struct Verify {
     /// The model that they should be of, such as hf://OWNER/NAME [default: the one that each names]
     #[arg(long)]
     model: Option<PathBuf>,
+    /// The adapter that they should be of [default: the one that each names]
+    #[arg(long, value_name = "DIR")]
+    lora_adapter: Option<PathBuf>,
     /// Where a training run's data is [default: the path that the receipt names], or your copy of an ONNX run's inputs
     #[arg(long, value_name = "F")]
     data: Option<PathBuf>,
@@ -35,6 +38,9 @@ pub(crate) struct Verify {
     /// Replay a training run up to this step [default: its last]
     #[arg(long, value_name = "STEP")]
     to: Option<usize>,
+    /// Replay a training run in less memory, by recomputing activations
+    #[arg(long)]
+    recompute: bool,
     /// Tokens to make room for [default: what the receipts need]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -94,6 +100,7 @@ impl Verify {
     fn options(&self) -> VerifyOptions {
         let bar = progress_bar("step {pos}/{len} {wide_bar} {eta} left");
         let mut options = VerifyOptions::new()
+            .recompute(self.recompute)
             .model_options(loading(CompileOptions::new()))
             .on_load(|device, model| {
                 output::note(format_args!("{device}: recomputing with {model:?}"))
@@ -110,6 +117,9 @@ impl Verify {
             });
         if let Some(model) = &self.model {
             options = options.model(model);
+        }
+        if let Some(folder) = &self.lora_adapter {
+            options = options.lora_adapter(folder);
         }
         if let Some(data) = &self.data {
             options = options.data(data);

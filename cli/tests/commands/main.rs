@@ -1,5 +1,6 @@
 //! The command as a script sees it.
 
+mod adapters;
 #[path = "../../../isobit/tests/api/encoder_folder.rs"]
 mod encoder_folder;
 mod endings;

@@ -33,6 +33,10 @@ def linear_chain(
     return [call("chain", *map(Value, values), program=program).data]
 
 
+def linear_transpose(u: Array, w: Input, transpose_b: bool = False) -> list[Array]:
+    return [node("matmul", Value(u), Value(floats(w)), transpose_b=transpose_b).data]
+
+
 def paged_rope_write(*inputs: Array) -> list[Array]:
     keys, values, q, k, v, cos, sin, slots = inputs
     q, k = (forward.rope(x, cos[:, None], sin[:, None]) for x in (q, k))
@@ -44,6 +48,7 @@ def paged_rope_write(*inputs: Array) -> list[Array]:
 OPS: dict[str, Callable[..., list[Array]]] = {
     "linear_int8": lambda x, w: [blocks.linear_int8(x, w)],
     "linears": linears,
+    "linear_transpose": linear_transpose,
     "linear_chain": linear_chain,
     "paged_rope_write": paged_rope_write,
 }

@@ -1,4 +1,4 @@
-//! Linear layers that share their input. Sizes are `m`, `k` in units of the longest block, and `n`.
+//! Linear layers that share their input, and the transpose of one. Sizes are `m`, `k` in units of the longest block, and `n`.
 
 use isobit_core::DType::{self, BF16, F16, F32, Q4_0, Q4K, Q6K, Q8_0};
 use isobit_core::Result;
@@ -8,7 +8,7 @@ use crate::{Cases, Draw, Example};
 const GATED: &str = "silu(0);mul(2,1)";
 
 pub(super) fn cases() -> Vec<Cases> {
-    vec![
+    let mut cases = vec![
         side_by_side("bf16", &[BF16; 3], false)
             .model_shapes([[1, 160, 70], [19, 160, 40]])
             .edges([[2, 0, 3], [0, 8, 3], [3, 8, 1], [32, 8, 9], [33, 8, 9], [129, 8, 9]])
@@ -33,7 +33,29 @@ pub(super) fn cases() -> Vec<Cases> {
         chained("int8", &[Q4_0; 2], true, "add(0,2);mul(3,1)", 1)
             .model_shapes([[3, 9, 70]])
             .extended([[1, 9, 70], [17, 150, 9]]),
-    ]
+    ];
+    cases.extend([
+        transposed("bf16", BF16, false)
+            .model_shapes([[19, 160, 70]])
+            .edges([[2, 0, 3], [0, 8, 3], [3, 8, 0], [3, 65, 1], [7, 17, 129]])
+            .extended([[13, 131, 1400]])
+            .up_to([40, 150, 200]),
+        transposed("f16", F16, false).extended([[7, 131, 83]]),
+        transposed("input-major", F32, true).edges([[7, 81, 129]]).extended([[7, 131, 700]]),
+        transposed("q4_0", Q4_0, false).edges([[3, 11, 70]]).extended([[7, 19, 700]]),
+        transposed("q4_k", Q4K, false).edges([[3, 2, 70]]).up_to([9, 2, 80]),
+        transposed("q6_k", Q6K, false).up_to([9, 2, 80]),
+    ]);
+    cases
+}
+
+fn transposed(name: &str, dtype: DType, transpose_b: bool) -> Cases {
+    Cases::new("linear_transpose", name, move |[m, units, n], draw| {
+        let k = units * dtype.block_len();
+        let shape = if transpose_b { [k, n] } else { [n, k] };
+        let example = Example::new([draw.floats(&[m, n])?, draw.tensor(dtype, &shape)?]);
+        Ok(example.constant(1).with("transpose_b", transpose_b).batched(&[(0, 0)], 0))
+    })
 }
 
 /// `x` and the weights, each with `width(number)` rows.

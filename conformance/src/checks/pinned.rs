@@ -123,6 +123,7 @@ mod tests {
         "histogram", "less", "less_equal", "mul_high", "not_equal", "random_bits", "sample", "shift_left",
         "shift_right", "shift_right_logical", "quantile", "adamw", "moving_average", "linear_int8",
         "argmax_pool", "div_int", "paged_attention", "paged_write", "paged_rope_write", "linears", "linear_chain",
+        "linear_transpose",
     ];
 
     #[test]

@@ -104,6 +104,12 @@ impl Device {
         self.0.driver.info()
     }
 
+    /// About how many more bytes the device can hold, if its driver knows.
+    #[doc(hidden)]
+    pub fn free_memory(&self) -> Option<u64> {
+        self.driver().free_memory()
+    }
+
     /// The energy meter that traces and recordings read.
     ///
     /// Unless [`Self::open_meter`] has been called, the first call opens a meter with the default options.

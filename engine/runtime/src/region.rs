@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use isobit_core::{Binding, Buffer, Driver, Result, Tensor, TensorType, Usage};
+use isobit_core::{Binding, Buffer, Driver, Result, Tensor, TensorType, Usage, ensure};
 
 /// The `len` usable bytes of a buffer. Clones share the memory.
 #[derive(Clone)]
@@ -23,6 +23,17 @@ impl Region {
 
     pub(crate) fn zeroed(driver: &dyn Driver, len: usize, usage: Usage) -> Result<Self> {
         Ok(Self::whole(driver.allocate(len, usage)?, len))
+    }
+
+    /// The `len` bytes from `offset` on. They must be whole words, since GPUs copy no less.
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Result<Self> {
+        let is_inside = offset <= self.len && len <= self.len - offset;
+        ensure!(
+            is_inside && (offset | len).is_multiple_of(4),
+            "{len} bytes at {offset} are not whole words of a tensor of {} bytes",
+            self.len
+        );
+        Ok(Self { offset: self.offset + offset, len, ..self.clone() })
     }
 
     /// The first `len` usable bytes, as an operand of a launch.

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use isobit_core::{Error, Graph, Result, Source, Tensor, TensorType, Usage, ensure};
+use isobit_core::{DType, Error, Graph, Result, Source, Tensor, TensorType, Usage, ensure};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::Device;
@@ -108,6 +108,28 @@ impl State {
         scope.revision.fetch_add(1, Ordering::SeqCst);
         // SAFETY: the lock of the tensor's scope is held.
         unsafe { region.write(tensor.bytes()) }
+    }
+
+    /// Copies some of a tensor's bytes from the device, from `offset` on.
+    #[doc(hidden)]
+    pub fn read_bytes(&self, name: &str, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let tensors = self.scope_of(name).tensors.lock();
+        let part = find(&tensors, name)?.region.part(offset, bytes.len())?;
+        // SAFETY: the lock of the tensor's scope is held.
+        unsafe { part.read(bytes) }
+    }
+
+    /// Replaces some of an f32 tensor's bytes, from `offset` on.
+    #[doc(hidden)]
+    pub fn write_bytes(&self, name: &str, offset: usize, bytes: &[u8]) -> Result<()> {
+        let scope = self.scope_of(name);
+        let tensors = scope.tensors.lock();
+        let tensor = find(&tensors, name)?;
+        ensure!(tensor.ty.dtype() == DType::F32, "state `{name}` is not f32");
+        let part = tensor.region.part(offset, bytes.len())?;
+        scope.revision.fetch_add(1, Ordering::SeqCst);
+        // SAFETY: the lock of the tensor's scope is held.
+        unsafe { part.write(bytes) }
     }
 
     /// A number that grows whenever the state's own tensors may change. Those of a state that it extends do not count.

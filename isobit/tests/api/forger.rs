@@ -116,6 +116,10 @@ impl Layout {
         self.text(&receipt["model"]["name"]);
         self.text(&receipt["model"]["revision"]);
         self.list(&receipt["plugins"], Self::plugin);
+        if let Some(adapter) = receipt.pointer("/model/adapter") {
+            self.text(&"adapter".into());
+            self.text(&adapter["name"]);
+        }
         if let Some(request) = receipt.pointer("/generation/request") {
             self.text(&"request".into());
             for field in ["id", "prompt", "messages", "tools", "chat_template_kwargs"] {
@@ -155,6 +159,16 @@ impl Layout {
         if let Some(training) = receipt.get("training") {
             self.text(&training["data"]);
             self.text(&training["data_file_hash"]);
+            if let Some(lora) = training.pointer("/settings/lora") {
+                self.text(&"lora".into());
+                self.whole(&lora["rank"]);
+                self.float(&lora["alpha"]);
+                self.number(lora["seed"].as_str().and_then(|seed| seed.parse().ok()).unwrap_or(0));
+                self.list(&lora["targets"], Self::text);
+            }
+            if let Some(dtype) = training.get("result_dtype") {
+                self.text(dtype);
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use isobit::models::{Message, Model};
+use isobit::models::{Message, Model, SaveOptions};
 use isobit::{DType, Graph, Ops, Result, Tensor, TensorType};
 use serde_json::json;
 
@@ -34,7 +34,8 @@ fn each_architecture_gives_the_bits_of_its_folder_and_saves_as_one() -> Result<(
 fn the_folder_that_is_saved_from_a_file_keeps_its_bytes() -> Result<()> {
     let mut hasher = blake3::Hasher::new();
     for architecture in ["llama", "qwen2", "qwen3", "gpt2"] {
-        let hashes = load(&File::new(architecture).bytes(), &cpu())?.saved_file_hashes()?;
+        let hashes = load(&File::new(architecture).bytes(), &cpu())?
+            .saved_file_hashes(&SaveOptions::new())?;
         hasher.update(json!(hashes).to_string().as_bytes());
     }
     assert_eq!(

@@ -1,5 +1,6 @@
 //! The library as a user sees it.
 
+mod adapters;
 mod autograd;
 mod batches;
 mod chats;
@@ -34,6 +35,7 @@ mod tasks;
 mod texts;
 mod tokenizers;
 mod training;
+mod workers;
 
 use isobit::{Device, DeviceOptions, Random, Result, Tensor};
 

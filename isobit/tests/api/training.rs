@@ -17,7 +17,7 @@ pub(crate) fn batch(model: &Model, step: u32, lengths: &[usize]) -> Vec<Sequence
     lengths.iter().map(|&len| sequence(len)).collect()
 }
 
-fn train(
+pub(crate) fn train(
     model: &Model,
     options: &TrainOptions,
     steps: u32,
@@ -94,33 +94,98 @@ fn gradients_alone(model: &Model, sequence: &Sequence, count: usize) -> Result<V
     instance.outputs()
 }
 
+/// Checks a step's gradients against autograd's plain rules, which tile nothing and share no packed weight.
+pub(crate) fn assert_gradients_add_in_order(
+    model: &Model,
+    lengths: &[usize],
+    options: TrainOptions,
+) -> Result<()> {
+    let sequences = batch(model, 0, lengths);
+    let count = sequences.iter().flat_map(Sequence::mask).filter(|&&scored| scored).count();
+    let alone =
+        sequences.iter().map(|s| gradients_alone(model, s, count)).collect::<Result<Vec<_>>>()?;
+    // After one step, the momentum is the gradient.
+    let options = options.batch(lengths.len()).optimizer(Optimizer::sgd(0.0).momentum(0.5));
+    let mut trainer = Trainer::new(model, &options)?;
+    trainer.step(&sequences)?;
+    for (i, name) in model.weights().unwrap().names().iter().enumerate() {
+        let got = trainer.state().get(&format!("optimizer.m.{name}"))?;
+        let sum =
+            |j: usize| alone.iter().fold(0.0, |sum, own| sum + own[i].values::<f32>().unwrap()[j]);
+        let expected: Vec<f32> = (0..got.ty().len()).map(sum).collect();
+        assert!(
+            bits(got.values()?) == bits(&expected) && expected.iter().any(|&x| x != 0.0),
+            "{name}"
+        );
+    }
+    Ok(())
+}
+
 #[test]
 fn a_steps_gradient_is_each_sequences_own_added_in_order() -> Result<()> {
     for model in models()? {
-        let model = model.trainable()?;
-        let sequences = batch(&model, 0, &[140, 9, 77]);
-        let count = sequences.iter().flat_map(Sequence::mask).filter(|&&scored| scored).count();
-        let alone = sequences
-            .iter()
-            .map(|s| gradients_alone(&model, s, count))
-            .collect::<Result<Vec<_>>>()?;
-        // After one step, the momentum is the gradient.
-        let options =
-            TrainOptions::new().batch(3).tokens(150).optimizer(Optimizer::sgd(0.0).momentum(0.5));
-        let mut trainer = Trainer::new(&model, &options)?;
-        trainer.step(&sequences)?;
-        for (i, name) in model.weights().unwrap().names().iter().enumerate() {
-            let got = trainer.state().get(&format!("optimizer.m.{name}"))?;
-            let sum = |j: usize| {
-                alone.iter().fold(0.0, |sum, own| sum + own[i].values::<f32>().unwrap()[j])
-            };
-            let expected: Vec<f32> = (0..got.ty().len()).map(sum).collect();
-            assert!(
-                bits(got.values()?) == bits(&expected) && expected.iter().any(|&x| x != 0.0),
-                "{name}"
-            );
+        for recomputes in [false, true] {
+            let options = TrainOptions::new().tokens(150).recompute(recomputes);
+            assert_gradients_add_in_order(&model.trainable()?, &[140, 9, 77], options)?;
         }
     }
+    Ok(())
+}
+
+#[test]
+fn tiling_the_gradient_of_attention_changes_no_bit() -> Result<()> {
+    let [_, model] = models()?;
+    let options = TrainOptions::new().tokens(1100).group(2);
+    let model = model.trainable()?;
+    let plan = Trainer::new(&model, &options)?.program().plan().to_string();
+    assert!(
+        plan.lines()
+            .filter(|line| line.contains("scatter_add") && line.contains("attention"))
+            .count()
+            >= 6
+    );
+    assert_gradients_add_in_order(&model, &[1101, 700], options)
+}
+
+#[test]
+fn a_steps_program_does_not_grow_with_the_batch() -> Result<()> {
+    let model = Model::load("random:tiny", &cpu())?;
+    let size = |batch| -> Result<_> {
+        let trainer = Trainer::new(&model, &TrainOptions::new().batch(batch).tokens(8).group(2))?;
+        let plan = trainer.program().plan();
+        Ok((plan.kernels().len(), plan.arena_bytes()))
+    };
+    assert_eq!(size(2)?, size(4096)?);
+    Ok(())
+}
+
+#[test]
+fn memory_grows_with_the_length_and_recomputing_takes_less() -> Result<()> {
+    let model = Folder::new().load(serde_json::json!({ "max_position_embeddings": 8192 }))?;
+    let bytes = |model: &Model, tokens, recomputes| -> Result<usize> {
+        let options = TrainOptions::new().batch(1).tokens(tokens).recompute(recomputes);
+        Ok(Trainer::new(model, &options)?.program().plan().arena_bytes())
+    };
+    assert!(bytes(&model, 8192, true)? < 4 * bytes(&model, 2048, true)?);
+    let tiny = Model::load("random:tiny", &cpu())?;
+    assert!(bytes(&tiny, 64, true)? < bytes(&tiny, 64, false)?);
+    Ok(())
+}
+
+#[test]
+fn a_quantile_counts_past_two_to_the_31() -> Result<()> {
+    // 129 × 2^24 values. 1/129 of them are 1, and the rest are 0.25.
+    let mut g = Graph::new();
+    let small = g.input("small", DType::F32, [])?;
+    let large = g.input("large", DType::F32, [])?;
+    let mut tensors = vec![g.broadcast_to(small, &[4096, 4096])?; 128];
+    tensors.push(g.broadcast_to(large, &[4096, 4096])?);
+    for (name, q) in [("below", 0.992_248), ("above", 0.992_249)] {
+        let quantile = g.quantile(&tensors, q)?;
+        g.output(name, quantile)?;
+    }
+    let inputs = [("small", &Tensor::scalar(0.25)), ("large", &Tensor::scalar(1.0))];
+    assert_eq!(cpu().compile(&g)?.run(&inputs)?, [65.0 / 256.0, 1.0].map(Tensor::scalar::<f32>));
     Ok(())
 }
 

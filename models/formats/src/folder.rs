@@ -36,6 +36,8 @@ pub const MERGES: &str = "merges.txt";
 pub const SENTENCEPIECE: &str = "tokenizer.model";
 /// The mark of a PEFT adapter.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The tensors of a PEFT adapter.
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The weights, if they are in one file.
 pub const WEIGHTS: &str = "model.safetensors";
 /// The [index](ShardIndex) of weights that are in several files.
@@ -110,6 +112,11 @@ impl Folder {
         }
     }
 
+    /// Whether the folder is an adapter, with no model's weights beside it.
+    pub fn is_adapter(&self) -> bool {
+        self.has(ADAPTER_CONFIG) && !self.has(WEIGHTS) && !self.has(WEIGHTS_INDEX)
+    }
+
     /// Whether `transformers` ignores a document, because a newer file has the same information.
     pub fn is_superseded(&self, file: &str) -> Result<bool> {
         Ok(match file {
@@ -143,10 +150,15 @@ impl Folder {
         let index = (!self.has(WEIGHTS)).then_some(WEIGHTS_INDEX);
         for file in DOCUMENTS.into_iter().chain(index) {
             if self.has(file) && !self.is_superseded(file)? {
-                hashes.insert(file.into(), Hasher::default().bytes(&self.bytes(file)?).finish());
+                hashes.insert(file.into(), self.hash(file)?);
             }
         }
         Ok(hashes)
+    }
+
+    /// The hash of a file on the disk.
+    pub fn hash(&self, file: &str) -> Result<Hash> {
+        Ok(Hasher::default().bytes(&self.bytes(file)?).finish())
     }
 
     /// A text file, without a byte-order mark.
@@ -247,6 +259,21 @@ pub fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
         let remedy = if error.is_eof() { "; it is cut off, so download it again" } else { "" };
         Error::bad_file(path, format!("{error}{remedy}")).with_source(error)
     })
+}
+
+/// An error unless a path is the folder of a PEFT adapter.
+pub fn expect_adapter(path: &Path) -> Result<()> {
+    let folder = Folder::at(path);
+    let problem = if !path.exists() {
+        "there is no such folder; `hf download ID --local-dir DIR` fetches an adapter from the hub"
+    } else if !path.is_dir() {
+        "is a file; name the folder that holds adapter_config.json"
+    } else if !folder.has(ADAPTER_CONFIG) {
+        "has no adapter_config.json, so it is no PEFT adapter"
+    } else {
+        return Ok(());
+    };
+    Err(Error::not_found(path, problem))
 }
 
 /// The error for a file that a model needs and lacks.

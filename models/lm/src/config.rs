@@ -42,10 +42,21 @@ impl Config {
         if self.intermediate_size > 4096 { 256 } else { 512 }
     }
 
+    /// About how many bytes of activations a token of a training step holds.
+    pub fn training_bytes_per_token(&self, recomputes: bool) -> usize {
+        let layer = 8 * self.hidden_size + 4 * self.intermediate_size;
+        let kept = if recomputes { 2 * self.hidden_size } else { layer };
+        self.layers
+            .saturating_mul(kept)
+            .saturating_add(layer + 3 * self.vocab_size)
+            .saturating_mul(4)
+    }
+
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
         if folder.has(folder::ADAPTER_CONFIG) {
             let error = Error::unsupported(
-                "an adapter is not supported; merge it into its base model, as PEFT's `merge_and_unload` does",
+                "it is unclear whether the model beside it includes this adapter; keep each in a folder of its own, and give the \
+                 adapter's to --lora-adapter",
             );
             return Err(error.in_file(&folder.path(folder::ADAPTER_CONFIG)));
         }

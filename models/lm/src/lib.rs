@@ -16,12 +16,14 @@
 //! | `gguf`, `random` | A GGUF file or a seeded model, presented as such a folder |
 //! | `stops`, `stop_strings` | The tokens and the strings that end a generation |
 //! | `scorer`, `encoder`, `text_file` | Scoring texts, embedding them, and reading files of them |
+//! | `adapter` | LoRA adapters, in PEFT's format |
 //! | `trainable`, `save` | Weights that can change, and writing a folder |
 //! | `provenance`, `plugin_log` | For receipts: the hashes of a model's files, and the plug-ins that ran |
 //! | `lru` | The small cache of programs and instances |
 //!
 //! Methods that are `#[doc(hidden)]` are for the training and receipt crates.
 
+mod adapter;
 mod adjustments;
 mod architecture;
 mod attention;
@@ -63,6 +65,7 @@ mod text_file;
 mod trainable;
 mod weights;
 
+pub use adapter::{AdapterSource, Lora};
 pub use adjustments::Adjustments;
 pub use architecture::parameter_group;
 pub use batch::{Batch, BatchStatus};
@@ -76,10 +79,10 @@ pub use lines::{LineResponse, LineResponses};
 pub use model::Model;
 pub use options::{Activations, Cancel, GenerateOptions, ModelOptions};
 pub use plugin_log::{PluginLog, PluginUse};
-pub use provenance::{ModelFiles, OriginKind};
+pub use provenance::{AdapterFiles, ModelFiles, OriginKind};
 pub use replay::ReplayedStep;
 pub use request::{RawJson, Request};
 pub use response::{PhaseEnergy, Response, ResponseOptions, ResponseStream, Timings};
-pub use save::stage_finite_tensors;
+pub use save::{SaveOptions, stage_finite_tensors};
 pub use scorer::{Score, ScoreTotal, Scorer};
 pub use text_file::{PlainText, TextFile, TextRecord};

@@ -11,8 +11,10 @@ use isobit_formats::json::sorted;
 use isobit_hub::ModelKind;
 use isobit_text::{Templates, Tokenizer};
 
+use crate::adapter::{Adapter, AdapterSource};
 use crate::config::Config;
 use crate::network::Network;
+use crate::options::AdapterChoice;
 use crate::parameters::Parameters;
 use crate::weights::{SafetensorsWeights, Weights};
 use crate::{ModelOptions, gguf, random};
@@ -26,6 +28,7 @@ pub(crate) struct ModelSource {
     pub(crate) extra_stops: Vec<u32>,
     /// Whether each token is a byte, whatever the folder's tokenizer says.
     pub(crate) has_byte_tokens: bool,
+    pub(crate) adapter: Option<AdapterSource>,
 }
 
 #[derive(Clone, Default)]
@@ -39,6 +42,8 @@ pub(crate) struct Origin {
 /// What is left of a [`ModelSource`] once its weights have gone into a network.
 pub(crate) struct AssetReader {
     folder: Folder,
+    /// The model's documents with an adapter's in their place.
+    overlay: Option<Folder>,
     config: Config,
     origin: Origin,
     extra_stops: Vec<u32>,
@@ -65,11 +70,38 @@ impl ModelSource {
             origin: Origin::default(),
             extra_stops: Vec::new(),
             has_byte_tokens: false,
+            adapter: None,
         }
     }
 
-    /// Finds what a name means: a seeded model, a GGUF file, a folder or a hub id.
+    /// Finds a model and any adapter. The name of an adapter's folder means that adapter, on the model that it names.
     pub(crate) fn open(model: &Path, options: &ModelOptions) -> Result<Self> {
+        if !isobit_hub::is_hub_name(model) && Folder::at(model).is_adapter() {
+            ensure!(
+                options.adapter.is_none(),
+                "{} is an adapter itself; give --model its base model",
+                model.display()
+            );
+            let adapter = AdapterSource::open(model)?;
+            let base = adapter.base_name().and_then(|name| Self::open_base(name.as_ref(), options));
+            let base = base.map_err(|error| {
+                let subject = format_args!("the base model of {}", model.display());
+                error
+                    .about(subject)
+                    .with_remedy("give --model the base, and --lora-adapter the adapter")
+            })?;
+            return Ok(Self { adapter: Some(adapter), ..base });
+        }
+        let adapter = match &options.adapter {
+            Some(AdapterChoice::Folder(folder)) => Some(AdapterSource::open(folder)?),
+            Some(AdapterChoice::Stored(source)) => Some(source.clone()),
+            None => None,
+        };
+        Ok(Self { adapter, ..Self::open_base(model, options)? })
+    }
+
+    /// Finds what a name means: a seeded model, a GGUF file, a folder or a hub id.
+    fn open_base(model: &Path, options: &ModelOptions) -> Result<Self> {
         if let Some(size) = model.to_str().and_then(|name| name.strip_prefix(random::PREFIX)) {
             return random::source(size);
         }
@@ -94,24 +126,35 @@ impl ModelSource {
         options: &ModelOptions,
         default_context: usize,
     ) -> Result<(Network, AssetReader)> {
-        let Self { folder, mut weights, origin, extra_stops, has_byte_tokens } = self;
+        let Self { folder, mut weights, origin, extra_stops, mut has_byte_tokens, adapter } = self;
         with_standard_mode(|| {
-            let mut config = Config::read(&folder)?;
+            let mut overlay = None;
+            if let Some(adapter) = &adapter {
+                overlay = adapter.overlay(&folder)?;
+                has_byte_tokens &= !adapter.has_tokenizer();
+            }
+            let mut config = Config::read(overlay.as_ref().unwrap_or(&folder))?;
             if config.tie_embeddings && !weights.tie(config.architecture.embedding)? {
                 config.tie_embeddings = false;
                 config.misread = Some("used the embedding in place of the stored `lm_head.weight`");
             }
             let context = choose_context(&config, options, default_context)?;
-            let network = Network::new(config.clone(), Parameters::frozen(weights), context)?
+            let mut network = Network::new(config.clone(), Parameters::frozen(weights), context)?
                 .with_activations(options.activations)?;
-            Ok((network, AssetReader { folder, config, origin, extra_stops, has_byte_tokens }))
+            if let Some(source) = &adapter {
+                network = network.with_adapter(Adapter::read(source, &network)?);
+            }
+            let reader =
+                AssetReader { folder, overlay, config, origin, extra_stops, has_byte_tokens };
+            Ok((network, reader))
         })
     }
 }
 
 impl AssetReader {
     pub(crate) fn read(&self) -> Result<Arc<Assets>> {
-        let Self { folder, config, .. } = self;
+        let config = &self.config;
+        let folder = self.overlay.as_ref().unwrap_or(&self.folder);
         with_standard_mode(|| {
             let tokenizer =
                 if self.has_byte_tokens { Tokenizer::of_bytes() } else { Tokenizer::read(folder)? };
@@ -125,7 +168,7 @@ impl AssetReader {
                 settings["tie_word_embeddings"] = false.into();
                 documents.insert(folder::CONFIG.into(), sorted(settings).to_string());
             }
-            let document_hashes = folder.hashes()?;
+            let document_hashes = self.folder.hashes()?;
             let origin = self.origin.clone();
             Ok(Arc::new(Assets { tokenizer, templates, stops, documents, document_hashes, origin }))
         })

@@ -43,7 +43,7 @@ struct Shared {
 impl Model {
     /// Loads a folder, a GGUF file, a Hugging Face id such as `HuggingFaceTB/SmolLM2-135M-Instruct` with or without
     /// `@revision`, a GGUF file on the hub as `ID:Q4_K_M`, or a seeded one such as `random:tiny`. A folder wins over an id,
-    /// unless that starts with `hf://`.
+    /// unless that starts with `hf://`. The folder of a LoRA adapter loads with the base model that it names.
     pub fn load(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_with(model, device, &ModelOptions::new())
     }
@@ -102,8 +102,8 @@ impl Model {
             network,
             assets,
             device: device.clone(),
-            // A progress bar must not last as long as the model.
-            options: ModelOptions { on_download: None, ..options.clone() },
+            // Neither a progress bar nor a checkpoint's open file may last as long as the model.
+            options: ModelOptions { on_download: None, adapter: None, ..options.clone() },
             decoder,
             compilations: AtomicU64::new(0),
             grammar_vocabulary: OnceLock::new(),
@@ -129,6 +129,11 @@ impl Model {
     /// The arithmetic of the quantised matrices.
     pub fn activations(&self) -> Activations {
         self.network().activations()
+    }
+
+    /// Whether the model has a LoRA adapter.
+    pub fn has_adapter(&self) -> bool {
+        self.network().adapter.is_some()
     }
 
     /// The number of token ids.

@@ -1,13 +1,15 @@
 //! The layers that an architecture is written in. Hidden states are `[sequences × tokens, hidden_size]`.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use isobit_core::{Constant, DType, Error, Graph, Result, TensorType, Value, ensure};
-use isobit_ops::Ops;
 use isobit_ops::host::RopeTable;
+use isobit_ops::{Ops, expression};
 
 use crate::Activations;
+use crate::adapter::{Adapter, LowRank, matrix_names};
 use crate::attention::{Attention, CacheInputs, StepLayout};
 use crate::config::Config;
 use crate::parameters::Parameters;
@@ -16,7 +18,9 @@ use crate::parameters::Parameters;
 pub struct Network {
     pub(crate) config: Config,
     pub(crate) context: usize,
-    pub(crate) parameters: Parameters,
+    /// Networks that differ only in their adapters share these, and so share one copy on the device.
+    pub(crate) parameters: Arc<Parameters>,
+    pub(crate) adapter: Option<Adapter>,
     activations: Activations,
     /// RoPE's cosines and sines for every position of the context.
     rope_tables: Option<[Constant; 2]>,
@@ -40,7 +44,52 @@ impl Network {
     pub(crate) fn new(config: Config, parameters: Parameters, context: usize) -> Result<Self> {
         let rope_tables =
             config.rope.as_ref().map(|rope| lazy_rope_tables(rope, context)).transpose()?;
-        Ok(Self { config, context, parameters, activations: Activations::F32, rope_tables })
+        let parameters = Arc::new(parameters);
+        let activations = Activations::F32;
+        Ok(Self { config, context, parameters, adapter: None, activations, rope_tables })
+    }
+
+    /// The same weights, with this adapter in place of any other.
+    pub(crate) fn with_adapter(&self, adapter: Adapter) -> Self {
+        Self {
+            config: self.config.clone(),
+            context: self.context,
+            parameters: self.parameters.clone(),
+            adapter: Some(adapter),
+            activations: self.activations,
+            rope_tables: self.rope_tables.clone(),
+        }
+    }
+
+    /// The tensors that training changes and saving writes: the adapter's, if there is one.
+    pub(crate) fn tuned(&self) -> &Parameters {
+        self.adapter.as_ref().map_or(&self.parameters, |adapter| &adapter.parameters)
+    }
+
+    /// Builds a graph, which is what finds the tensors.
+    pub(crate) fn find_parameters(&self) -> Result<()> {
+        let mut g = Graph::new();
+        let tokens = g.input("tokens", DType::I32, [1, 1])?;
+        self.forward(&mut g, tokens).map(drop)
+    }
+
+    /// The inputs and the outputs of each linear layer in the blocks, by its name without `.weight`.
+    pub(crate) fn linear_layers(&self) -> Result<BTreeMap<String, [usize; 2]>> {
+        self.find_parameters()?;
+        let mut layers = BTreeMap::new();
+        for name in self.parameters.names() {
+            let is_in_block = name.split('.').any(|part| part.parse::<usize>().is_ok());
+            if let Some(layer) = name.strip_suffix(".weight").filter(|_| is_in_block)
+                && let [rows, columns] = self.parameters.shape(&name)?[..]
+            {
+                let has_conv1d = self.config.architecture.has_conv1d;
+                layers.insert(
+                    layer.into(),
+                    if has_conv1d { [rows, columns] } else { [columns, rows] },
+                );
+            }
+        }
+        Ok(layers)
     }
 
     /// An error if the choice would change nothing.
@@ -81,6 +130,19 @@ impl Network {
             (0..self.config.layers).map(|layer| first_with(&format!("layer {layer} "))).collect();
         starts.push(first_with("head"));
         starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+
+    /// The nodes of each attention block and each feed-forward block in one of this network's graphs.
+    pub fn block_nodes(graph: &Graph) -> Vec<Range<usize>> {
+        let mut blocks = Vec::new();
+        let mut start = 0;
+        for nodes in graph.nodes().chunk_by(|a, b| a.label() == b.label()) {
+            if nodes[0].label().starts_with("layer ") {
+                blocks.push(start..start + nodes.len());
+            }
+            start += nodes.len();
+        }
+        blocks
     }
 
     /// From ids to the hidden states after the last attention block, adding to the KV cache if there is one.
@@ -156,7 +218,8 @@ impl<'a> Layers<'a> {
     ) -> Result<Value> {
         let weight = self.tensor(name, "weight", &[outputs, self.g.ty(x)?.row_len()])?;
         let product = self.multiply_transposed(x, weight)?;
-        if biased { self.add_bias(name, product) } else { Ok(product) }
+        let y = if biased { self.add_bias(name, product)? } else { product };
+        self.adapt(name, x, y)
     }
 
     /// GPT-2's `Conv1D`: a linear layer with a bias, whose weight is `[inputs, outputs]`.
@@ -168,7 +231,19 @@ impl<'a> Layers<'a> {
         } else {
             self.g.matmul(x, weight)?
         };
-        self.add_bias(name, product)
+        let y = self.add_bias(name, product)?;
+        self.adapt(name, x, y)
+    }
+
+    /// Adds the adapter's part to the output `y` of a linear layer, in the contract's order.
+    fn adapt(&mut self, name: &str, x: Value, y: Value) -> Result<Value> {
+        let Some(adapter) = &self.network.adapter else { return Ok(y) };
+        let Some(&LowRank { rank, scale }) = adapter.layers.get(name) else { return Ok(y) };
+        let g = &mut *self.g;
+        let [a, b] = matrix_names(name);
+        let a = adapter.parameters.value(g, &a, &[rank, g.ty(x)?.row_len()])?;
+        let b = adapter.parameters.value(g, &b, &[g.ty(y)?.row_len(), rank])?;
+        Ok(expression!(g, add(y, linear(mul(linear(x, a), [scale]), b))))
     }
 
     fn multiply_transposed(&mut self, x: Value, weight: Value) -> Result<Value> {

@@ -1,5 +1,6 @@
 //! Settings for loading and for generating.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -9,7 +10,7 @@ use isobit_ops::Sampling;
 use isobit_runtime::CompileOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::{Adjustments, RawJson};
+use crate::{AdapterSource, Adjustments, RawJson};
 
 const MAX_TOP_LOGPROBS: usize = 100;
 
@@ -51,6 +52,7 @@ pub struct ModelOptions {
     pub(crate) context: Option<usize>,
     pub(crate) context_up_to: Option<usize>,
     pub(crate) activations: Activations,
+    pub(crate) adapter: Option<AdapterChoice>,
     #[doc(hidden)]
     pub shard_bytes: Option<usize>,
     pub(crate) cache_bytes: Option<u64>,
@@ -58,6 +60,12 @@ pub struct ModelOptions {
     #[doc(hidden)]
     pub compile: CompileOptions,
     pub(crate) on_download: Option<Arc<OnDownload>>,
+}
+
+#[derive(Clone)]
+pub(crate) enum AdapterChoice {
+    Folder(PathBuf),
+    Stored(AdapterSource),
 }
 
 impl ModelOptions {
@@ -90,6 +98,28 @@ impl ModelOptions {
     #[must_use]
     pub fn activations(self, activations: Activations) -> Self {
         Self { activations, ..self }
+    }
+
+    /// Applies the LoRA adapter in a folder, in PEFT's format. A tokenizer or a chat template there replaces the model's.
+    #[must_use]
+    pub fn lora_adapter(self, folder: impl Into<PathBuf>) -> Self {
+        Self { adapter: Some(AdapterChoice::Folder(folder.into())), ..self }
+    }
+
+    /// Applies a checkpoint's adapter, or none, in place of any other.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn stored_adapter(self, source: Option<AdapterSource>) -> Self {
+        Self { adapter: source.map(AdapterChoice::Stored), ..self }
+    }
+
+    /// The value of [`Self::lora_adapter`].
+    #[doc(hidden)]
+    pub fn adapter_folder(&self) -> Option<&Path> {
+        match &self.adapter {
+            Some(AdapterChoice::Folder(folder)) => Some(folder),
+            _ => None,
+        }
     }
 
     /// For a backend that cuts a model into shards, the most bytes of weights in a shard, which always holds at least

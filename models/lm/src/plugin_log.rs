@@ -21,6 +21,20 @@ pub struct PluginUse {
 pub struct PluginLog(pub Vec<PluginUse>);
 
 impl PluginLog {
+    /// Adds the plug-ins of another log, with their kernels.
+    pub fn merge(&mut self, other: &Self) {
+        for plugin in &other.0 {
+            match self.0.iter_mut().find(|known| known.hash == plugin.hash) {
+                Some(known) => {
+                    known.kernels.extend_from_slice(&plugin.kernels);
+                    known.kernels.sort();
+                    known.kernels.dedup();
+                }
+                None => self.0.push(plugin.clone()),
+            }
+        }
+    }
+
     /// Adds a device's plug-ins, with their kernels that are in a plan.
     pub fn add(&mut self, device: &Device, plan: &Plan) {
         for plugin in device.plugins() {

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use isobit_core::{Error, Result};
+use isobit_core::{Error, Hash, Result};
 use isobit_formats::folder;
 use serde::{Deserialize, Serialize};
 
 use crate::graph_decoder::DEFAULT_CONTEXT;
 use crate::load::{Assets, ModelSource};
+use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::{Model, ModelOptions, random};
 
@@ -49,36 +50,56 @@ pub struct ModelFiles {
     pub revision: Option<String>,
     /// The BLAKE3 hash of each file. A seeded model has none.
     pub files: BTreeMap<String, String>,
+    /// The LoRA adapter that was applied to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<AdapterFiles>,
+}
+
+/// The identity of an adapter's files.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdapterFiles {
+    /// The path of its folder.
+    pub name: String,
+    /// The BLAKE3 hash of each file.
+    pub files: BTreeMap<String, String>,
 }
 
 impl ModelFiles {
     /// The files of a loaded model. A trainable model has none, which is an error.
     pub fn of(model: &Model) -> Result<Self> {
-        Self::new(&model.network().parameters, model.assets())
+        Self::new(model.network(), model.assets())
+    }
+
+    /// The files of a model without its adapter, which may be trainable.
+    pub fn of_base(model: &Model) -> Result<Self> {
+        Self::without_adapter(&model.network().parameters, model.assets())
     }
 
     /// The files of a model that is named as for [`Model::load`]. This needs no device.
     pub fn read(model: &Path, options: &ModelOptions) -> Result<Self> {
         let (network, assets) =
             ModelSource::open(model, options)?.into_network(options, DEFAULT_CONTEXT)?;
-        Self::new(&network.parameters, &*assets.read()?)
+        Self::new(&network, &*assets.read()?)
     }
 
-    fn new(parameters: &Parameters, assets: &Assets) -> Result<Self> {
+    fn new(network: &Network, assets: &Assets) -> Result<Self> {
+        let mut files = Self::without_adapter(&network.parameters, assets)?;
+        if let Some(adapter) = &network.adapter {
+            let (name, documents) = adapter.origin.as_ref().ok_or_else(no_files)?;
+            let hashes = hash_files(documents, &adapter.parameters)?;
+            files.adapter = Some(AdapterFiles { name: name.clone(), files: hashes });
+        }
+        Ok(files)
+    }
+
+    fn without_adapter(parameters: &Parameters, assets: &Assets) -> Result<Self> {
         if let Parameters::Trainable { .. } = parameters {
-            return Err(Error::unsupported(
-                "a trainable model has no files for a receipt to name; save it and load that",
-            ));
+            return Err(no_files());
         }
-        let mut files = BTreeMap::new();
-        for (name, hash) in &assets.document_hashes {
-            files.insert(name.clone(), hash.to_string());
-        }
-        for (name, file) in parameters.files() {
-            files.insert(name, file.hash()?.to_string());
-        }
+        let files = hash_files(&assets.document_hashes, parameters)?;
         let origin = assets.origin.clone();
-        Ok(Self { name: origin.name, revision: origin.revision, files })
+        Ok(Self { name: origin.name, revision: origin.revision, files, adapter: None })
     }
 
     /// Where the files were found.
@@ -119,12 +140,33 @@ impl ModelFiles {
     /// A sentence on how `found` differs from these recorded files, if it does. A model with files may have any name.
     /// If the first release may have made the record, the model may also have files which that release did not read.
     pub fn difference(&self, found: &Self, may_be_from_first_release: bool) -> Option<String> {
+        self.base_difference(found, may_be_from_first_release)
+            .or_else(|| self.adapter_difference(found))
+    }
+
+    fn adapter_difference(&self, found: &Self) -> Option<String> {
+        match (&self.adapter, &found.adapter) {
+            (None, None) => None,
+            (None, Some(_)) => Some("the model has an adapter, and the receipt's did not".into()),
+            (Some(_), None) => {
+                Some("the receipt's model had an adapter, and this one has none".into())
+            }
+            (Some(recorded), Some(found)) => {
+                let mut names = recorded.files.keys().chain(found.files.keys());
+                let name = names.find(|&name| recorded.files.get(name) != found.files.get(name))?;
+                Some(format!("the adapter differs from the receipt's in {name:?}"))
+            }
+        }
+    }
+
+    /// [`Self::difference`], whatever their adapters.
+    pub fn base_difference(&self, found: &Self, may_be_from_first_release: bool) -> Option<String> {
         if self.files.is_empty() != found.files.is_empty() {
             return Some(
                 "of the model and the receipt's, one is seeded and the other has files".into(),
             );
         }
-        if self.files.is_empty() && self != found {
+        if self.files.is_empty() && !self.is_from_same_place(found) {
             return Some(format!(
                 "the model is {:?}, not the receipt's {:?}",
                 found.name, self.name
@@ -151,4 +193,24 @@ impl ModelFiles {
         let file = self.unlisted(found).into_iter().find(|file| !is_excused(file))?;
         Some(format!("the model has a {file}, which the receipt's did not"))
     }
+}
+
+fn no_files() -> Error {
+    Error::unsupported(
+        "a trainable model has no files for a receipt to name; save it and load that",
+    )
+}
+
+fn hash_files(
+    documents: &BTreeMap<String, Hash>,
+    parameters: &Parameters,
+) -> Result<BTreeMap<String, String>> {
+    let mut files = BTreeMap::new();
+    for (name, hash) in documents {
+        files.insert(name.clone(), hash.to_string());
+    }
+    for (name, file) in parameters.files() {
+        files.insert(name, file.hash()?.to_string());
+    }
+    Ok(files)
 }

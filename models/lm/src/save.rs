@@ -1,14 +1,74 @@
-//! Writing a model's folder.
+//! Writing the folder of a model or of an adapter.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use isobit_core::{DType, Error, ErrorKind, Hasher, Result, Tensor, TensorType};
+use isobit_core::{DType, Error, ErrorKind, Hasher, Result, Tensor, TensorType, ensure};
 use isobit_formats::folder::{self, Documents, Folder, ShardIndex, UNFINISHED};
 use isobit_formats::json::sorted;
 use isobit_formats::{Transaction, safetensors};
 
-use crate::Model;
+use crate::adapter::{PEFT_PREFIX, merge};
+use crate::parameters::Parameters;
+use crate::{Model, ModelFiles};
+
+/// What [`Model::save_with`] writes.
+#[derive(Clone, Debug)]
+pub struct SaveOptions {
+    dtype: DType,
+    merges: bool,
+    /// The name and the revision that an adapter gives for its base model, if not those that it was loaded by.
+    base: Option<(String, Option<String>)>,
+}
+
+impl Default for SaveOptions {
+    fn default() -> Self {
+        Self { dtype: DType::F32, merges: false, base: None }
+    }
+}
+
+impl SaveOptions {
+    /// The defaults: f32, and an adapter alone.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The type of the weights: f32, or bf16, which rounds them to nearest even.
+    #[must_use]
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Writes a whole model, with the adapter added into its weights. Its results differ from the adapter's by rounding.
+    #[must_use]
+    pub fn merge(self, merges: bool) -> Self {
+        Self { merges, ..self }
+    }
+
+    /// A run's files must not depend on where its model was found when it was resumed or replayed.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn naming_base(self, base: Option<&ModelFiles>) -> Self {
+        Self { base: base.map(|base| (base.name.clone(), base.revision.clone())), ..self }
+    }
+
+    /// An error if the type cannot be saved.
+    pub fn check(&self) -> Result<()> {
+        let dtype = self.dtype;
+        ensure!(
+            [DType::F32, DType::BF16].contains(&dtype),
+            "weights are saved in f32 or bf16, not {dtype}"
+        );
+        Ok(())
+    }
+}
+
+/// The files that saving writes.
+struct SavedFolder<'a> {
+    model: &'a Model,
+    options: &'a SaveOptions,
+    is_adapter: bool,
+}
 
 /// Stages a safetensors file as [`safetensors::stage`] does, but refuses a tensor that is not finite.
 ///
@@ -22,9 +82,7 @@ pub fn stage_finite_tensors(
 ) -> Result<()> {
     safetensors::stage(transaction, path, Some(metadata), tensors, |name| {
         let tensor = load(name)?;
-        // A fold vectorises, which `all` with its early exit does not.
-        let all_finite = |values: &[f32]| values.iter().fold(true, |all, x| all & x.is_finite());
-        if tensor.dtype() == DType::F32 && !all_finite(tensor.values()?) {
+        if !is_finite(&tensor) {
             let message = format!("`{name}` is not finite, so {} was not written", path.display());
             return Err(Error::new(ErrorKind::Diverged, message));
         }
@@ -32,25 +90,82 @@ pub fn stage_finite_tensors(
     })
 }
 
+fn is_finite(tensor: &Tensor) -> bool {
+    const BF16_EXPONENT: u16 = 0x7f80;
+    // A fold vectorises, which `all` with its early exit does not.
+    if tensor.dtype() == DType::BF16 {
+        let elements = tensor.bytes().as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes));
+        return elements.fold(true, |all, bits| all & (bits & BF16_EXPONENT != BF16_EXPONENT));
+    }
+    let values = tensor.values::<f32>().unwrap_or_default();
+    values.iter().fold(true, |all, x| all & x.is_finite())
+}
+
 impl Model {
     /// Writes a Hugging Face folder with f32 weights, creating it if needed. It replaces any model there, with its
-    /// shards, and touches no other file.
+    /// shards, and touches no other file. Of a model with an adapter, it writes only the adapter, in PEFT's format.
     ///
     /// No file is replaced until all are written. A kill at any moment leaves the old model, the new one, or a folder
     /// that does not load.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let root = folder.as_ref();
-        let config = root.join(folder::CONFIG);
-        let documents = self.documents_to_save().map_err(|error| error.in_file(&config))?;
+        self.save_with(folder, &SaveOptions::new())
+    }
 
-        let target = Folder::at(root);
-        if target.has(folder::ADAPTER_CONFIG) {
-            let adapter = target.path(folder::ADAPTER_CONFIG);
-            return Err(Error::io(
-                &adapter,
+    /// Saves with options.
+    pub fn save_with(&self, folder: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
+        SavedFolder::new(self, options)?.write(folder.as_ref())
+    }
+
+    /// An error if saving would leave a model and an adapter in one folder.
+    #[doc(hidden)]
+    pub fn check_save_folder(&self, folder: &Path, options: &SaveOptions) -> Result<()> {
+        SavedFolder::new(self, options)?.check_target(&Folder::at(folder))
+    }
+
+    /// The hash of each file that [`Self::save_with`] would write, and that loading would then read.
+    ///
+    /// Training receipts hold these, so the bytes of a saved model are part of their format.
+    #[doc(hidden)]
+    pub fn saved_file_hashes(&self, options: &SaveOptions) -> Result<BTreeMap<String, String>> {
+        SavedFolder::new(self, options)?.hashes()
+    }
+}
+
+impl<'a> SavedFolder<'a> {
+    fn new(model: &'a Model, options: &'a SaveOptions) -> Result<Self> {
+        options.check()?;
+        ensure!(model.has_adapter() || !options.merges, "the model has no adapter to merge");
+        Ok(Self { model, options, is_adapter: model.has_adapter() && !options.merges })
+    }
+
+    fn config_name(&self) -> &'static str {
+        if self.is_adapter { folder::ADAPTER_CONFIG } else { folder::CONFIG }
+    }
+
+    fn weights_name(&self) -> &'static str {
+        if self.is_adapter { folder::ADAPTER_WEIGHTS } else { folder::WEIGHTS }
+    }
+
+    fn check_target(&self, target: &Folder) -> Result<()> {
+        let (other, problem) = if self.is_adapter {
+            (folder::CONFIG, "would be taken for the saved adapter's model; save in another folder")
+        } else {
+            (
+                folder::ADAPTER_CONFIG,
                 "would be taken for the saved model's adapter; save in another folder",
-            ));
+            )
+        };
+        if target.has(other) {
+            return Err(Error::io(&target.path(other), problem));
         }
+        Ok(())
+    }
+
+    fn write(&self, root: &Path) -> Result<()> {
+        let config = root.join(self.config_name());
+        let documents = self.documents().map_err(|error| error.in_file(&config))?;
+        let target = Folder::at(root);
+        self.check_target(&target)?;
         // These two only repeat `tokenizer.json`, so they are stale only if that changes.
         let tokenizer = documents.get(folder::TOKENIZER);
         let is_same_tokenizer =
@@ -63,13 +178,22 @@ impl Model {
         if !holds_documents(root, &documents) {
             transaction.file(&config, |file| file.write_all(UNFINISHED.as_bytes()))?;
         }
-        self.stage_weights(&mut transaction, &root.join(folder::WEIGHTS))?;
-        for path in shards_and_index(root) {
-            transaction.remove(&path);
+        let weights = root.join(self.weights_name());
+        stage_finite_tensors(
+            &mut transaction,
+            &weights,
+            weights_metadata(),
+            &self.types()?,
+            self.loader(),
+        )?;
+        if !self.is_adapter {
+            for path in shards_and_index(root) {
+                transaction.remove(&path);
+            }
         }
         // The config comes last, since it is what makes the folder load again.
         let others = folder::DOCUMENTS.into_iter().filter(|&name| name != folder::CONFIG);
-        for name in others.chain([folder::CONFIG]) {
+        for name in others.chain([self.config_name()]) {
             let path = root.join(name);
             if let Some(text) = documents.get(name) {
                 transaction.folder(path.parent().unwrap_or(root))?;
@@ -82,12 +206,8 @@ impl Model {
         transaction.commit()
     }
 
-    /// The hash of each file that [`Self::save`] would write, and that loading would then read.
-    ///
-    /// Training receipts hold these, so the bytes of a saved model are part of their format.
-    #[doc(hidden)]
-    pub fn saved_file_hashes(&self) -> Result<BTreeMap<String, String>> {
-        let documents = self.documents_to_save()?;
+    fn hashes(&self) -> Result<BTreeMap<String, String>> {
+        let documents = self.documents()?;
         let saved = Folder::in_memory("the saved model", documents.clone());
         let mut hashes = BTreeMap::new();
         for (name, text) in documents {
@@ -95,45 +215,62 @@ impl Model {
                 hashes.insert(name, Hasher::default().bytes(text.as_bytes()).finish().to_string());
             }
         }
-        let weights = safetensors::hash(
-            Some(weights_metadata()),
-            &self.saved_types()?,
-            self.weight_loader(),
-        )?;
-        hashes.insert(folder::WEIGHTS.into(), weights.to_string());
+        let weights = safetensors::hash(Some(weights_metadata()), &self.types()?, self.loader())?;
+        hashes.insert(self.weights_name().into(), weights.to_string());
         Ok(hashes)
     }
 
-    fn documents_to_save(&self) -> Result<Documents> {
-        let mut documents = self.documents_with_stops()?;
-        let config = documents.entry(folder::CONFIG.into()).or_default();
-        *config =
-            in_f32(config).map_err(|error| Error::invalid(error.to_string()).with_source(error))?;
+    fn documents(&self) -> Result<Documents> {
+        let mut documents = self.model.documents_with_stops()?;
+        let settings = match self.model.adapter_documents().filter(|_| self.is_adapter) {
+            Some(own) => {
+                let has_added_stops = !self.model.added_stops().is_empty();
+                documents.retain(|name, _| has_added_stops && name == folder::GENERATION_CONFIG);
+                documents = own.clone().into_iter().chain(documents).collect();
+                let origin = self.model.assets().origin.clone();
+                let (name, revision) =
+                    self.options.base.clone().unwrap_or((origin.name, origin.revision));
+                [("base_model_name_or_path", name.into()), ("revision", revision.into())]
+            }
+            None => {
+                // `transformers` would otherwise convert the weights to the first model's type as it loads them.
+                let name = if self.options.dtype == DType::BF16 { "bfloat16" } else { "float32" };
+                ["dtype", "torch_dtype"].map(|key| (key, name.into()))
+            }
+        };
+        let config = documents.entry(self.config_name().into()).or_default();
+        *config = with_settings(config, settings)
+            .map_err(|error| Error::invalid(error.to_string()).with_source(error))?;
         Ok(documents)
     }
 
-    fn stage_weights(&self, transaction: &mut Transaction, path: &Path) -> Result<()> {
-        let types = self.saved_types()?;
-        stage_finite_tensors(transaction, path, weights_metadata(), &types, self.weight_loader())
+    /// The tensors that are written, and what their names gain in the file.
+    fn parameters(&self) -> (&Parameters, &'static str) {
+        let network = self.model.network();
+        if self.is_adapter { (network.tuned(), PEFT_PREFIX) } else { (&network.parameters, "") }
     }
 
-    fn saved_types(&self) -> Result<Vec<(String, TensorType)>> {
-        let parameters = &self.network().parameters;
+    fn types(&self) -> Result<Vec<(String, TensorType)>> {
+        let (parameters, prefix) = self.parameters();
         let mut types = Vec::new();
         for name in parameters.names() {
-            let ty = TensorType::new(DType::F32, parameters.shape(&name)?)?;
-            types.push((name, ty));
+            let ty = TensorType::new(self.options.dtype, parameters.shape(&name)?)?;
+            types.push((format!("{prefix}{name}"), ty));
         }
         Ok(types)
     }
 
-    /// A function that gives each weight in f32, or an error once another thread has changed any.
-    fn weight_loader(&self) -> impl Fn(&str) -> Result<Tensor> {
-        let revision = self.revision();
+    /// A function that gives each tensor of the file, or an error once another thread has changed any.
+    fn loader(&self) -> impl Fn(&str) -> Result<Tensor> {
+        let (parameters, prefix) = self.parameters();
+        let revision = self.model.revision();
         move |name| {
-            let tensor = self.network().parameters.to_f32(name)?;
-            self.expect_revision(revision)?;
-            Ok(tensor)
+            let mut tensor = parameters.to_f32(&name[prefix.len()..])?;
+            if self.options.merges {
+                tensor = merge::merged(self.model, name, tensor)?;
+            }
+            self.model.expect_revision(revision)?;
+            tensor.to_dtype(self.options.dtype)
         }
     }
 }
@@ -145,7 +282,12 @@ fn weights_metadata() -> (&'static str, String) {
 
 /// Whether a folder has just these documents already.
 fn holds_documents(root: &Path, documents: &Documents) -> bool {
-    Folder::at(root).documents().is_ok_and(|found| found == *documents)
+    let target = Folder::at(root);
+    let Ok(mut found) = target.documents() else { return false };
+    found.extend(
+        target.text(folder::ADAPTER_CONFIG).map(|text| (folder::ADAPTER_CONFIG.into(), text)),
+    );
+    found == *documents
 }
 
 /// The files of any sharded model in a folder. The index comes last, so that after a kill it still names what is left.
@@ -161,9 +303,11 @@ fn shards_and_index(root: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// A config that declares f32 weights. `transformers` would otherwise narrow the weights again as it loads them.
-fn in_f32(config: &str) -> serde_json::Result<String> {
+fn with_settings(
+    config: &str,
+    settings: [(&str, serde_json::Value); 2],
+) -> serde_json::Result<String> {
     let mut config: serde_json::Map<_, _> = serde_json::from_str(config)?;
-    config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
+    config.extend(settings.map(|(key, value)| (key.into(), value)));
     Ok(serde_json::to_string_pretty(&sorted(config.into()))? + "\n")
 }

@@ -2,21 +2,44 @@
 
 use std::sync::Arc;
 
-use isobit_core::{DType, Graph, Result, Value, ensure};
-use isobit_formats::folder::Folder;
+use isobit_core::{Graph, Result, Value, ensure};
+use isobit_formats::ConfigMap;
+use isobit_formats::folder::{ADAPTER_CONFIG, Documents, Folder};
 use isobit_formats::safetensors::SafetensorsFile;
 use isobit_runtime::{Device, State};
 
+use crate::adapter::Adapter;
 use crate::load::ModelSource;
 use crate::network::Network;
 use crate::parameters::Parameters;
 use crate::weights::SafetensorsWeights;
-use crate::{Activations, Model, ModelOptions, decoder};
+use crate::{Activations, Lora, Model, ModelOptions, decoder};
 
 impl Model {
     /// A copy whose weights are f32 [state](Self::weights) on the device. It gives the same bits until they change.
+    ///
+    /// If the model has an adapter, only the adapter's weights are copied, and the others stay frozen.
     pub fn trainable(&self) -> Result<Self> {
-        let network = copy_into_state(self.network(), self.device())?;
+        self.trainable_from(self.network())
+    }
+
+    /// The model with a new adapter, whose weights are its only [state](Self::weights). The others are shared with this
+    /// model, and stay as they are stored.
+    pub fn trainable_lora(&self, lora: &Lora) -> Result<Self> {
+        ensure!(
+            !self.has_adapter(),
+            "the model has an adapter already; leave out --lora to go on training that one, or merge it first"
+        );
+        ensure!(
+            self.weights().is_none(),
+            "LoRA needs frozen weights, and this model's are trainable"
+        );
+        let network = self.network();
+        self.trainable_from(&network.with_adapter(Adapter::initial(lora, network)?))
+    }
+
+    fn trainable_from(&self, network: &Network) -> Result<Self> {
+        let network = copy_into_state(network, self.device())?;
         let copy = Self::new(network, || Ok(self.assets().clone()), self.device(), self.options())?;
         Ok(copy.with_stop_tokens(self.stop_tokens()))
     }
@@ -24,7 +47,7 @@ impl Model {
     /// A [trainable](Self::trainable) model's weights, by their Hugging Face names. Bind a graph that holds the model
     /// to a state that [extends](State::extended) this one. The model's conversations follow any change.
     pub fn weights(&self) -> Option<&State> {
-        match &self.network().parameters {
+        match self.network().tuned() {
             Parameters::Trainable { state, .. } => Some(state),
             Parameters::Frozen { .. } => None,
         }
@@ -43,7 +66,7 @@ impl Model {
             self.weights().is_some(),
             "the model's weights are constants; use `Model::trainable`"
         );
-        let parameters = &self.network().parameters;
+        let parameters = self.network().tuned();
         g.transaction(|g| {
             let mut named = Vec::new();
             for name in parameters.names() {
@@ -68,16 +91,35 @@ impl Model {
         let default_context = decoder::factory_for(device).default_context();
         let (network, asset_reader) = source.into_network(options, default_context)?;
         let assets = asset_reader.read()?;
-        // Building a graph is what finds the tensors.
-        let mut g = Graph::new();
-        let tokens = g.input("tokens", DType::I32, [1, 1])?;
-        network.forward(&mut g, tokens)?;
+        network.find_parameters()?;
         Self::new(copy_into_state(&network, device)?, || Ok(assets), device, options)
     }
 
-    /// The sorted names of the weights.
+    /// The sorted names of the weights that training changes.
     pub fn parameter_names(&self) -> Vec<String> {
-        self.network().parameters.names()
+        self.network().tuned().names()
+    }
+
+    /// How many numbers those hold.
+    pub fn parameter_count(&self) -> Result<u64> {
+        let parameters = self.network().tuned();
+        let mut count = 0;
+        for name in parameters.names() {
+            count += parameters.shape(&name)?.iter().product::<usize>() as u64;
+        }
+        Ok(count)
+    }
+
+    /// The rate of dropout that the adapter's config asks for in training, if it asks for any.
+    pub fn adapter_dropout(&self) -> Option<f64> {
+        let settings: ConfigMap =
+            serde_json::from_str(self.adapter_documents()?.get(ADAPTER_CONFIG)?).ok()?;
+        settings.get("lora_dropout").ok()?.filter(|&rate| rate != 0.0)
+    }
+
+    /// The adapter's config, and any files that it has in place of the base model's.
+    pub fn adapter_documents(&self) -> Option<&Documents> {
+        self.network().adapter.as_ref().map(|adapter| &adapter.documents)
     }
 
     /// An empty state, on top of the weights if they are state.
@@ -110,9 +152,13 @@ fn copy_into_state(network: &Network, device: &Device) -> Result<Network> {
         "a model with int8 activations cannot be trained, since rounding has no gradient; load it with f32 activations"
     );
     let state = State::new(device);
-    let names = network.parameters.names();
+    let names = network.tuned().names();
     for name in &names {
-        state.insert(name, &network.parameters.to_f32(name)?)?;
+        state.insert(name, &network.tuned().to_f32(name)?)?;
     }
-    Network::new(network.config.clone(), Parameters::Trainable { state, names }, network.context)
+    let parameters = Parameters::Trainable { state, names };
+    match &network.adapter {
+        Some(adapter) => Ok(network.with_adapter(adapter.with_parameters(parameters))),
+        None => Network::new(network.config.clone(), parameters, network.context),
+    }
 }

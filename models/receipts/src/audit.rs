@@ -63,7 +63,7 @@ impl Receipt {
     /// Recomputes the run with a loaded model, so `options` must not say which model to load.
     pub fn verify_with(&self, model: &Model, options: &VerifyOptions) -> Result<Verification> {
         ensure!(
-            options.model.is_none() && options.context.is_none(),
+            options.model.is_none() && options.adapter.is_none() && options.context.is_none(),
             "the model is loaded already, so the options cannot name one or set its context"
         );
         self.audit(options, None, || {

@@ -23,6 +23,16 @@ pub(crate) fn model(
     for (name, hash) in &recorded.files {
         scope.row("model file", format!("{hash} {}", quote_name(name)));
     }
+    if let Some(adapter) = &found.adapter {
+        scope.row("adapter", format!("the local path {}", quote_name(&adapter.name)));
+        for (name, hash) in &adapter.files {
+            scope.row("adapter file", format!("{hash} {}", quote_name(name)));
+        }
+        let detail = "which adapter this is: a path can hold any, and an adapter can make a model say anything. \
+                      --lora-adapter compares it with your own copy";
+        scope.omit("adapter", detail);
+        scope.caveat("the model has an adapter, whose origin was not checked");
+    }
     scope.field("model", ModelRecord::of(found));
 
     let claim = format!("the receipt names {}", describe_origin(recorded));

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Hash, Result, ensure};
+use isobit_formats::folder::Folder;
 use isobit_formats::output::{is_model_file, name_of};
 use isobit_lm::{Activations, Model, OriginKind};
 use isobit_runtime::Device;
@@ -16,6 +17,7 @@ use crate::paths::find_recorded;
 use crate::{Receipt, Verification, VerifyOptions};
 
 const MODEL_REMEDY: &str = "--model says where the receipt's model is";
+const ADAPTER_REMEDY: &str = "--lora-adapter says where the receipt's adapter is";
 
 /// What [`Receipt::verify_files`] found of one file.
 #[derive(Clone, Debug)]
@@ -58,6 +60,7 @@ struct Queued {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct WantedModel {
     name: PathBuf,
+    adapter: Option<PathBuf>,
     activations: Activations,
 }
 
@@ -97,7 +100,22 @@ impl Receipt {
 
     fn wanted_model(&self, folder: Option<&Path>, options: &VerifyOptions) -> Result<WantedModel> {
         let name = find_model(self, folder, options)?;
-        Ok(WantedModel { name, activations: self.activations() })
+        let mut adapter = options.adapter.clone();
+        let names_adapter = options.model.is_some() && Folder::at(&name).is_adapter();
+        if let Some(recorded) = &self.provenance.model.adapter
+            && adapter.is_none()
+            && !names_adapter
+        {
+            let path = find_recorded(recorded.name.as_ref(), folder)
+                .map_err(|error| error.with_remedy(ADAPTER_REMEDY))?;
+            if !path.is_dir() {
+                return Err(
+                    Error::not_found(&path, "there is no such folder").with_remedy(ADAPTER_REMEDY)
+                );
+            }
+            adapter = Some(path);
+        }
+        Ok(WantedModel { name, adapter, activations: self.activations() })
     }
 
     fn verify_by(
@@ -286,6 +304,10 @@ impl<'a> Loader<'a> {
         let device = self.device.get_or_insert_with(&self.open_device).clone()?;
         let model_options =
             options.model_options.clone().for_receipts(true).activations(wanted.activations);
+        let model_options = match &wanted.adapter {
+            Some(folder) => model_options.lora_adapter(folder),
+            None => model_options.stored_adapter(None),
+        };
         let model_options = match options.context {
             Some(tokens) => model_options.context(tokens),
             None => model_options.context_up_to(self.contexts[&wanted]),

@@ -16,10 +16,12 @@ use isobit_runtime::Device;
 #[derive(Clone, Default)]
 pub struct VerifyOptions {
     pub(crate) model: Option<PathBuf>,
+    pub(crate) adapter: Option<PathBuf>,
     pub(crate) data: Option<PathBuf>,
     pub(crate) result: Option<PathBuf>,
     pub(crate) from: Option<PathBuf>,
     pub(crate) to: Option<usize>,
+    pub(crate) recomputes: bool,
     pub(crate) context: Option<usize>,
     pub(crate) model_options: ModelOptions,
     pub(crate) on_load: Option<Arc<OnLoad>>,
@@ -39,6 +41,12 @@ impl VerifyOptions {
     #[must_use]
     pub fn model(self, name: impl Into<PathBuf>) -> Self {
         Self { model: Some(name.into()), ..self }
+    }
+
+    /// The folder of the adapter that the receipt's model should have.
+    #[must_use]
+    pub fn lora_adapter(self, folder: impl Into<PathBuf>) -> Self {
+        Self { adapter: Some(folder.into()), ..self }
     }
 
     /// Another copy of a training run's data, or of an ONNX run's inputs as a NumPy file.
@@ -66,14 +74,20 @@ impl VerifyOptions {
         Self { to: Some(step), ..self }
     }
 
+    /// Replays a training run in less memory, by [recomputing activations](isobit_train::TrainOptions::recompute).
+    #[must_use]
+    pub fn recompute(self, recomputes: bool) -> Self {
+        Self { recomputes, ..self }
+    }
+
     /// The context to load the model with. The default is [what the receipts need](crate::Receipt::context).
     #[must_use]
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
     }
 
-    /// How the model is loaded and compiled. The context comes from [`Self::context`] and the activations from
-    /// each receipt, and not from these options.
+    /// How the model is loaded and compiled. The context, the adapter and the activations come from the other options
+    /// or from each receipt, and not from these options.
     #[must_use]
     pub fn model_options(self, model_options: ModelOptions) -> Self {
         Self { model_options, ..self }
@@ -104,7 +118,9 @@ impl VerifyOptions {
         for (flag, is_given) in [
             ("--from", self.from.is_some()),
             ("--to", self.to.is_some()),
+            ("--recompute", self.recomputes),
             ("--context", self.context.is_some()),
+            ("--lora-adapter", self.adapter.is_some()),
         ] {
             ensure!(!is_given, "the receipt is of an ONNX model, so {flag} does not apply");
         }
@@ -118,6 +134,7 @@ impl VerifyOptions {
             ("--result", self.result.is_some()),
             ("--from", self.from.is_some()),
             ("--to", self.to.is_some()),
+            ("--recompute", self.recomputes),
         ] {
             ensure!(!is_given, "the receipt is of a generation, so {flag} does not apply");
         }
@@ -129,6 +146,7 @@ impl fmt::Debug for VerifyOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("VerifyOptions")
             .field("model", &self.model)
+            .field("adapter", &self.adapter)
             .field("data", &self.data)
             .field("result", &self.result)
             .field("from", &self.from)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use isobit_core::{Hasher, Result, ensure};
-use isobit_lm::{ModelFiles, OriginKind, PluginLog};
+use isobit_lm::{AdapterFiles, ModelFiles, OriginKind, PluginLog};
 use serde::{Deserialize, Serialize};
 
 use crate::escape::quote_name;
@@ -18,17 +18,19 @@ pub(crate) struct ModelRecord {
     name: String,
     revision: Option<String>,
     files: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) adapter: Option<AdapterFiles>,
 }
 
 impl ModelRecord {
     pub(crate) fn of(model: &ModelFiles) -> Self {
-        let ModelFiles { name, revision, files } = model.clone();
-        Self { origin: Some(model.origin()), name, revision, files }
+        let ModelFiles { name, revision, files, adapter } = model.clone();
+        Self { origin: Some(model.origin()), name, revision, files, adapter }
     }
 
     pub(crate) fn to_files(&self) -> ModelFiles {
-        let Self { name, revision, files, .. } = self.clone();
-        ModelFiles { name, revision, files }
+        let Self { name, revision, files, adapter, .. } = self.clone();
+        ModelFiles { name, revision, files, adapter }
     }
 
     /// An error if `origin` says one thing and the other fields another.
@@ -67,6 +69,9 @@ impl Provenance {
             for kernel in &plugin.kernels {
                 hasher.text(kernel);
             }
+        }
+        if let Some(adapter) = &self.model.adapter {
+            hasher.text("adapter").text(&adapter.name);
         }
     }
 

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, ensure};
+use isobit_core::{CONTRACT_VERSION, DType, Error, Hash, Hasher, Result, ensure};
 use isobit_formats::output::OutputFile;
 use isobit_lm::{Completion, ModelFiles, PluginLog, Request};
-use isobit_train::{Dataset, Trainer};
+use isobit_train::{Dataset, Run, Trainer};
 use serde::{Deserialize, Serialize};
 
 use crate::escape::printable_error;
@@ -149,13 +149,22 @@ impl Receipt {
     /// It has the state's hash at each checkpoint that the trainer has saved, and the hashes of the files that saving
     /// its model would now write.
     pub fn of_training(trainer: &Trainer, data: &Dataset) -> Result<Self> {
+        Self::of_trainer(trainer, data, DType::F32)
+    }
+
+    /// The [receipt](Self::of_training) of a run, with the hashes of the files in the type that it saves.
+    pub fn of_run(run: &Run) -> Result<Self> {
+        Self::of_trainer(run.trainer(), run.data(), run.save_dtype())
+    }
+
+    fn of_trainer(trainer: &Trainer, data: &Dataset, save_dtype: DType) -> Result<Self> {
         let Some(model) = trainer.base_model_files() else {
             return Err(Error::unsupported(
                 "the run started from a trainable model, which has no files for a receipt to name",
             ));
         };
         let provenance = own_provenance(model, trainer.audit_trail().plugins);
-        let record = TrainingRecord::of(trainer, data, &provenance)?;
+        let record = TrainingRecord::of(trainer, data, save_dtype, &provenance)?;
         Ok(Self::of_record(provenance, trainer.bounded_kernels(), Record::Training(record.into())))
     }
 
@@ -202,6 +211,7 @@ impl Receipt {
             AddedField::required("release", &self.provenance.release),
             AddedField::required("origin", &self.provenance.model.origin),
             AddedField::required("plugins", &self.provenance.plugins),
+            AddedField::optional("adapter", &self.provenance.model.adapter),
         ];
         match &self.record {
             Record::Generation(generation) => fields.extend(generation.added_fields()),

@@ -12,7 +12,7 @@ use isobit_core::{CONTRACT_VERSION, Error, Hash, Hasher, Result, Tensor};
 use isobit_formats::folder::{DOCUMENTS, Documents, Folder};
 use isobit_formats::safetensors::SafetensorsFile;
 use isobit_formats::{DataFile, Transaction};
-use isobit_lm::{Model, ModelFiles, ModelOptions, stage_finite_tensors};
+use isobit_lm::{AdapterSource, Lora, Model, ModelFiles, ModelOptions, stage_finite_tensors};
 use isobit_ops::optim::Optimizer;
 use isobit_runtime::Device;
 use serde::de::DeserializeOwned;
@@ -22,7 +22,10 @@ use serde_json::Value;
 use crate::trainer::{AuditTrail, History};
 use crate::{TrainOptions, Trainer};
 
+/// The format of a run that trains all the weights.
 const FORMAT: u32 = 1;
+/// The format of a run that trains an adapter. It adds one field.
+const ADAPTER_FORMAT: u32 = 2;
 /// The entry of the file's metadata that holds the header.
 const METADATA_KEY: &str = "isobit.checkpoint";
 /// The history takes 69 bytes a step, so a long run passes the 100 MB that other safetensors files keep to.
@@ -57,6 +60,18 @@ struct Header {
     history: History,
     /// The trainer's hash, and then the hash of the losses.
     hashes: [String; 2],
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    adapter: Option<AdapterHeader>,
+}
+
+/// The checkpoint has only the adapter's tensors, so this says what they were trained on.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AdapterHeader {
+    base: ModelFiles,
+    /// `None` if the run started from an adapter's files.
+    lora: Option<Lora>,
+    documents: Documents,
 }
 
 impl Header {
@@ -73,10 +88,10 @@ impl Header {
         }
         let HeaderVersions { format, contract } =
             serde_json::from_str(json).map_err(|error| damaged(path, error))?;
-        if format != FORMAT || contract != CONTRACT_VERSION {
+        if ![FORMAT, ADAPTER_FORMAT].contains(&format) || contract != CONTRACT_VERSION {
             let error = Error::unsupported(format!(
-                "it has format {format} and contract {contract}, but this isobit knows format {FORMAT} and contract \
-                 {CONTRACT_VERSION}; use a newer one"
+                "it has format {format} and contract {contract}, but this isobit knows formats up to {ADAPTER_FORMAT} and \
+                 contract {CONTRACT_VERSION}; use a newer one"
             ));
             return Err(error.in_file(path));
         }
@@ -84,13 +99,16 @@ impl Header {
     }
 }
 
-/// A saved run. It holds the model too, so it needs no other file and resumes on any exact backend.
+/// A saved run, which resumes on any exact backend. It holds the model too, unless it trains an adapter: then it names
+/// the frozen model, with the hashes of its files.
 pub struct Checkpoint {
     pub(crate) path: PathBuf,
     file: Arc<SafetensorsFile>,
     header: Header,
     optimizer: Optimizer,
     losses: Vec<f32>,
+    /// Where the frozen model is now, if the caller has said.
+    base_model: Option<PathBuf>,
 }
 
 impl Checkpoint {
@@ -111,7 +129,14 @@ impl Checkpoint {
             return Err(damaged(path, "its losses do not match their hash"));
         }
         let losses = losses.values()?.to_vec();
-        Ok(Self { path: path.into(), file, header, optimizer, losses })
+        Ok(Self { path: path.into(), file, header, optimizer, losses, base_model: None })
+    }
+
+    /// Says where the model that the run started from is now. Resuming checks that it has the same files, and an
+    /// adapter's run loads it.
+    #[must_use]
+    pub fn base_model(self, name: impl Into<PathBuf>) -> Self {
+        Self { base_model: Some(name.into()), ..self }
     }
 
     /// The loss of each step that the run has taken.
@@ -121,10 +146,12 @@ impl Checkpoint {
 
     /// The run's options. A custom loss is code, so it must be given again.
     pub fn options(&self) -> TrainOptions {
-        TrainOptions::new()
+        let options = TrainOptions::new()
             .batch(self.header.batch)
             .tokens(self.header.tokens)
-            .optimizer(self.optimizer.clone())
+            .optimizer(self.optimizer.clone());
+        let lora = self.header.adapter.as_ref().and_then(|adapter| adapter.lora.clone());
+        TrainOptions { lora, ..options }
     }
 
     /// A note that was given to [`Trainer::save_checkpoint`].
@@ -167,19 +194,36 @@ impl Checkpoint {
         Ok(AuditTrail { began_in_first_release: true, ..AuditTrail::default() })
     }
 
-    /// An error unless `model`, named as for [`Model::load`], has the files that the run started from. This needs no
-    /// device.
-    pub(crate) fn expect_model(&self, model: &Path, options: &ModelOptions) -> Result<()> {
-        let given = ModelFiles::read(model, options)?;
-        if let Some(original) = &self.header.history.model
-            && original.difference(&given, true).is_none()
-        {
+    /// An error unless any model and adapter that the caller has named are those that the run started from. This needs
+    /// no device. The frozen model of an adapter's run is compared when it is loaded.
+    pub(crate) fn expect_named_model(&self, options: &ModelOptions) -> Result<()> {
+        let original = self.header.history.model.as_ref();
+        let model = match (&self.base_model, options.adapter_folder()) {
+            (None, None) => return Ok(()),
+            (Some(model), None)
+                if self.header.adapter.is_some() && !Folder::at(model).is_adapter() =>
+            {
+                return Ok(());
+            }
+            (Some(model), _) => model.clone(),
+            (None, Some(_)) => {
+                original.map(ModelFiles::unambiguous_name).unwrap_or_default().into()
+            }
+        };
+        let given = ModelFiles::read(&model, options)?;
+        if original.is_some_and(|original| original.difference(&given, true).is_none()) {
             return Ok(());
         }
-        let error = mismatch(format!(
-            "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
-            model.display()
-        ));
+        let error = mismatch(match &given.adapter {
+            Some(adapter) => format!(
+                "the run did not start from the adapter that {} is now; leave it out to go on with the checkpoint's",
+                adapter.name
+            ),
+            None => format!(
+                "the run started from another model than {} is now; leave out --model to go on with the checkpoint's",
+                model.display()
+            ),
+        });
         Err(error.about(self.path.display()))
     }
 
@@ -201,10 +245,37 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Loads the frozen model, with the checkpoint's adapter.
+    fn load_adapted(
+        &self,
+        adapter: &AdapterHeader,
+        device: &Device,
+        options: &ModelOptions,
+    ) -> Result<Model> {
+        const REMEDY: &str = "--model says where the run's frozen model is";
+        let given = self.base_model.clone().filter(|name| !Folder::at(name).is_adapter());
+        let name = given.unwrap_or_else(|| adapter.base.unambiguous_name().into());
+        let source = AdapterSource::stored(adapter.documents.clone(), self.file.clone());
+        let options = options.clone().stored_adapter(Some(source)).for_receipts(true);
+        let model =
+            Model::load_with(&name, device, &options).map_err(|error| error.with_remedy(REMEDY))?;
+        if adapter.base.base_difference(&ModelFiles::of_base(&model)?, false).is_some() {
+            let problem =
+                format!("the run started from another model than {} is now", name.display());
+            return Err(mismatch(problem).with_remedy(REMEDY).about(self.path.display()));
+        }
+        model.trainable()
+    }
+
     /// Loads the checkpoint's weights as a trainable model.
-    fn load_model(&self, device: &Device, options: &ModelOptions) -> Result<Model> {
-        let folder = Folder::in_memory(&self.path, self.header.documents.clone());
-        let model = Model::load_trainable(folder, self.file.clone(), device, options)?;
+    pub(crate) fn load_model(&self, device: &Device, options: &ModelOptions) -> Result<Model> {
+        let model = match &self.header.adapter {
+            Some(adapter) => self.load_adapted(adapter, device, options)?,
+            None => {
+                let folder = Folder::in_memory(&self.path, self.header.documents.clone());
+                Model::load_trainable(folder, self.file.clone(), device, options)?
+            }
+        };
         if let Some(how) = model.config().misread
             && self.note(CONFIG_NOTE).is_none()
         {
@@ -256,8 +327,22 @@ impl Trainer {
         let mut notes = with_model_notes(notes, self.model());
         let trail = serde_json::to_string(&self.audit_trail()).map_err(json_error)?;
         notes.insert(AUDIT_NOTE.into(), trail);
+        let mut adapter = None;
+        if let Some(documents) = self.model().adapter_documents() {
+            // A model that has moved keeps its first name, so the file does not depend on where the run was resumed.
+            let base = match &self.history.model {
+                Some(original) => ModelFiles { adapter: None, ..original.clone() },
+                None => ModelFiles::of_base(self.model())?,
+            };
+            adapter = Some(AdapterHeader {
+                base,
+                lora: options.lora.clone(),
+                documents: documents.clone(),
+            });
+        }
         let header = Header {
-            format: FORMAT,
+            format: if adapter.is_some() { ADAPTER_FORMAT } else { FORMAT },
+            adapter,
             contract: CONTRACT_VERSION,
             batch: options.batch,
             tokens: options.tokens,
@@ -272,7 +357,7 @@ impl Trainer {
 
         let state = self.state();
         let mut tensors = Vec::new();
-        for name in &self.state_names {
+        for name in &self.programs.state_names {
             tensors.push((name.clone(), state.ty(name)?));
         }
         tensors.push((LOSSES_TENSOR.into(), losses.ty().clone()));
@@ -286,22 +371,38 @@ impl Trainer {
 
     /// Goes on from a checkpoint, with the bits of a run that never stopped.
     ///
-    /// `options` starts from [`Checkpoint::options`]. Only the group size and statistics may differ.
+    /// `options` starts from [`Checkpoint::options`]. Only the group size, recomputation, the workers and statistics may
+    /// differ.
     pub fn resume(
         checkpoint: &Checkpoint,
         device: &Device,
         model: &ModelOptions,
         options: &TrainOptions,
     ) -> Result<Self> {
+        let build = || {
+            options.check()?;
+            checkpoint
+                .expect_same_settings(options)
+                .map_err(|error| error.about(checkpoint.path.display()))?;
+            checkpoint.expect_named_model(model)?;
+            Self::restore(checkpoint, &checkpoint.load_model(device, model)?, options)
+        };
+        Self::join(build(), options)
+    }
+
+    /// A trainer of the checkpoint's own `model`, which has not yet met any other workers.
+    pub(crate) fn restore(
+        checkpoint: &Checkpoint,
+        model: &Model,
+        options: &TrainOptions,
+    ) -> Result<Self> {
         let Checkpoint { path, file, header, .. } = checkpoint;
-        options.check()?;
-        checkpoint.expect_same_settings(options).map_err(|error| error.about(path.display()))?;
-        let model = checkpoint.load_model(device, model)?;
-        let mut trainer = Self::new(&model, options)?;
+        let mut trainer = Self::build(model, &TrainOptions { lora: None, ..options.clone() })?;
+        trainer.set_lora(options);
 
         // The model came with its weights, which leaves the optimiser's state.
         let weights = model.parameter_names();
-        for name in &trainer.state_names {
+        for name in &trainer.programs.state_names {
             if !weights.contains(name) {
                 trainer.state().set(name, &file.tensor(name)?)?;
             }
@@ -322,7 +423,7 @@ impl Trainer {
     #[doc(hidden)]
     pub fn skip_to(&mut self, checkpoint: &Checkpoint) -> Result<Hash> {
         let mut hashes = Vec::new();
-        for name in &self.state_names {
+        for name in &self.programs.state_names {
             let tensor = checkpoint.file.tensor(name)?;
             hashes.push(tensor.hash());
             self.state().set(name, &tensor).map_err(|error| error.in_file(&checkpoint.path))?;
@@ -350,10 +451,22 @@ fn with_model_notes(given: &[(&str, &str)], model: &Model) -> BTreeMap<String, S
 }
 
 /// Every setting that a resumed run must keep. The names are the same for any options.
-fn settings_by_name(options: &TrainOptions, custom_loss: bool) -> Result<BTreeMap<String, Value>> {
+pub(crate) fn settings_by_name(
+    options: &TrainOptions,
+    custom_loss: bool,
+) -> Result<BTreeMap<String, Value>> {
     let mut settings: BTreeMap<String, Value> = parse_json(&options.optimizer.to_json()?)?;
     settings.insert("batch".into(), options.batch.into());
     settings.insert("tokens".into(), options.tokens.into());
+    let lora = serde_json::to_value(&options.lora).map_err(json_error)?;
+    for (name, field) in [
+        ("lora", "rank"),
+        ("lora_alpha", "alpha"),
+        ("lora_seed", "seed"),
+        ("lora_targets", "targets"),
+    ] {
+        settings.insert(name.into(), lora[field].clone());
+    }
     settings.insert("custom_loss".into(), custom_loss.into());
     Ok(settings)
 }

@@ -7,7 +7,9 @@
 //! |---|---|
 //! | `run` | [`Run`]: the training loop and its files |
 //! | `trainer`, `options` | [`Trainer`], and its settings |
-//! | `graph`, `statistics` | The graph of one step, and what it measures |
+//! | `graph`, `programs`, `statistics` | The graphs of one step, running them, and what they measure |
+//! | `memory` | Refusing a run that cannot fit |
+//! | `workers` | Sharing each step among several processes |
 //! | `sequence`, `data` | One example, and files of examples |
 //! | `checkpoint` | The file that a trainer resumes from |
 //!
@@ -16,17 +18,21 @@
 mod checkpoint;
 mod data;
 mod graph;
+mod memory;
 mod options;
+mod programs;
 mod run;
 mod sequence;
 mod statistics;
 mod trainer;
+mod workers;
 
 pub use checkpoint::Checkpoint;
 pub use data::Dataset;
 pub use graph::Forward;
 pub use options::TrainOptions;
-pub use run::{Run, RunMessage, RunOptions, RunSummary};
+pub use run::{Run, RunMessage, RunOptions, RunSummary, ValidationLoss};
 pub use sequence::Sequence;
 pub use statistics::GroupStatistics;
 pub use trainer::{AuditTrail, StepReport, Trainer};
+pub use workers::Workers;

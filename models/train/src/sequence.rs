@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use isobit_core::{Result, ensure};
+use isobit_core::{Hasher, Result, ensure};
 
 /// Tokens to train on. Its mask, weights and values have an entry for each token after the first, as
 /// [`Model::score`](isobit_lm::Model::score) does.
@@ -96,6 +96,16 @@ impl Sequence {
             "`{name}` has {entries} entries, but {targets} tokens follow the first"
         );
         Ok(())
+    }
+
+    pub(crate) fn write_to(&self, hasher: &mut Hasher) {
+        hasher.list(self.tokens.iter().map(|&token| token.into()));
+        hasher.list(self.mask.iter().map(|&is_scored| is_scored.into()));
+        hasher.number(self.values.len() as u64);
+        let attached = self.values.iter().map(|(name, values)| (name.as_str(), values));
+        for (name, values) in attached.chain([("", &self.weights)]) {
+            hasher.text(name).list(values.iter().map(|value| value.to_bits().into()));
+        }
     }
 
     /// The weight of each target's loss, with 0 for a target that is not scored.

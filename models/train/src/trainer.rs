@@ -1,28 +1,26 @@
-//! Running the step's program on a batch, and keeping the history of the steps.
+//! Taking a step on a batch, and keeping the history of the steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use isobit_core::{Element, Error, ErrorKind, Graph, Hash, Result, Source, Tensor, ensure};
+use isobit_core::{Error, ErrorKind, Hash, Hasher, Reason, Result, Tensor, ensure};
 use isobit_lm::{Model, ModelFiles, PluginLog};
-use isobit_runtime::{Instance, Program, State, Trace};
+use isobit_runtime::{Program, State};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{StepGraph, attached_input_name, read_scalar};
-use crate::statistics::ParameterGroups;
+use crate::graph::read_scalar;
+use crate::memory::{MemoryNeed, all_remedies};
+use crate::programs::{SequenceResult, StepPrograms};
+use crate::workers::{Facts, Team};
 use crate::{GroupStatistics, Sequence, TrainOptions};
 
-/// Fine-tunes a model. A step is one program: forward, backward and update, with all its state on the device.
+/// Fine-tunes a model. The weights, the gradients and the optimiser's state stay on the device.
 pub struct Trainer {
     model: Model,
     options: TrainOptions,
-    program: Program,
-    instance: Instance,
-    /// The sorted names of the attached values that the loss reads.
-    attached_names: Vec<String>,
-    parameter_groups: ParameterGroups,
-    /// The sorted names of the weights and of the optimiser's state.
-    pub(crate) state_names: Vec<String>,
+    pub(crate) programs: StepPrograms,
+    /// The other workers, once they have been joined.
+    pub(crate) team: Option<Team>,
     pub(crate) losses: Vec<f32>,
     pub(crate) history: History,
     /// Saving a checkpoint adds to this, and does not borrow the trainer mutably.
@@ -84,29 +82,51 @@ pub struct StepReport {
 
 impl Trainer {
     /// A trainer of a [trainable](Model::trainable) model, or of a trainable copy of any other.
+    ///
+    /// A run that cannot fit the device's memory is an error with [`Reason::OutOfMemory`].
     pub fn new(model: &Model, options: &TrainOptions) -> Result<Self> {
+        Self::join(Self::build(model, options), options)
+    }
+
+    /// A trainer that has not yet met any other workers.
+    pub(crate) fn build(model: &Model, options: &TrainOptions) -> Result<Self> {
         options.check()?;
         let is_trainable = model.weights().is_some();
+        let is_lora = model.has_adapter() || options.lora.is_some();
+        if !is_trainable && !is_lora {
+            let free = model.device().free_memory();
+            MemoryNeed::of_full_run(model, options)?.expect_fits(free, options, 1, is_lora)?;
+        }
+        // Not every device says how much memory it has.
+        let with_remedy = |error: Error, group| match error.reason() {
+            Some(Reason::OutOfMemory) => error.with_remedy(all_remedies(options, group, is_lora)),
+            _ => error,
+        };
         let files = if is_trainable { None } else { Some(ModelFiles::of(model)?) };
-        let model = if is_trainable { model.clone() } else { model.trainable()? };
+        let model = match &options.lora {
+            Some(lora) => model.trainable_lora(lora),
+            None if is_trainable => Ok(model.clone()),
+            None => model.trainable(),
+        };
+        let model = model.map_err(|error| with_remedy(error, 1))?;
 
-        let step = StepGraph::build(&model, options)?;
-        let state_names = state_names(&step.graph);
-        expect_unshared_optimizer_state(&model, &state_names)?;
-        let program = model.compile(&step.graph)?;
-        let instance = program.bind(&model.new_state()?)?;
+        let group = options.group_size(&model)?;
+        let programs =
+            StepPrograms::new(&model, options, group, |error| with_remedy(error, group))?;
         Ok(Self {
             model,
             options: options.clone(),
-            program,
-            instance,
-            attached_names: step.attached_names,
-            parameter_groups: step.parameter_groups,
-            state_names,
+            programs,
+            team: None,
             losses: Vec::new(),
             history: History { model: files, steps: Vec::new(), bounded_kernels: BTreeSet::new() },
             audit_trail: Mutex::default(),
         })
+    }
+
+    /// Records that the model's adapter was made by this option.
+    pub(crate) fn set_lora(&mut self, options: &TrainOptions) {
+        self.options.lora.clone_from(&options.lora);
     }
 
     /// The model with the weights as they are now. It and its conversations follow every step, with no copy and
@@ -120,14 +140,20 @@ impl Trainer {
         &self.options
     }
 
-    /// The program of a step. Its plan shows the kernels in use.
+    /// The program of one group's forward and backward pass. Its plan shows the kernels in use.
     pub fn program(&self) -> &Program {
-        &self.program
+        &self.programs.program
     }
 
-    /// The weights and the optimiser's state.
+    /// The weights, the optimiser's state, and under `isobit.gradient.`, the gradients.
     pub fn state(&self) -> &State {
-        self.instance.state()
+        self.programs.state()
+    }
+
+    /// The bounded kernels that a step runs, on any worker.
+    #[doc(hidden)]
+    pub fn planned_bounded_kernels(&self) -> Vec<String> {
+        self.programs.bounded_kernels.iter().cloned().collect()
     }
 
     /// The loss of each step so far, including those before a checkpoint.
@@ -160,7 +186,7 @@ impl Trainer {
     /// The hash of the weights and the optimiser's state.
     pub fn hash(&self) -> Result<Hash> {
         let mut hashes = Vec::new();
-        for name in &self.state_names {
+        for name in &self.programs.state_names {
             hashes.push(self.state().get(name)?.hash());
         }
         Ok(Hash::of_all(hashes))
@@ -171,16 +197,23 @@ impl Trainer {
     /// If the loss or the gradients are not finite, this is an [`ErrorKind::Diverged`] error. Neither that nor a bad
     /// batch changes anything.
     pub fn step(&mut self, batch: &[Sequence]) -> Result<StepReport> {
-        self.set_inputs(batch)?;
-        self.instance.step()?;
-        self.record_step(batch)
-    }
-
-    /// A step that also gives the time by op kind.
-    pub fn step_traced(&mut self, batch: &[Sequence]) -> Result<(StepReport, Trace)> {
-        self.set_inputs(batch)?;
-        let trace = self.instance.step_traced()?;
-        Ok((self.record_step(batch)?, trace))
+        // A worker that refused its batch alone would leave the others waiting, so the batches are compared first.
+        if let Some(team) = &self.team {
+            team.expect_same_input(Facts::from([
+                ("step".into(), (self.losses.len() + 1).to_string()),
+                ("batch".into(), batch_hash(batch).to_string()),
+            ]))?;
+        }
+        self.check_batch(batch)?;
+        let results = match self.team {
+            Some(_) => self.share_step(batch)?,
+            None => self.programs.accumulate(batch)?,
+        };
+        let mut losses: Vec<f32> = results.iter().map(|result| result.loss).collect();
+        losses.resize(self.options.batch, 0.0);
+        self.programs.update.set_values("losses", &losses)?;
+        self.programs.update.step()?;
+        self.record_step(batch, results)
     }
 
     fn check_batch(&self, batch: &[Sequence]) -> Result<()> {
@@ -192,7 +225,9 @@ impl Trainer {
         );
         for (index, sequence) in batch.iter().enumerate() {
             let in_sequence = |error: Error| error.about(format_args!("sequence {index}"));
-            sequence.check(self.options.tokens, &self.attached_names).map_err(in_sequence)?;
+            sequence
+                .check(self.options.tokens, &self.programs.attached_names)
+                .map_err(in_sequence)?;
             self.model.check_ids(&sequence.tokens).map_err(in_sequence)?;
         }
         ensure!(
@@ -202,56 +237,38 @@ impl Trainer {
         Ok(())
     }
 
-    fn set_inputs(&mut self, batch: &[Sequence]) -> Result<()> {
-        self.check_batch(batch)?;
-        let as_i32 = |ids: &[u32]| ids.iter().map(|&id| id as i32).collect::<Vec<_>>();
-        self.set_rows("tokens", batch.iter().map(|row| as_i32(&row.tokens[..row.mask.len()])))?;
-        self.set_rows("targets", batch.iter().map(|row| as_i32(&row.tokens[1..])))?;
-        self.set_rows("mask", batch.iter().map(|row| &row.mask))?;
-        self.set_rows("weights", batch.iter().map(Sequence::masked_weights))?;
-        for name in self.attached_names.clone() {
-            self.set_rows(&attached_input_name(&name), batch.iter().map(|row| &row.values[&name]))?;
-        }
-        Ok(())
-    }
-
-    /// Sets a `[batch, tokens]` input, padded with zeros. The padding is masked and comes last, so it changes no bit.
-    fn set_rows<T: Element + Default>(
+    /// Reads the outputs of the update that has just run, and adds its step to the history.
+    fn record_step(
         &mut self,
-        input: &str,
-        rows: impl Iterator<Item = impl AsRef<[T]>>,
-    ) -> Result<()> {
-        let mut padded = vec![T::default(); self.options.batch * self.options.tokens];
-        for (padded_row, row) in padded.chunks_mut(self.options.tokens).zip(rows) {
-            let row = row.as_ref();
-            padded_row[..row.len()].copy_from_slice(row);
-        }
-        self.instance.set_values(input, &padded)
-    }
-
-    /// Reads the outputs of the step that has just run, and adds that step to the history.
-    fn record_step(&mut self, batch: &[Sequence]) -> Result<StepReport> {
+        batch: &[Sequence],
+        results: Vec<SequenceResult>,
+    ) -> Result<StepReport> {
+        let update = &self.programs.update;
         let step = self.losses.len() + 1;
-        let loss: f32 = read_scalar(&self.instance, "loss")?;
-        let gradient_norm: f32 = read_scalar(&self.instance, "gradient_norm")?;
-        let is_applied: bool = read_scalar(&self.instance, "applied")?;
+        let loss: f32 = read_scalar(update, "loss")?;
+        let gradient_norm: f32 = read_scalar(update, "gradient_norm")?;
+        let is_applied: bool = read_scalar(update, "applied")?;
+        if let Some(team) = &self.team {
+            let outcome = format!("{loss} and {gradient_norm}");
+            team.expect_same_result(&format!("loss and gradient norm of step {step}"), outcome)?;
+        }
         if !is_applied {
             return Err(divergence_error(step, loss, gradient_norm));
         }
-        let clip_limit: f32 = read_scalar(&self.instance, "clip_limit")?;
+        let clip_limit: f32 = read_scalar(update, "clip_limit")?;
         let report = StepReport {
             step,
             loss,
-            rate: read_scalar(&self.instance, "rate")?,
+            rate: read_scalar(update, "rate")?,
             gradient_norm,
             clip_limit: clip_limit.is_finite().then_some(clip_limit),
-            logprobs: self.read_logprobs(batch)?,
-            statistics: self.parameter_groups.read(&self.instance)?,
+            logprobs: results.into_iter().map(|result| result.logprobs).collect(),
+            statistics: self.programs.parameter_groups.read(update)?,
         };
 
         self.history.steps.push(step_hash(&report)?.to_string());
-        self.history.bounded_kernels.extend(self.program.plan().bounded_kernels());
-        self.audit_trail.get_mut().plugins.add(self.model.device(), self.program.plan());
+        self.history.bounded_kernels.extend(self.programs.bounded_kernels.iter().cloned());
+        self.audit_trail.get_mut().plugins.merge(&self.programs.plugins);
         self.losses.push(loss);
         for sequence in batch {
             if !sequence.turn_ends.is_empty() {
@@ -260,37 +277,14 @@ impl Trainer {
         }
         Ok(report)
     }
-
-    /// Each sequence's log-probabilities, without the padding.
-    fn read_logprobs(&self, batch: &[Sequence]) -> Result<Vec<Vec<f32>>> {
-        let padded = self.instance.get("logprobs")?;
-        let rows = padded.values::<f32>()?.chunks(self.options.tokens);
-        Ok(rows.zip(batch).map(|(row, sequence)| row[..sequence.mask.len()].to_vec()).collect())
-    }
 }
 
-/// The sorted names of a graph's state.
-fn state_names(graph: &Graph) -> Vec<String> {
-    let mut names = BTreeSet::new();
-    for value in graph.values() {
-        if let Ok(Source::State(name)) = graph.source(value) {
-            names.insert(name.clone());
-        }
+fn batch_hash(batch: &[Sequence]) -> Hash {
+    let mut hasher = Hasher::default();
+    for sequence in batch {
+        sequence.write_to(&mut hasher);
     }
-    names.into_iter().collect()
-}
-
-/// The trainer's state extends the model's, so an optimiser tensor whose name is already there would be shared.
-fn expect_unshared_optimizer_state(model: &Model, state_names: &[String]) -> Result<()> {
-    let existing = model.new_state()?.names();
-    let weights = model.parameter_names();
-    for name in state_names {
-        ensure!(
-            weights.contains(name) || !existing.contains(name),
-            "the model's weights already hold `{name}`; give the optimiser another name"
-        );
-    }
-    Ok(())
+    hasher.finish()
 }
 
 fn divergence_error(step: usize, loss: f32, gradient_norm: f32) -> Error {

@@ -7,9 +7,10 @@
 //! - **Packing**, otherwise. The FMA units are the limit, so `KC × NR` of B is widened once into L2, and reused by
 //!   every row of the block.
 //!
-//! The three kernels differ only in how B is stored, which [`MatrixB`] hides. Those for floats also serve `matmul_chain`.
+//! The kernels differ only in how B is stored, which [`MatrixB`] hides. Those for floats also serve `matmul_chain`.
 
 mod matrix_b;
+mod transposed_b;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -19,6 +20,7 @@ use isobit_ops::DOT_CHUNK;
 use isobit_ops::shape::MatmulShape;
 
 use self::matrix_b::{MatrixB, Position, PrepackedB, QuantisedB, StridedB, UnpackedB};
+use self::transposed_b::TransposedB;
 use super::epilogue::{Block, Epilogue};
 use super::partition::{TASKS_PER_THREAD, balanced_range};
 use super::{CpuKernel, block_format};
@@ -303,7 +305,28 @@ fn lower_quantised(site: &Site<'_>) -> Result<Lowering> {
     Ok(lower(site, QuantisedB(format))?.with_layout(1, QuantisedPanels(format)))
 }
 
+/// The layouts are those that the forward pass asks for, so both passes share one copy of the weight.
+fn lower_transposed(site: &Site<'_>) -> Result<Lowering> {
+    if !site.is_constant(1) {
+        return Err(Error::unsupported("`b` is not a constant"));
+    }
+    let shape = MatmulShape::of(site.call())?;
+    let lowering = with_stored_float!(site.call().inputs()[1].dtype(), |F| {
+        lower(site, TransposedB::new(PrepackedB::<F>(PhantomData), &shape))?
+    })?;
+    let transposed = !site.call().attr::<bool>("transpose_b")?;
+    Ok(lowering.with_layout(1, FloatPanels { transposed }))
+}
+
+fn lower_transposed_quantised(site: &Site<'_>) -> Result<Lowering> {
+    let format = block_format(site.call().inputs()[1].dtype())?;
+    let matrix_b = TransposedB::new(QuantisedB(format), &MatmulShape::of(site.call())?);
+    Ok(lower(site, matrix_b)?.with_layout(1, QuantisedPanels(format)))
+}
+
 register_kernel! {
+    CpuKernel::new("linear_transpose", lower_transposed),
+    CpuKernel::quantised("linear_transpose-blocks", "linear_transpose", lower_transposed_quantised),
     CpuKernel::new("matmul", lower_strided),
     CpuKernel::prepacked("matmul-packed", "matmul", lower_prepacked),
     CpuKernel::quantised("matmul-blocks", "matmul", lower_quantised),

@@ -29,12 +29,21 @@ pub(super) struct HyperparameterArgs {
     /// Raise the rate linearly over this many steps [default: 0]
     #[arg(long, value_name = "N")]
     warmup: Option<u32>,
-    /// Then lower it to 0 along a cosine that ends at this step [default with the flag alone: --steps]
+    /// Then lower it to 0 along a cosine that ends at this step [default with the flag alone: the last]
     #[arg(long, value_name = "END")]
     cosine: Option<Option<u32>>,
     /// Clip gradients to a norm, or with `auto` to the smoothed norm of earlier steps [default: none]
     #[arg(long, value_name = "NORM|auto|none", value_parser = parse_clip, allow_hyphen_values = true)]
     clip: Option<Clip>,
+    /// Train a new LoRA adapter of this rank, and leave the model's own weights frozen
+    #[arg(long, value_name = "RANK")]
+    lora: Option<usize>,
+    /// The adapter's product is multiplied by ALPHA / RANK [default: RANK]
+    #[arg(long, value_name = "ALPHA", allow_hyphen_values = true)]
+    lora_alpha: Option<f32>,
+    /// The layers to adapt, such as q_proj,v_proj [default: all-linear, which is all but the head]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 1..)]
+    lora_targets: Option<Vec<String>>,
 }
 
 fn parse_clip(text: &str) -> Result<Clip, &'static str> {
@@ -46,8 +55,8 @@ fn parse_clip(text: &str) -> Result<Clip, &'static str> {
 }
 
 impl HyperparameterArgs {
-    /// Sets each option whose flag was given. `steps` is where a bare `--cosine` ends.
-    pub(super) fn apply(&self, mut options: RunOptions, steps: u32) -> RunOptions {
+    /// Sets each option whose flag was given.
+    pub(super) fn apply(&self, mut options: RunOptions) -> RunOptions {
         if let Some(sequences) = self.batch {
             options = options.batch(sequences);
         }
@@ -66,8 +75,19 @@ impl HyperparameterArgs {
         if let Some(warmup) = self.warmup {
             options = options.warmup(warmup);
         }
-        if let Some(end) = self.cosine {
-            options = options.cosine(end.unwrap_or(steps));
+        options = match self.cosine {
+            Some(Some(end)) => options.cosine(end),
+            Some(None) => options.cosine_to_last_step(),
+            None => options,
+        };
+        if let Some(rank) = self.lora {
+            options = options.lora(rank);
+        }
+        if let Some(alpha) = self.lora_alpha {
+            options = options.lora_alpha(alpha);
+        }
+        if let Some(names) = &self.lora_targets {
+            options = options.lora_targets(names.iter().map(|name| name.trim()));
         }
         if let Some(clip) = self.clip {
             options = options.clip(clip);

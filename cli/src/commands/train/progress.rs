@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
+use isobit::train::ValidationLoss;
 
 use crate::options::progress_bar;
 use crate::output;
@@ -28,19 +29,28 @@ impl Progress {
         Self { bar, steps, sums: PrefixSums::of(losses), last_line: None }
     }
 
-    /// Shows the next step.
-    pub(super) fn show(&mut self, loss: f32) {
+    /// Shows the next step, and the latest loss on held-out data.
+    pub(super) fn show(&mut self, loss: f32, validation: Option<&ValidationLoss>) {
         const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
         const TREND_COLUMNS: usize = 20;
         self.sums.push(loss);
         let step = self.sums.steps();
-        let plot = Plot::new(&self.sums, TREND_COLUMNS, BLOCKS.len());
+        let plot = Plot::new(&self.sums, &[], TREND_COLUMNS, BLOCKS.len());
         let trend: String = plot.levels.iter().map(|&level| BLOCKS[level]).collect();
-        self.bar.set_message(format!("{trend} loss {loss:.4}"));
+        let describe = |validation: &ValidationLoss| format!(", validation {:.4}", validation.loss);
+        self.bar.set_message(format!(
+            "{trend} loss {loss:.4}{}",
+            validation.map(describe).unwrap_or_default()
+        ));
         self.bar.set_position(step as u64);
         let is_due = self.last_line.is_none_or(|last_line| last_line.elapsed() > LINE_INTERVAL);
-        if self.bar.is_hidden() && (is_due || step == self.steps) {
-            output::note(format_args!("step {step}/{}: loss {loss:.4}", self.steps));
+        let validation = validation.filter(|validation| validation.step == step).map(describe);
+        if self.bar.is_hidden() && (is_due || step == self.steps || validation.is_some()) {
+            output::note(format_args!(
+                "step {step}/{}: loss {loss:.4}{}",
+                self.steps,
+                validation.unwrap_or_default()
+            ));
             self.last_line = Some(Instant::now());
         }
     }
@@ -74,33 +84,56 @@ impl PrefixSums {
 /// Mean losses in columns, each at a level from 0 at `low` to the top at `high`.
 struct Plot {
     levels: Vec<usize>,
+    /// For each column, the level of its last validation.
+    validation_levels: Vec<Option<usize>>,
     low: f32,
     high: f32,
 }
 
 impl Plot {
-    fn new(sums: &PrefixSums, max_columns: usize, levels: usize) -> Self {
+    fn new(
+        sums: &PrefixSums,
+        validation: &[ValidationLoss],
+        max_columns: usize,
+        levels: usize,
+    ) -> Self {
         let steps = sums.steps();
         let columns = max_columns.min(steps);
         let mean = |column| sums.mean(steps * column / columns..steps * (column + 1) / columns);
         let means: Vec<f32> = (0..columns).map(mean).collect();
-        let low = means.iter().copied().fold(f32::INFINITY, f32::min);
-        let high = means.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let validation = validation
+            .iter()
+            .filter(|point| point.loss.is_finite() && (1..=steps).contains(&point.step));
+        let all = means.iter().copied().chain(validation.clone().map(|point| point.loss));
+        let low = all.clone().fold(f32::INFINITY, f32::min);
+        let high = all.fold(f32::NEG_INFINITY, f32::max);
         let level = |mean: &f32| {
             (((mean - low) / (high - low) * (levels - 1) as f32).round() as usize).min(levels - 1)
         };
-        Self { levels: means.iter().map(level).collect(), low, high }
+        let mut validation_levels = vec![None; columns];
+        for point in validation {
+            validation_levels[(point.step * columns - 1) / steps] = Some(level(&point.loss));
+        }
+        Self { levels: means.iter().map(level).collect(), validation_levels, low, high }
     }
 }
 
 /// The loss curve, as lines of text.
-pub(super) fn curve(losses: &[f32]) -> String {
+pub(super) fn curve(losses: &[f32], validation: &[ValidationLoss]) -> String {
     const WIDTH: usize = 64;
     const HEIGHT: usize = 10;
-    if losses.len() < 2 {
-        return losses.iter().map(|loss| format!("loss {loss:.4}\n")).collect();
+    let mut legend = String::new();
+    if let Some(last) = validation.last() {
+        let lowest = validation.iter().min_by(|a, b| a.loss.total_cmp(&b.loss)).unwrap_or(last);
+        legend = format!(
+            "validation loss (○) {:.4} at step {}, and lowest {:.4} at step {}\n",
+            last.loss, last.step, lowest.loss, lowest.step
+        );
     }
-    let plot = Plot::new(&PrefixSums::of(losses), WIDTH, HEIGHT);
+    if losses.len() < 2 {
+        return losses.iter().map(|loss| format!("loss {loss:.4}\n")).chain([legend]).collect();
+    }
+    let plot = Plot::new(&PrefixSums::of(losses), validation, WIDTH, HEIGHT);
     let row = |level| {
         let label = match level {
             0 => format!("{:.4}", plot.low),
@@ -108,17 +141,26 @@ pub(super) fn curve(losses: &[f32]) -> String {
             _ if level == HEIGHT / 2 => "loss".into(),
             _ => String::new(),
         };
-        let marks: String =
-            plot.levels.iter().map(|&column| if column == level { '•' } else { ' ' }).collect();
+        let mark = |(&training, &validation): (&usize, &Option<usize>)| match level {
+            _ if validation == Some(level) => '○',
+            _ if training == level => '•',
+            _ => ' ',
+        };
+        let marks: String = plot.levels.iter().zip(&plot.validation_levels).map(mark).collect();
         format!("{label:>9} │{}\n", marks.trim_end())
     };
     let rows: String = (0..HEIGHT).rev().map(row).collect();
-    format!("{rows}{:>9} └{} steps 1 to {}\n", "", "─".repeat(plot.levels.len()), losses.len())
+    format!(
+        "{rows}{:>9} └{} steps 1 to {}\n{legend}",
+        "",
+        "─".repeat(plot.levels.len()),
+        losses.len()
+    )
 }
 
 #[test]
 fn each_column_of_a_plot_is_the_mean_of_its_steps() {
-    let plot = Plot::new(&PrefixSums::of(&[9.0, 7.0, 3.0, 5.0, 1.0, 0.0, 2.0]), 3, 8);
+    let plot = Plot::new(&PrefixSums::of(&[9.0, 7.0, 3.0, 5.0, 1.0, 0.0, 2.0]), &[], 3, 8);
     assert_eq!(plot.levels, [7, 3, 0]);
     assert_eq!([plot.low, plot.high], [1.0, 8.0]);
 }

@@ -159,6 +159,9 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
         "{train} --model owner/name --warmup 1 --cosine --clip 9 -o a --receipt adamw.json"
     ));
     desk.make(&format!("{train} --model m --optimizer sgd --no-shuffle -o b --receipt sgd.json"));
+    let lora = "--lora 2 --lora-alpha 1.5 --lora-targets q_proj,v_proj --save-dtype bf16";
+    desk.make(&format!("{train} --model m {lora} -o c --receipt lora.json"));
+    desk.make("generate hi --lora-adapter c --max-tokens 2 --receipt adapted.json");
 
     crate::onnx::put_classifier(desk.root());
     desk.make("run model.onnx x.npy --receipt onnx.json");
@@ -172,6 +175,8 @@ fn true_receipts(desk: &Desk) -> Vec<Value> {
             "int8.json",
             "adamw.json",
             "sgd.json",
+            "lora.json",
+            "adapted.json",
             "onnx.json",
         ]
         .map(|name| desk.read(name)),

@@ -14,6 +14,7 @@ pub(super) fn output(
 ) -> Option<Vec<f64>> {
     match op {
         "linears" => Some(product(&x[0], &x[1 + which], attrs)?.values),
+        "linear_transpose" => Some(whole("matmul", x, attrs, output.shape())?.values),
         "linear_chain" => {
             let (weights, operands) = x[1..].split_at(attrs.get("weights").unwrap_or(1));
             let products = weights.iter().map(|weight| product(&x[0], weight, attrs));

@@ -102,7 +102,7 @@ pub(crate) fn truth_at(
         if op == "chain" {
             return chain(attrs.get("program").ok()?, &x, inputs[0].dtype(), output);
         }
-        if ["linears", "linear_chain", "paged_rope_write"].contains(&op) {
+        if ["linears", "linear_chain", "linear_transpose", "paged_rope_write"].contains(&op) {
             return fused::output(op, &x, attrs, which, output);
         }
         if let Some(product) = op.strip_suffix("_chain") {

@@ -6,6 +6,7 @@
 //! decomposed, and its parts are differentiated by a nested pass. Float addition is not associative, so the contract
 //! fixes the order of accumulation: by descending node, and then by ascending input.
 
+mod frugal;
 mod sequences;
 
 use std::collections::{HashMap, HashSet};
@@ -14,8 +15,9 @@ use std::ops::Range;
 use isobit_core::{
     Attrs, Backward, DType, Error, Graph, Node, OpKind, Result, TensorType, Value, ensure,
 };
-pub use sequences::add_sequence_gradients;
+pub use sequences::sequence_gradients;
 
+use self::frugal::Frugal;
 use crate::op::formula::decompose_to_differentiate;
 use crate::{Ops, shape};
 
@@ -50,6 +52,8 @@ struct BackwardPass {
     requires_gradient: HashSet<Value>,
     /// Each value's gradient, accumulated from the consumers visited so far.
     gradients: HashMap<Value, Value>,
+    /// Present in a training step, whose nodes may differ from a user's graph's so as to take less memory.
+    frugal: Option<Frugal>,
 }
 
 impl BackwardPass {
@@ -66,7 +70,13 @@ impl BackwardPass {
                 }
             }
         }
-        Self { requires_gradient, gradients: HashMap::new() }
+        Self { requires_gradient, gradients: HashMap::new(), frugal: None }
+    }
+
+    /// The node whose values the gradient of node number `index` reads: its recomputation, or else itself.
+    fn source_of_values(&self, g: &Graph, index: usize) -> Node {
+        let recomputed = self.frugal.as_ref().and_then(|frugal| frugal.recomputation(index));
+        g.nodes()[recomputed.unwrap_or(index)].clone()
     }
 
     /// Whether the loss depends on a node. All the node's consumers must have been visited.
@@ -108,11 +118,15 @@ impl BackwardPass {
 
         let op = node.call().op();
         let about_op = |error: Error| error.about(op.name());
-        let mut backward = Backward::new(node.clone(), upstream, wanted);
-        op.gradient(g, &mut backward).map_err(about_op)?;
+        let source = self.source_of_values(g, index);
+        let mut backward = Backward::new(source.clone(), upstream, wanted);
+        match self.frugal {
+            Some(_) => frugal::gradient(g, &mut backward).map_err(about_op)?,
+            None => op.gradient(g, &mut backward).map_err(about_op)?,
+        }
         let mut given = match backward.into_given() {
             Some(given) => given,
-            None => self.differentiate_decomposition(g, &node, depth).map_err(about_op)?,
+            None => self.differentiate_decomposition(g, &node, &source, depth).map_err(about_op)?,
         };
 
         given.sort_by_key(|&(input, _)| input);
@@ -125,10 +139,12 @@ impl BackwardPass {
     }
 
     /// Adds a composite node's decomposition and differentiates that. Gives input numbers with their gradients.
+    /// The decomposition reads the inputs of `source`.
     fn differentiate_decomposition(
         &self,
         g: &mut Graph,
         node: &Node,
+        source: &Node,
         depth: usize,
     ) -> Result<Vec<(usize, Value)>> {
         if node.call().op().kind() != OpKind::Composite {
@@ -140,8 +156,8 @@ impl BackwardPass {
         // A reshape gives each input a value of its own, so that a value given twice gets two separate gradients.
         let mut inputs = Vec::new();
         let mut leaves = Vec::new();
-        for (input, ty) in node.inputs().iter().zip(node.call().inputs()) {
-            let view = g.reshape(*input, ty.shape())?;
+        for (number, input) in node.inputs().iter().enumerate() {
+            let view = g.reshape(source.inputs()[number], node.call().inputs()[number].shape())?;
             inputs.push(view);
             if self.requires_gradient.contains(input) {
                 leaves.push(view);

@@ -6,25 +6,28 @@
 //! are computed for the whole batch at once.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use isobit_core::{Attrs, Graph, Node, Result, Source, Value, ensure};
 
-use super::{BackwardPass, zeros_like};
+use super::{BackwardPass, Frugal, zeros_like};
 use crate::Ops;
 
-/// Adds the gradients of `losses`, an f32 `[sequences]`, to each parameter's entry in `totals`.
+/// The gradients of `losses`, an f32 `[sequences]`, for each parameter. One that no node reads has `None`.
 ///
-/// Only the nodes from number `first_node` on are differentiated. A node that reads a parameter must have the sequences
-/// along the first axis of its other inputs and of its outputs.
-pub fn add_sequence_gradients(
+/// With `totals`, each is that parameter's total plus every sequence's gradient. Without, it has each sequence's own,
+/// along a new first axis. The nodes in each range of `recomputed` are computed again for the backward pass.
+///
+/// A node that reads a parameter must have the sequences along the first axis of its other inputs and of its outputs.
+pub fn sequence_gradients(
     g: &mut Graph,
-    first_node: usize,
     losses: Value,
     parameters: &[Value],
-    totals: &mut [Option<Value>],
-) -> Result<()> {
+    totals: Option<&[Value]>,
+    recomputed: &[Range<usize>],
+) -> Result<Vec<Option<Value>>> {
     let sequences = g.ty(losses)?.len();
-    let nodes = first_node..g.nodes().len();
+    let nodes = 0..g.nodes().len();
     let parameter_numbers: HashMap<Value, usize> = parameters.iter().copied().zip(0..).collect();
 
     // The nodes that read each parameter, in descending order.
@@ -42,7 +45,13 @@ pub fn add_sequence_gradients(
     let mut pass = BackwardPass::new(g, nodes.clone(), parameters);
     pass.requires_gradient.retain(|value| !parameter_numbers.contains_key(value));
     pass.gradients.insert(losses, g.full(&[sequences], 1.0)?);
+    pass.frugal = Some(Frugal::default());
+    let mut blocks = recomputed.iter().rev().peekable();
+    let mut gradients = vec![None; parameters.len()];
     for index in nodes.rev() {
+        if let Some(block) = blocks.next_if(|block| block.end == index + 1) {
+            pass.frugal.get_or_insert_default().recompute(g, block.clone())?;
+        }
         let node = g.nodes()[index].clone();
         // At a parameter's earliest consumer, the outputs of all its consumers have their final gradients.
         let inputs = node.inputs().iter();
@@ -52,16 +61,31 @@ pub fn add_sequence_gradients(
         ready.dedup();
         for number in ready {
             g.set_label(&format!("{} gradient", node.label()));
-            let uses = consumers[number].iter().map(|&index| g.nodes()[index].clone());
-            let uses: Vec<Node> = uses.filter(|node| pass.reaches(node)).collect();
+            let mut uses = Vec::new();
+            for &consumer in &consumers[number] {
+                let node = g.nodes()[consumer].clone();
+                if pass.reaches(&node) {
+                    let inputs = pass.source_of_values(g, consumer).inputs().into();
+                    uses.push(Use { node, inputs });
+                }
+            }
             let batch =
                 SequenceBatch { pass: &pass, sequences, parameter_numbers: &parameter_numbers };
-            totals[number] =
-                Some(batch.accumulate(g, parameters[number], &uses, totals[number])?);
+            gradients[number] = Some(match totals {
+                Some(totals) => batch.accumulate(g, parameters[number], &uses, totals[number])?,
+                None => batch.stack(g, parameters[number], &uses)?,
+            });
         }
         pass.backpropagate(g, index, 0)?;
     }
-    Ok(())
+    Ok(gradients)
+}
+
+/// A node that reads a parameter.
+struct Use {
+    node: Node,
+    /// The node's inputs, or their recomputations.
+    inputs: Vec<Value>,
 }
 
 /// A batch of sequences, part of the way through its backward pass.
@@ -78,21 +102,12 @@ impl SequenceBatch<'_> {
         &self,
         g: &mut Graph,
         parameter: Value,
-        uses: &[Node],
-        total: Option<Value>,
+        uses: &[Use],
+        mut total: Value,
     ) -> Result<Value> {
-        // A parameter from another graph is an error, even if no node uses it.
-        g.ty(parameter)?;
-        if let [node] = uses
-            && let Some([left, right]) = self.linear_operands(g, parameter, node)?
-        {
-            let total = match total {
-                Some(total) => total,
-                None => zeros_like(g, parameter)?,
-            };
+        if let Some([left, right]) = self.linear_operands(g, parameter, uses)? {
             return g.op("add_products", &[total, left, right], &Attrs::new());
         }
-        let mut total = total.unwrap_or_else(|| g.scalar(0.0));
         for sequence in 0..self.sequences {
             let gradient = self.sequence_gradient(g, parameter, uses, sequence)?;
             total = g.add(total, gradient)?;
@@ -100,14 +115,29 @@ impl SequenceBatch<'_> {
         Ok(total)
     }
 
-    /// If `parameter` is the weight of a linear layer, the operands with which one `add_products` node adds every
-    /// sequence's gradient.
+    /// Each sequence's gradient of a parameter, along a new first axis.
+    fn stack(&self, g: &mut Graph, parameter: Value, uses: &[Use]) -> Result<Value> {
+        if let Some(operands) = self.linear_operands(g, parameter, uses)? {
+            return g.op("matmul", &operands, &Attrs::new().with("transpose_a", true));
+        }
+        let shape = [&[1], g.ty(parameter)?.shape()].concat();
+        let mut gradients = Vec::new();
+        for sequence in 0..self.sequences {
+            let gradient = self.sequence_gradient(g, parameter, uses, sequence)?;
+            gradients.push(g.reshape(gradient, &shape)?);
+        }
+        if let [only] = gradients[..] { Ok(only) } else { g.concat(&gradients, 0) }
+    }
+
+    /// If `parameter` is only the weight of one linear layer, `a` and `b` such that `a[s]ᵀ·b[s]` is the gradient of
+    /// sequence s.
     fn linear_operands(
         &self,
         g: &mut Graph,
         parameter: Value,
-        node: &Node,
+        uses: &[Use],
     ) -> Result<Option<[Value; 2]>> {
+        let [Use { node, inputs }] = uses else { return Ok(None) };
         let call = node.call();
         let is_linear = call.op().name() == "matmul"
             && !call.attr::<bool>("transpose_a")?
@@ -117,7 +147,7 @@ impl SequenceBatch<'_> {
         if !is_linear {
             return Ok(None);
         }
-        let x = node.inputs()[0];
+        let x = inputs[0];
         let rows = self.rows_per_sequence(g, x)?;
         let dy = self.pass.gradient_or_zeros(g, node.outputs()[0])?;
         let x = g.reshape(x, &[self.sequences, rows, call.inputs()[0].row_len()])?;
@@ -133,13 +163,13 @@ impl SequenceBatch<'_> {
         &self,
         g: &mut Graph,
         parameter: Value,
-        uses: &[Node],
+        uses: &[Use],
         sequence: usize,
     ) -> Result<Value> {
         let mut sum = None;
-        for node in uses {
+        for Use { node, inputs: batch_inputs } in uses {
             let mut inputs = Vec::new();
-            for &input in node.inputs() {
+            for &input in batch_inputs {
                 inputs.push(self.sequence_rows(g, input, sequence)?);
             }
             let first_node = g.nodes().len();

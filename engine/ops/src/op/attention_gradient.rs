@@ -6,17 +6,47 @@
 //! ```text
 //! dP = dY·Vᵀ    dS = P × (dP - rowsum(dP × P)) × scale    dQ = dS·K    dK = dSᵀ·Q    dV = Pᵀ·dY
 //! ```
+//!
+//! A training step takes the rows in tiles, so its memory grows with the length of a sequence and not with its square.
 
 use super::last_axis::{mul_sum, reduce};
 use super::prelude::*;
 use super::softmax::subtract_max;
+use crate::DOT_CHUNK;
 use crate::functions::{CutExp, build};
 use crate::shape::AttentionShape;
 
 /// Exchanges the axis of a KV head's query heads with the axis of queries, in a tensor of five axes.
 const SWAP_HEADS_AND_QUERIES: [usize; 5] = [0, 1, 3, 2, 4];
 
+/// A tile has 128 queries, or more if that is needed to give it this many scores.
+const MIN_TILE_SCORES: usize = 1 << 21;
+
 pub(super) fn gradient(g: &mut Graph, backward: &mut Backward) -> Result<()> {
+    gradient_in_tiles(g, backward, usize::MAX)
+}
+
+/// [`gradient`], with the same bits from other nodes. So it is not for a user's graph, whose hash is fixed.
+pub(crate) fn tiled_gradient(g: &mut Graph, backward: &mut Backward) -> Result<()> {
+    let dims = AttentionShape::of(backward.call())?;
+    let chunk_scores = dims.batches * dims.kv_heads * DOT_CHUNK * dims.keys;
+    let chunks = dims.group().max(MIN_TILE_SCORES / chunk_scores.max(1));
+    gradient_in_tiles(g, backward, chunks * DOT_CHUNK)
+}
+
+/// For each KV head of each batch, the matrices that the gradient is computed from.
+#[derive(Clone, Copy)]
+struct Stacked {
+    q: Value,
+    dy: Value,
+    k: Value,
+    v: Value,
+    /// How many keys each row sees.
+    visible: Value,
+    key_indices: Value,
+}
+
+fn gradient_in_tiles(g: &mut Graph, backward: &mut Backward, tile_rows: usize) -> Result<()> {
     let dims = AttentionShape::of(backward.call())?;
     let AttentionShape { batches, kv_heads, queries, keys, size: head_dim, value_size, .. } = dims;
     if keys == 0 || queries == 0 {
@@ -31,37 +61,114 @@ pub(super) fn gradient(g: &mut Graph, backward: &mut Backward) -> Result<()> {
     let visible = g.reshape(backward.inputs()[3], &[batches, queries, 1])?;
     let visible = g.broadcast_to(visible, &[batches, queries, group])?;
     let visible = g.reshape(visible, &[batches, 1, queries * group, 1])?;
-    let key_indices = g.arange(keys)?;
-    let mask = g.less(key_indices, visible)?;
+    let stacked = Stacked { q, dy, k, v, visible, key_indices: g.arange(keys)? };
 
-    let dots = g.linear(q, k)?;
-    let scores = expression!(g, select(mask, mul(dots, [dims.scale]), [f32::NEG_INFINITY]));
-    let shifted = subtract_max(g, scores)?;
-    let exponentials = build::<CutExp>(g, shifted)?;
-    let total = reduce(g, "sum", exponentials)?;
-    let p = expression!(g, select(mask, div(exponentials, total), 0.0));
-
-    let dp = g.linear(dy, v)?;
-    let dp = expression!(g, select(mask, dp, 0.0));
-    let mean = mul_sum(g, dp, p)?;
-    let ds = expression!(g, select(mask, mul(mul(p, sub(dp, mean)), [dims.scale]), 0.0));
-
-    // A key that no query sees may hold anything, and 0 × NaN is not 0. So such keys are replaced by zeros.
-    let over_rows = Attrs::new().with("axis", 2).with("keepdims", true);
-    let most_visible = g.op("max", &[visible], &over_rows)?;
-    let key_indices = g.reshape(key_indices, &[keys, 1])?;
-    let dq = expression!(g, matmul(ds, select(less(key_indices, most_visible), k, 0.0)));
-    let dq = g.reshape(dq, &[batches, kv_heads, queries, group, head_dim])?;
-    let dq = g.transpose(dq, &SWAP_HEADS_AND_QUERIES)?;
-
-    let transpose_a = Attrs::new().with("transpose_a", true);
-    let dk = g.op("matmul", &[ds, q], &transpose_a)?;
-    let dv = g.op("matmul", &[p, dy], &transpose_a)?;
-    for (input, gradient) in [dq, dk, dv].into_iter().enumerate() {
+    let gradients = if queries * group <= tile_rows {
+        stacked.gradients(g, &dims)?
+    } else {
+        stacked.tiled_gradients(g, &dims, tile_rows)?
+    };
+    for (input, gradient) in gradients.into_iter().enumerate() {
         let gradient = g.reshape(gradient, backward.call().inputs()[input].shape())?;
         backward.give(input, gradient);
     }
     Ok(())
+}
+
+impl Stacked {
+    /// The gradients of the queries, the keys and the values.
+    fn gradients(self, g: &mut Graph, dims: &AttentionShape) -> Result<[Value; 3]> {
+        let [p, ds] = self.probabilities_and_score_gradients(g, dims)?;
+        let seen_keys = self.seen_keys(g, dims)?;
+        let dq = g.matmul(ds, seen_keys)?;
+        let dq = unstack_query_heads(g, dims, dq)?;
+        let transpose_a = Attrs::new().with("transpose_a", true);
+        let dk = g.op("matmul", &[ds, self.q], &transpose_a)?;
+        let dv = g.op("matmul", &[p, self.dy], &transpose_a)?;
+        Ok([dq, dk, dv])
+    }
+
+    /// `tile_rows` is a multiple of the chunk of rule 3 (dot product).
+    fn tiled_gradients(
+        self,
+        g: &mut Graph,
+        dims: &AttentionShape,
+        tile_rows: usize,
+    ) -> Result<[Value; 3]> {
+        let rows = dims.queries * dims.group();
+        let whole_chunks_end = rows / DOT_CHUNK * DOT_CHUNK;
+        let mut edges: Vec<usize> = (0..whole_chunks_end).step_by(tile_rows).collect();
+        edges.extend([whole_chunks_end, rows]);
+        edges.dedup();
+
+        let seen_keys = self.seen_keys(g, dims)?;
+        let heads = dims.batches * dims.kv_heads;
+        let mut dq_tiles = Vec::new();
+        let mut dk = g.full(&[heads, dims.keys, dims.size], 0.0)?;
+        let mut dv = g.full(&[heads, dims.keys, dims.value_size], 0.0)?;
+        for edge in edges.windows(2) {
+            let mut cut = |x| g.slice(x, 2, edge[0] as i64, edge[1] as i64);
+            let tile =
+                Self { q: cut(self.q)?, dy: cut(self.dy)?, visible: cut(self.visible)?, ..self };
+            let [p, ds] = tile.probabilities_and_score_gradients(g, dims)?;
+            dq_tiles.push(g.matmul(ds, seen_keys)?);
+            dk = add_chunk_products(g, dk, ds, tile.q)?;
+            dv = add_chunk_products(g, dv, p, tile.dy)?;
+        }
+        let dq = g.concat(&dq_tiles, 2)?;
+        Ok([unstack_query_heads(g, dims, dq)?, dk, dv])
+    }
+
+    fn probabilities_and_score_gradients(
+        self,
+        g: &mut Graph,
+        dims: &AttentionShape,
+    ) -> Result<[Value; 2]> {
+        let mask = g.less(self.key_indices, self.visible)?;
+        let dots = g.linear(self.q, self.k)?;
+        let scores = expression!(g, select(mask, mul(dots, [dims.scale]), [f32::NEG_INFINITY]));
+        let shifted = subtract_max(g, scores)?;
+        let exponentials = build::<CutExp>(g, shifted)?;
+        let total = reduce(g, "sum", exponentials)?;
+        let p = expression!(g, select(mask, div(exponentials, total), 0.0));
+
+        let dp = g.linear(self.dy, self.v)?;
+        let dp = expression!(g, select(mask, dp, 0.0));
+        let mean = mul_sum(g, dp, p)?;
+        let ds = expression!(g, select(mask, mul(mul(p, sub(dp, mean)), [dims.scale]), 0.0));
+        Ok([p, ds])
+    }
+
+    /// A key that no query sees may hold anything, and 0 × NaN is not 0. So such keys are replaced by zeros.
+    fn seen_keys(self, g: &mut Graph, dims: &AttentionShape) -> Result<Value> {
+        let over_rows = Attrs::new().with("axis", 2).with("keepdims", true);
+        let most_visible = g.op("max", &[self.visible], &over_rows)?;
+        let key_indices = g.reshape(self.key_indices, &[dims.keys, 1])?;
+        let k = self.k;
+        Ok(expression!(g, select(less(key_indices, most_visible), k, 0.0)))
+    }
+}
+
+/// Goes on with `aᵀ·b` by rule 3 (dot product): each chunk of these rows has its own product, and those are added to
+/// each head's `total` in ascending order. The rows are whole chunks, or the last chunk alone.
+fn add_chunk_products(g: &mut Graph, total: Value, a: Value, b: Value) -> Result<Value> {
+    let &[heads, keys, width] = g.ty(total)?.shape() else {
+        return Err(Error::invalid("the total must have three axes"));
+    };
+    let rows = g.ty(a)?.shape()[2];
+    let chunks = rows.div_ceil(DOT_CHUNK);
+    let a = g.reshape(a, &[heads * chunks, rows / chunks, keys])?;
+    let b = g.reshape(b, &[heads * chunks, rows / chunks, width])?;
+    let products = g.op("matmul", &[a, b], &Attrs::new().with("transpose_a", true))?;
+    let owners = integers(TensorType::new(I32, [heads * chunks])?, |i| (i / chunks) as i32)?;
+    let owners = g.constant(owners);
+    g.scatter_add(total, owners, products)
+}
+
+fn unstack_query_heads(g: &mut Graph, dims: &AttentionShape, dq: Value) -> Result<Value> {
+    let dq =
+        g.reshape(dq, &[dims.batches, dims.kv_heads, dims.queries, dims.group(), dims.size])?;
+    g.transpose(dq, &SWAP_HEADS_AND_QUERIES)
 }
 
 /// Rearranges `[.., heads, queries, width]` into one matrix for each KV head.

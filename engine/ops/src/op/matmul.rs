@@ -29,7 +29,7 @@ pub struct MatmulShape {
 impl MatmulShape {
     /// The dimensions of a call that a kernel is offered.
     pub fn of(call: &Call) -> Result<Self> {
-        if call.op().name() != "matmul_chain" {
+        if !["matmul_chain", "linear_transpose"].contains(&call.op().name()) {
             shape::expect_op(call, "matmul")?;
         }
         let (a, b) = operands(call)?;
@@ -69,7 +69,7 @@ struct MatrixView<'a> {
 impl<'a> MatrixView<'a> {
     /// As in NumPy, a vector is a row on the left and a column on the right.
     fn of(call: &'a Call, input: usize, transpose_attr: &str) -> Result<Self> {
-        let transposed: bool = call.attr(transpose_attr)?;
+        let transposed = call.attrs().has(transpose_attr) && call.attr(transpose_attr)?;
         Ok(match *call.inputs()[input].shape() {
             [] => return Err(Error::invalid("an operand has no axes")),
             [k] if input == 0 => Self { batch: &[], sizes: [1, k], strides: [1, 1] },

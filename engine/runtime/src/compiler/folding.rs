@@ -55,6 +55,13 @@ fn bytes(types: &[TensorType]) -> usize {
     types.iter().map(TensorType::byte_len).sum()
 }
 
+/// Whether a call gathers all of a large table, which folding would keep a second time.
+fn unpacks_table(call: &Call) -> bool {
+    call.op().name() == "gather"
+        && bytes(call.outputs()) > SMALL_BYTES
+        && call.outputs()[0].len() >= call.inputs()[0].len()
+}
+
 /// Folds the nodes of one graph.
 #[derive(Default)]
 pub(super) struct Folder {
@@ -79,7 +86,8 @@ impl Folder {
         let cost = call.op().cost(call)?;
         let reads_little =
             bytes(call.inputs()) as f64 > (MAX_SOURCE_RATIO * cost.bytes).max(SMALL_BYTES as f64);
-        if expands(call) || reads_little || cost.operations > cost.bytes + MAX_OPERATIONS {
+        let is_slow = cost.operations > cost.bytes + MAX_OPERATIONS;
+        if expands(call) || unpacks_table(call) || reads_little || is_slow {
             return Ok(None);
         }
         let inherited: usize =

@@ -24,8 +24,8 @@ pub(super) fn walk(
     let config = visit(folder::CONFIG);
     if adapter == Presence::Cached && config != Ok(Presence::Cached) {
         return Err(Error::unsupported(format!(
-            "it has {}, so it is an adapter, and adapters are not supported; merge it into its \
-             base model, and give the folder of that",
+            "it has {}, so it is an adapter, which loads only from a folder; fetch it with `hf download \
+             ID --local-dir DIR`, and give that to --lora-adapter",
             folder::ADAPTER_CONFIG
         )));
     }

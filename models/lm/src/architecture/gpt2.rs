@@ -13,6 +13,7 @@ pub(super) static GPT2: Architecture = Architecture {
     name: "gpt2",
     class: "GPT2LMHeadModel",
     embedding: EMBEDDING,
+    has_conv1d: true,
     configure,
     hidden,
     feed_forward,

@@ -14,6 +14,7 @@ pub(super) static LLAMA: Architecture = Architecture {
     name: "llama",
     class: "LlamaForCausalLM",
     embedding: EMBEDDING,
+    has_conv1d: false,
     configure: |settings| {
         let config = configure(settings, &LLAMA, &DEFAULTS)?;
         Ok(Config {

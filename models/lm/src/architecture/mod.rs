@@ -19,6 +19,8 @@ pub(crate) struct Architecture {
     pub(crate) class: &'static str,
     /// The name of the token embedding, without `.weight`.
     pub(crate) embedding: &'static str,
+    /// Whether the linear layers in its blocks have weights of `[inputs, outputs]`.
+    pub(crate) has_conv1d: bool,
     /// Reads `config.json`, with the defaults of `transformers`.
     pub(crate) configure: fn(&ConfigMap) -> Result<Config>,
     /// From ids to hidden states, through all but the last layer's feed-forward block.

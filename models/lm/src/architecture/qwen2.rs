@@ -15,6 +15,7 @@ pub(super) static QWEN2: Architecture = Architecture {
     name: "qwen2",
     class: "Qwen2ForCausalLM",
     embedding: llama::EMBEDDING,
+    has_conv1d: false,
     configure: |settings| {
         Ok(Config { attention_bias: false, ..llama::configure(settings, &QWEN2, &DEFAULTS)? })
     },

@@ -12,6 +12,7 @@ pub(super) static QWEN3: Architecture = Architecture {
     name: "qwen3",
     class: "Qwen3ForCausalLM",
     embedding: llama::EMBEDDING,
+    has_conv1d: false,
     configure: |settings| llama::configure(settings, &QWEN3, &DEFAULTS),
     hidden: |net, tokens, attention| llama::decoder(net, tokens, attention, project),
     feed_forward: llama::feed_forward,

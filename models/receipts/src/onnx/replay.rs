@@ -28,7 +28,7 @@ fn files_of(model: &OnnxModel) -> Result<ModelFiles> {
     let name = model.path().unwrap_or(Path::new("")).to_string_lossy().into();
     let files =
         model.file_hashes()?.into_iter().map(|(file, hash)| (file, hash.to_string())).collect();
-    Ok(ModelFiles { name, revision: None, files })
+    Ok(ModelFiles { name, revision: None, files, adapter: None })
 }
 
 impl ArrayDigest {

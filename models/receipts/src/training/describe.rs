@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use isobit_core::Result;
-use isobit_formats::folder::{CHECKPOINT, kept_checkpoint_step};
+use isobit_formats::folder::{CHECKPOINT, Folder, kept_checkpoint_step};
 use isobit_train::Dataset;
 use serde_json::json;
 
@@ -148,10 +148,10 @@ impl TrainingReplay<'_> {
         };
         let root = delivery.root.to_string_lossy();
         let folder = quote_name(&root);
-        scope.row(
-            "result",
-            format!("{folder} has the weights, config and tokenizer that the run ends with"),
-        );
+        let is_adapter = Folder::at(delivery.root).is_adapter();
+        let files = if is_adapter { "adapter" } else { "weights, config and tokenizer" };
+        let rounding = if self.record.result_dtype.is_some() { ", rounded to bf16" } else { "" };
+        scope.row("result", format!("{folder} has the {files} that the run ends with{rounding}"));
         scope.field("result", json!({ "folder": root, "other_files": other_files }));
 
         let is_checkpoint = |name: &&String| {

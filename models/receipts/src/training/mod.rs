@@ -14,8 +14,9 @@ mod stretch;
 
 use std::collections::BTreeMap;
 
-use isobit_core::{Error, Hasher, Result};
-use isobit_formats::folder::{DOCUMENTS, WEIGHTS};
+use isobit_core::{DType, Error, Hasher, Result};
+use isobit_formats::folder::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, DOCUMENTS, WEIGHTS};
+use isobit_lm::{Lora, SaveOptions};
 use isobit_ops::optim::Optimizer;
 use isobit_train::{Dataset, TrainOptions, Trainer};
 use serde::{Deserialize, Serialize};
@@ -54,6 +55,15 @@ pub(crate) struct TrainingRecord {
     /// another config or tokenizer than that release kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     result: Option<FileHashes>,
+    /// The type of the finished model's weights, if it is not f32.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    result_dtype: Option<ResultDtype>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ResultDtype {
+    Bf16,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,6 +82,9 @@ struct TrainingSettings {
     /// `None` if the data was not shuffled.
     seed: Option<String>,
     optimizer: Value,
+    /// Present if the run made a new adapter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lora: Option<Lora>,
 }
 
 impl TrainingSettings {
@@ -86,6 +99,7 @@ impl TrainingSettings {
             tokens: options.get_tokens(),
             seed: data.seed().map(|seed| seed.to_string()),
             optimizer,
+            lora: options.get_lora().cloned(),
         })
     }
 
@@ -93,8 +107,11 @@ impl TrainingSettings {
     fn parse(&self) -> Result<(TrainOptions, Option<u64>)> {
         let optimizer = Optimizer::from_json(&self.optimizer.to_string())
             .map_err(|error| error.about("`optimizer`"))?;
-        let options =
+        let mut options =
             TrainOptions::new().batch(self.batch).tokens(self.tokens).optimizer(optimizer);
+        if let Some(lora) = &self.lora {
+            options = options.lora(lora.clone());
+        }
         options.check()?;
         let seed = self.seed.as_deref().map(parse_seed).transpose()?;
         Ok((options, seed))
@@ -102,7 +119,12 @@ impl TrainingSettings {
 }
 
 impl TrainingRecord {
-    pub(crate) fn of(trainer: &Trainer, data: &Dataset, provenance: &Provenance) -> Result<Self> {
+    pub(crate) fn of(
+        trainer: &Trainer,
+        data: &Dataset,
+        save_dtype: DType,
+        provenance: &Provenance,
+    ) -> Result<Self> {
         let settings = TrainingSettings::of(trainer.options(), data)?;
         let trail = trainer.audit_trail();
         let checkpoints =
@@ -110,7 +132,9 @@ impl TrainingRecord {
         let result = if trail.began_in_first_release {
             None
         } else {
-            Some(trainer.model().saved_file_hashes()?)
+            let options =
+                SaveOptions::new().dtype(save_dtype).naming_base(trainer.base_model_files());
+            Some(trainer.model().saved_file_hashes(&options)?)
         };
         let mut record = Self {
             data: data.path().into(),
@@ -123,17 +147,24 @@ impl TrainingRecord {
             checkpoints: Some(checkpoints.collect()),
             hash: trainer.hash()?.to_string(),
             result,
+            result_dtype: (save_dtype == DType::BF16).then_some(ResultDtype::Bf16),
         };
         record.input_hash = record.hash_input(trainer.options().get_optimizer(), provenance);
         Ok(record)
     }
 
-    pub(crate) fn added_fields(&self) -> [AddedField; 3] {
+    pub(crate) fn added_fields(&self) -> [AddedField; 5] {
         [
             AddedField::required("data_file_hash", &self.data_file_hash),
             AddedField::required("checkpoints", &self.checkpoints),
             AddedField::optional("result", &self.result),
+            AddedField::optional("result_dtype", &self.result_dtype),
+            AddedField::optional("lora", &self.settings.lora),
         ]
+    }
+
+    fn save_dtype(&self) -> DType {
+        if self.result_dtype.is_some() { DType::BF16 } else { DType::F32 }
     }
 
     /// `optimizer` is the parsed form of the settings' own, so the hash does not depend on how its JSON is written.
@@ -147,6 +178,12 @@ impl TrainingRecord {
         provenance.write_to(&mut hasher);
         if let Some(file_hash) = &self.data_file_hash {
             hasher.text(&self.data).text(file_hash);
+        }
+        if let Some(lora) = &self.settings.lora {
+            lora.write_to(hasher.text("lora"));
+        }
+        if self.result_dtype.is_some() {
+            hasher.text(self.save_dtype().name());
         }
         hasher.finish().to_string()
     }
@@ -212,7 +249,11 @@ impl TrainingRecord {
         }
         // The replay would find such a name too, but only at its end.
         for name in self.result.iter().flat_map(BTreeMap::keys) {
-            if name != WEIGHTS && !DOCUMENTS.contains(&name.as_str()) {
+            if !DOCUMENTS
+                .iter()
+                .chain(&[WEIGHTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+                .any(|known| known == name)
+            {
                 return Err(
                     Cause::Output.halt(format!("its `result` lists {name:?}, which no run saves"))
                 );

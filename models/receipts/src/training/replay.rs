@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, ErrorKind};
-use isobit_lm::Model;
+use isobit_lm::{Model, SaveOptions};
 use isobit_train::{Dataset, TrainOptions, Trainer};
 
 use super::TrainingRecord;
@@ -20,6 +20,7 @@ pub(crate) struct TrainingReplay<'a> {
     pub(super) record: &'a TrainingRecord,
     verify_options: &'a VerifyOptions,
     pub(super) train_options: TrainOptions,
+    save_options: SaveOptions,
     seed: Option<u64>,
     data_path: PathBuf,
     pub(super) stretch: Stretch,
@@ -35,6 +36,8 @@ impl<'a> TrainingReplay<'a> {
         receipt_folder: Option<&Path>,
     ) -> Check<Self> {
         let (train_options, seed) = record.check_alone(provenance)?;
+        // A replay may have less memory than the run had.
+        let train_options = train_options.recompute(options.recomputes);
         let stretch = Stretch::choose(record, &train_options, options)?;
         let data_path = match &options.data {
             Some(given) => given.clone(),
@@ -44,6 +47,9 @@ impl<'a> TrainingReplay<'a> {
             record,
             verify_options: options,
             train_options,
+            save_options: SaveOptions::new()
+                .dtype(record.save_dtype())
+                .naming_base(Some(&provenance.model.to_files())),
             seed,
             data_path,
             stretch,
@@ -73,7 +79,7 @@ impl<'a> TrainingReplay<'a> {
         }
         let data = self.read_data(model)?;
         let mut trainer = Trainer::new(model, &self.train_options)?;
-        expect_exact(&trainer.program().plan().bounded_kernels())?;
+        expect_exact(&trainer.planned_bounded_kernels())?;
         self.stretch.enter(self.record, &mut trainer)?;
         self.replay_steps(&mut trainer, &data)?;
         let other_files =
@@ -162,7 +168,7 @@ impl<'a> TrainingReplay<'a> {
         if self.record.result.is_none() && self.delivery.is_none() {
             return Ok(Vec::new());
         }
-        let saved = trainer.model().saved_file_hashes()?;
+        let saved = trainer.model().saved_file_hashes(&self.save_options)?;
         // These are checked even if no model was delivered, since an auditor may later compare one with them.
         if let Some(recorded) = &self.record.result {
             let mut names = saved.keys().chain(recorded.keys());

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use isobit_core::Result;
 use isobit_formats::DataFile;
-use isobit_formats::folder::{ADDED_TOKENS, Folder, MORE_TEMPLATES, SPECIAL_TOKENS, WEIGHTS};
+use isobit_formats::folder::{
+    ADAPTER_WEIGHTS, ADDED_TOKENS, Folder, MORE_TEMPLATES, SPECIAL_TOKENS, WEIGHTS,
+};
 use isobit_formats::output::{is_model_file, name_of};
 
 use super::FileHashes;
@@ -47,7 +49,7 @@ impl<'a> Delivery<'a> {
             entries.insert(name, file);
         }
         // A wrong folder must not cost a replay, even if the receipt lists no files.
-        if !entries.contains_key(WEIGHTS) {
+        if !entries.contains_key(WEIGHTS) && !entries.contains_key(ADAPTER_WEIGHTS) {
             return Err(wrong(&root.join(WEIGHTS), "is missing"));
         }
         Ok(Self { root, entries })

@@ -62,20 +62,25 @@ impl Dataset {
     /// A file has records if its name ends in `.jsonl`, `.ndjson` or `.json`. What is too long for one sequence goes
     /// on in the next, which sees nothing earlier. [`Self::read_whole`] never cuts an answer from its prompt.
     pub fn read(path: impl AsRef<Path>, model: &Model, tokens: usize) -> Result<Self> {
-        Self::read_with(path.as_ref(), Encoder::new(model), Some(tokens))
+        Self::read_with(path.as_ref(), Encoder::new(model), Some(tokens), tokens)
     }
 
     /// Reads in sequences that are long enough for every answer to see its whole prompt. Train with
     /// [`Self::sequence_tokens`]. A record that the model's context cannot hold is an error.
     pub fn read_whole(path: impl AsRef<Path>, model: &Model) -> Result<Self> {
-        Self::read_with(path.as_ref(), Encoder::new(model).refusing_long_answers(), None)
+        Self::read_at_least(path.as_ref(), model, DEFAULT_TOKENS)
+    }
+
+    /// [`Self::read_whole`], in sequences of `tokens` unless an answer needs more.
+    pub(crate) fn read_at_least(path: &Path, model: &Model, tokens: usize) -> Result<Self> {
+        Self::read_with(path, Encoder::new(model).refusing_long_answers(), None, tokens)
     }
 
     /// Reads the data of a run that is being verified or resumed, and gathers what [`Self::explain_mismatch`] needs.
     #[doc(hidden)]
     pub fn read_again(path: &Path, model: &Model, tokens: usize) -> Result<Self> {
         let encoder = Encoder::new(model).checking_boundaries();
-        Self::read_with(path, encoder, Some(tokens)).map_err(|error| match error.kind() {
+        Self::read_with(path, encoder, Some(tokens), tokens).map_err(|error| match error.kind() {
             ErrorKind::Unsupported => error.with_remedy(
                 "if the run was made from this file, it is from the first release, which passed over that",
             ),
@@ -83,8 +88,13 @@ impl Dataset {
         })
     }
 
-    /// Without `tokens`, the sequence length is chosen to fit the records.
-    fn read_with(path: &Path, mut encoder: Encoder<'_>, tokens: Option<usize>) -> Result<Self> {
+    /// Without `tokens`, the sequence length is the `default`, grown to fit the records.
+    fn read_with(
+        path: &Path,
+        mut encoder: Encoder<'_>,
+        tokens: Option<usize>,
+        default: usize,
+    ) -> Result<Self> {
         ensure!(tokens != Some(0), "a sequence must have 1 or more tokens");
         let model = encoder.model();
         let in_file = |error: Error| error.in_file(path);
@@ -106,7 +116,7 @@ impl Dataset {
             let reasons: String = findings.notes.iter().map(|note| format!("; {note}")).collect();
             return Err(Error::bad_file(path, format!("has nothing to train on{reasons}")));
         }
-        let sequence_tokens = findings.choose_length(tokens, DEFAULT_TOKENS.min(model.context()));
+        let sequence_tokens = findings.choose_length(tokens, default.min(model.context()));
         Ok(Self {
             path: path.to_string_lossy().into(),
             file_hash,
@@ -169,7 +179,7 @@ impl Dataset {
         (0..self.windows.len()).map(|index| self.sequence(index))
     }
 
-    fn sequence(&self, index: usize) -> Sequence {
+    pub(crate) fn sequence(&self, index: usize) -> Sequence {
         let window = self.windows[index].clone();
         let mask: Vec<bool> = self.corpus.mask(window.start + 1..window.end).collect();
         let sequence = Sequence::new(&self.corpus.tokens[window]).masked(mask);

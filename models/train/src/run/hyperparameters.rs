@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use isobit_core::{Error, Result};
+use isobit_core::{Error, Result, ensure};
+use isobit_lm::Lora;
 use isobit_ops::optim::{Clip, Optimizer};
 
 use super::ORDER_NOTE;
@@ -23,12 +24,22 @@ pub(super) struct Hyperparameters {
     pub(super) weight_decay: Option<f32>,
     pub(super) warmup: Option<u32>,
     pub(super) cosine_end: Option<u32>,
+    /// Whether the cosine ends at the run's last step, in place of `cosine_end`.
+    pub(super) is_cosine_to_last_step: bool,
     pub(super) clip: Option<Clip>,
+    pub(super) lora_rank: Option<usize>,
+    pub(super) lora_alpha: Option<f32>,
+    pub(super) lora_targets: Option<Vec<String>>,
     pub(super) order: Option<DataOrder>,
 }
 
 impl Hyperparameters {
-    pub(super) fn resolve(&self, checkpoint: Option<&Checkpoint>) -> Result<TrainOptions> {
+    /// `last_step` is `None` while it depends on data that has not been read.
+    pub(super) fn resolve(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        last_step: Option<usize>,
+    ) -> Result<TrainOptions> {
         let mut options = checkpoint.map_or_else(TrainOptions::new, Checkpoint::options);
         options.batch = self.batch.unwrap_or(options.batch);
         options.tokens = self.tokens.unwrap_or(options.tokens);
@@ -56,8 +67,37 @@ impl Hyperparameters {
         }
         if let Some(end) = self.cosine_end {
             optimizer = optimizer.cosine(end, 0.0);
+        } else if let Some(end) = last_step.filter(|_| self.is_cosine_to_last_step) {
+            optimizer = optimizer.cosine(u32::try_from(end).unwrap_or(u32::MAX), 0.0);
         }
+        options.lora = self.resolve_lora(options.lora.take())?;
         Ok(options.optimizer(optimizer))
+    }
+
+    fn resolve_lora(&self, saved: Option<Lora>) -> Result<Option<Lora>> {
+        let seed = match self.order {
+            Some(DataOrder::Shuffled { seed }) => seed,
+            Some(DataOrder::Sequential) | None => 0,
+        };
+        let mut lora = match (saved, self.lora_rank) {
+            (Some(saved), Some(rank)) => saved.with_rank(rank),
+            (Some(saved), None) => saved,
+            (None, Some(rank)) => Lora::new(rank).seed(seed),
+            (None, None) => {
+                ensure!(
+                    self.lora_alpha.is_none() && self.lora_targets.is_none(),
+                    "--lora-alpha and --lora-targets are for a new adapter; give --lora too"
+                );
+                return Ok(None);
+            }
+        };
+        if let Some(alpha) = self.lora_alpha {
+            lora = lora.alpha(alpha);
+        }
+        if let Some(targets) = &self.lora_targets {
+            lora = lora.targets(targets);
+        }
+        Ok(Some(lora))
     }
 
     pub(super) fn data_order(&self, checkpoint: Option<&Checkpoint>) -> Result<DataOrder> {

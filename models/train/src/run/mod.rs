@@ -12,6 +12,7 @@
 //! | `schedule`, `kept` | The steps after which a checkpoint is written, and keeping each one |
 //! | `overwrite` | Keeping a run that is being replaced apart from the new one |
 //! | `stats_log`, `log_contents` | The statistics log, and what an existing log holds |
+//! | `validation` | The loss on held-out data |
 //! | `summary` | The result, with its speed and energy |
 
 mod hyperparameters;
@@ -24,23 +25,28 @@ mod paths;
 mod schedule;
 mod stats_log;
 mod summary;
+mod validation;
 
 use std::path::PathBuf;
 use std::time::Instant;
 
-use isobit_core::{ErrorKind, Hash, Result};
+use isobit_core::{DType, ErrorKind, Hash, Result};
 use isobit_energy::{MeanEnergy, median};
 use isobit_formats::{FolderLock, Transaction};
+use isobit_lm::SaveOptions;
 use isobit_runtime::{Detail, Device, Recording};
 
 use self::hyperparameters::DataOrder;
 use self::kept::KeptCheckpoints;
+use self::load::Loaded;
 pub use self::options::{RunMessage, RunOptions};
-use self::overwrite::OverwriteMarker;
 use self::schedule::CheckpointSchedule;
 use self::stats_log::{ReplaceLog, StatsLog};
 pub use self::summary::RunSummary;
+pub use self::validation::ValidationLoss;
+use self::validation::{VALIDATION_NOTE, Validation, ValidationHistory};
 use crate::data::Batcher;
+use crate::workers::Team;
 use crate::{Dataset, StepReport, Trainer};
 
 /// The checkpoint's note that holds the hash of the tokenised data.
@@ -60,6 +66,9 @@ pub struct Run {
     data: Dataset,
     data_hash: Hash,
     order: DataOrder,
+    last_step: usize,
+    validation: Option<Validation>,
+    validation_history: ValidationHistory,
     batcher: Batcher,
     schedule: CheckpointSchedule,
     kept: Option<KeptCheckpoints>,
@@ -75,7 +84,7 @@ pub struct Run {
     recording: Option<Recording>,
     energy: Option<MeanEnergy>,
     /// Declared last, so that the folder stays locked until the log is closed.
-    _lock: FolderLock,
+    _lock: Option<FolderLock>,
 }
 
 impl Run {
@@ -96,44 +105,46 @@ impl Run {
         options: &RunOptions,
         open_device: impl FnOnce() -> Result<Device>,
     ) -> Result<Self> {
-        // What the folder holds can change until it is locked, so nothing is read or checked before this.
-        let lock = options.lock_output()?;
-        options.check_paths()?;
-        let keeps_earlier_run = options.finds_another_run();
-        let marker =
-            if keeps_earlier_run { Some(OverwriteMarker::create(&options.output)?) } else { None };
-
-        let checkpoint = options.open_checkpoint()?;
-        let train_options = options.train_options(checkpoint.as_ref())?;
-        let order = options.hyperparameters.data_order(checkpoint.as_ref())?;
-        let (trainer, data) = match &checkpoint {
-            Some(checkpoint) => load::resume(options, &train_options, checkpoint, open_device)?,
-            None => load::start(options, &train_options, open_device)?,
+        let loaded = Loaded::new(options, open_device);
+        let loaded = match &options.workers {
+            Some(workers) => {
+                let (team, mut loaded) = Team::meet(workers, loaded)?;
+                let facts = loaded.facts(options);
+                loaded.trainer.join_team(team, facts)?;
+                loaded
+            }
+            None => loaded?,
         };
-        load::announce(options, &trainer, &data);
-        let data = order.apply(data);
+        loaded.announce(options)?;
+        // On an error these are dropped from last to first, so the marker goes while the folder is still locked.
+        let Loaded { lock, marker, trainer, data, order, last_step, validation, checkpoint } =
+            loaded;
+        let keeps_earlier_run = marker.is_some();
         let schedule = CheckpointSchedule::new(options.checkpoint_every, &trainer)?;
-        if options.energy {
-            // This finds a bad energy model before the log is touched.
-            trainer.model().device().meter()?;
-        }
+        let validation_history =
+            ValidationHistory::resume(options, checkpoint.as_ref(), validation.as_ref());
 
-        let kept = KeptCheckpoints::open(options, &trainer, checkpoint.as_ref())?;
-
-        let data_hash = data.hash();
-        let log = open_log(options, trainer.losses(), keeps_earlier_run)?;
-        match marker {
-            Some(marker) => marker.keep(),
-            // The run goes on with the folder's checkpoint, if there is one, which calls off any earlier overwrite.
-            None => isobit_formats::remove(&overwrite::marker_path(&options.output))?,
+        let mut kept = None;
+        let mut log = None;
+        if options.is_first_worker() {
+            kept = KeptCheckpoints::open(options, &trainer, checkpoint.as_ref())?;
+            log = open_log(options, trainer.losses(), keeps_earlier_run)?;
+            match marker {
+                Some(marker) => marker.keep(),
+                // The run goes on with the folder's checkpoint, if there is one, which calls off any earlier overwrite.
+                None => isobit_formats::remove(&overwrite::marker_path(&options.output))?,
+            }
         }
         Ok(Self {
             options: options.clone(),
-            batcher: Batcher::new(train_options.batch),
+            batcher: Batcher::new(trainer.options().batch),
             trainer,
+            data_hash: data.hash(),
             data,
-            data_hash,
             order,
+            last_step,
+            validation,
+            validation_history,
             schedule,
             kept,
             log,
@@ -153,7 +164,7 @@ impl Run {
     /// A loss, a gradient or a weight that is not finite is an [`ErrorKind::Diverged`] error. After any error the last
     /// checkpoint stays, so drop the run and resume from there.
     pub fn step(&mut self) -> Result<Option<StepReport>> {
-        if self.steps_taken() >= self.options.steps {
+        if self.steps_taken() >= self.last_step {
             return Ok(None);
         }
         let result = self.timed_step();
@@ -165,13 +176,26 @@ impl Run {
                 report.step
             )));
         }
-        if let Some(log) = &mut self.log {
-            log.append(&report)?;
-        }
-        // The last checkpoint is left to `finish`, and is not metered.
-        if report.step == self.options.steps {
+        // The last validation and checkpoint are not metered, and that checkpoint is left to `finish`.
+        let is_last = report.step == self.last_step;
+        if is_last {
             self.end_recording();
-        } else if self.schedule.is_due(report.step, self.saved_step.unwrap_or(0)) {
+        }
+        let is_due =
+            |validation: &&Validation| is_last || report.step.is_multiple_of(validation.interval);
+        let validation_loss = self
+            .validation
+            .as_ref()
+            .filter(is_due)
+            .map(|validation| validation.loss(&self.trainer))
+            .transpose()?;
+        if let Some(loss) = validation_loss {
+            self.validation_history.losses.push(ValidationLoss { step: report.step, loss });
+        }
+        if let Some(log) = &mut self.log {
+            log.append(&report, validation_loss)?;
+        }
+        if !is_last && self.schedule.is_due(report.step, self.saved_step.unwrap_or(0)) {
             self.save_checkpoint()?;
         }
         Ok(Some(report))
@@ -184,7 +208,16 @@ impl Run {
         if let Some(hash) = self.saved_hash {
             return Ok(hash);
         }
-        let result = self.commit_checkpoint();
+        self.trainer.check_workers()?;
+        let mut result = if self.options.is_first_worker() {
+            self.commit_checkpoint()
+        } else {
+            self.trainer.hash()
+        };
+        // A launcher stops every worker once one ends, so none may end before the checkpoint is written.
+        if let Some(team) = &self.trainer.team {
+            result = team.share_outcome("saving a checkpoint", result);
+        }
         let hash = self.keep_log_if_diverged(result)?;
         self.saved_step = Some(self.steps_taken());
         self.saved_hash = Some(hash);
@@ -196,14 +229,45 @@ impl Run {
     pub fn finish(&mut self) -> Result<RunSummary> {
         while self.step()?.is_some() {}
         let hash = self.save_checkpoint()?;
-        self.trainer.model().save(&self.options.output)?;
+        if self.options.is_first_worker() {
+            let options = SaveOptions::new()
+                .dtype(self.save_dtype())
+                .naming_base(self.trainer.base_model_files());
+            self.trainer.model().save_with(&self.options.output, &options)?;
+        }
         Ok(RunSummary {
-            bounded_kernels: self.trainer.program().plan().bounded_kernels(),
+            bounded_kernels: self.trainer.planned_bounded_kernels(),
             energy: self.energy.clone(),
             hash,
             losses: self.trainer.losses().to_vec(),
             seconds_per_step: median(&mut self.step_seconds),
+            validation: self.validation_losses().into(),
+            workers: self.options.workers.as_ref().map(|workers| workers.count()),
         })
+    }
+
+    /// Whether this worker or any other `wants` to stop, so that all stop after the same step. Every worker must call it.
+    pub fn agree_to_stop(&self, wants: bool) -> Result<bool> {
+        let Some(team) = &self.trainer.team else { return Ok(wants) };
+        Ok(team
+            .gather("asking whether to stop", &[wants.into()])?
+            .iter()
+            .any(|answer| answer[..] != [0]))
+    }
+
+    /// The step that the run ends after.
+    pub fn last_step(&self) -> usize {
+        self.last_step
+    }
+
+    /// The losses on held-out data so far, including those before a resumed checkpoint.
+    pub fn validation_losses(&self) -> &[ValidationLoss] {
+        &self.validation_history.losses
+    }
+
+    /// The type of the finished model's weights.
+    pub fn save_dtype(&self) -> DType {
+        self.options.save_dtype
     }
 
     /// The trainer, with the model and the losses so far. A receipt is made from this and the [data](Self::data).
@@ -261,7 +325,9 @@ impl Run {
     fn commit_checkpoint(&mut self) -> Result<Hash> {
         let data_hash = self.data_hash.to_string();
         let order = self.order.to_string();
-        let notes = [(DATA_NOTE, data_hash.as_str()), (ORDER_NOTE, order.as_str())];
+        let validation = self.validation_history.to_note();
+        let mut notes = vec![(DATA_NOTE, data_hash.as_str()), (ORDER_NOTE, order.as_str())];
+        notes.extend(validation.as_deref().map(|note| (VALIDATION_NOTE, note)));
 
         let mut transaction = Transaction::default();
         let hash = self.trainer.stage_checkpoint(
@@ -322,6 +388,6 @@ fn open_log(
 impl std::fmt::Debug for Run {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let folder = self.options.output.display();
-        write!(f, "Run({folder} after {} of {} steps)", self.steps_taken(), self.options.steps)
+        write!(f, "Run({folder} after {} of {} steps)", self.steps_taken(), self.last_step)
     }
 }

@@ -4,12 +4,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use isobit_core::{Result, ensure};
-use isobit_lm::ModelOptions;
+use isobit_core::{DType, Result, ensure};
+use isobit_lm::{ModelOptions, SaveOptions};
 use isobit_ops::optim::Clip;
 
 use super::hyperparameters::{DataOrder, Hyperparameters};
-use crate::{Checkpoint, TrainOptions};
+use crate::{Checkpoint, TrainOptions, Workers};
 
 /// A sentence for the user from a [`Run`](super::Run). It prints as `isobit train` shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +39,8 @@ pub struct RunOptions {
     pub(super) data: PathBuf,
     pub(super) output: PathBuf,
     pub(super) steps: usize,
+    /// If present, it stands for `steps`.
+    pub(super) epochs: Option<f64>,
     pub(super) model: Option<PathBuf>,
     default_model: Option<PathBuf>,
     pub(super) model_options: ModelOptions,
@@ -47,6 +49,11 @@ pub struct RunOptions {
     pub(super) overwrite: bool,
     pub(super) hyperparameters: Hyperparameters,
     group: Option<usize>,
+    recomputes: bool,
+    pub(super) workers: Option<Arc<dyn Workers>>,
+    pub(super) validation: Option<PathBuf>,
+    pub(super) validate_every: Option<usize>,
+    pub(super) save_dtype: DType,
     pub(super) checkpoint_every: Option<usize>,
     pub(super) keep_checkpoints: bool,
     pub(super) stats: Option<PathBuf>,
@@ -73,6 +80,7 @@ impl RunOptions {
             data: data.into(),
             output: output.into(),
             steps,
+            epochs: None,
             model: None,
             default_model: None,
             model_options: ModelOptions::new(),
@@ -80,6 +88,11 @@ impl RunOptions {
             overwrite: false,
             hyperparameters: Hyperparameters::default(),
             group: None,
+            recomputes: false,
+            workers: None,
+            validation: None,
+            validate_every: None,
+            save_dtype: DType::F32,
             checkpoint_every: None,
             keep_checkpoints: false,
             stats: None,
@@ -90,8 +103,14 @@ impl RunOptions {
         }
     }
 
-    /// The model to start from, named as for [`Model::load`](isobit_lm::Model::load). A resumed run needs none, but
-    /// checks that one which is given has the files that the run started from.
+    /// In place of the steps given to [`Self::new`], the fewest that take the data this many times.
+    #[must_use]
+    pub fn epochs(self, epochs: f64) -> Self {
+        Self { epochs: Some(epochs), ..self }
+    }
+
+    /// The model to start from, named as for [`Model::load`](isobit_lm::Model::load). A resumed run needs one only if
+    /// an adapter's frozen model has moved. It checks that one which is given has the files that the run started from.
     #[must_use]
     pub fn model(self, name: impl Into<PathBuf>) -> Self {
         Self { model: Some(name.into()), ..self }
@@ -177,6 +196,35 @@ impl RunOptions {
         self
     }
 
+    /// A [cosine](Self::cosine) that ends at the run's last step.
+    #[must_use]
+    pub fn cosine_to_last_step(mut self) -> Self {
+        self.hyperparameters.cosine_end = None;
+        self.hyperparameters.is_cosine_to_last_step = true;
+        self
+    }
+
+    /// Trains a new [adapter](isobit_lm::Lora) of this rank, whose initial weights come from the run's seed.
+    #[must_use]
+    pub fn lora(mut self, rank: usize) -> Self {
+        self.hyperparameters.lora_rank = Some(rank);
+        self
+    }
+
+    /// The new adapter's product is multiplied by `alpha / rank`. The default is the rank.
+    #[must_use]
+    pub fn lora_alpha(mut self, alpha: f32) -> Self {
+        self.hyperparameters.lora_alpha = Some(alpha);
+        self
+    }
+
+    /// The layers that the new adapter is for, such as `q_proj`. The default is every linear layer but the head.
+    #[must_use]
+    pub fn lora_targets(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.hyperparameters.lora_targets = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
     /// How gradients are clipped. By default they are not.
     #[must_use]
     pub fn clip(mut self, clip: Clip) -> Self {
@@ -202,6 +250,37 @@ impl RunOptions {
     #[must_use]
     pub fn group(self, sequences: usize) -> Self {
         Self { group: Some(sequences), ..self }
+    }
+
+    /// As [`TrainOptions::recompute`]. It changes no bit, so it may differ on resuming.
+    #[must_use]
+    pub fn recompute(self, recomputes: bool) -> Self {
+        Self { recomputes, ..self }
+    }
+
+    /// Shares each step with other processes, which must make the same calls on their own runs. Only the first worker
+    /// writes files and sends messages. Their number changes no bit, so it may differ on resuming.
+    #[must_use]
+    pub fn workers(self, workers: Arc<dyn Workers>) -> Self {
+        Self { workers: Some(workers), ..self }
+    }
+
+    /// A file of held-out data, whose loss is computed now and then, and after the last step.
+    #[must_use]
+    pub fn validation(self, path: impl Into<PathBuf>) -> Self {
+        Self { validation: Some(path.into()), ..self }
+    }
+
+    /// The steps between validations. By default, those that train on four times as many sequences as the file has.
+    #[must_use]
+    pub fn validate_every(self, steps: usize) -> Self {
+        Self { validate_every: Some(steps), ..self }
+    }
+
+    /// The type of the finished model's weights: f32, which is the default, or bf16. Checkpoints stay f32.
+    #[must_use]
+    pub fn save_dtype(self, save_dtype: DType) -> Self {
+        Self { save_dtype, ..self }
     }
 
     /// The steps between checkpoints. The default is 100, and grows in a long run of a small model.
@@ -247,10 +326,22 @@ impl RunOptions {
         Self { on_message: Some(Arc::new(report)), ..self }
     }
 
+    /// Whether this is the only worker or the first, which alone writes files and sends messages.
+    pub(super) fn is_first_worker(&self) -> bool {
+        self.workers.as_ref().is_none_or(|workers| workers.rank() == 0)
+    }
+
     pub(super) fn send(&self, message: RunMessage) {
-        if let Some(report) = &self.on_message {
+        if let Some(report) = self.on_message.as_ref().filter(|_| self.is_first_worker()) {
             report(&message);
         }
+    }
+
+    /// The step that the run ends after, if an epoch is `sequences` and a step is `batch` of them.
+    pub(super) fn last_step(&self, sequences: usize, batch: usize) -> usize {
+        let Some(epochs) = self.epochs else { return self.steps };
+        // 0.1 × 30 is just over 3, which must not add a step.
+        (epochs * sequences as f64 / batch as f64 - 1e-6).ceil().max(1.0) as usize
     }
 
     pub(super) fn model_name(&self) -> Option<&Path> {
@@ -258,11 +349,29 @@ impl RunOptions {
     }
 
     /// The trainer's options: these on top of the checkpoint's or the defaults. A value out of range is an error.
-    pub(super) fn train_options(&self, checkpoint: Option<&Checkpoint>) -> Result<TrainOptions> {
+    pub(super) fn train_options(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        last_step: Option<usize>,
+    ) -> Result<TrainOptions> {
         ensure!(self.checkpoint_every != Some(0), "checkpoints must be 1 or more steps apart");
-        let mut options = self.hyperparameters.resolve(checkpoint)?;
-        options.statistics = self.stats.is_some();
+        ensure!(self.validate_every != Some(0), "validations must be 1 or more steps apart");
+        ensure!(
+            self.validate_every.is_none() || self.validation.is_some(),
+            "--validate-every needs --validation"
+        );
+        if let Some(epochs) = self.epochs {
+            ensure!(
+                epochs > 0.0 && epochs <= 1e6,
+                "--epochs must be above 0 and at most 1e6, not {epochs}"
+            );
+        }
+        SaveOptions::new().dtype(self.save_dtype).check()?;
+        let mut options = self.hyperparameters.resolve(checkpoint, last_step)?;
+        options.statistics = self.stats.is_some() && self.is_first_worker();
         options.group = self.group;
+        options.recomputes = self.recomputes;
+        options.workers.clone_from(&self.workers);
         options.check()?;
         Ok(options)
     }

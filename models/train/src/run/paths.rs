@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
 use isobit_formats::FolderLock;
-use isobit_formats::folder::{ADAPTER_CONFIG, CHECKPOINT};
+use isobit_formats::folder::CHECKPOINT;
 use isobit_formats::output::{
     OutputFile, expect_distinct, is_model_file, is_same, link_chain, model_files_in,
 };
@@ -43,7 +43,12 @@ impl RunOptions {
 
     /// Refuses a path that would fail, or lose something. The output folder must be locked first.
     pub(super) fn check_paths(&self) -> Result<()> {
-        self.data.metadata().map_err(|error| Error::file(&self.data, error))?;
+        for path in [&self.data].into_iter().chain(&self.validation) {
+            path.metadata().map_err(|error| Error::file(path, error))?;
+        }
+        if !self.is_first_worker() {
+            return Ok(());
+        }
         self.check_output_files()?;
         self.check_output_folder()
     }
@@ -61,7 +66,12 @@ impl RunOptions {
             }
         }
         let resumed = self.resumed_path();
-        let inputs = [("--model", self.model_name()), ("--resume", resumed.as_deref())];
+        let inputs = [
+            ("--model", self.model_name()),
+            ("--lora-adapter", self.model_options.adapter_folder()),
+            ("--validation", self.validation.as_deref()),
+            ("--resume", resumed.as_deref()),
+        ];
         expect_distinct(&[&inputs[..], &outputs[..]].concat())?;
 
         if let Some(path) = &self.stats {
@@ -89,18 +99,12 @@ impl RunOptions {
 
     /// Checks that the run may replace whatever model or checkpoint the output folder holds.
     fn check_output_folder(&self) -> Result<()> {
-        let holds_model = self.model_name().is_some_and(|model| is_same(model, &self.output));
+        let mut models = self.model_name().into_iter().chain(self.model_options.adapter_folder());
+        let holds_model = models.any(|model| is_same(model, &self.output));
         if holds_model && self.receipt.is_some() {
             return Err(Error::io(
                 &self.output,
                 "holds the model that verifying the receipt needs; choose another folder",
-            ));
-        }
-        let adapter = self.output.join(ADAPTER_CONFIG);
-        if adapter.exists() {
-            return Err(Error::io(
-                &adapter,
-                "would be taken for the tuned model's adapter; choose another folder",
             ));
         }
         if self.overwrite || self.resumes_in_place() {
@@ -125,7 +129,11 @@ impl RunOptions {
     pub(super) fn open_checkpoint(&self) -> Result<Option<Checkpoint>> {
         let Some(path) = self.resumed_path() else { return Ok(None) };
         if !path.exists() {
-            let problem = "there is no checkpoint to resume; start without --resume";
+            let problem = if self.is_first_worker() {
+                "there is no checkpoint to resume; start without --resume"
+            } else {
+                "there is no checkpoint to resume; every worker needs the first one's, shared or copied"
+            };
             return Err(Error::not_found(&path, problem));
         }
         // Naming the file itself says which run is meant, but naming its folder does not.
@@ -135,14 +143,9 @@ impl RunOptions {
             overwrite::expect_none_pending(folder, &path)?;
         }
         let checkpoint = Checkpoint::open(&path)?;
-        let saved_step = checkpoint.losses().len();
-        if saved_step > self.steps {
-            let problem = format!(
-                "is at step {saved_step}, past --steps {}, which counts from the start",
-                self.steps
-            );
-            return Err(Error::io(&path, problem));
-        }
-        Ok(Some(checkpoint))
+        Ok(Some(match &self.model {
+            Some(name) => checkpoint.base_model(name),
+            None => checkpoint,
+        }))
     }
 }

@@ -26,8 +26,8 @@ impl CheckpointSchedule {
             return Ok(Self::Every(every));
         }
         let mut state_bytes = 0;
-        for name in trainer.state().names() {
-            state_bytes += trainer.state().ty(&name)?.byte_len();
+        for name in &trainer.programs.state_names {
+            state_bytes += trainer.state().ty(name)?.byte_len();
         }
         Ok(Self::for_state(state_bytes))
     }

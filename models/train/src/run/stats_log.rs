@@ -158,8 +158,16 @@ impl StatsLog {
     }
 
     /// Writes a step's line, whole or not at all.
-    pub(super) fn append(&mut self, report: &StepReport) -> Result<()> {
-        let line = format!("{}\n", step_json(report));
+    pub(super) fn append(
+        &mut self,
+        report: &StepReport,
+        validation_loss: Option<f32>,
+    ) -> Result<()> {
+        let mut json = step_json(report);
+        if let Some(loss) = validation_loss {
+            json["validation_loss"] = loss.into();
+        }
+        let line = format!("{json}\n");
         let before = self.file.metadata();
         if let Err(error) = self.file.write_all(line.as_bytes()) {
             // A full disk may have taken part of the line.

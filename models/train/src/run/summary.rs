@@ -5,6 +5,8 @@ use isobit_energy::MeanEnergy;
 use isobit_formats::json::{as_f64, as_hex};
 use serde::Serialize;
 
+use super::ValidationLoss;
+
 /// What a finished [`Run`](super::Run) gives. In JSON it is what `isobit train --json` prints.
 ///
 /// Speed and energy cover the steps since the run was opened, so they are `None` if it had none left to take.
@@ -23,6 +25,12 @@ pub struct RunSummary {
     pub losses: Vec<f32>,
     /// The median time of a step, without logging and checkpoints.
     pub seconds_per_step: Option<f64>,
+    /// The losses on held-out data, including those before a resumed checkpoint.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub validation: Vec<ValidationLoss>,
+    /// How many workers shared the steps, if several did. The energy is then only this worker's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers: Option<usize>,
 }
 
 impl RunSummary {

@@ -14,7 +14,7 @@ use isobit_core::{Result, Value, ensure};
 
 use crate::compiler::kernel_selection::KernelSelector;
 use crate::compiler::lowering::append_copy;
-use crate::compiler::schedule::{PlannedLaunch, Schedule};
+use crate::compiler::schedule::{PlannedLaunch, Schedule, StateUpdate};
 
 /// Sets of values that share memory. Each set has one owner: its first value, or the state that it is stored in.
 #[derive(Default)]
@@ -42,6 +42,7 @@ pub(super) fn alias_and_insert_copies(
     let mut inserter =
         CopyInserter { selector, schedule, aliases: Aliases::default(), updated_states };
     inserter.alias_in_place_ops()?;
+    inserter.alias_unread_states()?;
     inserter.copy_results_into_arena()?;
     inserter.lower_state_updates()?;
     Ok((inserter.schedule, inserter.aliases))
@@ -84,6 +85,22 @@ impl CopyInserter<'_> {
     /// Inputs, constants and state that is not assigned to must keep their contents for the next step.
     fn is_writable(&self, value: Value) -> bool {
         self.schedule.is_computed(value) || self.updated_states.contains(&value)
+    }
+
+    /// If nothing reads a state's old value, the launch that computes its next value writes straight into it.
+    fn alias_unread_states(&mut self) -> Result<()> {
+        let uses = self.schedule.count_uses();
+        for &StateUpdate { state, next } in &self.schedule.state_updates {
+            let has_own_memory =
+                self.schedule.is_computed(next) && self.aliases.owner(next) == next;
+            if has_own_memory
+                && !uses.contains_key(&state)
+                && !self.schedule.graph.ty(next)?.is_empty()
+            {
+                self.aliases.insert(next, state);
+            }
+        }
+        Ok(())
     }
 
     /// A result must outlast later changes to inputs and state, so one that is stored there is replaced by a copy.

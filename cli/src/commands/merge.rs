@@ -1,0 +1,46 @@
+//! The `merge` command.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use isobit::internal::files::output::model_files_in;
+use isobit::models::SaveOptions;
+use isobit::{DType, Error, Result};
+
+use crate::options::{ModelArgs, saved_dtype};
+use crate::output;
+
+/// Add a LoRA adapter into its model's weights, and write a whole model
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  isobit merge --lora-adapter tuned -o merged --save-dtype bf16")]
+pub(crate) struct Merge {
+    /// The folder for the model
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// Replace a model that the output folder holds
+    #[arg(long)]
+    overwrite: bool,
+    /// The type of the weights
+    #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = saved_dtype())]
+    save_dtype: DType,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+impl Merge {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        if self.model.source.given_model().is_none() {
+            return Err(Error::invalid("give --lora-adapter the adapter to merge"));
+        }
+        if let Some(path) = model_files_in(&self.output).next().filter(|_| !self.overwrite) {
+            return Err(Error::already_exists(
+                &path,
+                "is in the way; choose another folder, or use --overwrite",
+            ));
+        }
+        let options = SaveOptions::new().merge(true).dtype(self.save_dtype);
+        self.model.load()?.save_with(&self.output, &options)?;
+        output::print_line(format_args!("wrote {}", self.output.display()))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
