@@ -243,7 +243,10 @@ impl<'a> Layers<'a> {
         let [a, b] = matrix_names(name);
         let a = adapter.parameters.value(g, &a, &[rank, g.ty(x)?.row_len()])?;
         let b = adapter.parameters.value(g, &b, &[g.ty(y)?.row_len(), rank])?;
-        Ok(expression!(g, add(y, linear(mul(linear(x, a), [scale]), b))))
+        let down = g.linear(x, a)?;
+        let scaled = expression!(g, mul(down, [scale]));
+        let up = g.linear(scaled, b)?;
+        g.add(y, up)
     }
 
     fn multiply_transposed(&mut self, x: Value, weight: Value) -> Result<Value> {
