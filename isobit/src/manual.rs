@@ -6,6 +6,8 @@
 mod current {
     #[doc = include_str!("../../README.md")]
     struct Readme;
+    #[doc = include_str!("../../docs/adapters.md")]
+    struct Adapters;
     #[cfg(feature = "ane")]
     #[doc = include_str!("../../docs/ane.md")]
     struct Ane;

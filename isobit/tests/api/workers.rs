@@ -1,5 +1,6 @@
 //! Sharing steps among workers, which are threads here.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
@@ -14,6 +15,7 @@ struct Channels {
     rank: usize,
     senders: Vec<Sender<Vec<u8>>>,
     receivers: Mutex<Vec<Receiver<Vec<u8>>>>,
+    sent_bytes: AtomicUsize,
 }
 
 impl Workers for Channels {
@@ -31,6 +33,7 @@ impl Workers for Channels {
 
     fn exchange(&self, outgoing: &[&[u8]], incoming: &mut [&mut [u8]]) -> Result<()> {
         for (sender, message) in self.senders.iter().zip(outgoing) {
+            self.sent_bytes.fetch_add(message.len(), Ordering::Relaxed);
             let _ = sender.send(message.to_vec());
         }
         for (receiver, message) in self.receivers.lock().unwrap().iter().zip(incoming) {
@@ -43,7 +46,7 @@ impl Workers for Channels {
 }
 
 /// Runs `work` on each of `count` workers, and gives their results by rank.
-fn together<T: Send>(count: usize, work: impl Fn(usize, Arc<dyn Workers>) -> T + Sync) -> Vec<T> {
+fn together<T: Send>(count: usize, work: impl Fn(usize, Arc<Channels>) -> T + Sync) -> Vec<T> {
     let mut senders = vec![Vec::new(); count];
     let mut receivers = Vec::new();
     for _ in 0..count {
@@ -55,7 +58,7 @@ fn together<T: Send>(count: usize, work: impl Fn(usize, Arc<dyn Workers>) -> T +
         let work = &work;
         let mut threads = Vec::new();
         for (rank, (senders, receivers)) in senders.into_iter().zip(receivers).enumerate() {
-            let link = Arc::new(Channels { rank, senders, receivers: receivers.into() });
+            let link = Arc::new(Channels { rank, senders, receivers: receivers.into(), sent_bytes: 0.into() });
             threads.push(scope.spawn(move || work(rank, link)));
         }
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -128,6 +131,21 @@ fn another_batch_is_refused_by_all_and_changes_nothing() -> Result<()> {
         trainer.hash()
     }) {
         assert_eq!(hash?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_step_sends_the_bytes_that_the_manual_says() -> Result<()> {
+    for ratio in together(4, |_, workers| -> Result<f64> {
+        let model = tiny();
+        let mut trainer = Trainer::new(&model, &options().workers(workers.clone()))?;
+        let before = workers.sent_bytes.load(Ordering::Relaxed);
+        trainer.step(&batch(&model, 0, &[9; 8]))?;
+        let expected = (2 + 1) * (4 * model.parameter_count()?) * 3 / 4;
+        Ok((workers.sent_bytes.load(Ordering::Relaxed) - before) as f64 / expected as f64)
+    }) {
+        assert!((1.0..1.01).contains(&ratio?));
     }
     Ok(())
 }
