@@ -30,7 +30,7 @@ pub(crate) struct Tuning {
     #[arg(long, value_parser = ["scalar", "avx2", "avx2vnni", "avx512", "neon"])]
     isa: Option<String>,
     /// Adapter of the wgpu backend, by index or by part of its name [default: the first]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = gpu_adapter)]
     adapter: Option<String>,
     /// Exact arithmetic of the wgpu backend [default: auto, the fastest that is exact there]
     #[arg(long, value_parser = ["auto", "guarded", "integer"])]
@@ -49,6 +49,16 @@ pub(crate) struct Tuning {
     option: Vec<(String, String)>,
     #[command(flatten)]
     pub(crate) plugins: Plugins,
+}
+
+fn gpu_adapter(text: &str) -> Result<String, &'static str> {
+    if isobit::internal::files::folder::Folder::at(text).is_adapter()
+        && !text.is_empty()
+        && text.parse::<usize>().is_err()
+    {
+        return Err("this flag names a GPU; give a LoRA adapter to --lora-adapter");
+    }
+    Ok(text.into())
 }
 
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
@@ -112,7 +122,7 @@ impl Tuning {
                 "admitting plug-ins on {backend}; if that crashes, `isobit conform --plugin` names the kernel"
             ));
         }
-        let options = crate::share_machine(backend, self.options(backend));
+        let options = isobit::internal::share_machine(backend, self.options(backend));
         Device::open_in(self.plugins.registry()?, backend, &options)
     }
 }

@@ -7,7 +7,6 @@
 //! | `metering` | Joules and timelines |
 //! | `vendor` | NVIDIA's own matmul and copy, as peers for `bench` |
 //! | `output` | Standard output and standard error |
-//! | `torchrun` | What a process is told when it is one of several workers |
 //! | `interrupt` | Ctrl-C |
 
 mod commands;
@@ -19,7 +18,6 @@ mod options;
 mod output;
 mod request_options;
 mod single_op;
-mod torchrun;
 #[cfg(feature = "cuda")]
 mod vendor;
 
@@ -35,7 +33,6 @@ use commands::{
 
 use isobit::train::Workers;
 pub use options::loading;
-pub use torchrun::{is_one_of_several, share_machine};
 
 /// A tensor runtime whose backends all compute the same bits.
 #[derive(Parser)]

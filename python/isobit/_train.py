@@ -78,6 +78,8 @@ class Lora:
     def __post_init__(self) -> None:
         names = (self.targets,) if isinstance(self.targets, str) else self.targets
         object.__setattr__(self, "targets", tuple(names))
+        if not isinstance(self.rank, int) or self.rank < 1:
+            raise InvalidError(f"LoRA's rank is a whole number from 1, not {self.rank!r}")
         if not self.targets:
             raise InvalidError("`targets` names no layer")
 

@@ -26,7 +26,7 @@ class Link:
         self._torch = torch
         distributed = torch.distributed
         if not distributed.is_initialized():
-            distributed.init_process_group("gloo", timeout=TIMEOUT)
+            distributed.init_process_group("gloo")
         self._group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
         self.rank: int = distributed.get_rank()
         self.count: int = distributed.get_world_size()

@@ -47,7 +47,7 @@ impl Device {
             for (name, value) in &options {
                 own = own.with(name, value);
             }
-            let own = isobit_cli::share_machine(backend, own);
+            let own = isobit::internal::share_machine(backend, own);
             let device = isobit::Device::open_in(&registry, backend, &own)?;
             Ok(Self {
                 description: device.to_string(),

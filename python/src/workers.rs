@@ -20,7 +20,7 @@ struct TorchWorkers {
 /// Whether `torchrun` started this process as one of several.
 #[pyfunction]
 pub(crate) fn is_one_of_several() -> bool {
-    isobit_cli::is_one_of_several()
+    isobit::internal::is_one_of_several()
 }
 
 pub(crate) fn connect() -> Result<Arc<dyn Workers>> {

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use isobit::internal::files::FolderLock;
+use isobit::internal::files::folder::CHECKPOINT;
 use isobit::internal::files::output::model_files_in;
 use isobit::models::SaveOptions;
 use isobit::{DType, Error, Result};
@@ -31,6 +33,13 @@ impl Merge {
     pub(crate) fn run(self) -> Result<ExitCode> {
         if self.model.source.given_model().is_none() {
             return Err(Error::invalid("give --lora-adapter the adapter to merge"));
+        }
+        let _lock = FolderLock::take(&self.output)?;
+        if self.output.join(CHECKPOINT).exists() {
+            return Err(Error::already_exists(
+                &self.output,
+                "is the folder of a training run; choose another",
+            ));
         }
         if let Some(path) = model_files_in(&self.output).next().filter(|_| !self.overwrite) {
             return Err(Error::already_exists(

@@ -23,7 +23,7 @@ pub(crate) struct Verify {
     /// The model that they should be of, such as hf://OWNER/NAME [default: the one that each names]
     #[arg(long)]
     model: Option<PathBuf>,
-    /// The adapter that they should be of [default: the one that each names]
+    /// The adapter that they should be of [default: the one that each names, or with --model none]
     #[arg(long, value_name = "DIR")]
     lora_adapter: Option<PathBuf>,
     /// Where a training run's data is [default: the path that the receipt names], or your copy of an ONNX run's inputs

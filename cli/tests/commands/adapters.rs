@@ -62,6 +62,11 @@ fn an_adapter_is_trained_resumed_audited_used_and_merged() {
         "whole"
     );
     assert_fails(folder, "verify answer.json --lora-adapter tuned", 1, "the adapter differs");
+    assert_fails(folder, "verify answer.json --model random:tiny:q8_0", 1, "this one has none");
+    assert_fails(folder, "verify answer.json --model whole", 2, "is an adapter");
+    let pinned = json(folder, "verify answer.json --model random:tiny:q8_0 --lora-adapter whole");
+    assert!(pinned["holds"] == true && pinned["not_checked"]["adapter"].is_null());
+    assert_fails(folder, "generate hi --adapter whole", 2, "--lora-adapter");
     generate("--model random:tiny:q8_0 --receipt base.json");
     assert_fails(folder, "verify base.json --lora-adapter whole", 1, "has an adapter");
 
@@ -96,10 +101,50 @@ fn an_adapter_is_trained_resumed_audited_used_and_merged() {
 }
 
 #[test]
+fn an_adapter_finds_its_base_from_any_folder_and_takes_no_other_for_it() {
+    let folder = folder();
+    let folder = folder.path();
+    let inner = folder.join("inner");
+    std::fs::create_dir(&inner).unwrap();
+    json(folder, &format!("{TRAIN} --model random:tiny --steps 1 -o base"));
+    json(folder, &format!("{TRAIN} --model random:tiny --steps 2 -o inner/base"));
+    json(folder, &format!("{TRAIN} --model base --lora 2 --steps 1 -o tuned --save-dtype bf16"));
+    let expected = json(folder, "score hello --model base --lora-adapter tuned")["hash"].clone();
+    assert_eq!(json(&inner, "score hello --model ../tuned")["hash"], expected);
+    json(&inner, "train --data ../data.txt --steps 2 -o ../tuned --resume");
+    let weights = std::fs::read(folder.join("tuned/adapter_model.safetensors")).unwrap();
+    assert!(String::from_utf8_lossy(&weights).contains("BF16"));
+
+    assert_fails(
+        folder,
+        "merge --lora-adapter tuned -o base --overwrite",
+        2,
+        "folder of a training run",
+    );
+    std::fs::remove_file(folder.join("base/checkpoint.isobit")).unwrap();
+    assert_fails(
+        folder,
+        "merge --lora-adapter tuned -o base --overwrite",
+        2,
+        "holds the adapter's base",
+    );
+    std::fs::rename(folder.join("base"), folder.join("moved")).unwrap();
+    assert_fails(
+        &inner,
+        "score hello --model ../tuned",
+        2,
+        "other weights than the adapter was trained on",
+    );
+    json(folder, &format!("{TRAIN} --steps 3 -o tuned --resume --model moved --receipt run.json"));
+    assert_ne!(json(folder, "score hello --model tuned")["hash"], expected);
+    assert_eq!(json(folder, "verify run.json --result tuned")["holds"], true);
+}
+
+#[test]
 fn validation_is_the_mean_loss_of_its_file_and_changes_no_bit() {
     let folder = folder();
     let folder = folder.path();
-    std::fs::write(folder.join("held.txt"), "lazy fox").unwrap();
+    std::fs::write(folder.join("held.txt"), "lazy_fox").unwrap();
     let start = format!("{TRAIN} --model random:tiny");
     // The data has 6 sequences, so 2.5 epochs are 5 steps.
     let expected = json(folder, &format!("{start} --steps 5 --cosine -o plain"));
@@ -112,8 +157,7 @@ fn validation_is_the_mean_loss_of_its_file_and_changes_no_bit() {
     assert_eq!(points.iter().map(|point| point["step"].clone()).collect::<Vec<_>>(), [2, 4, 5]);
 
     let loss = points[2]["loss"].as_f64().unwrap();
-    let perplexity =
-        json(folder, "score --data held.txt --model tuned")["perplexity"].as_f64().unwrap();
+    let perplexity = json(folder, "score lazy_fox --model tuned")["perplexity"].as_f64().unwrap();
     assert!((perplexity.ln() - loss).abs() < 1e-6, "{perplexity} {loss}");
     let log = std::fs::read_to_string(folder.join("log")).unwrap();
     let logged: Vec<bool> = log.lines().map(|line| line.contains("validation_loss")).collect();

@@ -90,14 +90,14 @@ fn cuda_verifies_the_committed_receipts_and_decodes_prompts_together() {
 }
 
 #[test]
-fn a_training_step_is_one_graph_launch() {
+fn a_training_step_is_a_graph_launch_for_each_group_and_two_more() {
     let (driver, folder) = (Driver::emulated(), tempfile::tempdir().unwrap());
     let train = "train --model random:tiny --data ../conformance/released/v1/training.jsonl --backend cuda --batch 2 --group 1 --seq 2 --clip auto";
     let [few, more] = [1, 3].map(|steps| {
         driver.calls(&format!("{train} --overwrite -o {} --steps {steps}", folder.path().display()))
     });
     let launches = |calls: &[String]| calls.iter().filter(|call| call.contains("Launch")).count();
-    assert_eq!((launches(&more) - launches(&few), more.len() - few.len()), (2, 4));
+    assert_eq!((launches(&more) - launches(&few), more.len() - few.len()), (2 * 4, 2 * 8));
 }
 
 #[test]

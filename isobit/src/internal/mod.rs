@@ -7,6 +7,7 @@
 //! | `calibration` | Fitting the energy estimate to a meter |
 //! | `export`, `stale_exports` | Writing a backend's code into a folder |
 //! | `failures` | Saving the cases that a conformance run failed |
+//! | `torchrun` | What a process is told when it is one of several workers |
 //! | `vectors` | Conformance cases as files, and judging another program's outputs |
 
 mod calibration;
@@ -17,6 +18,7 @@ mod model_bench;
 mod onnx_bench;
 mod op_bench;
 mod stale_exports;
+mod torchrun;
 mod vectors;
 
 pub use calibration::{Calibration, calibrate};
@@ -36,4 +38,5 @@ pub use model_bench::{ModelBench, Phase, PhaseResult};
 #[cfg(feature = "onnx")]
 pub use onnx_bench::OnnxBench;
 pub use op_bench::{OpGraph, OpInput, Runner, TimeRange, random_tensor, time_interleaved};
+pub use torchrun::{is_one_of_several, share_machine};
 pub use vectors::{Judging, export_vectors, judge_vectors};

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use isobit::formats::safetensors;
 use isobit::models::{Lora, Message, Model, ModelOptions, SaveOptions};
-use isobit::train::{Checkpoint, Optimizer, TrainOptions, Trainer};
+use isobit::train::{Checkpoint, Optimizer, Sequence, TrainOptions, Trainer};
 use isobit::{DType, Reason, Result, Tensor};
 use serde_json::{Value, json};
 
@@ -167,6 +167,24 @@ fn a_checkpoint_names_its_frozen_model_and_refuses_another() -> Result<()> {
         Some(&Reason::CheckpointMismatch)
     );
     assert_eq!(resume(Checkpoint::open(&path)?.base_model(copy.root.path()))?.losses().len(), 3);
+    Ok(())
+}
+
+#[test]
+fn the_rows_that_fill_a_group_read_no_weight_that_the_batch_does_not() -> Result<()> {
+    let mut folder = Folder::new();
+    let mut embedding = uniform(0, &[6, 12], 1.0).values::<f32>()?.to_vec();
+    folder.tensors.insert("lm_head.weight".into(), Tensor::new([6, 12], &embedding)?);
+    embedding[0] = f32::INFINITY;
+    folder.tensors.insert("model.embed_tokens.weight".into(), Tensor::new([6, 12], &embedding)?);
+    folder.write("model.safetensors", folders::safetensors(folder.tensors.iter(), 0));
+    let model = folder.load(json!({ "tie_word_embeddings": false }))?;
+    let hash = |group| {
+        let mut trainer = Trainer::new(&model, &options().tokens(3).group(group))?;
+        trainer.step(&[[1, 2, 3, 4], [2, 3, 4, 5], [5, 1, 1, 2]].map(Sequence::new))?;
+        trainer.hash()
+    };
+    assert_eq!(hash(2)?, hash(1)?);
     Ok(())
 }
 

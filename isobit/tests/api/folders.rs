@@ -195,7 +195,10 @@ fn aliases_and_settings_that_change_nothing_load_as_in_transformers() -> Result<
     bare.config.as_object_mut().unwrap().remove("eos_token_id");
     assert_eq!(bare.load(json!({}))?.stop_tokens(), [2]);
     bare.write("adapter_config.json", "{}");
-    assert_error(bare.load(json!({})), "adapter_config.json: an adapter is not supported");
+    assert_error(
+        bare.load(json!({})),
+        "adapter_config.json: it is unclear whether the model beside it includes",
+    );
     Ok(())
 }
 

@@ -168,7 +168,7 @@ fn memory_grows_with_the_length_and_recomputing_takes_less() -> Result<()> {
     };
     assert!(bytes(&model, 8192, true)? < 4 * bytes(&model, 2048, true)?);
     let tiny = Model::load("random:tiny", &cpu())?;
-    assert!(bytes(&tiny, 64, true)? < bytes(&tiny, 64, false)?);
+    assert!(bytes(&tiny, 512, true)? < bytes(&tiny, 512, false)?);
     Ok(())
 }
 

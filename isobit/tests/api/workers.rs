@@ -58,7 +58,12 @@ fn together<T: Send>(count: usize, work: impl Fn(usize, Arc<Channels>) -> T + Sy
         let work = &work;
         let mut threads = Vec::new();
         for (rank, (senders, receivers)) in senders.into_iter().zip(receivers).enumerate() {
-            let link = Arc::new(Channels { rank, senders, receivers: receivers.into(), sent_bytes: 0.into() });
+            let link = Arc::new(Channels {
+                rank,
+                senders,
+                receivers: receivers.into(),
+                sent_bytes: 0.into(),
+            });
             threads.push(scope.spawn(move || work(rank, link)));
         }
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -147,6 +152,22 @@ fn a_step_sends_the_bytes_that_the_manual_says() -> Result<()> {
     }) {
         assert!((1.0..1.01).contains(&ratio?));
     }
+    Ok(())
+}
+
+#[test]
+fn every_worker_knows_that_an_earlier_run_is_being_kept() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let data = folder.path().join("data.txt");
+    std::fs::write(&data, "The quick brown fox").unwrap();
+    let options =
+        RunOptions::new(&data, folder.path().join("run"), 1).model("random:tiny").tokens(8);
+    Run::train(&options, &cpu())?;
+    let keeps = together(2, |_, workers| {
+        Ok(Run::open(&options.clone().overwrite(true).workers(workers), &one_thread())?
+            .keeps_earlier_run())
+    });
+    assert_eq!(keeps, [Ok::<_, Error>(true), Ok(true)]);
     Ok(())
 }
 

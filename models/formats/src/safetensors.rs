@@ -1,6 +1,6 @@
 //! Safetensors files, which hold named tensors of f32, f16, bf16, i32 or bool.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -43,7 +43,7 @@ pub fn write<'a>(
     tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor)>,
 ) -> Result<()> {
     let mut types = Vec::new();
-    let mut by_name = HashMap::new();
+    let mut by_name = BTreeMap::new();
     for (name, tensor) in tensors {
         types.push((name.as_ref().to_string(), tensor.ty().clone()));
         by_name.insert(name.as_ref().to_string(), tensor);
@@ -53,7 +53,7 @@ pub fn write<'a>(
         b.dtype().size().cmp(&a.dtype().size()).then(a_name.cmp(b_name))
     });
     let mut transaction = Transaction::default();
-    stage(&mut transaction, path.as_ref(), None, &types, |name| Ok(by_name[name].clone()))?;
+    stage(&mut transaction, path.as_ref(), &[], &types, |name| Ok(by_name[name].clone()))?;
     transaction.commit()
 }
 
@@ -61,7 +61,7 @@ pub fn write<'a>(
 pub fn stage(
     transaction: &mut Transaction,
     path: &Path,
-    metadata: Option<(&str, String)>,
+    metadata: &[(&str, String)],
     tensors: &[(String, TensorType)],
     load: impl Fn(&str) -> Result<Tensor>,
 ) -> Result<()> {
@@ -77,7 +77,7 @@ pub fn stage(
 
 /// The hash of the file that [`stage`] would write.
 pub fn hash(
-    metadata: Option<(&str, String)>,
+    metadata: &[(&str, String)],
     tensors: &[(String, TensorType)],
     load: impl Fn(&str) -> Result<Tensor>,
 ) -> Result<Hash> {
@@ -90,10 +90,7 @@ pub fn hash(
 }
 
 /// All that comes before the tensors: the length of the header, and its JSON.
-fn encode_header(
-    metadata: Option<(&str, String)>,
-    tensors: &[(String, TensorType)],
-) -> Result<Vec<u8>> {
+fn encode_header(metadata: &[(&str, String)], tensors: &[(String, TensorType)]) -> Result<Vec<u8>> {
     let mut names = BTreeSet::new();
     let mut entries = Vec::new();
     let mut offset = 0;
@@ -110,11 +107,16 @@ fn encode_header(
         entries.push((name.clone(), TensorInfo { dtype, shape: ty.shape().into(), data_offsets }));
         offset += ty.byte_len();
     }
-    let metadata = metadata.map(|(key, text)| HashMap::from([(key.into(), text)]));
-    let header = Metadata::new(metadata, entries)
+    let header = Metadata::new(None, entries)
         .map_err(|error| Error::invalid(error.to_string()).with_source(error))?;
     let mut bytes = serde_json::to_vec(&header)
         .map_err(|error| Error::invalid(error.to_string()).with_source(error))?;
+    // The library keeps metadata in a hash map, whose order changes from run to run.
+    if !metadata.is_empty() {
+        let map = serde_json::json!(BTreeMap::from_iter(metadata.iter().cloned()));
+        let comma = if tensors.is_empty() { "" } else { "," };
+        bytes.splice(1..1, format!("\"__metadata__\":{map}{comma}").into_bytes());
+    }
     bytes.resize(bytes.len().next_multiple_of(8), b' ');
     Ok([&(bytes.len() as u64).to_le_bytes()[..], &bytes].concat())
 }

@@ -1,11 +1,11 @@
 //! Finding and reading a model's files.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isobit_core::float::with_standard_mode;
-use isobit_core::{Hash, Result, ensure};
+use isobit_core::{Error, Hash, Result, ensure};
 use isobit_formats::folder::{self, Documents, Folder};
 use isobit_formats::json::sorted;
 use isobit_hub::ModelKind;
@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::network::Network;
 use crate::options::AdapterChoice;
 use crate::parameters::Parameters;
+use crate::provenance::{places_of, weights_hash};
 use crate::weights::{SafetensorsWeights, Weights};
 use crate::{ModelOptions, gguf, random};
 
@@ -83,7 +84,7 @@ impl ModelSource {
                 model.display()
             );
             let adapter = AdapterSource::open(model)?;
-            let base = adapter.base_name().and_then(|name| Self::open_base(name.as_ref(), options));
+            let base = Self::open_named_base(&adapter, model, options);
             let base = base.map_err(|error| {
                 let subject = format_args!("the base model of {}", model.display());
                 error
@@ -98,6 +99,35 @@ impl ModelSource {
             None => None,
         };
         Ok(Self { adapter, ..Self::open_base(model, options)? })
+    }
+
+    /// The model that an adapter in `folder` names. A path is trusted only if it has the weights that the adapter records.
+    fn open_named_base(
+        adapter: &AdapterSource,
+        folder: &Path,
+        options: &ModelOptions,
+    ) -> Result<Self> {
+        let name = PathBuf::from(adapter.base_name()?);
+        let Some(expected) = adapter.base_hash() else { return Self::open_base(&name, options) };
+        let mut error = Error::not_found(&name, "there is no such folder or file");
+        for place in places_of(&name, folder) {
+            error = match Self::open_base(&place, options) {
+                Ok(base) if base.weights_hash()? == expected => return Ok(base),
+                Ok(_) => {
+                    Error::bad_file(&place, "has other weights than the adapter was trained on")
+                }
+                Err(error) => error,
+            };
+        }
+        Err(error)
+    }
+
+    fn weights_hash(&self) -> Result<String> {
+        let mut files = BTreeMap::new();
+        for (name, file) in self.weights.files() {
+            files.insert(name, file.hash()?.to_string());
+        }
+        Ok(weights_hash(&files))
     }
 
     /// Finds what a name means: a seeded model, a GGUF file, a folder or a hub id.

@@ -252,7 +252,8 @@ impl Model {
     pub fn templates(&self) -> Result<&Templates> {
         self.shared.assets.templates.as_ref().ok_or_else(|| {
             Error::unsupported(
-                "the model has no chat template; give it plain text, or put a chat_template.jinja in its folder",
+                "the model has no chat template; give it plain text, or put a chat_template.jinja in its folder, which for a hub \
+                 model `hf download ID --local-dir DIR` makes",
             )
         })
     }

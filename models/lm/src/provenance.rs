@@ -1,10 +1,11 @@
 //! Where a model came from, and the hash of each of its files. Receipts and checkpoints store this.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use isobit_core::{Error, Hash, Result};
+use isobit_core::{Error, Hash, Hasher, Result};
 use isobit_formats::folder;
+use isobit_formats::output::is_same;
 use serde::{Deserialize, Serialize};
 
 use crate::graph_decoder::DEFAULT_CONTEXT;
@@ -122,6 +123,21 @@ impl ModelFiles {
         }
     }
 
+    /// The name that loads the model that `file` recorded. A relative path may have been given from another folder.
+    pub fn locate(&self, file: &Path, options: &ModelOptions) -> PathBuf {
+        let name = PathBuf::from(self.unambiguous_name());
+        let mut places =
+            if self.origin() == OriginKind::Path { places_of(&name, file) } else { Vec::new() };
+        if places.len() > 1 {
+            let options = options.clone().stored_adapter(None);
+            places.retain(|place| {
+                Self::read(place, &options)
+                    .is_ok_and(|found| self.base_difference(&found, false).is_none())
+            });
+        }
+        places.into_iter().next().unwrap_or(name)
+    }
+
     /// Whether both have one name and one commit.
     pub fn is_from_same_place(&self, other: &Self) -> bool {
         self.name == other.name && self.revision == other.revision
@@ -149,7 +165,7 @@ impl ModelFiles {
             (None, None) => None,
             (None, Some(_)) => Some("the model has an adapter, and the receipt's did not".into()),
             (Some(_), None) => {
-                Some("the receipt's model had an adapter, and this one has none".into())
+                Some("the receipt's model had an adapter, and this one has none; --lora-adapter gives it one".into())
             }
             (Some(recorded), Some(found)) => {
                 let mut names = recorded.files.keys().chain(found.files.keys());
@@ -193,6 +209,31 @@ impl ModelFiles {
         let file = self.unlisted(found).into_iter().find(|file| !is_excused(file))?;
         Some(format!("the model has a {file}, which the receipt's did not"))
     }
+}
+
+/// What exists at a path, from the working folder and then from each folder above `file`, which recorded that path.
+pub(crate) fn places_of(path: &Path, file: &Path) -> Vec<PathBuf> {
+    let file = std::path::absolute(file).unwrap_or_default();
+    let mut places: Vec<PathBuf> = Vec::new();
+    for place in
+        [path.into()].into_iter().chain(file.ancestors().skip(1).map(|folder| folder.join(path)))
+    {
+        if place.exists() && !places.iter().any(|known| is_same(known, &place)) {
+            places.push(place);
+        }
+    }
+    places
+}
+
+/// One hash for the weights among a model's `files`.
+pub(crate) fn weights_hash(files: &BTreeMap<String, String>) -> String {
+    let mut hasher = Hasher::default();
+    for (name, hash) in files {
+        if !folder::DOCUMENTS.contains(&name.as_str()) && name != folder::WEIGHTS_INDEX {
+            hasher.text(hash);
+        }
+    }
+    hasher.finish().to_string()
 }
 
 fn no_files() -> Error {

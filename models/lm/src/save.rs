@@ -6,19 +6,21 @@ use std::path::{Path, PathBuf};
 use isobit_core::{DType, Error, ErrorKind, Hasher, Result, Tensor, TensorType, ensure};
 use isobit_formats::folder::{self, Documents, Folder, ShardIndex, UNFINISHED};
 use isobit_formats::json::sorted;
+use isobit_formats::output::is_same;
 use isobit_formats::{Transaction, safetensors};
 
-use crate::adapter::{PEFT_PREFIX, merge};
+use crate::adapter::{BASE_METADATA, PEFT_PREFIX, merge};
 use crate::parameters::Parameters;
-use crate::{Model, ModelFiles};
+use crate::provenance::weights_hash;
+use crate::{Model, ModelFiles, OriginKind};
 
 /// What [`Model::save_with`] writes.
 #[derive(Clone, Debug)]
 pub struct SaveOptions {
     dtype: DType,
     merges: bool,
-    /// The name and the revision that an adapter gives for its base model, if not those that it was loaded by.
-    base: Option<(String, Option<String>)>,
+    /// What an adapter says of its base model, if not the name that it was loaded by.
+    base: Option<ModelFiles>,
 }
 
 impl Default for SaveOptions {
@@ -49,7 +51,7 @@ impl SaveOptions {
     #[doc(hidden)]
     #[must_use]
     pub fn naming_base(self, base: Option<&ModelFiles>) -> Self {
-        Self { base: base.map(|base| (base.name.clone(), base.revision.clone())), ..self }
+        Self { base: base.cloned(), ..self }
     }
 
     /// An error if the type cannot be saved.
@@ -76,11 +78,11 @@ struct SavedFolder<'a> {
 pub fn stage_finite_tensors(
     transaction: &mut Transaction,
     path: &Path,
-    metadata: (&str, String),
+    metadata: &[(&str, String)],
     tensors: &[(String, TensorType)],
     load: impl Fn(&str) -> Result<Tensor>,
 ) -> Result<()> {
-    safetensors::stage(transaction, path, Some(metadata), tensors, |name| {
+    safetensors::stage(transaction, path, metadata, tensors, |name| {
         let tensor = load(name)?;
         if !is_finite(&tensor) {
             let message = format!("`{name}` is not finite, so {} was not written", path.display());
@@ -158,6 +160,14 @@ impl<'a> SavedFolder<'a> {
         if target.has(other) {
             return Err(Error::io(&target.path(other), problem));
         }
+        if self.options.merges
+            && is_same(self.model.assets().origin.name.as_ref(), &target.path(""))
+        {
+            return Err(Error::io(
+                &target.path(""),
+                "holds the adapter's base model; merge into another folder",
+            ));
+        }
         Ok(())
     }
 
@@ -182,7 +192,7 @@ impl<'a> SavedFolder<'a> {
         stage_finite_tensors(
             &mut transaction,
             &weights,
-            weights_metadata(),
+            &self.metadata()?,
             &self.types()?,
             self.loader(),
         )?;
@@ -215,7 +225,7 @@ impl<'a> SavedFolder<'a> {
                 hashes.insert(name, Hasher::default().bytes(text.as_bytes()).finish().to_string());
             }
         }
-        let weights = safetensors::hash(Some(weights_metadata()), &self.types()?, self.loader())?;
+        let weights = safetensors::hash(&self.metadata()?, &self.types()?, self.loader())?;
         hashes.insert(self.weights_name().into(), weights.to_string());
         Ok(hashes)
     }
@@ -227,9 +237,7 @@ impl<'a> SavedFolder<'a> {
                 let has_added_stops = !self.model.added_stops().is_empty();
                 documents.retain(|name, _| has_added_stops && name == folder::GENERATION_CONFIG);
                 documents = own.clone().into_iter().chain(documents).collect();
-                let origin = self.model.assets().origin.clone();
-                let (name, revision) =
-                    self.options.base.clone().unwrap_or((origin.name, origin.revision));
+                let ModelFiles { name, revision, .. } = self.base()?;
                 [("base_model_name_or_path", name.into()), ("revision", revision.into())]
             }
             None => {
@@ -242,6 +250,22 @@ impl<'a> SavedFolder<'a> {
         *config = with_settings(config, settings)
             .map_err(|error| Error::invalid(error.to_string()).with_source(error))?;
         Ok(documents)
+    }
+
+    fn base(&self) -> Result<ModelFiles> {
+        self.options.base.clone().map_or_else(|| ModelFiles::of_base(self.model), Ok)
+    }
+
+    fn metadata(&self) -> Result<Vec<(&'static str, String)>> {
+        // This marks the tensors as being in PyTorch's layout.
+        let mut entries = vec![("format", "pt".into())];
+        if self.is_adapter
+            && let base = self.base()?
+            && base.origin() == OriginKind::Path
+        {
+            entries.push((BASE_METADATA, weights_hash(&base.files)));
+        }
+        Ok(entries)
     }
 
     /// The tensors that are written, and what their names gain in the file.
@@ -273,11 +297,6 @@ impl<'a> SavedFolder<'a> {
             tensor.to_dtype(self.options.dtype)
         }
     }
-}
-
-/// The entry of the metadata that marks the tensors as being in PyTorch's layout.
-fn weights_metadata() -> (&'static str, String) {
-    ("format", "pt".into())
 }
 
 /// Whether a folder has just these documents already.

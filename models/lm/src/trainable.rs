@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use isobit_core::{Graph, Result, Value, ensure};
-use isobit_formats::ConfigMap;
-use isobit_formats::folder::{ADAPTER_CONFIG, Documents, Folder};
+use isobit_formats::folder::{Documents, Folder};
 use isobit_formats::safetensors::SafetensorsFile;
 use isobit_runtime::{Device, State};
 
@@ -110,11 +109,9 @@ impl Model {
         Ok(count)
     }
 
-    /// The rate of dropout that the adapter's config asks for in training, if it asks for any.
-    pub fn adapter_dropout(&self) -> Option<f64> {
-        let settings: ConfigMap =
-            serde_json::from_str(self.adapter_documents()?.get(ADAPTER_CONFIG)?).ok()?;
-        settings.get("lora_dropout").ok()?.filter(|&rate| rate != 0.0)
+    /// The adapter's settings that change only how PEFT would train it, and that isobit does not apply.
+    pub fn unapplied_adapter_settings(&self) -> Vec<String> {
+        self.network().adapter.as_ref().map(Adapter::training_settings).unwrap_or_default()
     }
 
     /// The adapter's config, and any files that it has in place of the base model's.

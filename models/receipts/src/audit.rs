@@ -26,6 +26,8 @@ pub(crate) struct ChosenModel {
     pub(crate) model: Model,
     /// Whether the receipt named it, and not the caller.
     pub(crate) is_receipts_choice: bool,
+    /// Whether the caller named any adapter that it has.
+    pub(crate) is_adapter_given: bool,
 }
 
 /// What is left to do after the checks that need no model.
@@ -67,7 +69,11 @@ impl Receipt {
             "the model is loaded already, so the options cannot name one or set its context"
         );
         self.audit(options, None, || {
-            Ok(ChosenModel { model: model.clone(), is_receipts_choice: false })
+            Ok(ChosenModel {
+                model: model.clone(),
+                is_receipts_choice: false,
+                is_adapter_given: true,
+            })
         })
     }
 
@@ -227,6 +233,9 @@ impl Audit<'_> {
             return Ok(Some(format!("what it names loads as {}", describe_origin(&found))));
         }
         describe::model(&recorded, &found, chosen.is_receipts_choice, &mut self.scope);
+        if let (Some(recorded), Some(found)) = (&recorded.adapter, &found.adapter) {
+            describe::adapter(recorded, found, chosen.is_adapter_given, &mut self.scope);
+        }
         Ok(None)
     }
 }

@@ -1,6 +1,6 @@
 //! What the verdict says of any receipt that holds: its model, and what no replay can show.
 
-use isobit_lm::{ModelFiles, OriginKind, PluginLog};
+use isobit_lm::{AdapterFiles, ModelFiles, OriginKind, PluginLog};
 
 use crate::Receipt;
 use crate::escape::quote_name;
@@ -22,16 +22,6 @@ pub(crate) fn model(
     scope.row("model", format!("{}{branch} ({chooser})", describe_origin(found)));
     for (name, hash) in &recorded.files {
         scope.row("model file", format!("{hash} {}", quote_name(name)));
-    }
-    if let Some(adapter) = &found.adapter {
-        scope.row("adapter", format!("the local path {}", quote_name(&adapter.name)));
-        for (name, hash) in &adapter.files {
-            scope.row("adapter file", format!("{hash} {}", quote_name(name)));
-        }
-        let detail = "which adapter this is: a path can hold any, and an adapter can make a model say anything. \
-                      --lora-adapter compares it with your own copy";
-        scope.omit("adapter", detail);
-        scope.caveat("the model has an adapter, whose origin was not checked");
     }
     scope.field("model", ModelRecord::of(found));
 
@@ -71,6 +61,30 @@ pub(crate) fn model(
             "model_files",
             format!("files of the model that the receipt does not list: {unlisted}"),
         );
+    }
+}
+
+/// `found` is the adapter that was loaded, which has the `recorded` files.
+pub(crate) fn adapter(
+    recorded: &AdapterFiles,
+    found: &AdapterFiles,
+    is_given: bool,
+    scope: &mut Scope,
+) {
+    let chooser = if is_given { "as given" } else { "named by the receipt" };
+    let mut line = format!("the local path {} ({chooser})", quote_name(&found.name));
+    if recorded.name != found.name {
+        line += &format!(", which the receipt calls {}", quote_name(&recorded.name));
+    }
+    scope.row("adapter", line);
+    for (name, hash) in &found.files {
+        scope.row("adapter file", format!("{hash} {}", quote_name(name)));
+    }
+    if !is_given {
+        let detail = "which adapter this is: a path can hold any, and an adapter can make a model say anything. \
+                      --lora-adapter compares it with your own copy";
+        scope.omit("adapter", detail);
+        scope.caveat("the model has an adapter that the receipt chose");
     }
 }
 

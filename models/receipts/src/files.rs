@@ -101,10 +101,15 @@ impl Receipt {
     fn wanted_model(&self, folder: Option<&Path>, options: &VerifyOptions) -> Result<WantedModel> {
         let name = find_model(self, folder, options)?;
         let mut adapter = options.adapter.clone();
-        let names_adapter = options.model.is_some() && Folder::at(&name).is_adapter();
+        // An adapter names its own base, which is then nobody's choice.
+        ensure!(
+            !Folder::at(&name).is_adapter(),
+            "{name:?} is an adapter; give --model its base model, and --lora-adapter the adapter"
+        );
+        // Whoever says which model it should be does not mean that model with an adapter of the receipt's choosing.
         if let Some(recorded) = &self.provenance.model.adapter
             && adapter.is_none()
-            && !names_adapter
+            && options.model.is_none()
         {
             let path = find_recorded(recorded.name.as_ref(), folder)
                 .map_err(|error| error.with_remedy(ADAPTER_REMEDY))?;
@@ -134,7 +139,11 @@ impl Receipt {
                 })
             }),
             _ => self.audit(options, folder, || {
-                Ok(ChosenModel { model: loader.load(wanted?, options)?, is_receipts_choice })
+                Ok(ChosenModel {
+                    model: loader.load(wanted?, options)?,
+                    is_receipts_choice,
+                    is_adapter_given: options.adapter.is_some(),
+                })
             }),
         }
     }

@@ -254,7 +254,7 @@ impl Checkpoint {
     ) -> Result<Model> {
         const REMEDY: &str = "--model says where the run's frozen model is";
         let given = self.base_model.clone().filter(|name| !Folder::at(name).is_adapter());
-        let name = given.unwrap_or_else(|| adapter.base.unambiguous_name().into());
+        let name = given.unwrap_or_else(|| adapter.base.locate(&self.path, options));
         let source = AdapterSource::stored(adapter.documents.clone(), self.file.clone());
         let options = options.clone().stored_adapter(Some(source)).for_receipts(true);
         let model =
@@ -329,7 +329,7 @@ impl Trainer {
         notes.insert(AUDIT_NOTE.into(), trail);
         let mut adapter = None;
         if let Some(documents) = self.model().adapter_documents() {
-            // A model that has moved keeps its first name, so the file does not depend on where the run was resumed.
+            // The history's name for the model does not depend on the folder that the run was resumed from.
             let base = match &self.history.model {
                 Some(original) => ModelFiles { adapter: None, ..original.clone() },
                 None => ModelFiles::of_base(self.model())?,
@@ -361,7 +361,7 @@ impl Trainer {
             tensors.push((name.clone(), state.ty(name)?));
         }
         tensors.push((LOSSES_TENSOR.into(), losses.ty().clone()));
-        stage_finite_tensors(transaction, path, metadata, &tensors, |name| {
+        stage_finite_tensors(transaction, path, &[metadata], &tensors, |name| {
             let tensor = if name == LOSSES_TENSOR { losses.clone() } else { state.get(name)? };
             self.model().expect_revision(revision)?;
             Ok(tensor)
@@ -411,6 +411,14 @@ impl Trainer {
             return Err(damaged(path, "its tensors do not match their hash"));
         }
         trainer.history = header.history.clone();
+        // The adapter and the receipt that are written next must lead to where the frozen model is now.
+        if let Some(original) = trainer.history.model.as_mut()
+            && header.adapter.is_some()
+            && checkpoint.base_model.as_ref().is_some_and(|name| !Folder::at(name).is_adapter())
+        {
+            *original =
+                ModelFiles { adapter: original.adapter.take(), ..ModelFiles::of_base(model)? };
+        }
         trainer.audit_trail = checkpoint.audit_trail()?.into();
         trainer.losses.clone_from(&checkpoint.losses);
         Ok(trainer)
@@ -466,6 +474,9 @@ pub(crate) fn settings_by_name(
         ("lora_targets", "targets"),
     ] {
         settings.insert(name.into(), lora[field].clone());
+    }
+    if settings["lora_targets"].as_array().is_some_and(Vec::is_empty) {
+        settings.insert("lora_targets".into(), "all-linear".into());
     }
     settings.insert("custom_loss".into(), custom_loss.into());
     Ok(settings)

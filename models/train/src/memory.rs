@@ -3,10 +3,12 @@
 
 use isobit_core::{Error, ErrorKind, Reason, Result};
 use isobit_lm::Model;
+use serde::{Deserialize, Serialize};
 
 use crate::TrainOptions;
 
 /// What a run has yet to allocate.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct MemoryNeed {
     /// Weights, gradients and the optimiser's state.
     pub(crate) state: u64,
@@ -14,7 +16,17 @@ pub(crate) struct MemoryNeed {
     pub(crate) activations: Option<u64>,
 }
 
+/// Whether a model's device has the host's memory, which it takes only once a step touches it.
+pub(crate) fn is_on_host(model: &Model) -> bool {
+    model.device().backend() == "cpu"
+}
+
 impl MemoryNeed {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let activations = self.activations.unwrap_or(0) + other.activations.unwrap_or(0);
+        Self { state: self.state + other.state, activations: Some(activations) }
+    }
+
     /// The least that training all of a model's weights takes.
     pub(crate) fn of_full_run(model: &Model, options: &TrainOptions) -> Result<Self> {
         let copies = if options.optimizer.rule() == "adamw" { 4 } else { 2 };

@@ -7,7 +7,7 @@ use isobit_lm::{Model, PluginLog};
 use isobit_runtime::{Instance, Program, State};
 
 use crate::graph::{Accumulation, GRADIENT_PREFIX, StepBuilder, attached_input_name};
-use crate::memory::MemoryNeed;
+use crate::memory::{MemoryNeed, is_on_host};
 use crate::statistics::ParameterGroups;
 use crate::{Sequence, TrainOptions};
 
@@ -27,6 +27,8 @@ pub(crate) struct StepPrograms {
     pub(crate) state_names: Vec<String>,
     pub(crate) bounded_kernels: BTreeSet<String>,
     pub(crate) plugins: PluginLog,
+    /// What the first step will take.
+    pub(crate) need: MemoryNeed,
 }
 
 /// What the forward pass found of one sequence.
@@ -77,7 +79,11 @@ impl StepPrograms {
             plugins.add(model.device(), plan);
             activations += plan.arena_bytes() as u64;
         }
-        let state_bytes = new_state.values().map(|ty| ty.byte_len() as u64).sum();
+        let mut state_bytes = new_state.values().map(|ty| ty.byte_len() as u64).sum();
+        if let Some(workers) = options.workers.as_ref().filter(|_| is_on_host(model)) {
+            state_bytes +=
+                model.parameter_count()? * size_of::<f32>() as u64 / workers.count().max(1) as u64;
+        }
         let need = MemoryNeed { state: state_bytes, activations: Some(activations) };
         need.expect_fits(model.device().free_memory(), options, group, model.has_adapter())?;
 
@@ -94,6 +100,7 @@ impl StepPrograms {
             state_names,
             bounded_kernels,
             plugins,
+            need,
         })
     }
 
@@ -121,7 +128,9 @@ impl StepPrograms {
         scored: usize,
     ) -> Result<Vec<SequenceResult>> {
         let as_i32 = |ids: &[u32]| ids.iter().map(|&id| id as i32).collect::<Vec<_>>();
-        self.set_rows("tokens", group.iter().map(|row| as_i32(&row.tokens[..row.mask.len()])))?;
+        // An unused row repeats a real one, masked, so it cannot overflow unless that one does.
+        let rows = group.iter().cycle().take(self.group);
+        self.set_rows("tokens", rows.map(|row| as_i32(&row.tokens[..row.mask.len()])))?;
         self.set_rows("targets", group.iter().map(|row| as_i32(&row.tokens[1..])))?;
         self.set_rows("mask", group.iter().map(|row| &row.mask))?;
         self.set_rows("weights", group.iter().map(Sequence::masked_weights))?;

@@ -13,6 +13,7 @@ use std::process::ExitCode;
 
 use isobit::energy::Recording;
 use isobit::internal::files::output::OutputFile;
+use isobit::internal::is_one_of_several;
 use isobit::models::Receipt;
 use isobit::train::{Run, RunOptions, RunSummary};
 use isobit::{DType, Error, ErrorKind, Reason, Result};
@@ -22,7 +23,7 @@ use self::progress::Progress;
 use crate::interrupt::{self, Deferral};
 use crate::metering::MeterArgs;
 use crate::options::{ModelArgs, saved_dtype};
-use crate::{Invocation, is_one_of_several, output};
+use crate::{Invocation, output};
 
 const INTERRUPTED: &str =
     "\ninterrupted: saving a checkpoint after this step; interrupt again to stop without one";
@@ -48,9 +49,9 @@ pub(crate) struct Train {
     /// Steps between validations [default: those that take 4 times its sequences]
     #[arg(long, value_name = "N", requires = "validation")]
     validate_every: Option<usize>,
-    /// The type of the finished model's weights
-    #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = saved_dtype())]
-    save_dtype: DType,
+    /// The type of the finished model's weights [default: f32, or the resumed run's]
+    #[arg(long, value_name = "TYPE", value_parser = saved_dtype())]
+    save_dtype: Option<DType>,
     /// The folder for the model and the checkpoint
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
@@ -100,6 +101,9 @@ impl Train {
                  `torchrun -m isobit train`, or unset that variable",
             ));
         };
+        if std::env::var("RANK").is_ok_and(|rank| rank == "0") {
+            output::note("waiting for the other workers to start");
+        }
         let workers = (host.connect)()?;
         let rank = workers.rank();
         // Every worker shows its error, since `torchrun` stops the others as soon as one ends.
@@ -140,7 +144,6 @@ impl Train {
         let mut options =
             RunOptions::new(&self.data, &self.output, self.steps.unwrap_or(0) as usize)
                 .recompute(self.recompute)
-                .save_dtype(self.save_dtype)
                 .model_options(source.options(self.model.device.compile()))
                 .overwrite(self.overwrite)
                 .keep_checkpoints(self.keep_checkpoints)
@@ -150,6 +153,9 @@ impl Train {
             Some(name) => options.model(name),
             None => options.default_model(source.model()),
         };
+        if let Some(dtype) = self.save_dtype {
+            options = options.save_dtype(dtype);
+        }
         if let Some(epochs) = self.epochs {
             options = options.epochs(epochs);
         }

@@ -19,6 +19,7 @@ pub struct Lora {
     rank: usize,
     alpha: f32,
     /// Empty for every linear layer but the head.
+    #[serde(deserialize_with = "read_targets")]
     targets: BTreeSet<String>,
     #[serde(serialize_with = "write_seed", deserialize_with = "read_seed")]
     pub(super) seed: u64,
@@ -112,5 +113,16 @@ fn write_seed<S: Serializer>(seed: &u64, serializer: S) -> Result<S::Ok, S::Erro
 }
 
 fn read_seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    let text = String::deserialize(deserializer)?;
+    let seed = text.parse().ok().filter(|seed: &u64| seed.to_string() == text);
+    seed.ok_or_else(|| D::Error::custom(format!("{text:?} is not a seed")))
+}
+
+/// A receipt has one spelling for each setting.
+fn read_targets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeSet<String>, D::Error> {
+    let names = Vec::<String>::deserialize(deserializer)?;
+    if !names.is_sorted_by(|a, b| a < b) {
+        return Err(D::Error::custom("`targets` must be sorted, with no name twice"));
+    }
+    Ok(names.into_iter().collect())
 }

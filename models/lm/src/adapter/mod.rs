@@ -30,6 +30,8 @@ use crate::weights::Weights;
 
 /// What PEFT puts before a model's own names.
 pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
+/// The entry of the weights' metadata that has the [hash](crate::provenance::weights_hash) of a base model from a path.
+pub(crate) const BASE_METADATA: &str = "isobit.base";
 /// The random stream of a new adapter's first layer. The data's orders take the streams from 0.
 const FIRST_STREAM: u32 = 1 << 31;
 
@@ -107,6 +109,19 @@ impl Adapter {
             parameters.value(&mut g, &b, &[outputs, low_rank.rank])?;
         }
         Ok(Self { layers, parameters, documents, origin: None })
+    }
+
+    /// The settings that change only how PEFT would train the adapter.
+    pub(crate) fn training_settings(&self) -> Vec<String> {
+        let text = self.documents.get(folder::ADAPTER_CONFIG).map_or("", String::as_str);
+        let settings: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        let are_on = [
+            ("lora_dropout", settings["lora_dropout"].as_f64().is_some_and(|rate| rate != 0.0)),
+            ("init_lora_weights", settings["init_lora_weights"] == "mica"),
+            ("velora_config", !settings["velora_config"].is_null()),
+        ];
+        let names = are_on.into_iter().filter(|&(_, is_on)| is_on);
+        names.map(|(name, _)| format!("`{name}` {}", settings[name])).collect()
     }
 
     /// The same adapter with other tensors, which no file holds.

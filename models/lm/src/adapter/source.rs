@@ -10,7 +10,7 @@ use isobit_formats::folder::{self, Documents, Folder};
 use isobit_formats::safetensors::{PICKLE_REFUSAL, SafetensorsFile};
 
 use super::config::AdapterConfig;
-use super::{AdapterWeights, LinearLayers, LowRank, PEFT_PREFIX, matrix_names};
+use super::{AdapterWeights, BASE_METADATA, LinearLayers, LowRank, PEFT_PREFIX, matrix_names};
 
 /// An adapter that has been found, and not yet matched with a model.
 #[derive(Clone)]
@@ -67,6 +67,11 @@ impl AdapterSource {
         self.config()?
             .base
             .ok_or_else(|| Error::bad_file(&self.path, "the adapter does not name its base model"))
+    }
+
+    /// The hash of the weights that the adapter was trained on, if isobit saved it from a model at a path.
+    pub(crate) fn base_hash(&self) -> Option<&str> {
+        self.file.metadata(BASE_METADATA)
     }
 
     pub(crate) fn has_tokenizer(&self) -> bool {

@@ -111,9 +111,9 @@ impl Loaded {
                 bounded_kernels.join(", ")
             )));
         }
-        if let Some(rate) = model.adapter_dropout() {
+        for setting in model.unapplied_adapter_settings() {
             options.send(RunMessage::Note(format!(
-                "the adapter has `lora_dropout` {rate}, but no dropout is applied"
+                "the adapter has {setting}, but is trained as plain LoRA without dropout"
             )));
         }
         let mut status = format!(

@@ -53,6 +53,8 @@ use crate::{Dataset, StepReport, Trainer};
 const DATA_NOTE: &str = "data";
 /// The checkpoint's note that holds the [`DataOrder`].
 const ORDER_NOTE: &str = "order";
+/// The checkpoint's note that holds the finished model's type, if that is not f32.
+const SAVE_DTYPE_NOTE: &str = "isobit.save_dtype";
 
 /// Fine-tunes a model on a data file, and keeps checkpoints and the tuned model in a folder. This is what
 /// `isobit train` runs, so either can resume the other's folder.
@@ -67,6 +69,7 @@ pub struct Run {
     data_hash: Hash,
     order: DataOrder,
     last_step: usize,
+    save_dtype: DType,
     validation: Option<Validation>,
     validation_history: ValidationHistory,
     batcher: Batcher,
@@ -119,7 +122,14 @@ impl Run {
         // On an error these are dropped from last to first, so the marker goes while the folder is still locked.
         let Loaded { lock, marker, trainer, data, order, last_step, validation, checkpoint } =
             loaded;
-        let keeps_earlier_run = marker.is_some();
+        // Every worker must know this, or a signal to another than the first would replace the earlier run.
+        let keeps_earlier_run = match &trainer.team {
+            Some(team) => team.is_any("opening the folder", marker.is_some())?,
+            None => marker.is_some(),
+        };
+        let saved_dtype =
+            checkpoint.as_ref().and_then(|saved| saved.note(SAVE_DTYPE_NOTE)?.parse().ok());
+        let save_dtype = options.save_dtype.or(saved_dtype).unwrap_or(DType::F32);
         let schedule = CheckpointSchedule::new(options.checkpoint_every, &trainer)?;
         let validation_history =
             ValidationHistory::resume(options, checkpoint.as_ref(), validation.as_ref());
@@ -143,6 +153,7 @@ impl Run {
             data,
             order,
             last_step,
+            save_dtype,
             validation,
             validation_history,
             schedule,
@@ -248,11 +259,10 @@ impl Run {
 
     /// Whether this worker or any other `wants` to stop, so that all stop after the same step. Every worker must call it.
     pub fn agree_to_stop(&self, wants: bool) -> Result<bool> {
-        let Some(team) = &self.trainer.team else { return Ok(wants) };
-        Ok(team
-            .gather("asking whether to stop", &[wants.into()])?
-            .iter()
-            .any(|answer| answer[..] != [0]))
+        match &self.trainer.team {
+            Some(team) => team.is_any("asking whether to stop", wants),
+            None => Ok(wants),
+        }
     }
 
     /// The step that the run ends after.
@@ -267,7 +277,7 @@ impl Run {
 
     /// The type of the finished model's weights.
     pub fn save_dtype(&self) -> DType {
-        self.options.save_dtype
+        self.save_dtype
     }
 
     /// The trainer, with the model and the losses so far. A receipt is made from this and the [data](Self::data).
@@ -327,6 +337,9 @@ impl Run {
         let order = self.order.to_string();
         let validation = self.validation_history.to_note();
         let mut notes = vec![(DATA_NOTE, data_hash.as_str()), (ORDER_NOTE, order.as_str())];
+        notes.extend(
+            (self.save_dtype != DType::F32).then(|| (SAVE_DTYPE_NOTE, self.save_dtype.name())),
+        );
         notes.extend(validation.as_deref().map(|note| (VALIDATION_NOTE, note)));
 
         let mut transaction = Transaction::default();

@@ -53,7 +53,7 @@ pub struct RunOptions {
     pub(super) workers: Option<Arc<dyn Workers>>,
     pub(super) validation: Option<PathBuf>,
     pub(super) validate_every: Option<usize>,
-    pub(super) save_dtype: DType,
+    pub(super) save_dtype: Option<DType>,
     pub(super) checkpoint_every: Option<usize>,
     pub(super) keep_checkpoints: bool,
     pub(super) stats: Option<PathBuf>,
@@ -92,7 +92,7 @@ impl RunOptions {
             workers: None,
             validation: None,
             validate_every: None,
-            save_dtype: DType::F32,
+            save_dtype: None,
             checkpoint_every: None,
             keep_checkpoints: false,
             stats: None,
@@ -277,10 +277,10 @@ impl RunOptions {
         Self { validate_every: Some(steps), ..self }
     }
 
-    /// The type of the finished model's weights: f32, which is the default, or bf16. Checkpoints stay f32.
+    /// The type of the finished model's weights: f32 or bf16. The default is f32, or the resumed run's. Checkpoints stay f32.
     #[must_use]
     pub fn save_dtype(self, save_dtype: DType) -> Self {
-        Self { save_dtype, ..self }
+        Self { save_dtype: Some(save_dtype), ..self }
     }
 
     /// The steps between checkpoints. The default is 100, and grows in a long run of a small model.
@@ -366,7 +366,7 @@ impl RunOptions {
                 "--epochs must be above 0 and at most 1e6, not {epochs}"
             );
         }
-        SaveOptions::new().dtype(self.save_dtype).check()?;
+        SaveOptions::new().dtype(self.save_dtype.unwrap_or(DType::F32)).check()?;
         let mut options = self.hyperparameters.resolve(checkpoint, last_step)?;
         options.statistics = self.stats.is_some() && self.is_first_worker();
         options.group = self.group;

@@ -2,7 +2,7 @@
 
 use isobit_core::float::with_standard_mode;
 use isobit_core::{Hash, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{RunMessage, RunOptions};
 use crate::{Checkpoint, Dataset, Trainer};
@@ -19,8 +19,13 @@ const TRAINING_RATIO: usize = 4;
 pub struct ValidationLoss {
     /// The step's number, from 1.
     pub step: usize,
-    /// The loss.
+    /// The loss. In JSON, one that is not finite is null.
+    #[serde(deserialize_with = "null_as_nan")]
     pub loss: f32,
+}
+
+fn null_as_nan<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f32, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(f32::NAN))
 }
 
 /// A run's validation losses, with the hash of the data that they are of.
@@ -117,4 +122,12 @@ impl Validation {
             (-(0..count).map(sum_of).fold(0.0, |total, sum| total + sum) / scored as f64) as f32
         }))
     }
+}
+
+#[test]
+fn a_loss_that_is_not_finite_does_not_spoil_the_history() {
+    let losses = [(1, 2.5), (2, f32::INFINITY)].map(|(step, loss)| ValidationLoss { step, loss });
+    let note = ValidationHistory { data: "d".into(), losses: losses.into() }.to_note().unwrap();
+    let read: ValidationHistory = serde_json::from_str(&note).unwrap();
+    assert!(read.losses[0] == losses[0] && read.losses[1].loss.is_nan());
 }

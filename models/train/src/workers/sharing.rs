@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::sum::{GradientRows, OrderedSum};
 use super::{Facts, Team, Workers};
 use crate::checkpoint::settings_by_name;
+use crate::memory::{MemoryNeed, is_on_host};
 use crate::programs::{SequenceResult, StepPrograms, scored_tokens};
 use crate::{Sequence, TrainOptions, Trainer};
 
@@ -20,7 +21,10 @@ const JOINING: &str = "starting";
 /// What a worker tells the others of itself.
 #[derive(Serialize, Deserialize)]
 struct Introduction {
-    name: String,
+    host: String,
+    device: String,
+    /// What the worker will take of its host's memory.
+    need: Option<MemoryNeed>,
     group: usize,
     bounded_kernels: BTreeSet<String>,
     plugins: PluginLog,
@@ -52,21 +56,27 @@ impl Trainer {
             env!("CARGO_PKG_VERSION").into(),
         )]))?;
         let own = Introduction {
-            name: format!("{}, {}", team.workers.host(), self.model().device()),
+            host: team.workers.host(),
+            device: self.model().device().to_string(),
+            need: is_on_host(self.model()).then_some(self.programs.need),
             group: self.programs.group,
             bounded_kernels: self.programs.bounded_kernels.clone(),
             plugins: self.programs.plugins.clone(),
         };
         let introductions = team.gather(JOINING, &serde_json::to_vec(&own).unwrap_or_default())?;
+        let mut needs = Vec::new();
         for (rank, json) in introductions.iter().enumerate() {
             let other: Introduction = serde_json::from_slice(json)
                 .map_err(|error| Error::invalid(format!("worker {rank}: {error}")))?;
             ensure!(other.group > 0, "worker {rank} runs no sequences");
-            team.names[rank] = other.name;
+            team.names[rank] = format!("{}, {}", other.host, other.device);
+            needs.extend(other.need.filter(|_| other.host == own.host));
             team.groups.push(other.group);
             self.programs.bounded_kernels.extend(other.bounded_kernels);
             self.programs.plugins.merge(&other.plugins);
         }
+
+        team.share_outcome(JOINING, self.expect_room_for(&needs))?;
 
         // The numbers put a cause before its effects.
         facts.insert("1 model".into(), self.model_identity());
@@ -78,6 +88,22 @@ impl Trainer {
         team.expect_same_input(facts)?;
         self.team = Some(team);
         Ok(())
+    }
+
+    /// An error unless this machine has memory for all its workers' `needs` together.
+    fn expect_room_for(&self, needs: &[MemoryNeed]) -> Result<()> {
+        let model = self.model();
+        if needs.len() < 2 || !is_on_host(model) {
+            return Ok(());
+        }
+        let need = needs.iter().copied().fold(MemoryNeed::default(), MemoryNeed::plus);
+        need.expect_fits(
+            model.device().free_memory(),
+            self.options(),
+            self.programs.group,
+            model.has_adapter(),
+        )
+        .map_err(|error| error.about(format_args!("with {} workers on one machine", needs.len())))
     }
 
     /// A hash of what the state's hash does not cover: the documents, and any frozen weights.

@@ -92,6 +92,11 @@ impl Team {
         Ok(messages)
     }
 
+    /// Whether any worker's `flag` is true.
+    pub(crate) fn is_any(&self, topic: &str, flag: bool) -> Result<bool> {
+        Ok(self.gather(topic, &[flag.into()])?.iter().any(|answer| answer[..] != [0]))
+    }
+
     /// Tells the others how this worker's work went. It is an error for all if any has failed.
     pub(crate) fn share_outcome<T>(&self, topic: &str, outcome: Result<T>) -> Result<T> {
         let own = outcome.as_ref().err().map(Error::to_string).unwrap_or_default();

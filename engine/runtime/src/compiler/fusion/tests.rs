@@ -115,7 +115,7 @@ fn the_next_value_of_a_state_is_not_fused_away() -> Result<()> {
     let negated = g.neg(x)?;
     g.assign(state, negated)?;
     let y = g.abs(negated)?;
-    assert_eq!(fused(g, y)?, ["neg", "copy", "abs"]);
+    assert_eq!(fused(g, y)?, ["neg", "abs"]);
     Ok(())
 }
 

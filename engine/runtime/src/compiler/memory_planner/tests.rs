@@ -285,6 +285,18 @@ mod state {
     }
 
     #[test]
+    fn a_state_whose_old_value_is_not_read_is_written_directly() -> Result<()> {
+        let mut g = Graph::new();
+        let x = g.input("x", DType::F32, [4])?;
+        let state = g.state("state", DType::F32, [4])?;
+        let next = g.neg(x)?;
+        g.assign(state, next)?;
+        g.output("y", next)?;
+        assert_eq!(planned(&g)?, ["neg: state = x", "copy: %0 = state"]);
+        Ok(())
+    }
+
+    #[test]
     fn a_state_is_not_stored_until_its_old_value_has_been_read() -> Result<()> {
         let mut g = Graph::new();
         let state = g.state("state", DType::F32, [4])?;

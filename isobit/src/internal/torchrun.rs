@@ -1,6 +1,6 @@
 //! What `torchrun` tells each process that it starts, in the environment.
 
-use isobit::DeviceOptions;
+use crate::DeviceOptions;
 
 fn number(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.parse().ok()
