@@ -73,9 +73,10 @@ impl Heap {
         let doing = "asking for the GPU's free memory";
         let mut free = 0;
         let mut total = 0;
-        // SAFETY: the call writes both numbers.
-        self.copies
-            .run(doing, |_| check(doing, unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }))?;
+        self.copies.run(doing, |_| {
+            // SAFETY: the call writes both numbers.
+            check(doing, unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })
+        })?;
         Ok(free as u64)
     }
 

@@ -157,8 +157,8 @@ fn validation_is_the_mean_loss_of_its_file_and_changes_no_bit() {
     assert_eq!(points.iter().map(|point| point["step"].clone()).collect::<Vec<_>>(), [2, 4, 5]);
 
     let loss = points[2]["loss"].as_f64().unwrap();
-    let perplexity = json(folder, "score lazy_fox --model tuned")["perplexity"].as_f64().unwrap();
-    assert!((perplexity.ln() - loss).abs() < 1e-6, "{perplexity} {loss}");
+    let logprob = json(folder, "score lazy_fox --model tuned")["logprob"].as_f64().unwrap();
+    assert_eq!((-logprob / 7.0) as f32, loss as f32);
     let log = std::fs::read_to_string(folder.join("log")).unwrap();
     let logged: Vec<bool> = log.lines().map(|line| line.contains("validation_loss")).collect();
     assert_eq!(logged, [false, true, false, true, true]);

@@ -9,6 +9,8 @@
 //!
 //! A training step takes the rows in tiles, so its memory grows with the length of a sequence and not with its square.
 
+use isobit_core::Source;
+
 use super::last_axis::{mul_sum, reduce};
 use super::prelude::*;
 use super::softmax::subtract_max;
@@ -20,7 +22,7 @@ use crate::shape::AttentionShape;
 const SWAP_HEADS_AND_QUERIES: [usize; 5] = [0, 1, 3, 2, 4];
 
 /// A tile has 128 queries, or more if that is needed to give it this many scores.
-const MIN_TILE_SCORES: usize = 1 << 21;
+const MIN_TILE_SCORES: usize = 1 << 19;
 
 pub(super) fn gradient(g: &mut Graph, backward: &mut Backward) -> Result<()> {
     gradient_in_tiles(g, backward, usize::MAX)
@@ -66,13 +68,34 @@ fn gradient_in_tiles(g: &mut Graph, backward: &mut Backward, tile_rows: usize) -
     let gradients = if queries * group <= tile_rows {
         stacked.gradients(g, &dims)?
     } else {
-        stacked.tiled_gradients(g, &dims, tile_rows)?
+        let reach = keys_in_reach(g, &dims, backward.inputs()[3])?;
+        stacked.tiled_gradients(g, &dims, tile_rows, &reach)?
     };
     for (input, gradient) in gradients.into_iter().enumerate() {
         let gradient = g.reshape(gradient, backward.call().inputs()[input].shape())?;
         backward.give(input, gradient);
     }
     Ok(())
+}
+
+/// For each query, how many keys it or an earlier one may see.
+fn keys_in_reach(g: &Graph, dims: &AttentionShape, visible: Value) -> Result<Vec<usize>> {
+    let Source::Constant(visible) = g.source(visible)? else {
+        return Ok(vec![dims.keys; dims.queries]);
+    };
+    let visible = visible.load()?;
+    let visible = visible.values::<i32>()?;
+    let mut most = 1;
+    let mut reach = Vec::new();
+    for query in 0..dims.queries {
+        most = visible
+            .iter()
+            .skip(query)
+            .step_by(dims.queries)
+            .fold(most, |most, &count| most.max(count));
+        reach.push((most as usize).next_multiple_of(DOT_CHUNK).min(dims.keys));
+    }
+    Ok(reach)
 }
 
 impl Stacked {
@@ -88,12 +111,14 @@ impl Stacked {
         Ok([dq, dk, dv])
     }
 
-    /// `tile_rows` is a multiple of the chunk of rule 3 (dot product).
+    /// `tile_rows` is a multiple of the chunk of rule 3 (dot product). A tile leaves out the keys past its `reach`, whose
+    /// terms are trailing zeros. Under a causal mask, that is half the work.
     fn tiled_gradients(
         self,
         g: &mut Graph,
         dims: &AttentionShape,
         tile_rows: usize,
+        reach: &[usize],
     ) -> Result<[Value; 3]> {
         let rows = dims.queries * dims.group();
         let whole_chunks_end = rows / DOT_CHUNK * DOT_CHUNK;
@@ -104,19 +129,30 @@ impl Stacked {
         let seen_keys = self.seen_keys(g, dims)?;
         let heads = dims.batches * dims.kv_heads;
         let mut dq_tiles = Vec::new();
-        let mut dk = g.full(&[heads, dims.keys, dims.size], 0.0)?;
-        let mut dv = g.full(&[heads, dims.keys, dims.value_size], 0.0)?;
+        let mut dk = g.full(&[heads, 0, dims.size], 0.0)?;
+        let mut dv = g.full(&[heads, 0, dims.value_size], 0.0)?;
         for edge in edges.windows(2) {
-            let mut cut = |x| g.slice(x, 2, edge[0] as i64, edge[1] as i64);
-            let tile =
-                Self { q: cut(self.q)?, dy: cut(self.dy)?, visible: cut(self.visible)?, ..self };
+            let keys = reach[(edge[1] - 1) / dims.group()];
+            let mut tile = self;
+            for by_row in [&mut tile.q, &mut tile.dy, &mut tile.visible] {
+                *by_row = g.slice(*by_row, 2, edge[0] as i64, edge[1] as i64)?;
+            }
+            let mut tile_keys = seen_keys;
+            for by_key in [&mut tile.k, &mut tile.v, &mut tile_keys] {
+                *by_key = g.slice(*by_key, 2, 0, keys as i64)?;
+            }
+            tile.key_indices = g.arange(keys)?;
+
             let [p, ds] = tile.probabilities_and_score_gradients(g, dims)?;
-            dq_tiles.push(g.matmul(ds, seen_keys)?);
+            dq_tiles.push(g.matmul(ds, tile_keys)?);
+            dk = extend_keys(g, dk, keys)?;
             dk = add_chunk_products(g, dk, ds, tile.q)?;
+            dv = extend_keys(g, dv, keys)?;
             dv = add_chunk_products(g, dv, p, tile.dy)?;
         }
         let dq = g.concat(&dq_tiles, 2)?;
-        Ok([unstack_query_heads(g, dims, dq)?, dk, dv])
+        let dq = unstack_query_heads(g, dims, dq)?;
+        Ok([dq, extend_keys(g, dk, dims.keys)?, extend_keys(g, dv, dims.keys)?])
     }
 
     fn probabilities_and_score_gradients(
@@ -147,6 +183,16 @@ impl Stacked {
         let k = self.k;
         Ok(expression!(g, select(less(key_indices, most_visible), k, 0.0)))
     }
+}
+
+/// Pads a total of `[heads, keys, width]` with +0, to this many keys.
+fn extend_keys(g: &mut Graph, total: Value, keys: usize) -> Result<Value> {
+    let shape = g.ty(total)?.shape().to_vec();
+    if shape[1] == keys {
+        return Ok(total);
+    }
+    let zeros = g.full(&shape::resized(&shape, 1, keys - shape[1]), 0.0)?;
+    if shape[1] == 0 { Ok(zeros) } else { g.concat(&[total, zeros], 1) }
 }
 
 /// Goes on with `aᵀ·b` by rule 3 (dot product): each chunk of these rows has its own product, and those are added to
