@@ -166,23 +166,33 @@ class Bench:
             worst < 1e-3,
         )
 
-    def workers(self) -> None:
+    def workers(self, kind: str, flags: str, target: float) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         launcher = "-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2 -m isobit"
-        for kind, flag, target in (("LoRA", f"--lora {RANK}", 1.7), ("full", "", 1.5)):
-            train = partial(
-                self.train,
-                MODEL.format("135M"),
-                f"{flag} --batch 4 --seq 256 --steps 5 --threads 1",
-            )
-            ratio, figures, results = self.race(
-                {"two": partial(train, launcher), "one": partial(train, "-m isobit")}
-            )
-            is_same = results["one"]["hash"] == results["two"]["hash"]
-            self.report(
-                f"2 workers, {kind}: {ratio:.2f} times as fast ({figures}), same hash: {is_same}",
-                is_same and ratio >= target,
-            )
+        train = partial(
+            self.train,
+            MODEL.format("135M"),
+            f"{flags} --batch 4 --threads 1",
+            data=self.text,
+        )
+        ratio, figures, results = self.race(
+            {"two": partial(train, launcher), "one": partial(train, "-m isobit")}
+        )
+        is_same = results["one"]["hash"] == results["two"]["hash"]
+        self.report(
+            f"2 workers, {kind}: {ratio:.2f} times as fast ({figures}), same hash: {is_same}",
+            is_same and ratio >= target,
+        )
+
+    def workers_lora(self) -> None:
+        self.workers("LoRA, 4 × 256", f"--lora {RANK} --seq 256 --steps 4", 1.7)
+
+    def workers_short(self) -> None:
+        """A sequence sends the same bytes whatever its length, so short ones gain less."""
+        self.workers("full, 4 × 256", "--seq 256 --steps 4", 1)
+
+    def workers_long(self) -> None:
+        self.workers("full, 4 × 1024", "--seq 1024 --steps 3", 1.5)
 
     def memory(self) -> None:
         model = MODEL.format("1.7B")
@@ -244,7 +254,14 @@ class Bench:
 
 
 def main() -> int:
-    parts = ["peft", "workers", "memory", "length"]
+    parts = [
+        "peft",
+        "workers_lora",
+        "workers_short",
+        "workers_long",
+        "memory",
+        "length",
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--isobit", default="target/release/isobit")
     parser.add_argument(
@@ -252,7 +269,7 @@ def main() -> int:
     )
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=8, help="against PEFT")
+    parser.add_argument("--steps", type=int, default=5, help="against PEFT")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:

@@ -79,7 +79,9 @@ class Lora:
         names = (self.targets,) if isinstance(self.targets, str) else self.targets
         object.__setattr__(self, "targets", tuple(names))
         if not isinstance(self.rank, int) or self.rank < 1:
-            raise InvalidError(f"LoRA's rank is a whole number from 1, not {self.rank!r}")
+            raise InvalidError(
+                f"LoRA's rank is a whole number from 1, not {self.rank!r}"
+            )
         if not self.targets:
             raise InvalidError("`targets` names no layer")
 

@@ -13,9 +13,9 @@ use super::Workers;
 use crate::graph::GRADIENT_PREFIX;
 
 /// About the most floats that a worker receives at once, from all the others together.
-const EXCHANGE_FLOATS: usize = 1 << 20;
+const EXCHANGE_FLOATS: usize = 1 << 22;
 /// Smaller pieces than this would spend their time on latency.
-const MIN_PIECE_FLOATS: usize = 1 << 16;
+const MIN_PIECE_FLOATS: usize = 1 << 18;
 
 /// The gradients in a worker's state, each of which has a row for each sequence of a group.
 pub(super) struct GradientRows<'a> {
