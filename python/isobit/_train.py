@@ -1,8 +1,8 @@
 """Fine-tuning and reinforcement learning."""
 
 import inspect
-import json
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -17,7 +17,6 @@ from ._model import Model
 from ._results import Response
 from .errors import InvalidError
 
-FUNCTION_NOTE = "a function"
 PerToken: TypeAlias = float | Iterable[float]
 
 
@@ -196,13 +195,6 @@ class StepReport:
     """For each sequence, of each token after the first. Sampling gives the same bits."""
 
 
-def _loss_note(loss: Loss) -> str | None:
-    """What a checkpoint records of a loss: nothing for cross-entropy, or the clip range."""
-    if isinstance(loss, ClippedPolicyGradient):
-        return json.dumps(list(map(float, _native_loss(loss))))
-    return None if loss is None else FUNCTION_NOTE
-
-
 def _native_loss(loss: Loss) -> Any:
     if loss is None:
         return None
@@ -288,7 +280,9 @@ class Trainer:
             _execution(group, recompute, distributed),
             _native_loss(loss),
         )
-        self._loss_note = _loss_note(loss)
+        for setting in self._native.unapplied_settings():
+            note = f"the adapter has {setting}, but is trained as plain LoRA without dropout"
+            warnings.warn(note, stacklevel=2)
         self.model = Model._of(model.name, model.device, self._native.model())
 
     @classmethod
@@ -310,18 +304,8 @@ class Trainer:
         check that it is the same one. An adapter's checkpoint names its frozen model, and `model`
         says where that is if it has moved.
         """
-        saved = _native.Trainer.loss_note(checkpoint)
-        if saved is not None and saved != _loss_note(loss):
-            if loss is not None or saved == FUNCTION_NOTE:
-                error = InvalidError(
-                    f"the run's loss is {saved}, so it cannot resume with {loss!r}"
-                )
-                error.reason = "checkpoint_mismatch"
-                raise error
-            loss = ClippedPolicyGradient(*json.loads(saved))
         device = open_device(backend)
         trainer = cls.__new__(cls)
-        trainer._loss_note = _loss_note(loss)
         trainer._native = _native.Trainer.resume(
             checkpoint,
             device._native,
@@ -362,4 +346,4 @@ class Trainer:
 
     def save_checkpoint(self, path: Path) -> str:
         """Write a checkpoint, whole or not at all, and give the trainer's hash."""
-        return self._native.save_checkpoint(path, self._loss_note)
+        return self._native.save_checkpoint(path)

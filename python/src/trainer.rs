@@ -15,8 +15,6 @@ use crate::forks::OnDevice;
 use crate::graph::{Graph, Node};
 use crate::model::LanguageModel;
 
-const LOSS_NOTE: &str = "isobit.loss";
-
 #[pyclass(frozen, module = "isobit._native")]
 pub(crate) struct Trainer(OnDevice<Mutex<isobit::train::Trainer>>);
 
@@ -252,18 +250,11 @@ impl Trainer {
         self.with(py, |trainer| trainer.check_workers())
     }
 
-    fn save_checkpoint(
-        &self,
-        py: Python<'_>,
-        path: PathBuf,
-        loss_note: Option<&str>,
-    ) -> PyResult<String> {
-        let note = loss_note.map(|note| (LOSS_NOTE, note));
-        self.with(py, |trainer| Ok(trainer.save_checkpoint(path, note.as_slice())?.to_string()))
+    fn save_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<String> {
+        self.with(py, |trainer| Ok(trainer.save_checkpoint(path, &[])?.to_string()))
     }
 
-    #[staticmethod]
-    fn loss_note(py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
-        detached(py, || Ok(Checkpoint::open(path)?.note(LOSS_NOTE).map(Into::into)))
+    fn unapplied_settings(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.with(py, |trainer| Ok(trainer.model().unapplied_adapter_settings()))
     }
 }

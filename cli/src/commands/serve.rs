@@ -32,7 +32,7 @@ pub(crate) struct Serve {
     /// A file with a key on each line; keys share no cached prefix
     #[arg(long, value_name = "F")]
     api_key_file: Option<PathBuf>,
-    /// The name that requests give the model [default: that of --model]
+    /// The name that requests give the model [default: that of --lora-adapter or --model]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
     /// Also serve this text encoder, or without --model, only it

@@ -144,3 +144,17 @@ fn a_checkpoint_opens_with_the_header_of_a_run_of_millions_of_steps() -> Result<
     assert_eq!(resume(&path, &cpu())?.hash()?, hash);
     Ok(())
 }
+
+#[test]
+fn a_policy_gradients_clip_range_is_kept_and_compared() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.isobit");
+    let options = TrainOptions::new().tokens(4).clipped_policy_gradient(0.2, f32::INFINITY)?;
+    Trainer::new(&isobit::models::Model::load("random:tiny", &cpu())?, &options)?
+        .save_checkpoint(&path, &[])?;
+    let checkpoint = Checkpoint::open(&path)?;
+    let resume = |options| Trainer::resume(&checkpoint, &cpu(), &ModelOptions::new(), &options);
+    assert!(resume(checkpoint.options())?.options().has_custom_loss());
+    assert_error(resume(options.clipped_policy_gradient(0.2, 0.3)?), "`clip_range` \"0.2 inf\"");
+    Ok(())
+}

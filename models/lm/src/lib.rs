@@ -21,7 +21,7 @@
 //! | `provenance`, `plugin_log` | For receipts: the hashes of a model's files, and the plug-ins that ran |
 //! | `lru` | The small cache of programs and instances |
 //!
-//! Methods that are `#[doc(hidden)]` are for the training and receipt crates.
+//! Methods that are `#[doc(hidden)]` are for the other crates of the workspace.
 
 mod adapter;
 mod adjustments;

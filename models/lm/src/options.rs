@@ -75,7 +75,7 @@ impl ModelOptions {
     }
 
     /// The most tokens in a conversation. The default is the model's own limit, up to 8192.
-    /// It never changes a result.
+    /// It changes no result that fits it.
     #[must_use]
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }

@@ -265,9 +265,9 @@ impl Receipt {
         Ok((receipt, hash))
     }
 
-    /// Writes a file, whole or not at all.
+    /// Writes a file, whole or not at all. It never replaces a checkpoint or a model's file.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        isobit_formats::write(path.as_ref(), |file| file.write_all(self.to_json().as_bytes()))
+        OutputFile::new(path.as_ref())?.write_text(&self.to_json())
     }
 
     /// Checks a path before the work whose receipt is to go there. It must be writable, and a file that is there

@@ -35,6 +35,8 @@ const LOSSES_TENSOR: &str = "losses";
 const STOP_TOKENS_NOTE: &str = "isobit.stop_tokens";
 /// For a config that the first release misread, the note that marks a checkpoint as being from a later release.
 const CONFIG_NOTE: &str = "isobit.config";
+/// The note that holds the two ends of a policy-gradient loss's clip range.
+const CLIP_RANGE_NOTE: &str = "isobit.clip_range";
 /// The note that holds the [`AuditTrail`]. The first release wrote none.
 const AUDIT_NOTE: &str = "isobit.audit";
 
@@ -144,14 +146,19 @@ impl Checkpoint {
         &self.losses
     }
 
-    /// The run's options. A custom loss is code, so it must be given again.
+    /// The run's options. A loss of your own is code, so it must be given again.
     pub fn options(&self) -> TrainOptions {
         let options = TrainOptions::new()
             .batch(self.header.batch)
             .tokens(self.header.tokens)
             .optimizer(self.optimizer.clone());
         let lora = self.header.adapter.as_ref().and_then(|adapter| adapter.lora.clone());
-        TrainOptions { lora, ..options }
+        let options = TrainOptions { lora, ..options };
+        let clipped = || {
+            let (low, high) = self.note(CLIP_RANGE_NOTE)?.split_once(' ')?;
+            options.clone().clipped_policy_gradient(low.parse().ok()?, high.parse().ok()?).ok()
+        };
+        clipped().unwrap_or(options)
     }
 
     /// A note that was given to [`Trainer::save_checkpoint`].
@@ -327,6 +334,7 @@ impl Trainer {
         let mut notes = with_model_notes(notes, self.model());
         let trail = serde_json::to_string(&self.audit_trail()).map_err(json_error)?;
         notes.insert(AUDIT_NOTE.into(), trail);
+        notes.extend(clip_range_text(options).map(|text| (CLIP_RANGE_NOTE.into(), text)));
         let mut adapter = None;
         if let Some(documents) = self.model().adapter_documents() {
             // The history's name for the model does not depend on the folder that the run was resumed from.
@@ -478,8 +486,13 @@ pub(crate) fn settings_by_name(
     if settings["lora_targets"].as_array().is_some_and(Vec::is_empty) {
         settings.insert("lora_targets".into(), "all-linear".into());
     }
+    settings.insert("clip_range".into(), clip_range_text(options).into());
     settings.insert("custom_loss".into(), custom_loss.into());
     Ok(settings)
+}
+
+fn clip_range_text(options: &TrainOptions) -> Option<String> {
+    options.clip_range.map(|[low, high]| format!("{low} {high}"))
 }
 
 fn damaged(path: &Path, problem: impl Display) -> Error {

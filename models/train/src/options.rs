@@ -37,6 +37,8 @@ pub struct TrainOptions {
     pub(crate) optimizer: Optimizer,
     pub(crate) statistics: bool,
     pub(crate) loss: Option<Arc<LossFn>>,
+    /// Present if the loss is the clipped policy gradient.
+    pub(crate) clip_range: Option<[f32; 2]>,
 }
 
 impl Default for TrainOptions {
@@ -51,6 +53,7 @@ impl Default for TrainOptions {
             optimizer: Optimizer::adamw(DEFAULT_LEARNING_RATE),
             statistics: false,
             loss: None,
+            clip_range: None,
         }
     }
 }
@@ -120,7 +123,7 @@ impl TrainOptions {
         self,
         loss: impl Fn(&mut Graph, &mut Forward<'_>) -> Result<Value> + Send + Sync + 'static,
     ) -> Self {
-        Self { loss: Some(Arc::new(loss)), ..self }
+        Self { loss: Some(Arc::new(loss)), clip_range: None, ..self }
     }
 
     /// Replaces cross-entropy by the clipped policy-gradient loss of PPO and GRPO. Each sequence attaches the
@@ -132,7 +135,7 @@ impl TrainOptions {
             (0.0..=1.0).contains(&low) && high >= 0.0,
             "the clip range must be from 0 to 1 below and 0 or more above, not {low} and {high}"
         );
-        Ok(self.loss(move |g, forward| {
+        let options = self.loss(move |g, forward| {
             let advantages = forward.values(g, "advantages")?;
             let old_logprobs = forward.values(g, "old_logprobs")?;
             let [logprobs, low, high] = [forward.logprobs, g.scalar(low), g.scalar(high)];
@@ -147,7 +150,8 @@ impl TrainOptions {
             // A clipped ratio may have overflowed, so its gradient is stopped before `exp`, and not after.
             let unclipped = expression!(g, exp(select(is_clipped, 0.0, change)));
             Ok(expression!(g, neg(mul(select(is_clipped, limit, unclipped), advantages))))
-        }))
+        });
+        Ok(Self { clip_range: Some([low, high]), ..options })
     }
 
     /// The value of [`Self::batch`].

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::graph::read_scalar;
 use crate::memory::{MemoryNeed, all_remedies};
 use crate::programs::{SequenceResult, StepPrograms};
-use crate::workers::{Facts, Team};
+use crate::workers::{Facts, Peers};
 use crate::{GroupStatistics, Sequence, TrainOptions};
 
 /// Fine-tunes a model. The weights, the gradients and the optimiser's state stay on the device.
@@ -20,7 +20,7 @@ pub struct Trainer {
     options: TrainOptions,
     pub(crate) programs: StepPrograms,
     /// The other workers, once they have been joined.
-    pub(crate) team: Option<Team>,
+    pub(crate) peers: Option<Peers>,
     pub(crate) losses: Vec<f32>,
     pub(crate) history: History,
     /// Saving a checkpoint adds to this, and does not borrow the trainer mutably.
@@ -117,7 +117,7 @@ impl Trainer {
             model,
             options: options.clone(),
             programs,
-            team: None,
+            peers: None,
             losses: Vec::new(),
             history: History { model: files, steps: Vec::new(), bounded_kernels: BTreeSet::new() },
             audit_trail: Mutex::default(),
@@ -198,14 +198,14 @@ impl Trainer {
     /// batch changes anything.
     pub fn step(&mut self, batch: &[Sequence]) -> Result<StepReport> {
         // A worker that refused its batch alone would leave the others waiting, so the batches are compared first.
-        if let Some(team) = &self.team {
-            team.expect_same_input(Facts::from([
+        if let Some(peers) = &self.peers {
+            peers.expect_same_input(Facts::from([
                 ("step".into(), (self.losses.len() + 1).to_string()),
                 ("batch".into(), batch_hash(batch).to_string()),
             ]))?;
         }
         self.check_batch(batch)?;
-        let results = match self.team {
+        let results = match self.peers {
             Some(_) => self.share_step(batch)?,
             None => self.programs.accumulate(batch)?,
         };
@@ -248,9 +248,9 @@ impl Trainer {
         let loss: f32 = read_scalar(update, "loss")?;
         let gradient_norm: f32 = read_scalar(update, "gradient_norm")?;
         let is_applied: bool = read_scalar(update, "applied")?;
-        if let Some(team) = &self.team {
+        if let Some(peers) = &self.peers {
             let outcome = format!("{loss} and {gradient_norm}");
-            team.expect_same_result(&format!("loss and gradient norm of step {step}"), outcome)?;
+            peers.expect_same_result(&format!("loss and gradient norm of step {step}"), outcome)?;
         }
         if !is_applied {
             return Err(divergence_error(step, loss, gradient_norm));

@@ -12,7 +12,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use isobit::energy::Recording;
-use isobit::internal::files::output::OutputFile;
 use isobit::internal::is_one_of_several;
 use isobit::models::Receipt;
 use isobit::train::{Run, RunOptions, RunSummary};
@@ -224,7 +223,7 @@ impl Train {
         }
         if let Some(path) = &self.receipt {
             let receipt = Receipt::of_run(run)?;
-            receipt.write(OutputFile::new(path)?.path())?;
+            receipt.write(path)?;
             if summary.losses.is_empty() {
                 output::note("note: the receipt has no steps, so it will not hold");
             }

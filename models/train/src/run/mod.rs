@@ -46,7 +46,7 @@ pub use self::summary::RunSummary;
 pub use self::validation::ValidationLoss;
 use self::validation::{VALIDATION_NOTE, Validation, ValidationHistory};
 use crate::data::Batcher;
-use crate::workers::Team;
+use crate::workers::Peers;
 use crate::{Dataset, StepReport, Trainer};
 
 /// The checkpoint's note that holds the hash of the tokenised data.
@@ -111,9 +111,9 @@ impl Run {
         let loaded = Loaded::new(options, open_device);
         let loaded = match &options.workers {
             Some(workers) => {
-                let (team, mut loaded) = Team::meet(workers, loaded)?;
+                let (peers, mut loaded) = Peers::meet(workers, loaded)?;
                 let facts = loaded.facts(options);
-                loaded.trainer.join_team(team, facts)?;
+                loaded.trainer.join_peers(peers, facts)?;
                 loaded
             }
             None => loaded?,
@@ -123,8 +123,8 @@ impl Run {
         let Loaded { lock, marker, trainer, data, order, last_step, validation, checkpoint } =
             loaded;
         // Every worker must know this, or a signal to another than the first would replace the earlier run.
-        let keeps_earlier_run = match &trainer.team {
-            Some(team) => team.is_any("opening the folder", marker.is_some())?,
+        let keeps_earlier_run = match &trainer.peers {
+            Some(peers) => peers.is_any("opening the folder", marker.is_some())?,
             None => marker.is_some(),
         };
         let saved_dtype =
@@ -226,8 +226,8 @@ impl Run {
             self.trainer.hash()
         };
         // A launcher stops every worker once one ends, so none may end before the checkpoint is written.
-        if let Some(team) = &self.trainer.team {
-            result = team.share_outcome("saving a checkpoint", result);
+        if let Some(peers) = &self.trainer.peers {
+            result = peers.share_outcome("saving a checkpoint", result);
         }
         let hash = self.keep_log_if_diverged(result)?;
         self.saved_step = Some(self.steps_taken());
@@ -259,8 +259,8 @@ impl Run {
 
     /// Whether this worker or any other `wants` to stop, so that all stop after the same step. Every worker must call it.
     pub fn agree_to_stop(&self, wants: bool) -> Result<bool> {
-        match &self.trainer.team {
-            Some(team) => team.is_any("asking whether to stop", wants),
+        match &self.trainer.peers {
+            Some(peers) => peers.is_any("asking whether to stop", wants),
             None => Ok(wants),
         }
     }

@@ -89,9 +89,9 @@ impl Validation {
     /// Each sequence's log-probabilities are added in f64, and then the sequences' sums, in the file's order. Workers take
     /// the sequences in turn.
     pub(super) fn loss(&self, trainer: &Trainer) -> Result<f32> {
-        let team = trainer.team.as_ref();
-        let rank = team.map_or(0, |team| team.workers.rank());
-        let workers = team.map_or(1, |team| team.workers.count());
+        let peers = trainer.peers.as_ref();
+        let rank = peers.map_or(0, |peers| peers.workers.rank());
+        let workers = peers.map_or(1, |peers| peers.workers.count());
         let mut own = Vec::new();
         let mut scored = 0;
         for index in 0..self.data.sequence_count() {
@@ -107,8 +107,8 @@ impl Validation {
                 own.extend(sum.to_le_bytes());
             }
         }
-        let all = match team {
-            Some(team) => team.gather("validating", &own)?,
+        let all = match peers {
+            Some(peers) => peers.gather("validating", &own)?,
             None => vec![own],
         };
         let count = self.data.sequence_count();

@@ -6,17 +6,17 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `team` | Small messages to all the workers, and naming the one that disagrees |
+//! | `peers` | Small messages to all the workers, and naming the one that disagrees |
 //! | `sum` | Adding gradients in order |
 //! | `sharing` | What a trainer does to join the others, and to share a step |
 
+mod peers;
 mod sharing;
 mod sum;
-mod team;
 
 use isobit_core::Result;
 
-pub(crate) use self::team::{Facts, Team};
+pub(crate) use self::peers::{Facts, Peers};
 
 /// Moves bytes between the processes that share a run. The Python package implements it with `torch.distributed`.
 pub trait Workers: Send + Sync {

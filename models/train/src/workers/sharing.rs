@@ -8,7 +8,7 @@ use isobit_lm::{ModelFiles, PluginLog};
 use serde::{Deserialize, Serialize};
 
 use super::sum::{GradientRows, OrderedSum};
-use super::{Facts, Team, Workers};
+use super::{Facts, Peers, Workers};
 use crate::checkpoint::settings_by_name;
 use crate::memory::{MemoryNeed, is_on_host};
 use crate::programs::{SequenceResult, StepPrograms, scored_tokens};
@@ -30,12 +30,12 @@ struct Introduction {
     plugins: PluginLog,
 }
 
-impl Team {
+impl Peers {
     /// Meets the other workers. It is an error for all if any has failed to get ready.
     pub(crate) fn meet<T>(workers: &Arc<dyn Workers>, ready: Result<T>) -> Result<(Self, T)> {
-        let team = Self::new(workers.clone())?;
-        let value = team.share_outcome(JOINING, ready)?;
-        Ok((team, value))
+        let peers = Self::new(workers.clone())?;
+        let value = peers.share_outcome(JOINING, ready)?;
+        Ok((peers, value))
     }
 }
 
@@ -43,40 +43,40 @@ impl Trainer {
     /// Joins any workers that `options` has.
     pub(crate) fn join(built: Result<Self>, options: &TrainOptions) -> Result<Self> {
         let Some(workers) = &options.workers else { return built };
-        let (team, mut trainer) = Team::meet(workers, built)?;
-        trainer.join_team(team, Facts::new())?;
+        let (peers, mut trainer) = Peers::meet(workers, built)?;
+        trainer.join_peers(peers, Facts::new())?;
         Ok(trainer)
     }
 
     /// Checks that all the workers have the same model, settings and state, and the same `facts`.
-    pub(crate) fn join_team(&mut self, mut team: Team, mut facts: Facts) -> Result<()> {
+    pub(crate) fn join_peers(&mut self, mut peers: Peers, mut facts: Facts) -> Result<()> {
         // Another release may introduce itself in another form.
-        team.expect_same_input(Facts::from([(
+        peers.expect_same_input(Facts::from([(
             "release".into(),
             env!("CARGO_PKG_VERSION").into(),
         )]))?;
         let own = Introduction {
-            host: team.workers.host(),
+            host: peers.workers.host(),
             device: self.model().device().to_string(),
             need: is_on_host(self.model()).then_some(self.programs.need),
             group: self.programs.group,
             bounded_kernels: self.programs.bounded_kernels.clone(),
             plugins: self.programs.plugins.clone(),
         };
-        let introductions = team.gather(JOINING, &serde_json::to_vec(&own).unwrap_or_default())?;
+        let introductions = peers.gather(JOINING, &serde_json::to_vec(&own).unwrap_or_default())?;
         let mut needs = Vec::new();
         for (rank, json) in introductions.iter().enumerate() {
             let other: Introduction = serde_json::from_slice(json)
                 .map_err(|error| Error::invalid(format!("worker {rank}: {error}")))?;
             ensure!(other.group > 0, "worker {rank} runs no sequences");
-            team.names[rank] = format!("{}, {}", other.host, other.device);
+            peers.names[rank] = format!("{}, {}", other.host, other.device);
             needs.extend(other.need.filter(|_| other.host == own.host));
-            team.groups.push(other.group);
+            peers.groups.push(other.group);
             self.programs.bounded_kernels.extend(other.bounded_kernels);
             self.programs.plugins.merge(&other.plugins);
         }
 
-        team.share_outcome(JOINING, self.expect_room_for(&needs))?;
+        peers.share_outcome(JOINING, self.expect_room_for(&needs))?;
 
         // The numbers put a cause before its effects.
         facts.insert("1 model".into(), self.model_identity());
@@ -85,8 +85,8 @@ impl Trainer {
         }
         facts.insert("4 steps so far".into(), self.losses.len().to_string());
         facts.insert("5 weights or the optimiser's state".into(), self.hash()?.to_string());
-        team.expect_same_input(facts)?;
-        self.team = Some(team);
+        peers.expect_same_input(facts)?;
+        self.peers = Some(peers);
         Ok(())
     }
 
@@ -129,12 +129,12 @@ impl Trainer {
     /// With [workers](TrainOptions::workers), compares the [hashes](Self::hash) of their states, and names any that
     /// differs. Every worker must call it. Steps do so now and then, and a [`Run`](crate::Run) before each checkpoint.
     pub fn check_workers(&self) -> Result<()> {
-        let Some(team) = &self.team else { return Ok(()) };
+        let Some(peers) = &self.peers else { return Ok(()) };
         let what = format!(
             "hash of the weights and the optimiser's state after step {}",
             self.losses.len()
         );
-        team.expect_same_result(&what, self.hash()?.to_string())
+        peers.expect_same_result(&what, self.hash()?.to_string())
     }
 
     /// Leaves the whole batch's gradients in the state, and gives every sequence's result.
@@ -146,28 +146,28 @@ impl Trainer {
         }
         let names = self.model().parameter_names();
         let programs = &mut self.programs;
-        let Some(team) = &mut self.team else { return programs.accumulate(batch) };
+        let Some(peers) = &mut self.peers else { return programs.accumulate(batch) };
         // Bounded kernels differ from each other without any fault.
-        if (is_check_due || !team.is_cross_checked) && programs.bounded_kernels.is_empty() {
-            team.is_out_of_step = true;
+        if (is_check_due || !peers.is_cross_checked) && programs.bounded_kernels.is_empty() {
+            peers.is_out_of_step = true;
             programs.run_group(&batch[..1], scored_tokens(batch))?;
             let hash = GradientRows::new(programs.state(), &names)?.hash_first()?;
-            team.is_out_of_step = false;
+            peers.is_out_of_step = false;
             // A wrong gradient would reach every worker's state alike, so only computing one twice can show it.
-            team.expect_same_result(
+            peers.expect_same_result(
                 &format!("gradient of one sequence at step {}", steps + 1),
                 hash.to_string(),
             )?;
-            team.is_cross_checked = true;
+            peers.is_cross_checked = true;
         }
-        team.is_out_of_step = true;
-        let results = team.add_gradients(programs, &names, batch)?;
-        team.is_out_of_step = false;
+        peers.is_out_of_step = true;
+        let results = peers.add_gradients(programs, &names, batch)?;
+        peers.is_out_of_step = false;
         Ok(results)
     }
 }
 
-impl Team {
+impl Peers {
     /// In each round, the workers take the next sequences in order of rank, each as many as its group has.
     fn add_gradients(
         &mut self,

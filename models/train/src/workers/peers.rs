@@ -15,7 +15,7 @@ const SHOWN_CHARS: usize = 48;
 /// Values that all workers must have, by the words that an error uses for them.
 pub(crate) type Facts = BTreeMap<String, String>;
 
-pub(crate) struct Team {
+pub(crate) struct Peers {
     pub(crate) workers: Arc<dyn Workers>,
     /// Each worker's machine and device.
     pub(super) names: Vec<String>,
@@ -29,7 +29,7 @@ pub(crate) struct Team {
     pub(super) is_out_of_step: bool,
 }
 
-impl Team {
+impl Peers {
     pub(super) fn new(workers: Arc<dyn Workers>) -> Result<Self> {
         let rank = workers.rank();
         let count = workers.count();
