@@ -19,6 +19,8 @@ __all__ = [
     "Trainer",
     "after_fork",
     "check_function",
+    "expect_adapter",
+    "is_one_of_several",
     "list_devices",
     "list_ops",
     "main",
