@@ -18,7 +18,7 @@ pub(crate) struct DeviceArgs {
     pub(crate) tuning: Tuning,
     /// Let kernels run that are only within an error bound of the reference
     #[arg(long)]
-    allow_bounded: bool,
+    pub(crate) allow_bounded: bool,
 }
 
 #[derive(Args)]
@@ -91,7 +91,24 @@ impl Plugins {
     }
 }
 
+fn is_plug_in(backend: &str) -> bool {
+    Registry::linked().is_ok_and(|linked| linked.backend(backend).is_err())
+}
+
 impl Tuning {
+    /// An error if none of the backends that will be opened takes `--option`, and it is given.
+    pub(crate) fn expect_options_used<'a>(
+        &self,
+        backends: impl IntoIterator<Item = &'a str>,
+    ) -> Result<()> {
+        match self.option.first() {
+            Some((name, _)) if !backends.into_iter().any(is_plug_in) => Err(Error::invalid(
+                format!("--option {name} is for a plug-in's backend; name that with --backend"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// The settings that apply to `backend`. A script may then pass the same flags to every backend.
     pub(crate) fn options(&self, backend: &str) -> DeviceOptions {
         let given = [
@@ -105,11 +122,10 @@ impl Tuning {
         ];
         let given = given.into_iter().filter(|(owner, ..)| *owner == backend);
         let given = given.filter_map(|(_, name, value)| Some((name, value?)));
-        let is_plug_in = Registry::linked().is_ok_and(|linked| linked.backend(backend).is_err());
         let others = self
             .option
             .iter()
-            .filter(|_| is_plug_in)
+            .filter(|_| is_plug_in(backend))
             .map(|(name, value)| (name.as_str(), value.clone()));
         given
             .chain(others)
@@ -129,11 +145,14 @@ impl Tuning {
 
 impl DeviceArgs {
     pub(crate) fn open(&self) -> Result<Device> {
-        self.open_other(&self.backend)
+        self.tuning.expect_options_used([&*self.backend])?;
+        self.tuning.open(&self.backend)
     }
 
-    pub(crate) fn open_other(&self, backend: &str) -> Result<Device> {
-        self.tuning.open(backend)
+    /// Opens the device, and one of another backend.
+    pub(crate) fn open_with(&self, other: &str) -> Result<[Device; 2]> {
+        self.tuning.expect_options_used([&self.backend, other])?;
+        Ok([self.tuning.open(&self.backend)?, self.tuning.open(other)?])
     }
 
     pub(crate) fn compile(&self) -> CompileOptions {

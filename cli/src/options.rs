@@ -145,7 +145,7 @@ impl ModelArgs {
         self.load_on(&meter.prepare(self.device.open()?)?, adjust)
     }
 
-    fn load_on(
+    pub(crate) fn load_on(
         &self,
         device: &Device,
         adjust: impl FnOnce(ModelOptions) -> ModelOptions,

@@ -78,7 +78,7 @@ pub mod models {
         Cause, FileVerification, NotChecked, Receipt, ReceiptFolder, Verdict, Verification,
         Verifications, VerifyOptions,
     };
-    pub use isobit_text::{Chat, Message, Prompt};
+    pub use isobit_text::{Chat, Message, Prompt, ToolCall};
 }
 
 /// ONNX models: load a [`Session`](onnx::Session), and run it at any input shapes.

@@ -24,7 +24,7 @@ from ._onnx_options import (
     set_default_logger_severity,
 )
 from ._receipts import Receipt, Verdict, verify
-from ._results import Response, Score, Token
+from ._results import Response, Score, Token, ToolCall
 from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._torch import TorchModel, from_torch
 from ._train import (
@@ -78,6 +78,7 @@ __all__ = [
     "StepReport",
     "Stream",
     "Token",
+    "ToolCall",
     "TorchModel",
     "Trainer",
     "UnavailableError",

@@ -100,7 +100,10 @@ def _response(answer: tuple[str, str | None, _native.Receipt | None]) -> Respons
     text, note, receipt = answer
     if note is not None:
         warnings.warn(note, stacklevel=3)
-    return Response._of(text, receipt)
+    response = Response._of(text, receipt)
+    if receipt is not None and not response.tokens:
+        warnings.warn("the receipt has no tokens, so it will not hold", stacklevel=3)
+    return response
 
 
 class Stream(Iterator[Token]):
@@ -240,11 +243,11 @@ class Model:
         prompts: Iterable[Prompt | Mapping[str, Any]],
         *,
         n: int | None = None,
-        batch_size: int = 16,
+        batch: int = 16,
         receipt: bool = False,
         **settings: Unpack[Settings],
     ) -> list[Response]:
-        """Answer many prompts, `batch_size` at a time, each with the bits that it gets alone.
+        """Answer many prompts, `batch` at a time, each with the bits that it gets alone.
 
         A prompt may also be a dict with `prompt`, `messages` or `prompt_tokens`, and any `id`
         and settings of its own. With `n`, each prompt has that many answers in a row.
@@ -255,7 +258,7 @@ class Model:
         for prompt in prompts:
             own = prompt if isinstance(prompt, Mapping) else _prompt_field(prompt)
             requests.append(_request(own if n is None else {"n": n, **own}, settings))
-        answers = self._language.respond(requests, batch_size, receipt)
+        answers = self._language.respond(requests, batch, receipt)
         return list(map(_response, answers))
 
     def score(
@@ -267,18 +270,22 @@ class Model:
     ) -> Score:
         """The log-probabilities of a plain text or of ids, after any prompt of the same kind.
 
-        What does not fit the context is read in windows that start `stride` tokens apart,
-        by default half the context.
+        What does not fit the context is read in windows that start `stride` tokens apart.
+        The default is half the context, with a warning.
         """
         if prompt is not None and isinstance(prompt, str) != isinstance(text, str):
             raise TypeError(
                 "the text and its prompt must both be texts, or both be ids"
             )
         if isinstance(text, str):
-            return Score(*self._language.score_text(str(prompt or ""), text, stride))
-        first = [] if prompt is None else token_ids(prompt)
-        tokens = first + token_ids(text)
-        return Score(*self._language.score_tokens(tokens, len(first), stride))
+            found, note = self._language.score_text(str(prompt or ""), text, stride)
+        else:
+            first = [] if prompt is None else token_ids(prompt)
+            tokens = first + token_ids(text)
+            found, note = self._language.score_tokens(tokens, len(first), stride)
+        if note is not None and stride is None:
+            warnings.warn(note, stacklevel=2)
+        return Score(*found)
 
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each id, as `[tokens, vocabulary]`."""
@@ -335,10 +342,11 @@ class Model:
         *,
         dtype: Literal["f32", "bf16"] = "f32",
         merge: bool = False,
+        overwrite: bool = False,
     ) -> None:
-        """Write a Hugging Face folder. It replaces any model there.
+        """Write a Hugging Face folder. A model that is there is replaced only with `overwrite`.
 
         Of a model with an adapter it writes only the adapter, in PEFT's format, or with `merge`
         a whole model that has the adapter added in.
         """
-        self._language.save(folder, dtype, merge)
+        self._language.save(folder, dtype, merge, overwrite)

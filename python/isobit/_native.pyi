@@ -31,7 +31,7 @@ _Path: TypeAlias = str | PathLike[str]
 _Arrays: TypeAlias = list[NDArray[Any]]
 _Answer: TypeAlias = tuple[str, str | None, Receipt | None]
 _Token: TypeAlias = tuple[int, str, float, list[tuple[int, float]]]
-_Score: TypeAlias = tuple[list[int], list[float], float, float, str, bool]
+_Score: TypeAlias = tuple[tuple[list[int], list[float], float, float, str, bool], str | None]
 _Info: TypeAlias = tuple[str, str, list[int | str | None], bool]
 _Sequence: TypeAlias = tuple[list[int], list[bool], list[float], dict[str, list[float]]]
 _Failure: TypeAlias = tuple[str, str, str, _Arrays, dict[str, Any], _Arrays]
@@ -121,7 +121,7 @@ class LanguageModel:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
     def decode(self, tokens: list[int]) -> str: ...
     def prompt(self, request: str) -> tuple[str, list[int]]: ...
-    def save(self, folder: _Path, dtype: str, merge: bool) -> None: ...
+    def save(self, folder: _Path, dtype: str, merge: bool, overwrite: bool) -> None: ...
 
 @final
 class Stream:

@@ -22,6 +22,15 @@ class Token:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call that a model made to one of the request's `tools`."""
+
+    name: str
+    arguments: str
+    """The text of a JSON object."""
+
+
+@dataclass(frozen=True)
 class Response:
     """An answer. Its `str` is its text."""
 
@@ -33,6 +42,8 @@ class Response:
     """It covers every logit of every step, and is what `isobit generate` prints."""
     stop: str
     """stop_token, stop_string, schema_complete, max_tokens or context_full."""
+    tool_calls: list[ToolCall] = field(repr=False)
+    """Those that the text holds, in Qwen's or Llama 3's form."""
     prompt_tokens: list[int] = field(repr=False)
     top_logprobs: list[list[tuple[int, float]]] = field(repr=False)
     """For each token, as `Token.top_logprobs`. Empty unless they were asked for."""
@@ -43,6 +54,8 @@ class Response:
     """The request's own."""
     choice: int | None = field(repr=False)
     """Which of a request's `n` answers this is."""
+    activations: str = field(repr=False)
+    """The arithmetic of the model's quantised matrices."""
     bounded_kernels: list[str] = field(repr=False)
     """With none, every exact backend gives this response."""
     receipt: Receipt | None = field(repr=False, compare=False)
@@ -62,6 +75,8 @@ class Response:
             logprobs=found["logprobs"],
             hash=found["hash"],
             stop=found["stop"],
+            tool_calls=[ToolCall(**call) for call in found.get("tool_calls", [])],
+            activations=found["activations"],
             prompt_tokens=found["prompt_tokens"],
             top_logprobs=likeliest("top_logprobs"),
             prompt_logprobs=found.get("prompt_logprobs"),

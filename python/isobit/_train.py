@@ -298,7 +298,7 @@ class Trainer:
         distributed: bool = True,
         context: int | None = None,
     ) -> "Trainer":
-        """Go on from a checkpoint.
+        """Go on from a checkpoint, or from the last one in a run's folder.
 
         It has every setting, but for a loss that is a function. Give that again: nothing can
         check that it is the same one. An adapter's checkpoint names its frozen model, and `model`
@@ -345,5 +345,8 @@ class Trainer:
         self._native.check_workers()
 
     def save_checkpoint(self, path: Path) -> str:
-        """Write a checkpoint, whole or not at all, and give the trainer's hash."""
+        """Write a checkpoint, whole or not at all, and give the trainer's hash.
+
+        Only another checkpoint is ever replaced.
+        """
         return self._native.save_checkpoint(path)

@@ -209,7 +209,7 @@ class IsobitLM(TemplateLM):  # type: ignore[misc, unused-ignore]
             for start in range(0, len(own), count):
                 part = slice(start, start + count)
                 responses = self.model.generate_batch(
-                    own[part], batch_size=self.batch_size
+                    own[part], batch=self.batch_size
                 )
                 for request, response in zip(requests[part], responses, strict=True):
                     self.cache_hook.add_partial(

@@ -56,8 +56,8 @@ fn answer(choice: &Choice, completion: &Completion, wants_receipt: bool) -> Resu
     Ok((response.to_json(), response.note, receipt.transpose()?.map(Receipt)))
 }
 
-/// The tokens, their log-probabilities, the total, the perplexity, the hash, and whether all are greedy.
-type Scored = (Vec<u32>, Vec<f32>, f64, Option<f64>, String, bool);
+/// The tokens, their log-probabilities, the total, the perplexity, the hash, and whether all are greedy; and any note.
+type Scored = ((Vec<u32>, Vec<f32>, f64, Option<f64>, String, bool), Option<String>);
 
 impl LanguageModel {
     pub(crate) fn of<T>(model: Model, device: &OnDevice<T>) -> Self {
@@ -97,6 +97,7 @@ impl LanguageModel {
             let scorer = loaded.scorer.lock().take().unwrap_or_else(|| loaded.model.scorer());
             let mut scorer = scorer.stride(stride.unwrap_or(self.context.div_ceil(2)))?;
             let score = work(&mut scorer)?;
+            let note = scorer.note(score.tokens.len());
             *loaded.scorer.lock() = Some(scorer);
             if score.logprobs.is_empty() {
                 return Err(Error::invalid(
@@ -105,14 +106,8 @@ impl LanguageModel {
             }
             let total = score.total();
             let hash = score.hash()?.to_string();
-            Ok((
-                score.tokens,
-                score.logprobs,
-                total.logprob,
-                total.perplexity(),
-                hash,
-                score.is_greedy,
-            ))
+            let Score { tokens, logprobs, is_greedy, .. } = score;
+            Ok(((tokens, logprobs, total.logprob, total.perplexity(), hash, is_greedy), note))
         })
     }
 }
@@ -216,9 +211,19 @@ impl LanguageModel {
         Ok((prompt.text, prompt.tokens))
     }
 
-    fn save(&self, py: Python<'_>, folder: PathBuf, dtype: &str, merge: bool) -> PyResult<()> {
+    fn save(
+        &self,
+        py: Python<'_>,
+        folder: PathBuf,
+        dtype: &str,
+        merge: bool,
+        overwrite: bool,
+    ) -> PyResult<()> {
         self.with_model(py, |model| {
-            model.save_with(folder, &SaveOptions::new().dtype(dtype.parse()?).merge(merge))
+            model.save_with(
+                folder,
+                &SaveOptions::new().dtype(dtype.parse()?).merge(merge).overwrite(overwrite),
+            )
         })
     }
 }

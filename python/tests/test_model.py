@@ -61,7 +61,7 @@ def test_a_batch_gives_each_prompt_its_own_bits(tiny, batch_size):
     prompts = ["a" * size for size in (1, 150, 7, 30)]
     own = {"prompt": "b", "id": {"k": 1}, "max_tokens": 0}
     answers = tiny.generate_batch(
-        [*prompts, own], n=2, max_tokens=5, batch_size=batch_size
+        [*prompts, own], n=2, max_tokens=5, batch=batch_size
     )
     assert answers[:8] == [
         tiny.generate(p, choice=c, max_tokens=5) for p in prompts for c in (0, 1)
@@ -181,7 +181,7 @@ def test_receipts_hold_everywhere_until_they_are_edited(tiny, python, tmp_path):
         (lambda m: m.generate("\ud800"), UnicodeError, "surrogate"),
         (lambda m: m.generate_batch(["a", ""]), isobit.InvalidError, "prompt 1"),
         (lambda m: m.generate_batch([{"text": "a"}]), isobit.InvalidError, "text"),
-        (lambda m: m.generate_batch(["a"], batch_size=0), isobit.InvalidError, "batch"),
+        (lambda m: m.generate_batch(["a"], batch=0), isobit.InvalidError, "batch"),
         (lambda m: m.score("a", prompt=[1]), TypeError, "both"),
         (lambda m: m.score(""), isobit.InvalidError, "no token"),
         (lambda m: isobit.Model("./no/such/folder"), FileNotFoundError, "no such"),
@@ -199,3 +199,12 @@ def test_an_error_keeps_its_reason_across_processes(tiny):
     with pytest.raises(ValueError) as caught:
         tiny.generate("a" * (tiny.context + 1), raw=True)
     assert pickle.loads(pickle.dumps(caught.value)).reason == "context_too_long"
+
+
+def test_windows_and_a_receipt_that_cannot_hold_are_warned_of():
+    model = isobit.Model("random:tiny", context=8)
+    with pytest.warns(UserWarning, match="windows of 8 tokens, 4 apart"):
+        assert model.score("x" * 20) == model.score("x" * 20, stride=4)
+    with pytest.warns(UserWarning, match="will not hold"):
+        receipt = model.generate("x", max_tokens=0, receipt=True).receipt
+    assert not model.verify(receipt)

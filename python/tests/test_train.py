@@ -157,3 +157,20 @@ def test_a_bad_step_changes_nothing(tiny):
     with pytest.raises(isobit.InvalidError, match="`mask`"):
         Sequence(TEXT, mask=0.5)
     assert (trainer.hash(), trainer.losses) == (before, [])
+
+
+def test_saving_replaces_nothing_unasked(tiny, tmp_path):
+    trainer = isobit.Trainer(tiny, tokens=20)
+    trainer.step([Sequence(TEXT)])
+    tiny.save(tmp_path)
+    with pytest.raises(isobit.FileError, match="`overwrite=True`") as raised:
+        trainer.model.save(tmp_path)
+    assert raised.value.reason == "already_exists"
+    with pytest.raises(isobit.FileError, match="is not a checkpoint"):
+        trainer.save_checkpoint(tmp_path / "model.safetensors")
+    assert isobit.Model(tmp_path).score(TEXT) == tiny.score(TEXT)
+
+    trainer.save_checkpoint(tmp_path / "checkpoint.isobit")
+    trainer.model.save(tmp_path, overwrite=True)
+    assert isobit.Model(tmp_path).score(TEXT) == trainer.model.score(TEXT)
+    assert isobit.Trainer.resume(tmp_path).hash() == trainer.hash()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use isobit::models::{Completion, Receipt, Request};
+use isobit::models::{Completion, Request};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -13,6 +13,7 @@ use crate::access::Caller;
 use crate::app::{App, Language, unix_time};
 use crate::asked::Asked;
 use crate::error::{ApiError, ApiResult, json_response_holding};
+use crate::evidence::Evidence;
 use crate::layout::{Layout, random_number};
 use crate::queue::Queued;
 use crate::scheduler::{Event, Events};
@@ -33,9 +34,8 @@ struct Writer<L> {
     /// The fields of the response and of each chunk, but for their choices.
     envelope: Value,
     /// One for each choice.
-    requests: Vec<Request>,
+    evidence: Vec<Evidence>,
     choices_per_prompt: usize,
-    wants_receipts: bool,
     usage: Usage,
 }
 
@@ -70,7 +70,7 @@ impl<L: Layout> Answers<L> {
             return Err(ApiError::field("receipt", "needs at least one token"));
         }
         let choices_per_prompt = asked.request.n.unwrap_or(1) as usize;
-        let Queued { requests, completions, room } =
+        let Queued { requests, notes, completions, room } =
             language.queue.admit(&language.model, caller, &asked, prompts)?;
         let layout = layout(&completions, &requests)?;
         let envelope = json!({
@@ -80,15 +80,20 @@ impl<L: Layout> Answers<L> {
             "model": language.name,
         });
         let Asked { streams, includes_usage, wants_receipts, .. } = asked;
+        let evidence = requests.into_iter().zip(notes).map(|(request, note)| Evidence {
+            request,
+            note,
+            wants_receipt: wants_receipts,
+            alias: language.alias.clone(),
+        });
         Ok(Self {
             events: language.scheduler.submit(completions, streams),
             room,
             writer: Writer {
                 layout,
                 envelope,
-                requests,
+                evidence: evidence.collect(),
                 choices_per_prompt,
-                wants_receipts,
                 usage: Usage::default(),
             },
             streams,
@@ -102,7 +107,7 @@ impl<L: Layout> Answers<L> {
 
     async fn collect(mut self, app: Arc<App>) -> ApiResult<Response> {
         let mut ended = Vec::new();
-        while ended.len() < self.writer.requests.len() {
+        while ended.len() < self.writer.evidence.len() {
             if let (index, Event::Ended(completion)) = self.events.next().await? {
                 ended.push((index, completion));
             }
@@ -114,8 +119,7 @@ impl<L: Layout> Answers<L> {
             for (index, completion) in ended {
                 let mut choice = writer.layout.whole(index, &completion);
                 choice["index"] = index.into();
-                choice["isobit"] =
-                    evidence(&writer.requests[index], &completion, writer.wants_receipts)?;
+                choice["isobit"] = writer.evidence[index].to_json(&completion)?;
                 writer.count(index, &completion);
                 choices.push(choice);
             }
@@ -127,7 +131,7 @@ impl<L: Layout> Answers<L> {
     }
 
     fn stream(mut self, app: Arc<App>) -> Response {
-        let count = self.writer.requests.len();
+        let count = self.writer.evidence.len();
         let mut first = Vec::new();
         for index in 0..count {
             let chunk = self.writer.layout.first_chunk(index);
@@ -170,13 +174,12 @@ impl<L: Layout> Answers<L> {
         *left -= 1;
         writer.count(index, &completion);
         let mut chunks = writer.layout.last_chunks(index, &completion);
-        let request = std::mem::take(&mut writer.requests[index]);
-        let wants_receipt = writer.wants_receipts;
+        let evidence = std::mem::take(&mut writer.evidence[index]);
         if let Some(last) = chunks.last_mut() {
-            last["isobit"] = if wants_receipt {
-                app.write(move |_| evidence(&request, &completion, true)).await?
+            last["isobit"] = if evidence.wants_receipt {
+                app.write(move |_| evidence.to_json(&completion)).await?
             } else {
-                evidence(&request, &completion, false)?
+                evidence.to_json(&completion)?
             };
         }
         let mut lines: Vec<String> =
@@ -205,25 +208,4 @@ impl<L> Writer<L> {
         }
         self.usage.completion += completion.tokens().len();
     }
-}
-
-/// A choice's `isobit` field, with which anyone can compute it again.
-fn evidence(request: &Request, completion: &Completion, wants_receipt: bool) -> ApiResult<Value> {
-    let mut evidence = json!({
-        "hash": completion.hash().filter(|_| !completion.tokens().is_empty()).map(|hash| hash.to_string()),
-        "seed": request.seed,
-        "choice": request.choice.unwrap_or(0),
-        "tokens": completion.tokens(),
-        "stop": completion.stop(),
-        "bounded_kernels": completion.model().bounded_kernels(),
-    });
-    if let Some(hash) = completion.prompt_logprobs_hash() {
-        evidence["prompt_logprobs_hash"] = hash.to_string().into();
-    }
-    if wants_receipt {
-        let receipt = Receipt::of_request(request, completion).map_err(ApiError::internal)?;
-        evidence["receipt"] =
-            serde_json::from_str(&receipt.to_json()).map_err(ApiError::internal)?;
-    }
-    Ok(evidence)
 }

@@ -28,6 +28,8 @@ const MAX_WAITING_BODY_BYTES: usize = 64 * MAX_BODY_BYTES;
 
 pub(crate) struct Language {
     pub(crate) name: String,
+    /// What a receipt has in place of any path.
+    pub(crate) alias: Option<String>,
     pub(crate) model: Model,
     pub(crate) queue: Queue,
     pub(crate) scheduler: Scheduler,
@@ -58,6 +60,7 @@ impl App {
         if let Some(Named { name, model }) = models.language {
             device = Some(model.device().clone());
             language = Some(Language {
+                alias: models.hides_paths.then(|| name.clone()),
                 name,
                 queue: Queue::new(),
                 scheduler: Scheduler::start(&model, models.width)?,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
-use isobit::internal::{CallParser, ToolCall};
-use isobit::models::{Completion, Model, Token, TopLogprob};
+use isobit::internal::CallParser;
+use isobit::models::{Completion, Model, Token, ToolCall, TopLogprob};
 use serde_json::{Value, json};
 
 use crate::access::Caller;
@@ -103,7 +103,7 @@ impl ChatLayout {
     }
 }
 
-fn call_json(ToolCall { name, arguments }: ToolCall) -> Value {
+fn call_json(ToolCall { name, arguments, .. }: ToolCall) -> Value {
     let id = format!("call_{:014x}", random_number());
     json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
 }

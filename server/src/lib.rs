@@ -23,6 +23,7 @@ mod completions;
 mod connections;
 mod embeddings;
 mod error;
+mod evidence;
 mod layout;
 mod metrics;
 mod queue;
@@ -59,6 +60,8 @@ pub struct Models {
     pub language: Option<Named<Model>>,
     /// For embeddings.
     pub embedding: Option<Named<Embedder>>,
+    /// Whether receipts have the language model's name in place of any path.
+    pub hides_paths: bool,
     /// The most answers that are computed at a time.
     pub width: usize,
     /// Whether `/metrics` has joules.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use isobit::models::{Completion, Model, Request};
+use isobit::models::{Batch, Completion, Model, Prompt, Request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::access::Caller;
@@ -19,9 +19,10 @@ const VALUES_PER_PLACE: usize = 512;
 
 pub(crate) struct Queue(Arc<Semaphore>);
 
-/// The request and the empty completion of each choice, and their places.
+/// The request, the prompt's note and the empty completion of each choice, and their places.
 pub(crate) struct Queued {
     pub(crate) requests: Vec<Request>,
+    pub(crate) notes: Vec<Option<String>>,
     pub(crate) completions: Vec<Completion>,
     pub(crate) room: OwnedSemaphorePermit,
 }
@@ -39,15 +40,14 @@ impl Queue {
         asked: &Asked,
         prompts: Vec<Request>,
     ) -> ApiResult<Queued> {
-        let has_several = prompts.len() > 1;
-        let about = |number: usize, error: isobit::Error| {
-            if has_several { error.about(format_args!("prompt {number}")) } else { error }
-        };
+        let count = prompts.len();
+        let about = |number, error| Batch::about_request(error, number, count);
         let mut encoded = Vec::new();
         let mut places = 0;
         for (number, prompt) in prompts.into_iter().enumerate() {
             let request = prompt.with_defaults(&asked.request)?;
-            let tokens = request.encode(model).map_err(|error| about(number, error))?.tokens;
+            let Prompt { tokens, note, .. } =
+                request.encode(model).map_err(|error| about(number, error))?;
             model.check_prompt(&tokens).map_err(|error| about(number, error))?;
             places += request.n.unwrap_or(1) as usize
                 * places_of_answer(model, asked, &request, tokens.len())?;
@@ -57,13 +57,14 @@ impl Queue {
                      or with log-probabilities or receipts, `max_tokens`",
                 ));
             }
-            encoded.push((request, tokens));
+            encoded.push((request, tokens, note));
         }
 
         let room =
             self.0.clone().try_acquire_many_owned(places as u32).map_err(|_| ApiError::busy())?;
-        let mut queued = Queued { requests: Vec::new(), completions: Vec::new(), room };
-        for (request, tokens) in encoded {
+        let mut queued =
+            Queued { requests: Vec::new(), notes: Vec::new(), completions: Vec::new(), room };
+        for (request, tokens, note) in encoded {
             for request in request.choices()? {
                 let options = request.options().hash(true).cache_scope(caller.0);
                 queued.completions.push(Completion::like(
@@ -73,6 +74,7 @@ impl Queue {
                     &options,
                 )?);
                 queued.requests.push(request);
+                queued.notes.push(note.clone());
             }
         }
         Ok(queued)

@@ -38,23 +38,20 @@ impl Diff {
                 "ane runs whole shards, whose nodes cannot be compared; use `isobit logits`, or `isobit chain --layers`",
             ));
         }
-        let against = self.model.device.open_other(&self.against)?;
+        let [device, against] = self.model.device.open_with(&self.against)?;
         let mut flags = self.model.source.language_flags().to_vec();
         flags.push(("a text or --tokens", self.prompt.is_given()));
         let mut tokens = None;
-        let (device, (graph, inputs)) = match self
-            .inputs
-            .open(Some(self.model.source.model()), &flags)?
-        {
-            Some(onnx) => (self.model.device.open()?, onnx.model.graph(&borrowed(&onnx.inputs))?),
+        let (graph, inputs) = match self.inputs.open(Some(self.model.source.model()), &flags)? {
+            Some(onnx) => onnx.model.graph(&borrowed(&onnx.inputs))?,
             None => {
-                let model = self.model.load()?;
+                let model = self.model.load_on(&device, |options| options)?;
                 let ids = if self.prompt.is_given() {
                     self.prompt.ids(&model)?
                 } else {
                     model.encode(DEFAULT_TEXT)?
                 };
-                (model.device().clone(), model.logits_graph(tokens.insert(ids))?)
+                model.logits_graph(tokens.insert(ids))?
             }
         };
         let nodes = graph.nodes().len();

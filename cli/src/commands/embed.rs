@@ -74,7 +74,7 @@ impl Embed {
         file.write_npy(&vectors)?;
 
         note_bounded(&embedder.bounded_kernels());
-        let truncated = texts.iter().filter(|text| text.truncated > 0).count();
+        let truncated = texts.iter().filter(|text| text.truncated_tokens > 0).count();
         if truncated > 0 {
             output::note(format_args!(
                 "note: {truncated} of {} texts were cut to {} tokens",

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use isobit::internal::files::FolderLock;
 use isobit::internal::files::folder::CHECKPOINT;
-use isobit::internal::files::output::model_files_in;
+use isobit::internal::files::output::expect_no_model;
 use isobit::models::SaveOptions;
 use isobit::{DType, Error, Result};
 
@@ -41,11 +41,8 @@ impl Merge {
                 "is the folder of a training run; choose another",
             ));
         }
-        if let Some(path) = model_files_in(&self.output).next().filter(|_| !self.overwrite) {
-            return Err(Error::already_exists(
-                &path,
-                "is in the way; choose another folder, or use --overwrite",
-            ));
+        if !self.overwrite {
+            expect_no_model(&self.output)?;
         }
         let options = SaveOptions::new().merge(true).dtype(self.save_dtype);
         self.model.load()?.save_with(&self.output, &options)?;

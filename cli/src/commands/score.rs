@@ -133,11 +133,8 @@ impl Score {
 }
 
 fn note_windows(scorer: &Scorer, longest: usize) {
-    let [context, stride] = scorer.window();
-    if longest > context + 1 {
-        output::note(format_args!(
-            "note: what did not fit the context was read in windows of {context} tokens, {stride} apart"
-        ));
+    if let Some(note) = scorer.note(longest) {
+        output::note(format_args!("note: {note}"));
     }
 }
 

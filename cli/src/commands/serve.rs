@@ -32,7 +32,7 @@ pub(crate) struct Serve {
     /// A file with a key on each line; keys share no cached prefix
     #[arg(long, value_name = "F")]
     api_key_file: Option<PathBuf>,
-    /// The name that requests give the model [default: that of --lora-adapter or --model]
+    /// The name that requests give the model, and that receipts have in place of its path [default: that of --lora-adapter or --model]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
     /// Also serve this text encoder, or without --model, only it
@@ -131,6 +131,7 @@ impl Serve {
         let mut models = Models {
             language: None,
             embedding: None,
+            hides_paths: served_name.is_some(),
             width: self.batch.unwrap_or(32),
             meters_energy: !self.no_energy,
         };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use isobit::models::{FileVerification, Receipt, VerifyOptions};
-use isobit::{CompileOptions, Result};
+use isobit::{CompileOptions, Error, Result};
 
 use crate::device_options::DeviceArgs;
 use crate::options::{loading, progress_bar};
@@ -61,6 +61,11 @@ struct Tally {
 
 impl Verify {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        if self.device.allow_bounded {
+            return Err(Error::invalid(
+                "only exact kernels can verify a receipt; leave out --allow-bounded",
+            ));
+        }
         let options = self.options();
         let verifications = Receipt::verify_files(&self.receipts, || self.device.open(), &options)?;
         let is_one_file = matches!(&self.receipts[..], [path] if !path.is_dir());

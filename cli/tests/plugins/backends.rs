@@ -28,6 +28,12 @@ fn the_rust_example_gives_cpus_hash() {
         &format!("{line} --plugin plugin.so --backend vault-demo --option size=1"),
         "there is no option `size`",
     );
+    for line in [line, "conform --backend cpu", "diff --model random:tiny --against reference"] {
+        folder.expect_error(
+            &format!("{line} --plugin plugin.so --option memory=512"),
+            "--option memory is for a plug-in's backend",
+        );
+    }
     folder
         .expect_error(&format!("{line} --backend vault-demo"), "there is no backend `vault-demo`");
 }

@@ -33,7 +33,7 @@ pub use isobit_energy::{Activity, Window};
 pub use isobit_formats as files;
 #[cfg(feature = "onnx")]
 pub use isobit_onnx::{arrays as onnx_arrays, op_table as onnx_op_table};
-pub use isobit_text::{CallFormat, CallParser, ToolCall};
+pub use isobit_text::{CallFormat, CallParser};
 pub use model_bench::{ModelBench, Phase, PhaseResult};
 #[cfg(feature = "onnx")]
 pub use onnx_bench::OnnxBench;

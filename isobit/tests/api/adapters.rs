@@ -230,6 +230,7 @@ fn every_spelling_of_an_adapters_settings_is_honoured() -> Result<()> {
         json!({ "target_modules": "all-linear", "lora_dropout": 0.1, "task_type": null, "use_dora": false }),
         json!({ "target_modules": r".*\.(self_attn|mlp)\.\w+", "modules_to_save": [], "loftq_config": {} }),
         json!({ "r": 9, "rank_pattern": { r"\w+_proj": 3 }, "lora_alpha": 1, "alpha_pattern": { "^model.*": 5.0 } }),
+        json!({ "layers_to_transform": [0, 1], "layers_pattern": ["h", "layers"] }),
         json!({ "use_rslora": true, "lora_alpha": 5.0 / 3f64.sqrt(), "init_lora_weights": "gaussian" }),
     ] {
         assert_eq!(saved.logits(settings.clone())?, expected, "{settings}");
@@ -251,6 +252,10 @@ fn an_adapter_that_would_compute_something_else_is_refused_by_name() -> Result<(
         (json!({ "r": 4 }), "rank 4 need floats of"),
         (json!({ "exclude_modules": ["q_proj"] }), "q_proj.lora_A.weight` is no part"),
         (json!({ "layers_to_transform": 0 }), "layers.1.mlp.down_proj.lora_A.weight` is no part"),
+        (
+            json!({ "layers_to_transform": [0, 1], "layers_pattern": "h" }),
+            "names none of the linear layers",
+        ),
         (json!({ "target_modules": ["c_attn"] }), "names none of the linear layers"),
         (json!({ "alpha_pattern": { "q_proj": 1, "self_attn.*": 2 } }), "two values"),
     ] {

@@ -158,3 +158,24 @@ fn a_policy_gradients_clip_range_is_kept_and_compared() -> Result<()> {
     assert_error(resume(options.clipped_policy_gradient(0.2, 0.3)?), "`clip_range` \"0.2 inf\"");
     Ok(())
 }
+
+#[test]
+fn a_checkpoint_replaces_only_another_and_is_found_by_its_folder() -> Result<()> {
+    let folder = Folder::new();
+    let root = folder.root.path();
+    folder.write("notes.txt", "mine");
+    folder.write("checkpoint.isobit", "");
+    let mut trainer = saved(&root.join("checkpoint.isobit"))?;
+    for name in ["model.safetensors", "config.json", "notes.txt"] {
+        assert_error(
+            trainer.save_checkpoint(root.join(name), &[]),
+            "exists and is not a checkpoint",
+        );
+    }
+    assert_error(trainer.save_checkpoint(root.join("chat_template.jinja"), &[]), "part of a model");
+
+    advance(&mut trainer, 5)?;
+    let hash = trainer.save_checkpoint(root.join("checkpoint.isobit"), &[])?;
+    assert_eq!(resume(root, &cpu())?.hash()?, hash);
+    Ok(())
+}

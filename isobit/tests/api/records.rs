@@ -266,7 +266,6 @@ fn sequences_grow_until_each_answer_sees_its_prompt_or_the_context_is_full() -> 
     assert_eq!(dataset(&model, &[answer(9), text.clone()])?.sequence_tokens(), 128);
     let data = dataset(&model, &[answer(299), text])?;
     assert_eq!((data.sequence_tokens(), data.sequences()[0].tokens().len()), (300, 301));
-    assert_eq!(data.longest_record(), 999);
     assert_error(
         dataset(&model, &[answer(9), answer(300)]),
         "line 2: needs a context of 301 tokens",

@@ -7,7 +7,7 @@ use isobit_core::{Error, Result};
 
 use crate::folder::MORE_TEMPLATES;
 use crate::is_stream;
-pub use crate::protected::{expect_replaceable, is_model_file, name_of};
+pub use crate::protected::{expect_checkpoint_place, expect_replaceable, is_model_file, name_of};
 
 /// A path, and then the target of each symbolic link from it. The last need not exist.
 pub fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
@@ -41,6 +41,17 @@ pub fn model_files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
     let listings = [folder.read_dir(), folder.join(MORE_TEMPLATES).read_dir()];
     let entries = listings.into_iter().flatten().flatten().flatten();
     entries.map(|entry| entry.path()).filter(|path| is_model_file(path))
+}
+
+/// An error if a folder holds any of a model's files, which only `--overwrite` may replace.
+pub fn expect_no_model(folder: &Path) -> Result<()> {
+    match model_files_in(folder).next() {
+        Some(path) => Err(Error::already_exists(
+            &path,
+            "is in the way; choose another folder, or use --overwrite",
+        )),
+        None => Ok(()),
+    }
 }
 
 /// An error if two options name one file, or if one names a model's folder and a later one a file of that model.

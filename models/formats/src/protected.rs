@@ -10,6 +10,8 @@ use crate::folder::{
     ADAPTER_CONFIG, CHECKPOINT, DOCUMENTS, MORE_TEMPLATES, SENTENCEPIECE, kept_checkpoint_step,
 };
 
+const IS_CHECKPOINT: &str = "is a checkpoint";
+
 /// Whether a path has a name that is read as part of a model, by isobit or by `transformers`.
 pub fn is_model_file(path: &Path) -> bool {
     let name = name_of(path);
@@ -57,7 +59,7 @@ fn kind_of_contents(path: &Path) -> io::Result<Option<&'static str>> {
         // A safetensors file begins with the length of its header, in 8 bytes, and then that header's JSON.
         [_, _, _, _, 0, 0, 0, 0, b'{', header @ ..] => {
             let is_checkpoint = String::from_utf8_lossy(header).contains("\"isobit.checkpoint\"");
-            Some(if is_checkpoint { "is a checkpoint" } else { "holds a model's weights" })
+            Some(if is_checkpoint { IS_CHECKPOINT } else { "holds a model's weights" })
         }
         _ => None,
     })
@@ -81,4 +83,20 @@ pub fn expect_replaceable(path: &Path) -> Result<()> {
         )),
         None => Ok(()),
     }
+}
+
+/// An error if a checkpoint at `path` would change a model, or replace a file that is neither a checkpoint nor empty.
+pub fn expect_checkpoint_place(path: &Path) -> Result<()> {
+    if path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0) {
+        let kind = kind_of_contents(path).map_err(|error| Error::file(path, error))?;
+        if kind != Some(IS_CHECKPOINT) {
+            return Err(Error::already_exists(
+                path,
+                "exists and is not a checkpoint; give another file",
+            ));
+        }
+    } else if is_in_model(&crate::output::in_resolved_folder(path)) {
+        return Err(Error::io(path, "would be part of a model; give the checkpoint another name"));
+    }
+    Ok(())
 }

@@ -114,6 +114,16 @@ impl ModelFiles {
         }
     }
 
+    /// Puts `alias` in place of the path of the model, or of its adapter, whose base is then `ALIAS-base`.
+    pub fn hide_paths(&mut self, alias: &str) {
+        if self.origin() == OriginKind::Path {
+            self.name = if self.adapter.is_some() { format!("{alias}-base") } else { alias.into() };
+        }
+        if let Some(adapter) = &mut self.adapter {
+            adapter.name = alias.into();
+        }
+    }
+
     /// The name that loads a model from the same place, and from no place of another kind.
     pub fn unambiguous_name(&self) -> String {
         match &self.revision {

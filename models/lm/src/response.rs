@@ -6,7 +6,7 @@ use isobit_core::{Hash, Result, ensure};
 use isobit_energy::MeanEnergy;
 use isobit_formats::json::{as_f64, as_hex};
 use isobit_runtime::{Detail, Recording};
-use isobit_text::Prompt;
+use isobit_text::{Prompt, ToolCall};
 use serde::Serialize;
 
 use crate::{
@@ -83,6 +83,9 @@ pub struct Response {
     pub stop: Option<Stop>,
     /// The generated text.
     pub text: String,
+    /// The calls to the request's tools that the text holds, in Qwen's or Llama 3's form. The JSON has them only if there are any.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
     /// The generated ids.
     pub tokens: Vec<u32>,
     /// Speed and energy. A response from a batch has none, since its steps were shared.
@@ -125,6 +128,10 @@ fn some_as_f64<S: serde::Serializer>(
 impl Response {
     pub(crate) fn new(completion: &Completion, request: &Request, note: Option<String>) -> Self {
         let scores_prompt = completion.options().prompt_logprobs;
+        let tool_calls = match (&request.tools, completion.model().templates()) {
+            (Some(tools), Ok(templates)) => templates.tool_calls(tools.as_str(), completion.text()),
+            _ => Vec::new(),
+        };
         Self {
             id: request.id.clone(),
             choice: request.choice,
@@ -140,6 +147,7 @@ impl Response {
             stop: completion.stop(),
             text: completion.text().into(),
             tokens: completion.tokens().to_vec(),
+            tool_calls,
             timings: None,
             note,
         }

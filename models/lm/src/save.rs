@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use isobit_core::{DType, Error, ErrorKind, Hasher, Result, Tensor, TensorType, ensure};
 use isobit_formats::folder::{self, Documents, Folder, ShardIndex, UNFINISHED};
 use isobit_formats::json::sorted;
-use isobit_formats::output::is_same;
+use isobit_formats::output::{expect_no_model, is_same};
 use isobit_formats::{Transaction, safetensors};
 
 use crate::adapter::{BASE_METADATA, PEFT_PREFIX, merge};
@@ -19,18 +19,19 @@ use crate::{Model, ModelFiles, OriginKind};
 pub struct SaveOptions {
     dtype: DType,
     merges: bool,
+    overwrites: bool,
     /// What an adapter says of its base model, if not the name that it was loaded by.
     base: Option<ModelFiles>,
 }
 
 impl Default for SaveOptions {
     fn default() -> Self {
-        Self { dtype: DType::F32, merges: false, base: None }
+        Self { dtype: DType::F32, merges: false, overwrites: true, base: None }
     }
 }
 
 impl SaveOptions {
-    /// The defaults: f32, and an adapter alone.
+    /// The defaults: f32, an adapter alone, and in place of any model that is there.
     pub fn new() -> Self {
         Self::default()
     }
@@ -45,6 +46,12 @@ impl SaveOptions {
     #[must_use]
     pub fn merge(self, merges: bool) -> Self {
         Self { merges, ..self }
+    }
+
+    /// With false, a folder that holds any of a model's files is an error.
+    #[must_use]
+    pub fn overwrite(self, overwrites: bool) -> Self {
+        Self { overwrites, ..self }
     }
 
     /// A run's files must not depend on where its model was found when it was resumed or replayed.
@@ -167,6 +174,9 @@ impl<'a> SavedFolder<'a> {
                 &target.path(""),
                 "holds the adapter's base model; merge into another folder",
             ));
+        }
+        if !self.options.overwrites {
+            expect_no_model(&target.path(""))?;
         }
         Ok(())
     }

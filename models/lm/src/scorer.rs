@@ -108,6 +108,15 @@ impl Scorer {
         [self.conversation.model().context(), self.stride]
     }
 
+    /// A sentence for the user, if a text with this many tokens is read in windows.
+    #[doc(hidden)]
+    pub fn note(&self, tokens: usize) -> Option<String> {
+        let [context, stride] = self.window();
+        (tokens > context + 1).then(|| {
+            format!("what did not fit the context was read in windows of {context} tokens, {stride} apart")
+        })
+    }
+
     /// Scores a plain text. Its first token has nothing before it and is not scored, unless the tokenizer adds a start token.
     pub fn text(&mut self, text: &str) -> Result<Score> {
         self.continuation("", text)

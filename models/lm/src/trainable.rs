@@ -111,7 +111,11 @@ impl Model {
 
     /// The adapter's settings that change only how PEFT would train it, and that isobit does not apply.
     pub fn unapplied_adapter_settings(&self) -> Vec<String> {
-        self.network().adapter.as_ref().map(Adapter::training_settings).unwrap_or_default()
+        self.network()
+            .adapter
+            .as_ref()
+            .map(|adapter| adapter.training_settings.clone())
+            .unwrap_or_default()
     }
 
     /// The adapter's config, and any files that it has in place of the base model's.

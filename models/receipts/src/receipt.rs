@@ -110,12 +110,26 @@ impl Receipt {
     ///
     /// It records the request's messages, tools and template variables, and verifying renders them again.
     pub fn of_request(request: &Request, completion: &Completion) -> Result<Self> {
+        Self::of_request_as(request, completion, None)
+    }
+
+    /// The same receipt, with any `alias` in place of the paths of the model and its adapter.
+    #[doc(hidden)]
+    pub fn of_request_as(
+        request: &Request,
+        completion: &Completion,
+        alias: Option<&str>,
+    ) -> Result<Self> {
         let prompt = request.encode(completion.model())?;
         ensure!(prompt.tokens == completion.prompt(), "the request is not that of the generation");
-        if request.prompt_tokens.is_some() {
-            return Self::of_completion(completion, None, None);
+        let mut files = ModelFiles::of(completion.model())?;
+        if let Some(alias) = alias {
+            files.hide_paths(alias);
         }
-        Self::of_completion(completion, Some(&prompt.text), Some(request))
+        if request.prompt_tokens.is_some() {
+            return Self::of_completion(completion, &files, None, None);
+        }
+        Self::of_completion(completion, &files, Some(&prompt.text), Some(request))
     }
 
     /// The receipt of a generation from ids, which must have been [hashed](isobit_lm::GenerateOptions::hash).
@@ -129,16 +143,17 @@ impl Receipt {
                 "the text is not that of the generation's prompt"
             );
         }
-        Self::of_completion(completion, prompt, None)
+        Self::of_completion(completion, &ModelFiles::of(completion.model())?, prompt, None)
     }
 
     fn of_completion(
         completion: &Completion,
+        files: &ModelFiles,
         prompt: Option<&str>,
         request: Option<&Request>,
     ) -> Result<Self> {
         let model = completion.model();
-        let provenance = own_provenance(&ModelFiles::of(model)?, model.plugins());
+        let provenance = own_provenance(files, model.plugins());
         let record = GenerationRecord::of(completion, prompt, request, &provenance)?;
         Ok(Self::of_record(provenance, model.bounded_kernels(), Record::Generation(record.into())))
     }

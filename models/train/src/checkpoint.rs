@@ -114,9 +114,20 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads a checkpoint's settings. Its tensors are read and checked by [`Trainer::resume`].
+    /// Reads the settings of a checkpoint, or of the last one in a run's folder. Its tensors are read and checked by
+    /// [`Trainer::resume`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        let given = path.as_ref();
+        if !given.is_dir() {
+            return Self::open_file(given);
+        }
+        // Naming the file itself says which run is meant, but naming its folder does not.
+        let path = given.join(isobit_formats::folder::CHECKPOINT);
+        crate::run::expect_no_overwrite_pending(given, &path)?;
+        Self::open_file(&path)
+    }
+
+    fn open_file(path: &Path) -> Result<Self> {
         path.metadata().map_err(|error| Error::file(path, error))?;
         let file = Arc::new(SafetensorsFile::new(DataFile::open(path)?, Some(MAX_HEADER_BYTES))?);
         let Some(entry) = file.metadata(METADATA_KEY) else {
@@ -262,7 +273,7 @@ impl Checkpoint {
         const REMEDY: &str = "--model says where the run's frozen model is";
         let given = self.base_model.clone().filter(|name| !Folder::at(name).is_adapter());
         let name = given.unwrap_or_else(|| adapter.base.locate(&self.path, options));
-        let source = AdapterSource::stored(adapter.documents.clone(), self.file.clone());
+        let source = AdapterSource::stored(adapter.documents.clone(), self.file.clone())?;
         let options = options.clone().stored_adapter(Some(source)).for_receipts(true);
         let model =
             Model::load_with(&name, device, &options).map_err(|error| error.with_remedy(REMEDY))?;
@@ -308,7 +319,10 @@ impl std::fmt::Debug for Checkpoint {
 impl Trainer {
     /// Writes a checkpoint, with notes such as where the data stands. If this is stopped at any moment, the file at
     /// `path` is as it was. Gives the trainer's [hash](Self::hash), which the run's receipt will list.
+    ///
+    /// Only another checkpoint or an empty file is ever replaced.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>, notes: &[(&str, &str)]) -> Result<Hash> {
+        isobit_formats::output::expect_checkpoint_place(path.as_ref())?;
         let mut transaction = Transaction::default();
         let hash = self.stage_checkpoint(&mut transaction, path.as_ref(), notes, true)?;
         transaction.commit()?;

@@ -188,6 +188,11 @@ impl Conform {
     }
 
     fn suite(&self, registry: &Registry) -> Result<Suite> {
+        let is_checked =
+            |name: &&str| self.backend.is_empty() || self.backend.iter().any(|own| own == name);
+        self.tuning.expect_options_used(
+            registry.backends().map(|backend| backend.name()).filter(is_checked),
+        )?;
         let mut suite = Suite::new()
             .registry(registry.clone())
             .seed(self.seed)
@@ -330,6 +335,7 @@ impl Conform {
             [backend] => backend,
             _ => return Err(Error::invalid("--sweep takes one backend")),
         };
+        self.tuning.expect_options_used([backend])?;
         Ok(exit_code(sweep::run(&self.tuning.open(backend)?, &self.op, self.json)?))
     }
 }

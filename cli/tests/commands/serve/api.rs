@@ -145,3 +145,23 @@ fn embeddings_have_the_commands_bits_as_floats_or_base64() {
     server.expect_error("/v1/embeddings", r#"{"input": [[1, 2]]}"#, 400, "not token ids");
     server.expect_error(CHAT, "{}", 404, "no language model");
 }
+
+#[test]
+fn a_choice_says_which_message_the_template_left_out() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["config.json", "model.safetensors", "tokenizer.json"] {
+        std::fs::copy(crate::released::v1().join("model").join(name), folder.path().join(name))
+            .unwrap();
+    }
+    std::fs::write(folder.path().join("chat_template.jinja"), "{{ messages[-1].content }}")
+        .unwrap();
+    let server = Server::start(folder.path(), "--model .");
+    let evidence = |request| server.post(CHAT, &request)["choices"][0]["isobit"].clone();
+
+    let whole = evidence(chat("hi", json!({ "max_tokens": 1 })));
+    assert_eq!((whole.get("note"), &whole["activations"]), (None, &json!("f32")));
+    let messages =
+        json!([{ "role": "system", "content": "s" }, { "role": "user", "content": "hi" }]);
+    let cut = evidence(json!({ "messages": messages, "max_tokens": 1 }));
+    assert!(cut["note"].as_str().unwrap().contains("system"), "{cut}");
+}

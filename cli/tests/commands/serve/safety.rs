@@ -124,3 +124,30 @@ fn sigterm_lets_a_running_answer_end_and_no_prompt_is_logged() {
     server.stderr.read_to_string(&mut log).unwrap();
     assert!(log.contains("finishing") && !log.contains("secret"), "{log}");
 }
+
+#[test]
+fn a_served_name_takes_the_place_of_every_path_in_a_receipt() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    std::fs::write(folder.join("notes.txt"), "some words ".repeat(9)).unwrap();
+    crate::json(
+        folder,
+        "train --model random:tiny --data notes.txt --steps 1 --seq 8 -o secret-base",
+    );
+    let base = "--model secret-base";
+    crate::json(
+        folder,
+        &format!("train {base} --data notes.txt --steps 1 --seq 8 --lora 2 -o secret-lora"),
+    );
+
+    for model in [base.into(), format!("{base} --lora-adapter secret-lora")] {
+        let server = Server::start(folder, &format!("{model} --served-model-name public"));
+        let answer = server.post(CHAT, &chat("hi", json!({ "receipt": true, "max_tokens": 2 })));
+        assert!(!answer.to_string().contains("secret"), "{answer}");
+        let receipt = &answer["choices"][0]["isobit"]["receipt"];
+        std::fs::write(folder.join("r.json"), receipt.to_string()).unwrap();
+        assert_eq!(crate::json(folder, &format!("verify r.json {model}"))["holds"], true);
+    }
+    let refused = crate::run(folder, "verify r.json --allow-bounded");
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("leave out --allow-bounded"));
+}

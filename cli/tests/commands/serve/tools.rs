@@ -39,7 +39,7 @@ fn qwens_and_llamas_calls_come_back_as_tool_calls() {
         ("<tool_call>", r#"<tool_call>{"name":"f","arguments":{"x":1}}</tool_call>"#),
         ("<|start_header_id|>ipython", r#"{"name":"f","parameters":{"x":1}};"#),
     ] {
-        let (server, _folder) = server(markers, call);
+        let (server, folder) = server(markers, call);
         let request = chat(
             "hi",
             json!({ "tools": [tool("f", json!({}))], "logit_bias": { CALL_TOKEN: 100 }, "max_tokens": 2 }),
@@ -50,6 +50,10 @@ fn qwens_and_llamas_calls_come_back_as_tool_calls() {
             json!({ "name": "f", "arguments": "{\"x\":1}" })
         );
         assert!(message["content"].is_null());
+
+        std::fs::write(folder.path().join("line"), request.to_string()).unwrap();
+        let generated = crate::json(folder.path(), "generate --model . --prompts line");
+        assert_eq!(generated["tool_calls"][1], message["tool_calls"][1]["function"]);
 
         let chunks = server.stream(CHAT, &with(&request, json!({ "parallel_tool_calls": false })));
         assert_eq!(

@@ -40,8 +40,12 @@ pub(super) struct AdapterConfig {
     excluded: Selection,
     /// If not empty, only the blocks with these numbers are adapted.
     blocks: Vec<usize>,
+    /// Each finds a block's number in a layer's name, and the first that matches decides.
+    block_patterns: Vec<Regex>,
     /// The base model's name, with any `@revision`.
     pub(super) base: Option<String>,
+    /// The settings that change only how PEFT would train the adapter, each with its value.
+    pub(super) training_settings: Vec<String>,
 }
 
 enum Selection {
@@ -55,6 +59,15 @@ enum Selection {
 enum OneOrMany<T> {
     One(T),
     Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    fn into_vec(self) -> Vec<T> {
+        match self {
+            Self::One(item) => vec![item],
+            Self::Many(items) => items,
+        }
+    }
 }
 
 impl AdapterConfig {
@@ -78,11 +91,9 @@ impl AdapterConfig {
             targets,
             excluded: Selection::read(settings, "exclude_modules")?
                 .unwrap_or(Selection::Names(Vec::new())),
-            blocks: match settings.get("layers_to_transform")? {
-                Some(OneOrMany::One(number)) => vec![number],
-                Some(OneOrMany::Many(numbers)) => numbers,
-                None => Vec::new(),
-            },
+            blocks: settings.get("layers_to_transform")?.map_or(Vec::new(), OneOrMany::into_vec),
+            block_patterns: read_block_patterns(settings)?,
+            training_settings: training_settings(settings),
             base: base.filter(|name| !name.is_empty()).map(|name| match revision {
                 Some(revision) if !std::path::Path::new(name).exists() => {
                     format!("{name}@{revision}")
@@ -124,12 +135,35 @@ impl AdapterConfig {
             Selection::Names(names)
                 if !self.blocks.is_empty() && !names.iter().any(|name| name == layer) =>
             {
-                let block = layer.split('.').find_map(|part| part.parse().ok());
+                let found = self.block_patterns.iter().find_map(|pattern| pattern.captures(layer));
+                let block = found.and_then(|found| found.name("idx")?.as_str().parse().ok());
                 block.is_some_and(|block| self.blocks.contains(&block))
             }
             _ => true,
         }
     }
+}
+
+/// `layers_pattern` says what comes before a block's number. Without it, any name may.
+fn read_block_patterns(settings: &ConfigMap) -> Result<Vec<Regex>> {
+    const NAME: &str = "layers_pattern";
+    let mut lists =
+        settings.get::<OneOrMany<String>>(NAME)?.map_or(Vec::new(), OneOrMany::into_vec);
+    if lists.iter().all(String::is_empty) {
+        lists = vec!["[^.]*".into()];
+    }
+    lists.iter().map(|list| compile(NAME, &format!(r"^(?:|.*?\.){list}\.(?P<idx>\d+)\."))).collect()
+}
+
+fn training_settings(settings: &ConfigMap) -> Vec<String> {
+    let is_on = |name: &str, value: &Value| match name {
+        "lora_dropout" => value.as_f64().is_some_and(|rate| rate != 0.0),
+        "init_lora_weights" => value == "mica",
+        "velora_config" => !value.is_null(),
+        _ => false,
+    };
+    let found = settings.0.iter().filter(|(name, value)| is_on(name, value));
+    found.map(|(name, value)| format!("`{name}` {value}")).collect()
 }
 
 /// Refuses every variant of LoRA, known or not, by the setting that turns it on.

@@ -15,7 +15,7 @@ mod source;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use isobit_core::{Constant, Error, Graph, Hash, Result, Tensor};
+use isobit_core::{Constant, Error, Graph, Hash, Result};
 use isobit_formats::DataFile;
 use isobit_formats::folder::{self, Documents};
 use isobit_formats::json::sorted;
@@ -51,13 +51,22 @@ pub(crate) struct Adapter {
     pub(crate) parameters: Parameters,
     /// `adapter_config.json`, and any files that replace the base model's.
     pub(crate) documents: Documents,
+    /// The settings that change only how PEFT would train it.
+    pub(crate) training_settings: Vec<String>,
     /// The folder's path and the hashes of its documents, if it was read from one.
     pub(crate) origin: Option<(String, BTreeMap<String, Hash>)>,
 }
 
-/// The names of a layer's A, which is `[rank, inputs]`, and its B, which is `[outputs, rank]`.
+/// The names of a layer's A and B.
 pub(crate) fn matrix_names(layer: &str) -> [String; 2] {
     ["A", "B"].map(|matrix| format!("{layer}.lora_{matrix}.weight"))
+}
+
+/// The names and the shapes of a layer's A and B.
+fn matrices(layer: &str, rank: usize, linears: &LinearLayers) -> [(String, [usize; 2]); 2] {
+    let [inputs, outputs] = linears[layer];
+    let [a, b] = matrix_names(layer);
+    [(a, [rank, inputs]), (b, [outputs, rank])]
 }
 
 impl Adapter {
@@ -65,12 +74,13 @@ impl Adapter {
     pub(crate) fn read(source: &AdapterSource, base: &Network) -> Result<Self> {
         let linears = base.linear_layers()?;
         let layers = source
-            .config()?
+            .config
             .choose_layers(&linears)
-            .map_err(|error| error.in_file(&source.folder().path(folder::ADAPTER_CONFIG)))?;
+            .map_err(|error| error.in_file(&source.config_path()))?;
         let weights = source.weights(&layers, &linears)?;
         let adapter = Self::of(layers, &linears, weights, source.documents.clone())?;
-        Ok(Self { origin: source.origin.clone(), ..adapter })
+        let training_settings = source.config.training_settings.clone();
+        Ok(Self { training_settings, origin: source.origin.clone(), ..adapter })
     }
 
     /// A new adapter, which changes nothing until it is trained. A is drawn as PEFT draws it, and B is zero.
@@ -84,11 +94,13 @@ impl Adapter {
 
         let mut weights = AdapterWeights::default();
         for (stream, (layer, &LowRank { rank, .. })) in (FIRST_STREAM..).zip(&layers) {
-            let [inputs, outputs] = linears[layer];
+            let [(a, a_shape), (b, b_shape)] = matrices(layer, rank, &linears);
+            let [_, inputs] = a_shape;
             let bound = isobit_core::float::with_standard_mode(|| (1.0 / inputs as f32).sqrt());
-            let a = Init::Uniform(bound).tensor([rank, inputs], lora.seed, stream)?;
-            let b = Init::Constant(0.0).tensor([outputs, rank], 0, 0)?;
-            weights.insert(layer, [a, b]);
+            weights
+                .constants
+                .insert(a, Init::Uniform(bound).tensor(a_shape, lora.seed, stream)?.into());
+            weights.constants.insert(b, Init::Constant(0.0).tensor(b_shape, 0, 0)?.into());
         }
         Self::of(layers, &linears, weights, documents)
     }
@@ -103,31 +115,22 @@ impl Adapter {
         let parameters = Parameters::frozen(Box::new(weights));
         let mut g = Graph::new();
         for (layer, low_rank) in &layers {
-            let [inputs, outputs] = linears[layer];
-            let [a, b] = matrix_names(layer);
-            parameters.value(&mut g, &a, &[low_rank.rank, inputs])?;
-            parameters.value(&mut g, &b, &[outputs, low_rank.rank])?;
+            for (name, shape) in matrices(layer, low_rank.rank, linears) {
+                parameters.value(&mut g, &name, &shape)?;
+            }
         }
-        Ok(Self { layers, parameters, documents, origin: None })
-    }
-
-    /// The settings that change only how PEFT would train the adapter.
-    pub(crate) fn training_settings(&self) -> Vec<String> {
-        let text = self.documents.get(folder::ADAPTER_CONFIG).map_or("", String::as_str);
-        let settings: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
-        let are_on = [
-            ("lora_dropout", settings["lora_dropout"].as_f64().is_some_and(|rate| rate != 0.0)),
-            ("init_lora_weights", settings["init_lora_weights"] == "mica"),
-            ("velora_config", !settings["velora_config"].is_null()),
-        ];
-        let names = are_on.into_iter().filter(|&(_, is_on)| is_on);
-        names.map(|(name, _)| format!("`{name}` {}", settings[name])).collect()
+        Ok(Self { layers, parameters, documents, training_settings: Vec::new(), origin: None })
     }
 
     /// The same adapter with other tensors, which no file holds.
     pub(crate) fn with_parameters(&self, parameters: Parameters) -> Self {
-        let layers = self.layers.clone();
-        Self { layers, parameters, documents: self.documents.clone(), origin: None }
+        Self {
+            layers: self.layers.clone(),
+            parameters,
+            documents: self.documents.clone(),
+            training_settings: self.training_settings.clone(),
+            origin: None,
+        }
     }
 }
 
@@ -136,12 +139,6 @@ impl Adapter {
 struct AdapterWeights {
     constants: BTreeMap<String, Constant>,
     file: Option<Arc<DataFile>>,
-}
-
-impl AdapterWeights {
-    fn insert(&mut self, layer: &str, matrices: [Tensor; 2]) {
-        self.constants.extend(matrix_names(layer).into_iter().zip(matrices.map(Constant::from)));
-    }
 }
 
 impl Weights for AdapterWeights {

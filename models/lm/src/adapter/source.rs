@@ -10,7 +10,7 @@ use isobit_formats::folder::{self, Documents, Folder};
 use isobit_formats::safetensors::{PICKLE_REFUSAL, SafetensorsFile};
 
 use super::config::AdapterConfig;
-use super::{AdapterWeights, BASE_METADATA, LinearLayers, LowRank, PEFT_PREFIX, matrix_names};
+use super::{AdapterWeights, BASE_METADATA, LinearLayers, LowRank, PEFT_PREFIX, matrices};
 
 /// An adapter that has been found, and not yet matched with a model.
 #[derive(Clone)]
@@ -18,6 +18,7 @@ pub struct AdapterSource {
     path: PathBuf,
     /// `adapter_config.json`, and any files that replace the base model's.
     pub(super) documents: Documents,
+    pub(super) config: Arc<AdapterConfig>,
     file: Arc<SafetensorsFile>,
     /// `None` in a checkpoint, whose tensors have no prefix and lie among others.
     pub(super) origin: Option<(String, BTreeMap<String, Hash>)>,
@@ -42,30 +43,26 @@ impl AdapterSource {
         let file =
             SafetensorsFile::new(DataFile::open(&folder.path(folder::ADAPTER_WEIGHTS))?, None)?;
         let origin = Some((path.to_string_lossy().into(), hashes));
-        let source = Self { path: path.into(), documents, file: Arc::new(file), origin };
-        source.config()?;
-        Ok(source)
+        let config = read_config(path, &documents)?;
+        Ok(Self { path: path.into(), documents, config, file: Arc::new(file), origin })
     }
 
     /// The adapter in a checkpoint.
-    pub fn stored(documents: Documents, file: Arc<SafetensorsFile>) -> Self {
-        Self { path: file.data_file().path().into(), documents, file, origin: None }
+    pub fn stored(documents: Documents, file: Arc<SafetensorsFile>) -> Result<Self> {
+        let path = PathBuf::from(file.data_file().path());
+        let config = read_config(&path, &documents)?;
+        Ok(Self { path, documents, config, file, origin: None })
     }
 
-    pub(super) fn folder(&self) -> Folder {
-        Folder::in_memory(&self.path, self.documents.clone())
-    }
-
-    pub(super) fn config(&self) -> Result<AdapterConfig> {
-        let folder = self.folder();
-        AdapterConfig::parse(&folder.json(folder::ADAPTER_CONFIG)?)
-            .map_err(|error| error.in_file(&folder.path(folder::ADAPTER_CONFIG)))
+    pub(super) fn config_path(&self) -> PathBuf {
+        self.path.join(folder::ADAPTER_CONFIG)
     }
 
     /// The name of the model that the adapter says it is for.
     pub(crate) fn base_name(&self) -> Result<String> {
-        self.config()?
+        self.config
             .base
+            .clone()
             .ok_or_else(|| Error::bad_file(&self.path, "the adapter does not name its base model"))
     }
 
@@ -111,10 +108,7 @@ impl AdapterSource {
         let mut weights =
             AdapterWeights { file: Some(self.file.data_file().clone()), ..Default::default() };
         for (layer, &LowRank { rank, .. }) in layers {
-            let [inputs, outputs] = linears[layer];
-            for (name, shape) in
-                matrix_names(layer).into_iter().zip([[rank, inputs], [outputs, rank]])
-            {
+            for (name, shape) in matrices(layer, rank, linears) {
                 let stored = format!("{prefix}{name}");
                 if !unused.remove(&stored) {
                     let problem =
@@ -142,4 +136,11 @@ impl AdapterSource {
         }
         Ok(weights)
     }
+}
+
+fn read_config(path: &Path, documents: &Documents) -> Result<Arc<AdapterConfig>> {
+    let folder = Folder::in_memory(path, documents.clone());
+    AdapterConfig::parse(&folder.json(folder::ADAPTER_CONFIG)?)
+        .map(Arc::new)
+        .map_err(|error| error.in_file(&folder.path(folder::ADAPTER_CONFIG)))
 }

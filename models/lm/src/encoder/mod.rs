@@ -70,7 +70,7 @@ pub struct EncodedText {
     /// Its ids, with any prompt and the tokenizer's start and end tokens.
     pub tokens: Vec<u32>,
     /// How many tokens were cut off its end.
-    pub truncated: usize,
+    pub truncated_tokens: usize,
 }
 
 impl AsRef<[u32]> for EncodedText {
@@ -227,7 +227,7 @@ impl Embedder {
         }
         tokens.extend(&affixes.suffix);
         ensure!(!tokens.is_empty(), "it has no tokens");
-        Ok(EncodedText { tokens, truncated })
+        Ok(EncodedText { tokens, truncated_tokens: truncated })
     }
 
     /// [`Self::embed`] for ids.

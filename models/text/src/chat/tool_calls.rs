@@ -34,12 +34,28 @@ impl CallFormat {
 }
 
 /// One call that a model made.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
 pub struct ToolCall {
     /// The tool's name.
     pub name: String,
-    /// A JSON object.
+    /// The text of a JSON object.
     pub arguments: String,
+}
+
+impl Templates {
+    /// The calls in a whole answer to any of `tools`, which is a JSON list. A format that is not known has none.
+    pub fn tool_calls(&self, tools: &str, answer: &str) -> Vec<ToolCall> {
+        let (Some(format), Ok(Json::Array(tools))) = (CallFormat::of(self), Json::parse(tools))
+        else {
+            return Vec::new();
+        };
+        let name =
+            |tool: &Json| Some(tool.get("function").unwrap_or(tool).get("name")?.as_str()?.into());
+        let mut parser = CallParser::new(format, tools.iter().filter_map(name).collect());
+        parser.push(answer);
+        parser.finish().1
+    }
 }
 
 /// Parts one answer into text and calls.

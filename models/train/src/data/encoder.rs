@@ -16,8 +16,8 @@ use super::replies;
 /// What encoding one record found. Lengths count the tokens that a document predicts.
 #[derive(Default)]
 pub(super) struct EncodedRecord {
-    /// The length of the record's longest document. A record with nothing to score has none.
-    pub(super) longest: Option<usize>,
+    /// Whether the record has any token to score.
+    pub(super) is_scored: bool,
     /// The length of its longest document that has a prompt, or 0.
     pub(super) longest_prompted: usize,
     /// How the first release misread the record, if it did.
@@ -227,7 +227,7 @@ impl<'a> Encoder<'a> {
         }
         self.corpus.documents.push(start..end);
         let predicted = end - start - 1;
-        self.current.longest = self.current.longest.max(Some(predicted));
+        self.current.is_scored = true;
         if has_prompt {
             self.current.longest_prompted = self.current.longest_prompted.max(predicted);
             if self.refuses_long_answers {

@@ -14,7 +14,6 @@ const MAX_LISTED: usize = 40;
 /// What reading a file found. Lengths count the tokens that a document predicts.
 #[derive(Clone, Default)]
 pub(super) struct Findings {
-    pub(super) longest_record: usize,
     /// The length of the longest document that has a prompt, and the line of its record.
     longest_prompted: usize,
     longest_prompted_line: usize,
@@ -54,9 +53,8 @@ pub(super) fn encode_records(encoder: &mut Encoder<'_>, text: &str) -> Result<Fi
     file::for_each_record(text, &mut |line, json| {
         let record = parser.parse(json)?;
         let encoded = encoder.add_record(&record)?;
-        match encoded.longest {
-            Some(longest) => findings.longest_record = findings.longest_record.max(longest),
-            None => skipped.add(line, &record),
+        if !encoded.is_scored {
+            skipped.add(line, &record);
         }
         if encoded.longest_prompted > findings.longest_prompted {
             findings.longest_prompted = encoded.longest_prompted;

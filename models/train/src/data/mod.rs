@@ -196,11 +196,6 @@ impl Dataset {
         self.sequence_tokens
     }
 
-    /// The tokens that a sequence would have to predict for no record to be cut. It is 0 for a text.
-    pub fn longest_record(&self) -> usize {
-        self.findings.longest_record
-    }
-
     /// The number of records that make no sequence.
     #[doc(hidden)]
     pub fn skipped_records(&self) -> usize {

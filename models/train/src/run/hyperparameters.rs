@@ -23,14 +23,18 @@ pub(super) struct Hyperparameters {
     pub(super) learning_rate: Option<f32>,
     pub(super) weight_decay: Option<f32>,
     pub(super) warmup: Option<u32>,
-    pub(super) cosine_end: Option<u32>,
-    /// Whether the cosine ends at the run's last step, in place of `cosine_end`.
-    pub(super) is_cosine_to_last_step: bool,
+    pub(super) cosine_end: Option<CosineEnd>,
     pub(super) clip: Option<Clip>,
     pub(super) lora_rank: Option<usize>,
     pub(super) lora_alpha: Option<f32>,
     pub(super) lora_targets: Option<Vec<String>>,
     pub(super) order: Option<DataOrder>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum CosineEnd {
+    Step(u32),
+    LastStep,
 }
 
 impl Hyperparameters {
@@ -65,10 +69,15 @@ impl Hyperparameters {
         if let Some(clip) = self.clip {
             optimizer = optimizer.clip(clip);
         }
-        if let Some(end) = self.cosine_end {
+        let cosine_end = match self.cosine_end {
+            Some(CosineEnd::Step(end)) => Some(end),
+            Some(CosineEnd::LastStep) => {
+                last_step.map(|end| u32::try_from(end).unwrap_or(u32::MAX))
+            }
+            None => None,
+        };
+        if let Some(end) = cosine_end {
             optimizer = optimizer.cosine(end, 0.0);
-        } else if let Some(end) = last_step.filter(|_| self.is_cosine_to_last_step) {
-            optimizer = optimizer.cosine(u32::try_from(end).unwrap_or(u32::MAX), 0.0);
         }
         options.lora = self.resolve_lora(options.lora.take())?;
         Ok(options.optimizer(optimizer))

@@ -39,7 +39,7 @@ impl Loaded {
         let marker = overwrites.then(|| OverwriteMarker::create(&options.output)).transpose()?;
 
         let checkpoint = options.open_checkpoint()?;
-        let known_last_step = options.epochs.is_none().then_some(options.steps);
+        let known_last_step = options.length.known_steps();
         let settings = resolve(options, checkpoint.as_ref(), known_last_step)?;
         let order = options.hyperparameters.data_order(checkpoint.as_ref())?;
         let (model, data) = match &checkpoint {
@@ -142,11 +142,8 @@ fn resolve(
 ) -> Result<TrainOptions> {
     let Some(checkpoint) = checkpoint else { return options.train_options(None, last_step) };
     let saved_step = checkpoint.losses().len();
-    if let Some(last_step) = last_step.filter(|&last_step| saved_step > last_step) {
-        let end = match options.epochs {
-            Some(epochs) => format!("--epochs {epochs}"),
-            None => format!("--steps {last_step}"),
-        };
+    if last_step.is_some_and(|last_step| saved_step > last_step) {
+        let end = options.length;
         let problem = format!("is at step {saved_step}, past {end}, which counts from the start");
         return Err(Error::io(&checkpoint.path, problem));
     }

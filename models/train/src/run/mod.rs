@@ -40,6 +40,7 @@ use self::hyperparameters::DataOrder;
 use self::kept::KeptCheckpoints;
 use self::load::Loaded;
 pub use self::options::{RunMessage, RunOptions};
+pub(crate) use self::overwrite::expect_no_overwrite_pending;
 use self::schedule::CheckpointSchedule;
 use self::stats_log::{ReplaceLog, StatsLog};
 pub use self::summary::RunSummary;

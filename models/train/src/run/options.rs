@@ -8,7 +8,7 @@ use isobit_core::{DType, Result, ensure};
 use isobit_lm::{ModelOptions, SaveOptions};
 use isobit_ops::optim::Clip;
 
-use super::hyperparameters::{DataOrder, Hyperparameters};
+use super::hyperparameters::{CosineEnd, DataOrder, Hyperparameters};
 use crate::{Checkpoint, TrainOptions, Workers};
 
 /// A sentence for the user from a [`Run`](super::Run). It prints as `isobit train` shows it.
@@ -38,9 +38,7 @@ impl fmt::Display for RunMessage {
 pub struct RunOptions {
     pub(super) data: PathBuf,
     pub(super) output: PathBuf,
-    pub(super) steps: usize,
-    /// If present, it stands for `steps`.
-    pub(super) epochs: Option<f64>,
+    pub(super) length: Length,
     pub(super) model: Option<PathBuf>,
     default_model: Option<PathBuf>,
     pub(super) model_options: ModelOptions,
@@ -63,6 +61,32 @@ pub struct RunOptions {
     on_message: Option<Arc<OnMessage>>,
 }
 
+/// Where a run ends, counted from its start. It prints as the command's flag.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Length {
+    Steps(usize),
+    Epochs(f64),
+}
+
+impl Length {
+    /// `None` if it depends on the data.
+    pub(super) fn known_steps(self) -> Option<usize> {
+        match self {
+            Self::Steps(steps) => Some(steps),
+            Self::Epochs(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Length {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Steps(steps) => write!(f, "--steps {steps}"),
+            Self::Epochs(epochs) => write!(f, "--epochs {epochs}"),
+        }
+    }
+}
+
 type OnMessage = dyn Fn(&RunMessage) + Send + Sync;
 
 #[derive(Clone)]
@@ -79,8 +103,7 @@ impl RunOptions {
         Self {
             data: data.into(),
             output: output.into(),
-            steps,
-            epochs: None,
+            length: Length::Steps(steps),
             model: None,
             default_model: None,
             model_options: ModelOptions::new(),
@@ -106,7 +129,7 @@ impl RunOptions {
     /// In place of the steps given to [`Self::new`], the fewest that take the data this many times.
     #[must_use]
     pub fn epochs(self, epochs: f64) -> Self {
-        Self { epochs: Some(epochs), ..self }
+        Self { length: Length::Epochs(epochs), ..self }
     }
 
     /// The model to start from, named as for [`Model::load`](isobit_lm::Model::load). A resumed run needs one only if
@@ -192,15 +215,14 @@ impl RunOptions {
     /// After the warmup, lowers the learning rate to 0 along a cosine that ends at step `end`.
     #[must_use]
     pub fn cosine(mut self, end: u32) -> Self {
-        self.hyperparameters.cosine_end = Some(end);
+        self.hyperparameters.cosine_end = Some(CosineEnd::Step(end));
         self
     }
 
     /// A [cosine](Self::cosine) that ends at the run's last step.
     #[must_use]
     pub fn cosine_to_last_step(mut self) -> Self {
-        self.hyperparameters.cosine_end = None;
-        self.hyperparameters.is_cosine_to_last_step = true;
+        self.hyperparameters.cosine_end = Some(CosineEnd::LastStep);
         self
     }
 
@@ -339,9 +361,13 @@ impl RunOptions {
 
     /// The step that the run ends after, if an epoch is `sequences` and a step is `batch` of them.
     pub(super) fn last_step(&self, sequences: usize, batch: usize) -> usize {
-        let Some(epochs) = self.epochs else { return self.steps };
-        // 0.1 × 30 is just over 3, which must not add a step.
-        (epochs * sequences as f64 / batch as f64 - 1e-6).ceil().max(1.0) as usize
+        match self.length {
+            Length::Steps(steps) => steps,
+            // 0.1 × 30 is just over 3, which must not add a step.
+            Length::Epochs(epochs) => {
+                (epochs * sequences as f64 / batch as f64 - 1e-6).ceil().max(1.0) as usize
+            }
+        }
     }
 
     pub(super) fn model_name(&self) -> Option<&Path> {
@@ -360,7 +386,7 @@ impl RunOptions {
             self.validate_every.is_none() || self.validation.is_some(),
             "--validate-every needs --validation"
         );
-        if let Some(epochs) = self.epochs {
+        if let Length::Epochs(epochs) = self.length {
             ensure!(
                 epochs > 0.0 && epochs <= 1e6,
                 "--epochs must be above 0 and at most 1e6, not {epochs}"
@@ -382,7 +408,7 @@ impl fmt::Debug for RunOptions {
         f.debug_struct("RunOptions")
             .field("data", &self.data)
             .field("output", &self.output)
-            .field("steps", &self.steps)
+            .field("length", &self.length)
             .field("model", &self.model_name())
             .field("resume", &self.resume)
             .field("overwrite", &self.overwrite)

@@ -15,7 +15,7 @@ pub(super) fn marker_path(folder: &Path) -> PathBuf {
 }
 
 /// An error if the checkpoint in a folder may not belong to the last run that began there.
-pub(super) fn expect_none_pending(folder: &Path, checkpoint: &Path) -> Result<()> {
+pub(crate) fn expect_no_overwrite_pending(folder: &Path, checkpoint: &Path) -> Result<()> {
     if !marker_path(folder).exists() {
         return Ok(());
     }

@@ -6,10 +6,10 @@ use isobit_core::{Error, Result};
 use isobit_formats::FolderLock;
 use isobit_formats::folder::CHECKPOINT;
 use isobit_formats::output::{
-    OutputFile, expect_distinct, is_model_file, is_same, link_chain, model_files_in,
+    OutputFile, expect_distinct, expect_no_model, is_model_file, is_same, link_chain,
 };
 
-use super::{RunOptions, overwrite};
+use super::RunOptions;
 use crate::Checkpoint;
 
 impl RunOptions {
@@ -116,18 +116,14 @@ impl RunOptions {
                 "holds a checkpoint; go on from it with a plain --resume, or replace it with --overwrite",
             ));
         }
-        if let Some(path) = model_files_in(&self.output).next() {
-            return Err(Error::already_exists(
-                &path,
-                "is in the way; choose another folder, or use --overwrite",
-            ));
-        }
-        Ok(())
+        expect_no_model(&self.output)
     }
 
     /// Opens the checkpoint to resume from, if the run resumes.
     pub(super) fn open_checkpoint(&self) -> Result<Option<Checkpoint>> {
-        let Some(path) = self.resumed_path() else { return Ok(None) };
+        let Some((given, path)) = self.resume.as_ref().zip(self.resumed_path()) else {
+            return Ok(None);
+        };
         if !path.exists() {
             let problem = if self.is_first_worker() {
                 "there is no checkpoint to resume; start without --resume"
@@ -136,13 +132,7 @@ impl RunOptions {
             };
             return Err(Error::not_found(&path, problem));
         }
-        // Naming the file itself says which run is meant, but naming its folder does not.
-        if let Some(folder) = &self.resume
-            && folder.is_dir()
-        {
-            overwrite::expect_none_pending(folder, &path)?;
-        }
-        let checkpoint = Checkpoint::open(&path)?;
+        let checkpoint = Checkpoint::open(given)?;
         Ok(Some(match &self.model {
             Some(name) => checkpoint.base_model(name),
             None => checkpoint,

@@ -164,7 +164,7 @@ impl Peers {
         (parties.len() > 1).then(|| parties.iter().map(clause).collect::<Vec<_>>().join(", but "))
     }
 
-    fn describe(&self, ranks: &[usize]) -> String {
+    pub(super) fn describe(&self, ranks: &[usize]) -> String {
         match *ranks {
             [rank] if self.names[rank].is_empty() => format!("worker {rank}"),
             [rank] => format!("worker {rank} ({})", self.names[rank]),

@@ -206,8 +206,14 @@ impl Peers {
             .collect();
         let mut results = Vec::new();
         for (sequence, owner) in batch.iter().zip(owners) {
-            let loss = floats[owner].next().unwrap_or(f32::NAN);
-            let logprobs = floats[owner].by_ref().take(sequence.mask.len()).collect();
+            let loss = floats[owner].next();
+            let logprobs: Vec<f32> = floats[owner].by_ref().take(sequence.mask.len()).collect();
+            let Some(loss) = loss.filter(|_| logprobs.len() == sequence.mask.len()) else {
+                return Err(Error::invalid(format!(
+                    "{} sent too few losses; every worker must be given the same batch",
+                    self.describe(&[owner])
+                )));
+            };
             results.push(SequenceResult { loss, logprobs });
         }
         Ok(results)
