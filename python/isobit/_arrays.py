@@ -2,7 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,17 @@ def in_kind(array: NDArray[Any], dtype: str, inputs: Iterable[Any]) -> Any:
             tensor = sys.modules["torch"].from_numpy(array).to(given.device)
             return tensor.bfloat16() if dtype == "bfloat16" else tensor
     return array
+
+
+def rows(name: str, given: Iterable[Any]) -> list[Any]:
+    """The items of `given`, unless iterating it gives keys, column names or no fixed order."""
+    is_table = hasattr(given, "columns") or hasattr(given, "column_names")
+    if isinstance(given, Mapping | AbstractSet) or is_table:
+        what = type(given).__name__
+        raise TypeError(
+            f"`{name}` is a list, not {what}; give one column, or its values"
+        )
+    return list(given)
 
 
 def token_ids(tokens: Iterable[Any]) -> list[int]:

@@ -4,13 +4,14 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import token_ids
+from ._arrays import rows, token_ids
 from ._device import Backend, Device, Path, open_device
 from ._receipts import Receipt, Verdict
 from ._results import Response, Score, Token
@@ -252,7 +253,9 @@ class Model:
         A prompt may also be a dict with `prompt`, `messages` or `prompt_tokens`, and any `id`
         and settings of its own. With `n`, each prompt has that many answers in a row.
         """
-        if isinstance(prompts, str | Mapping):
+        if isinstance(prompts, str | Mapping | AbstractSet) or hasattr(
+            prompts, "columns"
+        ):
             raise TypeError("generate_batch takes a list of prompts")
         requests = []
         for prompt in prompts:
@@ -278,6 +281,8 @@ class Model:
                 "the text and its prompt must both be texts, or both be ids"
             )
         if isinstance(text, str):
+            if not text:
+                raise InvalidError("the text is empty")
             found, note = self._language.score_text(str(prompt or ""), text, stride)
         else:
             first = [] if prompt is None else token_ids(prompt)
@@ -310,7 +315,7 @@ class Model:
             )
         if isinstance(texts, str):
             return self._native.embed([texts], truncate, prompt_name).reshape(-1)
-        return self._native.embed(list(texts), truncate, prompt_name)
+        return self._native.embed(rows("texts", texts), truncate, prompt_name)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a plain text. A special token that it spells becomes that token."""

@@ -24,6 +24,7 @@ __all__ = [
     "list_devices",
     "list_ops",
     "main",
+    "output_file",
     "verify",
 ]
 
@@ -31,7 +32,9 @@ _Path: TypeAlias = str | PathLike[str]
 _Arrays: TypeAlias = list[NDArray[Any]]
 _Answer: TypeAlias = tuple[str, str | None, Receipt | None]
 _Token: TypeAlias = tuple[int, str, float, list[tuple[int, float]]]
-_Score: TypeAlias = tuple[tuple[list[int], list[float], float, float, str, bool], str | None]
+_Score: TypeAlias = tuple[
+    tuple[list[int], list[float], float, float, str, bool], str | None
+]
 _Info: TypeAlias = tuple[str, str, list[int | str | None], bool]
 _Sequence: TypeAlias = tuple[list[int], list[bool], list[float], dict[str, list[float]]]
 _Failure: TypeAlias = tuple[str, str, str, _Arrays, dict[str, Any], _Arrays]
@@ -42,6 +45,7 @@ def main(arguments: list[str], launcher: list[str], library: _Path) -> int: ...
 def after_fork() -> None: ...
 def is_one_of_several() -> bool: ...
 def expect_adapter(path: _Path) -> None: ...
+def output_file(path: _Path) -> str: ...
 def list_devices() -> list[tuple[str, dict[str, str], str]]: ...
 def list_ops() -> dict[str, list[str]]: ...
 def verify(

@@ -7,13 +7,19 @@ from typing import Any
 
 from . import _native
 from ._device import Backend, Path, open_device
+from .errors import InvalidError
 
 
 class Receipt:
-    """A record of a run, from which anyone can recompute it. Make one from its JSON."""
+    """A record of a run, from which anyone can recompute it.
 
-    def __init__(self, text: str) -> None:
-        self._native = _native.Receipt(text)
+    Make one from its JSON, as a text or parsed, as in the server's response.
+    """
+
+    def __init__(self, text: str | dict[str, Any]) -> None:
+        self._native = _native.Receipt(
+            json.dumps(text) if isinstance(text, dict) else text
+        )
 
     @classmethod
     def _of(cls, native: _native.Receipt) -> "Receipt":
@@ -69,7 +75,7 @@ class Verdict:
 
 
 def verify(
-    receipt: Receipt | Path,
+    receipt: Receipt | Path | dict[str, Any],
     backend: Backend = "cpu",
     *,
     model: Path | None = None,
@@ -80,7 +86,7 @@ def verify(
     to_step: int | None = None,
     recompute: bool = False,
 ) -> Verdict:
-    """Recompute a receipt or its file, as `isobit verify` does with those flags.
+    """Recompute one receipt, its file or its parsed JSON, as `isobit verify` does with those flags.
 
     The model is the one that the receipt names, unless `model` says which it should be.
     """
@@ -93,5 +99,13 @@ def verify(
         "from_checkpoint": from_checkpoint,
         "to_step": to_step,
     }
+    if isinstance(receipt, dict):
+        receipt = Receipt(receipt)
+    if not isinstance(receipt, Receipt) and os.path.isdir(receipt):
+        raise InvalidError(
+            f"{os.fspath(receipt)} is a folder; verify each receipt in it"
+        )
+    if to_step is not None and to_step < 1:
+        raise InvalidError(f"`to_step` counts from 1, so it cannot be {to_step}")
     given = receipt._native if isinstance(receipt, Receipt) else os.fspath(receipt)
     return Verdict._of(_native.verify(given, open_device(backend)._native, settings))

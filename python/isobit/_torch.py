@@ -1,20 +1,20 @@
 """PyTorch modules, through `torch.export` and ONNX."""
 
 import os
+import pathlib
 import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from . import _native, _torch_export
 from ._arrays import in_kind, is_torch
 from ._device import Backend, Path, open_device
 from ._session import InferenceSession
 from ._torch_sizes import SmallSizes
 from .errors import InvalidError, UnsupportedError
 
-# From here on, attention and RMS norm are exported whole.
-OPSET = 23
 RESHAPE_HINT = (
     "export again with these inputs, or name the sizes that vary in `dynamic_shapes`"
 )
@@ -115,15 +115,6 @@ class TorchModel:
         return list(leaves)
 
 
-def _refuse_effects(exported: Any) -> None:
-    """ONNX has no state, so a change to a buffer or an argument would be lost."""
-    from torch.export.graph_signature import OutputKind
-
-    for output in exported.run_decompositions({}).graph_signature.output_specs:
-        if output.kind != OutputKind.USER_OUTPUT:
-            raise UnsupportedError(f"the module changes {output.target!r} as it runs")
-
-
 def from_torch(
     module: Any,
     args: tuple[Any, ...] = (),
@@ -143,6 +134,7 @@ def from_torch(
     from torch.utils import _pytree as pytree
 
     device = open_device(backend)
+    target = None if path is None else pathlib.Path(_native.output_file(path))
     if is_torch(args):
         args = (args,)
     # The export would take a tensor that is given twice for one input.
@@ -150,19 +142,21 @@ def from_torch(
         torch.Tensor, lambda x: x.detach().clone(), (tuple(args), dict(kwargs or {}))
     )
     exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    folder = tempfile.mkdtemp(prefix="isobit-")
+    # A file is kept only once it has run, so a module that is refused replaces nothing.
+    folder = tempfile.mkdtemp(prefix=".isobit-", dir=target and target.parent)
     try:
-        _refuse_effects(exported)
-        program = torch.onnx.export(exported, opset_version=OPSET, verbose=False)
-        assert program is not None
-        file = path or os.path.join(folder, "model.onnx")
-        program.save(file)
-        session = InferenceSession(file, backend=device)
-        model = TorchModel(exported, session)
+        file = pathlib.Path(folder, target.name if target else "model.onnx")
+        _torch_export.write(exported, file)
+        model = TorchModel(exported, InferenceSession(file, backend=device))
         # A node's attributes are refused only when it is first run.
         with torch.no_grad():
             model(*args, **kwargs)
             model._small_sizes.probe(module, exported.module(), args, kwargs)
+        if target is not None:
+            _torch_export.publish(file, target.parent)
+            model.session = InferenceSession(target, backend=device)
+            os.rmdir(folder)
+            return model
     except BaseException as error:
         _remove_folder(folder, os.getpid())
         is_training = any(part.training for part in module.modules())
@@ -171,5 +165,5 @@ def from_torch(
             raise UnsupportedError(f"{error}; {remedy}") from None
         raise
     # The session reads the weights from the file again for each new shape.
-    weakref.finalize(session, _remove_folder, folder, os.getpid())
+    weakref.finalize(model.session, _remove_folder, folder, os.getpid())
     return model

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from . import _native, _workers, ops
-from ._arrays import read, token_ids
+from ._arrays import read, rows, token_ids
 from ._device import Backend, Path, open_device
 from ._graph import Graph, Value
 from ._model import Model
@@ -98,7 +98,7 @@ def _per_token(name: str, values: Any, count: int) -> list[float]:
     if hasattr(values, "tolist"):
         values = values.tolist()
     elif isinstance(values, Iterable):
-        values = list(values)
+        values = rows(name, values)
     array, _ = read(values, wants_floats=True)
     if array.shape not in ((), (count,)):
         raise InvalidError(

@@ -208,9 +208,7 @@ class IsobitLM(TemplateLM):  # type: ignore[misc, unused-ignore]
         with tqdm(total=len(own), disable=disable_tqdm, desc="Generating") as bar:
             for start in range(0, len(own), count):
                 part = slice(start, start + count)
-                responses = self.model.generate_batch(
-                    own[part], batch=self.batch_size
-                )
+                responses = self.model.generate_batch(own[part], batch=self.batch_size)
                 for request, response in zip(requests[part], responses, strict=True):
                     self.cache_hook.add_partial(
                         "generate_until", request.args, response.text

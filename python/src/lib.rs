@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use crate::graph::{Graph, Node, Program, list_ops};
     #[pymodule_export]
-    use crate::model::{Encoder, LanguageModel, Stream, expect_adapter};
+    use crate::model::{Encoder, LanguageModel, Stream, expect_adapter, output_file};
     #[pymodule_export]
     use crate::onnx::Session;
     #[pymodule_export]

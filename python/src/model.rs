@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use isobit::internal::files::output::OutputFile;
 use isobit::models::{
     Batch, Choice, Completion, EmbedOptions, Embedder, Model, Request, SaveOptions, Score, Scorer,
 };
@@ -231,6 +232,12 @@ impl LanguageModel {
 #[pyfunction]
 pub(crate) fn expect_adapter(py: Python<'_>, path: PathBuf) -> PyResult<()> {
     detached(py, || isobit::internal::files::folder::expect_adapter(&path))
+}
+
+/// Where an output goes, unless that would replace a checkpoint or part of a model.
+#[pyfunction]
+pub(crate) fn output_file(py: Python<'_>, path: PathBuf) -> PyResult<std::ffi::OsString> {
+    detached(py, || Ok(OutputFile::new(&path)?.path().into()))
 }
 
 /// One answer, token by token.

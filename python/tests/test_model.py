@@ -60,9 +60,7 @@ def test_a_stream_gives_the_same_answer_and_can_be_left(tiny):
 def test_a_batch_gives_each_prompt_its_own_bits(tiny, batch_size):
     prompts = ["a" * size for size in (1, 150, 7, 30)]
     own = {"prompt": "b", "id": {"k": 1}, "max_tokens": 0}
-    answers = tiny.generate_batch(
-        [*prompts, own], n=2, max_tokens=5, batch=batch_size
-    )
+    answers = tiny.generate_batch([*prompts, own], n=2, max_tokens=5, batch=batch_size)
     assert answers[:8] == [
         tiny.generate(p, choice=c, max_tokens=5) for p in prompts for c in (0, 1)
     ]
@@ -118,6 +116,9 @@ def test_an_encoder_embeds_as_the_command_does(python, tmp_path, tiny):
     assert np.array_equal(vectors, np.load(tmp_path / "v.npy"))
     assert np.array_equal(encoder.embed(texts[1]), vectors[1])
     assert encoder.embed([]).shape == (0, 384)
+    for keys in ({"d1": "A cat."}, {"A cat."}):
+        with pytest.raises(TypeError, match="`texts` is a list"):
+            encoder.embed(keys)
     with pytest.raises(isobit.InvalidError, match="truncate"):
         encoder.embed("word " * 300)
     assert encoder.embed("word " * 300, truncate=True).shape == (384,)
@@ -183,7 +184,8 @@ def test_receipts_hold_everywhere_until_they_are_edited(tiny, python, tmp_path):
         (lambda m: m.generate_batch([{"text": "a"}]), isobit.InvalidError, "text"),
         (lambda m: m.generate_batch(["a"], batch=0), isobit.InvalidError, "batch"),
         (lambda m: m.score("a", prompt=[1]), TypeError, "both"),
-        (lambda m: m.score(""), isobit.InvalidError, "no token"),
+        (lambda m: m.score(""), isobit.InvalidError, "is empty"),
+        (lambda m: m.score("a"), isobit.InvalidError, "no token"),
         (lambda m: isobit.Model("./no/such/folder"), FileNotFoundError, "no such"),
         (lambda m: isobit.Model("random:tiny", "tpu"), isobit.Error, "tpu"),
         (lambda m: isobit.Device("cpu", adapter=0), isobit.InvalidError, "adapter"),
@@ -208,3 +210,10 @@ def test_windows_and_a_receipt_that_cannot_hold_are_warned_of():
     with pytest.warns(UserWarning, match="will not hold"):
         receipt = model.generate("x", max_tokens=0, receipt=True).receipt
     assert not model.verify(receipt)
+
+
+def test_a_receipt_is_verified_as_the_server_gives_it(tiny, tmp_path):
+    receipt = tiny.generate("x", max_tokens=2, receipt=True).receipt
+    assert isobit.verify(json.loads(receipt.to_json()))
+    with pytest.raises(isobit.InvalidError, match="is a folder"):
+        isobit.verify(tmp_path)

@@ -156,3 +156,49 @@ def test_the_weights_are_a_snapshot_whose_file_is_kept_only_on_request(
     assert [
         name for name in os.listdir(tmp_path) if "isobit" in name or "kept" in name
     ] == ["kept.onnx"]
+
+
+def test_a_kept_file_has_no_source_and_replaces_nothing_by_accident(tiny, tmp_path):
+    x, file = torch.randn(3, 4), tmp_path / "kept.onnx"
+    module = nn.Linear(4, 2)
+    first = isobit.from_torch(module, x, path=file)
+    kept = file.read_bytes()
+    assert b".py" not in kept
+
+    with pytest.raises(isobit.UnsupportedError):
+        isobit.from_torch(nn.Sequential(module, nn.Dropout()), x, path=file)
+    assert file.read_bytes() == kept
+    isobit.from_torch(nn.Linear(4, 2), x, path=file)
+    assert file.read_bytes() != kept
+    torch.testing.assert_close(first(x), module(x))
+
+    isobit.Trainer(tiny).save_checkpoint(tmp_path / "run")
+    with pytest.raises(isobit.FileError, match="is a checkpoint"):
+        isobit.from_torch(module, x, path=tmp_path / "run")
+    assert sorted(os.listdir(tmp_path)) == ["kept.onnx", "run"]
+
+
+class Lookup(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.table = nn.Parameter(torch.randn(5, 2))
+
+    def forward(self, ids):
+        return self.function(self.table, ids)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda table, ids: nn.functional.embedding(ids, table, padding_idx=0),
+        lambda table, ids: table.gather(0, ids[:, None]),
+        lambda table, ids: table.index_select(0, ids),
+    ],
+)
+def test_a_negative_index_that_pytorch_refuses_is_refused(function):
+    module, ids = Lookup(function), torch.tensor([4, 0, 2])
+    model = isobit.from_torch(module, ids)
+    assert torch.equal(model(ids), module(ids))
+    with pytest.raises(isobit.InvalidError, match="index"):
+        model(ids - 1)

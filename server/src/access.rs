@@ -9,9 +9,18 @@ use isobit::{Error, Result};
 
 use crate::error::{ApiError, ApiResult};
 
-/// The caller's [scope in the cache](isobit::models::GenerateOptions::cache_scope), which is its key's own.
+/// The number of the caller's key.
 #[derive(Clone, Copy)]
-pub(crate) struct Caller(pub(crate) u64);
+pub(crate) struct Caller(u64);
+
+impl Caller {
+    /// The [scope in the cache](isobit::models::GenerateOptions::cache_scope) of this key with a request's salt.
+    pub(crate) fn cache_scope(self, salt: Option<&str>) -> u64 {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.0.to_le_bytes()).update(salt.unwrap_or_default().as_bytes());
+        u64::from_le_bytes(hasher.finalize().as_bytes().as_chunks().0[0])
+    }
+}
 
 pub(crate) struct Access {
     /// Hashes compare in constant time.

@@ -40,6 +40,8 @@ pub(crate) struct Asked {
     pub(crate) streams: bool,
     pub(crate) includes_usage: bool,
     pub(crate) wants_receipts: bool,
+    /// Only requests with the same one share cached prefixes.
+    pub(crate) cache_salt: Option<String>,
     /// Whether the response has log-probabilities.
     pub(crate) has_logprobs: bool,
 }
@@ -68,7 +70,15 @@ impl Asked {
         }
         fields.drop_labels();
         let wants_receipts = fields.flag("receipt")?;
-        Ok(Self { request, streams, includes_usage, wants_receipts, has_logprobs: false })
+        let cache_salt = fields.take("cache_salt")?;
+        Ok(Self {
+            request,
+            streams,
+            includes_usage,
+            wants_receipts,
+            cache_salt,
+            has_logprobs: false,
+        })
     }
 }
 

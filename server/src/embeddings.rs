@@ -58,12 +58,15 @@ fn read(app: &App, mut fields: Fields) -> ApiResult<Job> {
     fields.drop_labels();
     fields.finish()?;
 
-    let texts = embedder.encode_all(&read_texts(&input)?, &options).map_err(|error| match error.reason() {
-        Some(&Reason::ContextTooLong { tokens, context, .. }) => error.map_message(|_| {
-            format!(r#"a text has {tokens} tokens, but the model reads {context}; split it, or give "truncate": true"#)
-        }),
-        _ => error,
-    })?;
+    let mut texts = Vec::new();
+    for (index, text) in read_texts(&input)?.iter().enumerate() {
+        texts.push(embedder.encode(text, &options).map_err(|error| match error.reason() {
+            Some(&Reason::ContextTooLong { tokens, context, .. }) => error.map_message(|_| {
+                format!(r#"`input[{index}]` has {tokens} tokens, but the model reads {context}; split it, or give "truncate": true"#)
+            }),
+            _ => error.about(format_args!("`input[{index}]`")),
+        })?);
+    }
     Ok(Job { name: named.name.clone(), embedder, texts, is_base64 })
 }
 

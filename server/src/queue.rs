@@ -64,9 +64,10 @@ impl Queue {
             self.0.clone().try_acquire_many_owned(places as u32).map_err(|_| ApiError::busy())?;
         let mut queued =
             Queued { requests: Vec::new(), notes: Vec::new(), completions: Vec::new(), room };
+        let scope = caller.cache_scope(asked.cache_salt.as_deref());
         for (request, tokens, note) in encoded {
             for request in request.choices()? {
-                let options = request.options().hash(true).cache_scope(caller.0);
+                let options = request.options().hash(true).cache_scope(scope);
                 queued.completions.push(Completion::like(
                     queued.completions.first(),
                     model,

@@ -70,6 +70,7 @@ impl Scheduler {
     pub(crate) fn start(model: &Model, width: usize) -> Result<Self> {
         let mut batch = model.batch(width)?;
         batch.keep_prefixes();
+        batch.guard_prompts();
         batch.warm_up()?;
         let report = Arc::new(Mutex::new(Report { batch: batch.status(), ..Report::default() }));
         let (requests, receiver) = channel();

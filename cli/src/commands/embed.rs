@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use isobit::internal::files::output::{OutputFile, expect_distinct};
 use isobit::models::{EmbedOptions, Embedder, EncodedText, PlainText, RawJson, TextFile};
-use isobit::{Error, Result};
+use isobit::{Error, Result, Tensor};
 use serde_json::json;
 
 use crate::device_options::DeviceArgs;
@@ -91,7 +91,12 @@ impl Embed {
             ))?;
             return Ok(ExitCode::SUCCESS);
         }
+        let mut row_hashes = Vec::new();
+        for row in vectors.values::<f32>()?.chunks(embedder.size()) {
+            row_hashes.push(Tensor::new([row.len()], row)?.hash().to_string());
+        }
         let summary = json!({
+            "row_hashes": row_hashes,
             "shape": vectors.shape(), "hash": vectors.hash().to_string(), "truncated": truncated, "seconds": seconds,
             "tokens": texts.iter().map(|text| text.tokens.len()).sum::<usize>(), "bounded_kernels": embedder.bounded_kernels(),
         });

@@ -21,7 +21,7 @@ pub(crate) struct Score {
     /// What comes before the text, and is not scored
     #[arg(long, value_name = "TEXT", conflicts_with = "data")]
     prompt: Option<String>,
-    /// A .txt file that is one text, or JSON Lines of strings or of objects with `text`, or with `prompt` and `continuation`; - is standard input
+    /// A .txt file that is one text, or JSON Lines of strings or of objects with `text`, or with `prompt` and `continuation` or `completion`; - is standard input
     #[arg(long, value_name = "F")]
     data: Option<PathBuf>,
     /// The field of each object that holds its text; other fields are then passed over
@@ -163,6 +163,7 @@ fn describe(total: ScoreTotal, hash: Hash) -> Value {
 
 fn describe_tokens(score: &models::Score) -> Result<Value> {
     let mut object = describe(score.total(), score.hash()?);
+    object["is_greedy"] = score.is_greedy.into();
     object["tokens"] = score.tokens.as_slice().into();
     object["logprobs"] = score.logprobs.iter().copied().map(f64::from).collect();
     Ok(object)

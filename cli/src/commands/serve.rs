@@ -119,7 +119,8 @@ impl Serve {
         let source = &self.model.source;
         let has_language = source.given_model().is_some() || self.embedding_model.is_none();
         let own_flags = [("--batch", self.batch.is_some()), ("--cache-mb", self.cache.is_given())];
-        let mut flags = source.language_flags().into_iter().chain(own_flags);
+        let flags = source.language_flags().into_iter().chain(own_flags);
+        let mut flags = flags.filter(|&(flag, _)| flag != "--context");
         if !has_language && let Some((flag, _)) = flags.find(|&(_, is_given)| is_given) {
             return Err(Error::invalid(format!(
                 "{flag} is for a language model; give --model too"
@@ -145,7 +146,9 @@ impl Serve {
             models.language = Some(Named { name: served_name.take().unwrap_or(name), model });
         }
         if let Some(path) = &self.embedding_model {
-            let model = Embedder::load_with(path, &device, &loading(self.model.device.compile()))?;
+            let compile = self.model.device.compile();
+            let options = if has_language { loading(compile) } else { source.options(compile) };
+            let model = Embedder::load_with(path, &device, &options)?;
             note_bounded(&model.bounded_kernels());
             models.embedding = Some(Named { name: served_name.unwrap_or(name_of(path)), model });
         }

@@ -41,6 +41,10 @@ fn embed_reads_the_same_texts_from_every_kind_of_file() {
         assert_eq!(hash(&format!("--data {data}")), hash("a b"), "{data}");
     }
     assert_ne!(hash("b a"), hash("a b"));
+    let rows = |texts: &str| {
+        json(folder.path(), &format!("embed {texts} --model m -o v.npy"))["row_hashes"].clone()
+    };
+    assert_eq!(rows("a b"), serde_json::json!([rows("a")[0], rows("b")[0]]));
     let output = run(folder.path(), "embed --data lines.jsonl --model m -o v.npy --json");
     assert!(output.stdout.starts_with(b"{\"ids\":[null,123456789012345678901234567890],"));
 }
@@ -130,12 +134,15 @@ fn score_takes_named_fields_and_gives_no_number_where_nothing_was_scored() {
     let folder = folder(&[
         ("rows.jsonl", rows),
         ("empty.jsonl", b"{\"prompt\": \"a\", \"continuation\": \"\"}"),
+        ("pairs.jsonl", b"{\"prompt\": \"abc\", \"completion\": \"de\"}"),
     ]);
     let score = "score --model random:tiny";
     let output =
         run(folder.path(), &format!("{score} --data rows.jsonl --field a --prompt-field q --json"));
     let lines = json_lines(&output.stdout);
     assert_eq!(lines[0]["hash"], json(folder.path(), &format!("{score} de --prompt abc"))["hash"]);
+    let pairs = run(folder.path(), &format!("{score} --data pairs.jsonl --json"));
+    assert_eq!(json_lines(&pairs.stdout)[0], lines[0]);
     assert_eq!((&lines[1]["scored"], &lines[1]["logprob"]), (&json!(0), &Value::Null));
     expect_exit(folder.path(), &format!("{score} --data empty.jsonl"), 2, "continuation is empty");
 }

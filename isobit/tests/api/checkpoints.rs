@@ -166,7 +166,7 @@ fn a_checkpoint_replaces_only_another_and_is_found_by_its_folder() -> Result<()>
     folder.write("notes.txt", "mine");
     folder.write("checkpoint.isobit", "");
     let mut trainer = saved(&root.join("checkpoint.isobit"))?;
-    for name in ["model.safetensors", "config.json", "notes.txt"] {
+    for name in ["model.safetensors", "tokenizer.json", "notes.txt"] {
         assert_error(
             trainer.save_checkpoint(root.join(name), &[]),
             "exists and is not a checkpoint",

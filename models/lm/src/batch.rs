@@ -174,6 +174,12 @@ impl Batch {
         self.cache.pool.fills_with_idle = true;
     }
 
+    /// For prompts from several users. A prefix is then shared only by whole pages, or by a prompt that repeats or continues
+    /// all of another, so no guess at another's prompt can be confirmed token by token.
+    pub fn guard_prompts(&mut self) {
+        self.cache.pool.shares_only_to_ends = true;
+    }
+
     /// Compiles all that a step could need, so that no prompt waits for the compiler. A backend with no kernels for the paged
     /// ops still compiles as it goes.
     pub fn warm_up(&mut self) -> Result<()> {
@@ -314,7 +320,10 @@ impl Batch {
     fn is_prefix_being_read(&self, completion: &Completion) -> bool {
         self.running.iter().any(|(number, sequence)| {
             let other = &self.completions[number];
-            let common = common_prefix(other.inputs(), completion.reusable());
+            let mut common = common_prefix(other.inputs(), completion.reusable());
+            if self.cache.pool.shares_only_to_ends && common + 1 < other.inputs().len() {
+                common -= common % self.cache.pool.page_len;
+            }
             self.pending(*number) > 1
                 && other.options().cache_scope == completion.options().cache_scope
                 && common > sequence.len().max(other.cached_tokens + ROWS_WORTH_WAITING)

@@ -12,6 +12,8 @@ pub(crate) struct Sequence {
     /// Only sequences of one scope share pages.
     scope: u64,
     tokens: Vec<u32>,
+    /// The tokens that it was opened for.
+    prompt_len: usize,
     /// The last ones may be reserved, and still empty.
     pages: Vec<u32>,
 }
@@ -46,11 +48,24 @@ enum Parent {
 #[derive(Default)]
 struct Page {
     tokens: Vec<u32>,
+    /// How many of those come before the last token of a prompt, if one ends here.
+    prompt_end: Option<usize>,
     /// `None` while it is empty.
     parent: Option<Parent>,
     users: usize,
     /// Its key among the idle pages, while it is one.
     idle_since: u64,
+}
+
+impl Page {
+    /// Of the first `common` tokens, those up to the end of the page's contents or of its prompt, or else none. A prompt's
+    /// last token is never reused, so an end may be one short.
+    fn share_to_end(&self, common: usize) -> usize {
+        if common + 1 >= self.tokens.len() {
+            return common;
+        }
+        self.prompt_end.filter(|&end| common >= end).unwrap_or(0)
+    }
 }
 
 /// A copy that must be made on the device before the next step.
@@ -61,12 +76,15 @@ pub(crate) struct PageCopy {
 }
 
 pub(crate) struct PagePool {
-    page_len: usize,
+    pub(crate) page_len: usize,
     capacity: usize,
     can_copy: bool,
     /// Whether idle pages may fill the pool. Otherwise they are at most as many as were ever in use at once, since on `cpu`
     /// a page takes memory only from its first use.
     pub(crate) fills_with_idle: bool,
+    /// Whether part of a page is shared only up to [an end](Page::share_to_end). Otherwise, how much is shared would
+    /// confirm a guess at another's prompt token by token.
+    pub(crate) shares_only_to_ends: bool,
     /// Those that have ever been used.
     pages: Vec<Page>,
     free: Vec<u32>,
@@ -89,6 +107,7 @@ impl PagePool {
             capacity,
             can_copy,
             fills_with_idle: false,
+            shares_only_to_ends: false,
             pages: Vec::new(),
             free: Vec::new(),
             idle: BTreeMap::new(),
@@ -124,7 +143,7 @@ impl PagePool {
         prefix: &[u32],
         len: usize,
     ) -> Option<(Sequence, Option<PageCopy>)> {
-        let mut sequence = Sequence { scope, ..Sequence::default() };
+        let mut sequence = Sequence { scope, prompt_len: len, ..Sequence::default() };
         let mut partial = None;
         for tokens in prefix.chunks(self.page_len) {
             partial = self.closest_child(sequence.parent(sequence.pages.len()), tokens);
@@ -150,8 +169,11 @@ impl PagePool {
     /// The child that shares the most with `tokens`, if any shares something, and how much. Of equals, the shortest.
     fn closest_child(&self, parent: Parent, tokens: &[u32]) -> Option<(u32, usize)> {
         let children = self.children.get(&parent)?.iter();
-        let shares =
-            children.map(|&child| (child, common_prefix(&self.page(child).tokens, tokens)));
+        let shares = children.map(|&child| {
+            let page = self.page(child);
+            let common = common_prefix(&page.tokens, tokens);
+            (child, if self.shares_only_to_ends { page.share_to_end(common) } else { common })
+        });
         let closeness = |&(child, shared): &(u32, usize)| {
             (shared, std::cmp::Reverse(self.page(child).tokens.len()))
         };
@@ -206,6 +228,9 @@ impl PagePool {
             let parent = sequence.parent(index);
             sequence.tokens.push(token);
             let page = &mut self.pages[number as usize];
+            if sequence.len() == sequence.prompt_len {
+                page.prompt_end = Some(page.tokens.len());
+            }
             page.tokens.push(token);
             if page.parent.replace(parent).is_none() {
                 self.children.entry(parent).or_default().push(number);

@@ -39,7 +39,7 @@ pub struct TextRecord {
 /// An iterator over the texts of a file, which ends after the first error.
 ///
 /// A `.txt` or `.md` file is plain text. Any other is JSON Lines, in which a line is a string, or an object with `text`, or
-/// with `prompt` and `continuation`, and with any `id`.
+/// with `prompt` and `continuation` or `completion`, and with any `id`.
 pub struct TextFile {
     path: PathBuf,
     source: Option<Source>,
@@ -199,7 +199,12 @@ impl TextFile {
             record.prompt = self.prompt_field.as_deref().map(required).transpose()?;
             return Ok(record);
         }
-        let texts: [Option<String>; 3] = [take("text")?, take("prompt")?, take("continuation")?];
+        let mut texts: [Option<String>; 3] =
+            [take("text")?, take("prompt")?, take("continuation")?];
+        // Training data has this name for it.
+        if texts[2].is_none() {
+            texts[2] = take("completion")?;
+        }
         if let Some(other) = fields.keys().find(|name| *name != "id") {
             return Err(Error::invalid(format!(
                 "has the unknown field {other:?}; to pass over the others, name the text's with --field, and any prompt's with --prompt-field"

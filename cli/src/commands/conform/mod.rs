@@ -188,11 +188,9 @@ impl Conform {
     }
 
     fn suite(&self, registry: &Registry) -> Result<Suite> {
-        let is_checked =
-            |name: &&str| self.backend.is_empty() || self.backend.iter().any(|own| own == name);
-        self.tuning.expect_options_used(
-            registry.backends().map(|backend| backend.name()).filter(is_checked),
-        )?;
+        if !self.backend.is_empty() {
+            self.tuning.expect_options_used(self.backend.iter().map(String::as_str))?;
+        }
         let mut suite = Suite::new()
             .registry(registry.clone())
             .seed(self.seed)

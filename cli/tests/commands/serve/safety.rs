@@ -59,6 +59,30 @@ fn keys_are_checked_and_share_no_cached_prefix() {
 }
 
 #[test]
+fn the_cache_confirms_no_guess_at_part_of_a_prompt() {
+    let server = Server::tiny("");
+    let cached = |prompt: &str, more: Value| {
+        let body = with(
+            &json!({ "prompt": prompt, "max_tokens": 6, "ignore_eos": true, "seed": 1 }),
+            more,
+        );
+        server.post(COMPLETIONS, &body)["usage"]["prompt_tokens_details"]["cached_tokens"].clone()
+    };
+    for (start, whole_pages) in [(String::new(), 0), ("x".repeat(150), 128)] {
+        let secret = format!("{start}PIN 4821 ok");
+        cached(&secret, json!({}));
+        let reused = server.metric("tokens_reused_total");
+        for guess in ["PIN 9999 ok", "PIN 4000 ok", "PIN 4820 ok", "PIN 48"] {
+            assert_eq!(cached(&format!("{start}{guess}"), json!({})), whole_pages, "{guess}");
+        }
+        assert_eq!(server.metric("tokens_reused_total") - reused, f64::from(4 * whole_pages));
+        assert_eq!(cached(&secret, json!({})), secret.len() - 1);
+        assert_eq!(cached(&format!("{secret} and more"), json!({})), secret.len() - 1);
+        assert_eq!(cached(&secret, json!({ "cache_salt": "mine" })), 0);
+    }
+}
+
+#[test]
 fn bodies_queues_and_slow_clients_have_limits() {
     let server = Server::tiny("--client-timeout 1");
     let partial = |text: &str| {
