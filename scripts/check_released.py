@@ -62,12 +62,20 @@ def lost_declarations() -> Iterator[str]:
             yield f"isobit_plugin.h has lost a released declaration: {lost}"
 
 
+def rust_blocks(page: Path) -> set[str]:
+    text = page.read_text() if page.exists() else ""
+    return set(re.findall(r"^```rust.*?\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+
+
 def untested_pages() -> Iterator[str]:
+    """A released page needs doctests of its own once today's page lacks one of its blocks."""
     doctests = (ROOT / "isobit/src/manual.rs").read_text()
     for page in sorted(RELEASED.glob("v*/manual/*.md")):
         name = page.relative_to(ROOT).as_posix()
-        if "```rust" in page.read_text() and name not in doctests:
-            yield f"{name} has Rust blocks, and isobit/src/manual.rs does not include it"
+        today = page.name if page.name == "README.md" else f"docs/{page.name}"
+        tested = rust_blocks(ROOT / today) if f"../../{today}" in doctests else set()
+        if rust_blocks(page) - tested and name not in doctests:
+            yield f"{name} has Rust blocks that no doctest runs; include it in isobit/src/manual.rs"
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 //! Compiles and runs the Rust blocks of today's manual, and of each released one, as doctests. Each page has an item of
-//! its own, so that a failure names the right file and line.
+//! its own, so that a failure names the right file and line. A released page is left out while today's has all its blocks,
+//! which `scripts/check_released.py` checks.
 #![cfg(all(feature = "cpu", feature = "models", feature = "formats", feature = "conformance"))]
 
 /// Today's pages.

@@ -135,6 +135,8 @@ def from_torch(
 
     device = open_device(backend)
     target = None if path is None else pathlib.Path(_native.output_file(path))
+    if target is not None and target.exists() and not target.is_file():
+        raise InvalidError(f"`path` must be a regular file, which {target} is not")
     if is_torch(args):
         args = (args,)
     # The export would take a tensor that is given twice for one input.

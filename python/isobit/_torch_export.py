@@ -70,5 +70,9 @@ def write(exported: Any, file: Path) -> None:
 
 def publish(file: Path, folder: Path) -> None:
     """Rename a file that is alone with its data into another folder. The data goes first."""
-    for part in sorted(file.parent.iterdir(), key=lambda part: part == file):
+    data = [part for part in file.parent.iterdir() if part != file]
+    if data:
+        # A kill between the renames must not leave the old graph with the new weights.
+        (folder / file.name).unlink(missing_ok=True)
+    for part in [*data, file]:
         os.replace(part, folder / part.name)

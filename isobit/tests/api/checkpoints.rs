@@ -174,6 +174,8 @@ fn a_checkpoint_replaces_only_another_and_is_found_by_its_folder() -> Result<()>
     }
     assert_error(trainer.save_checkpoint(root.join("chat_template.jinja"), &[]), "part of a model");
 
+    trainer.save_checkpoint(root.join("step4.safetensors"), &[])?;
+
     advance(&mut trainer, 5)?;
     let hash = trainer.save_checkpoint(root.join("checkpoint.isobit"), &[])?;
     assert_eq!(resume(root, &cpu())?.hash()?, hash);

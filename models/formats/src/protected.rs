@@ -95,7 +95,12 @@ pub fn expect_checkpoint_place(path: &Path) -> Result<()> {
                 "exists and is not a checkpoint; give another file",
             ));
         }
-    } else if is_in_model(&crate::output::in_resolved_folder(path)) {
+        return Ok(());
+    }
+    // Earlier checkpoints with this ending would make their folder look like a model's.
+    let name = name_of(path);
+    let is_own_name = name.ends_with(".safetensors") && !name.contains("model");
+    if !is_own_name && is_in_model(&crate::output::in_resolved_folder(path)) {
         return Err(Error::io(path, "would be part of a model; give the checkpoint another name"));
     }
     Ok(())

@@ -175,7 +175,7 @@ impl Batch {
     }
 
     /// For prompts from several users. A prefix is then shared only by whole pages, or by a prompt that repeats or continues
-    /// all of another, so no guess at another's prompt can be confirmed token by token.
+    /// all of another, so a guess at another's prompt is confirmed only if it is right up to such an end.
     pub fn guard_prompts(&mut self) {
         self.cache.pool.shares_only_to_ends = true;
     }

@@ -169,11 +169,7 @@ impl PagePool {
     /// The child that shares the most with `tokens`, if any shares something, and how much. Of equals, the shortest.
     fn closest_child(&self, parent: Parent, tokens: &[u32]) -> Option<(u32, usize)> {
         let children = self.children.get(&parent)?.iter();
-        let shares = children.map(|&child| {
-            let page = self.page(child);
-            let common = common_prefix(&page.tokens, tokens);
-            (child, if self.shares_only_to_ends { page.share_to_end(common) } else { common })
-        });
+        let shares = children.map(|&child| (child, self.shared(child, tokens)));
         let closeness = |&(child, shared): &(u32, usize)| {
             (shared, std::cmp::Reverse(self.page(child).tokens.len()))
         };
@@ -282,11 +278,19 @@ impl PagePool {
         &self.pages[page as usize]
     }
 
-    /// Another page with the same parent, which starts with all of this one's tokens.
+    /// Another page with the same parent, which would share all of this one's tokens.
     fn sibling_that_covers(&self, number: u32) -> Option<u32> {
         let page = self.page(number);
         let mut siblings = self.children.get(&page.parent?)?.iter().copied();
-        siblings.find(|&other| other != number && self.page(other).tokens.starts_with(&page.tokens))
+        siblings
+            .find(|&other| other != number && self.shared(other, &page.tokens) == page.tokens.len())
+    }
+
+    /// How many of `tokens` a page can give.
+    fn shared(&self, number: u32, tokens: &[u32]) -> usize {
+        let page = self.page(number);
+        let common = common_prefix(&page.tokens, tokens);
+        if self.shares_only_to_ends { page.share_to_end(common) } else { common }
     }
 
     fn hold(&mut self, number: u32) {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{CHAT, COMPLETIONS, Server, chat, expect_error, response};
+use super::{CHAT, COMPLETIONS, Server, chat, expect_error, response, with};
 
 #[test]
 fn an_address_that_others_reach_needs_a_key() {

@@ -42,6 +42,7 @@ fn every_sequence_reads_its_own_keys_whatever_is_shared_copied_or_evicted() {
     let mut reused = 0;
     for round in 0..20_000 {
         pool.fills_with_idle = round > 5000;
+        pool.shares_only_to_ends = round > 12_000;
         let len = 1 + random.below(14);
         let tokens: Vec<u32> = (0..len).map(|_| u32::from(random.below(6) == 0)).collect();
         let chosen = random.below(open.len());
@@ -101,4 +102,28 @@ fn idle_pages_are_no_more_than_were_in_use_unless_they_may_fill_the_pool() {
         }
         assert_eq!(pool.pages.len(), touched);
     }
+}
+
+#[test]
+fn guesses_that_reach_no_end_see_the_same_whatever_the_secret() {
+    let observe = |secret: [u32; 8], is_guarded: bool| {
+        let mut pool = PagePool::new(500, 16, true);
+        pool.fills_with_idle = true;
+        pool.shares_only_to_ends = is_guarded;
+        let mut ask = |prompt: &[u32]| {
+            let (mut sequence, _) =
+                pool.open(0, &prompt[..prompt.len() - 1], prompt.len()).unwrap();
+            let reused = sequence.len();
+            pool.commit(&mut sequence, &prompt[reused..]);
+            pool.close(&mut sequence);
+            (reused, pool.idle())
+        };
+        ask(&secret);
+        let mut random = Random::new(5, 0);
+        let mut guess = || Vec::from_iter((0..=random.below(6)).map(|_| random.below(3) as u32));
+        Vec::from_iter((0..300).map(|_| ask(&guess())))
+    };
+    let secrets = [[0, 1, 2, 0, 1, 2, 0, 1], [2, 2, 1, 0, 0, 1, 1, 1]];
+    assert_eq!(observe(secrets[0], true), observe(secrets[1], true));
+    assert_ne!(observe(secrets[0], false), observe(secrets[1], false));
 }
