@@ -1,12 +1,9 @@
 //! Files that the first release wrote.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::v1;
 use crate::{command, json};
-
-pub(crate) fn v1() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/released/v1")
-}
 
 #[test]
 fn the_receipts_hold() {
