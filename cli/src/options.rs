@@ -69,10 +69,16 @@ impl SourceArgs {
     }
 
     /// The flags that only a language model can use, and whether each was given.
-    pub(crate) fn language_flags(&self) -> [(&'static str, bool); 4] {
+    pub(crate) fn language_flags(&self) -> Vec<(&'static str, bool)> {
+        let mut flags = self.decoder_flags().to_vec();
+        flags.push(("--context", self.context.is_some()));
+        flags
+    }
+
+    /// Those of them that a text encoder does not take either.
+    pub(crate) fn decoder_flags(&self) -> [(&'static str, bool); 3] {
         [
             ("--lora-adapter", self.lora_adapter.is_some()),
-            ("--context", self.context.is_some()),
             ("--activations", self.activations.is_some()),
             ("--shard-mb", self.shard_mb.is_some()),
         ]

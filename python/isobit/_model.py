@@ -4,7 +4,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from collections.abc import Set as AbstractSet
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -253,12 +252,10 @@ class Model:
         A prompt may also be a dict with `prompt`, `messages` or `prompt_tokens`, and any `id`
         and settings of its own. With `n`, each prompt has that many answers in a row.
         """
-        if isinstance(prompts, str | Mapping | AbstractSet) or hasattr(
-            prompts, "columns"
-        ):
+        if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts")
         requests = []
-        for prompt in prompts:
+        for prompt in rows("prompts", prompts):
             own = prompt if isinstance(prompt, Mapping) else _prompt_field(prompt)
             requests.append(_request(own if n is None else {"n": n, **own}, settings))
         answers = self._language.respond(requests, batch, receipt)

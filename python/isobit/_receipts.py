@@ -101,10 +101,6 @@ def verify(
     }
     if isinstance(receipt, dict):
         receipt = Receipt(receipt)
-    if not isinstance(receipt, Receipt) and os.path.isdir(receipt):
-        raise InvalidError(
-            f"{os.fspath(receipt)} is a folder; verify each receipt in it"
-        )
     if to_step is not None and to_step < 1:
         raise InvalidError(f"`to_step` counts from 1, so it cannot be {to_step}")
     given = receipt._native if isinstance(receipt, Receipt) else os.fspath(receipt)

@@ -16,6 +16,7 @@ use crate::forks::{OnDevice, use_driver};
 pub(crate) struct Device {
     pub(crate) device: OnDevice<isobit::Device>,
     pub(crate) compile: CompileOptions,
+    pub(crate) allows_bounded: bool,
     #[pyo3(get)]
     description: String,
 }
@@ -53,6 +54,7 @@ impl Device {
                 description: device.to_string(),
                 device: OnDevice::new(device, has_driver),
                 compile: CompileOptions::new().allow_bounded(allow_bounded),
+                allows_bounded: allow_bounded,
             })
         })
     }

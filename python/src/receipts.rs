@@ -96,12 +96,18 @@ pub(crate) fn verify(
     if let Some(step) = settings.to_step {
         options = options.to_step(step);
     }
-    let verification = detached(py, || match &receipt {
-        ReceiptOrPath::Receipt(receipt) => {
-            receipt.get().0.verify_on(device.device.get()?, &options)
+    let verification = detached(py, || {
+        if device.allows_bounded {
+            return Err(isobit::Error::invalid(
+                "only exact kernels can verify a receipt; give a device without `allow_bounded`",
+            ));
         }
-        ReceiptOrPath::Path(path) => {
-            isobit::models::Receipt::verify_file(path, device.device.get()?, &options)
+        let device = device.device.get()?;
+        match &receipt {
+            ReceiptOrPath::Receipt(receipt) => receipt.get().0.verify_on(device, &options),
+            ReceiptOrPath::Path(path) => {
+                isobit::models::Receipt::verify_file(path, device, &options)
+            }
         }
     })?;
     Ok(verdict(verification))

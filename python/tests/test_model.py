@@ -217,3 +217,5 @@ def test_a_receipt_is_verified_as_the_server_gives_it(tiny, tmp_path):
     assert isobit.verify(json.loads(receipt.to_json()))
     with pytest.raises(isobit.InvalidError, match="is a folder"):
         isobit.verify(tmp_path)
+    with pytest.raises(isobit.InvalidError, match="without `allow_bounded`"):
+        isobit.verify(receipt, isobit.Device("cpu", allow_bounded=True))

@@ -64,35 +64,30 @@ impl<L: Layout> Answers<L> {
         caller: Caller,
         asked: Asked,
         prompts: Vec<Request>,
-        layout: impl FnOnce(&[Completion], &[Request]) -> ApiResult<L>,
+        layout: impl FnOnce(&[Completion], &[Evidence]) -> ApiResult<L>,
     ) -> ApiResult<Self> {
         if asked.wants_receipts && asked.request.max_tokens == Some(0) {
             return Err(ApiError::field("receipt", "needs at least one token"));
         }
         let choices_per_prompt = asked.request.n.unwrap_or(1) as usize;
-        let Queued { requests, notes, completions, room } =
-            language.queue.admit(&language.model, caller, &asked, prompts)?;
-        let layout = layout(&completions, &requests)?;
+        let alias = language.alias.as_deref();
+        let Queued { evidence, completions, room } =
+            language.queue.admit(&language.model, alias, caller, &asked, prompts)?;
+        let layout = layout(&completions, &evidence)?;
         let envelope = json!({
             "id": format!("{}{:014x}", L::ID_PREFIX, random_number()),
             "object": if asked.streams { L::CHUNK_OBJECT } else { L::OBJECT },
             "created": unix_time(),
             "model": language.name,
         });
-        let Asked { streams, includes_usage, wants_receipts, .. } = asked;
-        let evidence = requests.into_iter().zip(notes).map(|(request, note)| Evidence {
-            request,
-            note,
-            wants_receipt: wants_receipts,
-            alias: language.alias.clone(),
-        });
+        let Asked { streams, includes_usage, .. } = asked;
         Ok(Self {
             events: language.scheduler.submit(completions, streams),
             room,
             writer: Writer {
                 layout,
                 envelope,
-                evidence: evidence.collect(),
+                evidence,
                 choices_per_prompt,
                 usage: Usage::default(),
             },

@@ -52,10 +52,10 @@ fn submit(app: &App, caller: Caller, mut fields: Fields) -> ApiResult<Answers<Te
     let prompts = read_prompts(&fields.require::<Box<RawValue>>("prompt")?)?;
     fields.finish()?;
 
-    Answers::submit(language, caller, asked, prompts, |completions, requests| {
+    Answers::submit(language, caller, asked, prompts, |completions, evidence| {
         let mut choices = Vec::new();
-        for (completion, request) in completions.iter().zip(requests) {
-            let (prompt, added_tokens) = match &request.prompt {
+        for (completion, evidence) in completions.iter().zip(evidence) {
+            let (prompt, added_tokens) = match &evidence.request.prompt {
                 Some(text) => (text.clone(), model.tokenizer().affixes().prefix.len()),
                 None => (model.tokenizer().spell(completion.prompt())?, 0),
             };

@@ -95,7 +95,11 @@ fn respond(job: &Job, vectors: &[f32]) -> ApiResult<Response> {
         } else {
             vector.into()
         };
-        let evidence = json!({ "hash": tensor.hash().to_string(), "truncated_tokens": text.truncated_tokens, "bounded_kernels": job.embedder.bounded_kernels() });
+        let evidence = json!({
+            "hash": tensor.hash().to_string(),
+            "truncated_tokens": text.truncated_tokens,
+            "bounded_kernels": job.embedder.bounded_kernels(),
+        });
         data.push(json!({ "object": "embedding", "index": index, "embedding": embedding, "isobit": evidence }));
     }
     let tokens: usize = job.texts.iter().map(|text| text.tokens.len()).sum();

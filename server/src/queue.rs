@@ -8,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::access::Caller;
 use crate::asked::Asked;
 use crate::error::{ApiError, ApiResult};
+use crate::evidence::Evidence;
 
 const PLACES: usize = 16_384;
 pub(crate) const PLACES_PER_REQUEST: usize = 2048;
@@ -19,10 +20,9 @@ const VALUES_PER_PLACE: usize = 512;
 
 pub(crate) struct Queue(Arc<Semaphore>);
 
-/// The request, the prompt's note and the empty completion of each choice, and their places.
+/// What is known of each choice, its empty completion, and their places.
 pub(crate) struct Queued {
-    pub(crate) requests: Vec<Request>,
-    pub(crate) notes: Vec<Option<String>>,
+    pub(crate) evidence: Vec<Evidence>,
     pub(crate) completions: Vec<Completion>,
     pub(crate) room: OwnedSemaphorePermit,
 }
@@ -36,6 +36,7 @@ impl Queue {
     pub(crate) fn admit(
         &self,
         model: &Model,
+        alias: Option<&str>,
         caller: Caller,
         asked: &Asked,
         prompts: Vec<Request>,
@@ -62,8 +63,7 @@ impl Queue {
 
         let room =
             self.0.clone().try_acquire_many_owned(places as u32).map_err(|_| ApiError::busy())?;
-        let mut queued =
-            Queued { requests: Vec::new(), notes: Vec::new(), completions: Vec::new(), room };
+        let mut queued = Queued { evidence: Vec::new(), completions: Vec::new(), room };
         let scope = caller.cache_scope(asked.cache_salt.as_deref());
         for (request, tokens, note) in encoded {
             for request in request.choices()? {
@@ -74,8 +74,12 @@ impl Queue {
                     &tokens,
                     &options,
                 )?);
-                queued.requests.push(request);
-                queued.notes.push(note.clone());
+                queued.evidence.push(Evidence {
+                    request,
+                    note: note.clone(),
+                    wants_receipt: asked.wants_receipts,
+                    alias: alias.map(Into::into),
+                });
             }
         }
         Ok(queued)

@@ -64,7 +64,7 @@ impl Bench {
             ("--lora-adapter", self.model.source.separate_adapter()),
             ("--trace", self.meter.trace_path()),
         ])?;
-        let mut flags = self.model.source.language_flags().to_vec();
+        let mut flags = self.model.source.language_flags();
         flags.extend(
             [
                 ("--prefill", self.prefill),

@@ -39,7 +39,7 @@ impl Diff {
             ));
         }
         let [device, against] = self.model.device.open_with(&self.against)?;
-        let mut flags = self.model.source.language_flags().to_vec();
+        let mut flags = self.model.source.language_flags();
         flags.push(("a text or --tokens", self.prompt.is_given()));
         let mut tokens = None;
         let (graph, inputs) = match self.inputs.open(Some(self.model.source.model()), &flags)? {

@@ -119,8 +119,7 @@ impl Serve {
         let source = &self.model.source;
         let has_language = source.given_model().is_some() || self.embedding_model.is_none();
         let own_flags = [("--batch", self.batch.is_some()), ("--cache-mb", self.cache.is_given())];
-        let flags = source.language_flags().into_iter().chain(own_flags);
-        let mut flags = flags.filter(|&(flag, _)| flag != "--context");
+        let mut flags = source.decoder_flags().into_iter().chain(own_flags);
         if !has_language && let Some((flag, _)) = flags.find(|&(_, is_given)| is_given) {
             return Err(Error::invalid(format!(
                 "{flag} is for a language model; give --model too"

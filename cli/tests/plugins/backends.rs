@@ -34,6 +34,10 @@ fn the_rust_example_gives_cpus_hash() {
             "--option memory is for a plug-in's backend",
         );
     }
+    Folder::with(crate::FAULTY, &[]).expect_error(
+        "conform --op neg --sample --plugin plugin.so --option memory=512",
+        "--option memory is for a plug-in's backend",
+    );
     folder
         .expect_error(&format!("{line} --backend vault-demo"), "there is no backend `vault-demo`");
 }

@@ -51,6 +51,11 @@ pub const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
 /// The checkpoint in the output folder of a training run.
 pub const CHECKPOINT: &str = "checkpoint.isobit";
 
+/// The checkpoint that a path means: itself, or the last one in a run's folder.
+pub fn checkpoint_at(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join(CHECKPOINT) } else { path.into() }
+}
+
 /// The name under which a run keeps the checkpoint of a step.
 pub fn kept_checkpoint_name(step: usize) -> String {
     format!("checkpoint-{step}.isobit")

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use isobit_core::{Result, ensure};
 
 use crate::cache::{Cache, Turn, rows_to_take};
-use crate::pages::{Sequence, common_prefix};
+use crate::pages::Sequence;
 use crate::sampler::Sampler;
 use crate::{Completion, GenerateOptions, Model, Token};
 
@@ -320,10 +320,7 @@ impl Batch {
     fn is_prefix_being_read(&self, completion: &Completion) -> bool {
         self.running.iter().any(|(number, sequence)| {
             let other = &self.completions[number];
-            let mut common = common_prefix(other.inputs(), completion.reusable());
-            if self.cache.pool.shares_only_to_ends && common + 1 < other.inputs().len() {
-                common -= common % self.cache.pool.page_len;
-            }
+            let common = self.cache.pool.would_share(other.inputs(), completion.reusable());
             self.pending(*number) > 1
                 && other.options().cache_scope == completion.options().cache_scope
                 && common > sequence.len().max(other.cached_tokens + ROWS_WORTH_WAITING)

@@ -166,6 +166,15 @@ impl PagePool {
         Some((sequence, copy))
     }
 
+    /// How many of `tokens` a sequence could reuse, once another has read all of `prompt`.
+    pub(crate) fn would_share(&self, prompt: &[u32], tokens: &[u32]) -> usize {
+        let common = common_prefix(prompt, tokens);
+        if self.shares_only_to_ends && common + 1 < prompt.len() {
+            return common - common % self.page_len;
+        }
+        common
+    }
+
     /// The child that shares the most with `tokens`, if any shares something, and how much. Of equals, the shortest.
     fn closest_child(&self, parent: Parent, tokens: &[u32]) -> Option<(u32, usize)> {
         let children = self.children.get(&parent)?.iter();

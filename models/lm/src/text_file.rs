@@ -199,18 +199,19 @@ impl TextFile {
             record.prompt = self.prompt_field.as_deref().map(required).transpose()?;
             return Ok(record);
         }
-        let mut texts: [Option<String>; 3] =
-            [take("text")?, take("prompt")?, take("continuation")?];
-        // Training data has this name for it.
-        if texts[2].is_none() {
-            texts[2] = take("completion")?;
-        }
+        let text = take("text")?;
+        let prompt = take("prompt")?;
+        let continuation = match take("continuation")? {
+            // Training data has this name for it.
+            None => take("completion")?,
+            given => given,
+        };
         if let Some(other) = fields.keys().find(|name| *name != "id") {
             return Err(Error::invalid(format!(
                 "has the unknown field {other:?}; to pass over the others, name the text's with --field, and any prompt's with --prompt-field"
             )));
         }
-        match texts {
+        match [text, prompt, continuation] {
             [Some(text), None, None] => Ok(TextRecord { text, ..record }),
             [None, prompt @ Some(_), Some(text)] => Ok(TextRecord { prompt, text, ..record }),
             _ => Err(Error::invalid("needs either `text`, or `prompt` and `continuation`")),

@@ -85,7 +85,9 @@ impl Receipt {
         device: &Device,
         options: &VerifyOptions,
     ) -> Result<Verification> {
-        let queued = Queued::read(path.as_ref().into(), options);
+        let path = path.as_ref();
+        ensure!(!path.is_dir(), "{} is a folder; verify each receipt in it", path.display());
+        let queued = Queued::read(path.into(), options);
         let mut loader = Loader::new(|| Ok(device.clone()), [&queued]);
         queued.verify(options, &mut loader)
     }

@@ -118,12 +118,11 @@ impl Checkpoint {
     /// [`Trainer::resume`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let given = path.as_ref();
-        if !given.is_dir() {
-            return Self::open_file(given);
-        }
+        let path = isobit_formats::folder::checkpoint_at(given);
         // Naming the file itself says which run is meant, but naming its folder does not.
-        let path = given.join(isobit_formats::folder::CHECKPOINT);
-        crate::run::expect_no_overwrite_pending(given, &path)?;
+        if path != given {
+            crate::run::expect_no_overwrite_pending(given, &path)?;
+        }
         Self::open_file(&path)
     }
 

@@ -188,7 +188,9 @@ impl Conform {
     }
 
     fn suite(&self, registry: &Registry) -> Result<Suite> {
-        if !self.backend.is_empty() {
+        if self.backend.is_empty() {
+            self.tuning.expect_options_used(registry.backends().map(|backend| backend.name()))?;
+        } else {
             self.tuning.expect_options_used(self.backend.iter().map(String::as_str))?;
         }
         let mut suite = Suite::new()

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, ensure};
-use isobit_formats::folder::{CHECKPOINT, kept_checkpoint_step};
+use isobit_formats::folder::{checkpoint_at, kept_checkpoint_step};
 use isobit_train::{Checkpoint, TrainOptions, Trainer};
 
 use super::TrainingRecord;
@@ -36,7 +36,7 @@ impl Stretch {
                 "the receipt has format 1, which lists no checkpoints; verify it without --from";
             return Err(Error::unsupported(problem).into());
         }
-        let path = if given.is_dir() { given.join(CHECKPOINT) } else { given.clone() };
+        let path = checkpoint_at(given);
         let checkpoint = Checkpoint::open(&path)?;
         check_header(record, &checkpoint, &path)?;
         checkpoint

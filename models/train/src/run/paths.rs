@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use isobit_core::{Error, Result};
 use isobit_formats::FolderLock;
-use isobit_formats::folder::CHECKPOINT;
+use isobit_formats::folder::{CHECKPOINT, checkpoint_at};
 use isobit_formats::output::{
     OutputFile, expect_distinct, expect_no_model, is_model_file, is_same, link_chain,
 };
@@ -20,8 +20,7 @@ impl RunOptions {
 
     /// The checkpoint file that the run resumes from.
     fn resumed_path(&self) -> Option<PathBuf> {
-        let given = self.resume.as_ref()?;
-        Some(if given.is_file() { given.clone() } else { given.join(CHECKPOINT) })
+        self.resume.as_deref().map(checkpoint_at)
     }
 
     /// Whether the run goes on from the checkpoint in its own output folder.
