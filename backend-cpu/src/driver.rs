@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 
 use crate::executable::CpuExecutable;
 use crate::fence::FencePool;
-use crate::kernels::elementwise_kernels;
 use crate::launch::BoundLaunch;
 use crate::memory::{HostBuffer, PageSize, WeightArena, free_memory};
 use crate::pool::ThreadPool;
@@ -28,8 +27,9 @@ impl Backend for CpuBackend {
         crate::NAME
     }
 
+    #[cfg(not(test))]
     fn kernels(&self) -> Vec<&'static dyn Kernel> {
-        elementwise_kernels()
+        crate::kernels::elementwise_kernels()
     }
 
     fn devices(&self) -> Vec<DeviceOptions> {

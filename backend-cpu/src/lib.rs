@@ -17,10 +17,14 @@
 //! | `gemm` | Packing and the microkernel, under matmul and attention |
 //! | `kernels` | The kernel of each op |
 
+#![cfg_attr(test, allow(dead_code, unused_imports, unused_macros))]
+
 mod driver;
 mod executable;
 mod fence;
 mod gemm;
+// The conformance kit tests these. The unit tests would only compile them a second time, which takes minutes.
+#[cfg(not(test))]
 mod kernels;
 mod launch;
 mod memory;
