@@ -53,6 +53,12 @@ enum Command {
     Chat(chat::Chat),
     #[cfg(feature = "server")]
     Serve(commands::serve::Serve),
+    #[cfg(not(feature = "server"))]
+    #[command(hide = true, disable_help_flag = true)]
+    Serve {
+        #[arg(allow_hyphen_values = true)]
+        _arguments: Vec<OsString>,
+    },
     Score(score::Score),
     Embed(embed::Embed),
     Logits(logits::Logits),
@@ -117,6 +123,10 @@ fn run(invocation: &Invocation) -> isobit::Result<ExitCode> {
         Command::Chat(command) => command.run(),
         #[cfg(feature = "server")]
         Command::Serve(command) => command.run(),
+        #[cfg(not(feature = "server"))]
+        Command::Serve { .. } => Err(isobit::Error::unsupported(
+            "`serve` was not built; turn on the command's cargo feature `server`",
+        )),
         Command::Score(command) => command.run(),
         Command::Embed(command) => command.run(),
         Command::Logits(command) => command.run(),
