@@ -194,6 +194,14 @@ class Lookup(nn.Module):
         lambda table, ids: nn.functional.embedding(ids, table, padding_idx=0),
         lambda table, ids: table.gather(0, ids[:, None]),
         lambda table, ids: table.index_select(0, ids),
+        lambda table, ids: table.scatter(0, ids[:, None], 1.0),
+        lambda table, ids: table.clone().scatter_add_(0, ids[:, None], table[:3, :1]),
+        lambda table, ids: table.index_add(0, ids, table[:3]),
+        lambda table, ids: table.index_copy(0, ids, table[:3]),
+        lambda table, ids: nn.functional.one_hot(ids, 5),
+        lambda table, ids: nn.functional.nll_loss(
+            table.T[[0, 1, 0]], ids, reduction="none"
+        ),
     ],
 )
 def test_a_negative_index_that_pytorch_refuses_is_refused(function):
@@ -202,3 +210,39 @@ def test_a_negative_index_that_pytorch_refuses_is_refused(function):
     assert torch.equal(model(ids), module(ids))
     with pytest.raises(isobit.InvalidError, match="index"):
         model(ids - 1)
+
+
+def test_a_loss_skips_its_ignored_target_and_refuses_other_negative_ones():
+    module = Lookup(nn.functional.cross_entropy)
+    targets = torch.tensor([1, -100, 0, 1, -100])
+    model = isobit.from_torch(module, targets)
+    torch.testing.assert_close(model(targets), module(targets))
+    with pytest.raises(isobit.InvalidError, match="index"):
+        model(targets.clamp(min=-1))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        (
+            "label_smoothing",
+            lambda x, ids: nn.functional.cross_entropy(x, ids, label_smoothing=0.1),
+        ),
+        (
+            "divisor_override",
+            lambda x, _: nn.functional.avg_pool2d(x[None], 2, divisor_override=1),
+        ),
+        ("mean", lambda x, ids: x.scatter_reduce(0, ids[:, None], x[:, :1], "mean")),
+        (
+            "scale_factor",
+            lambda x, _: nn.functional.interpolate(
+                x[None, None], scale_factor=0.5, mode="bilinear", antialias=True
+            ),
+        ),
+        ("hamming_window", lambda x, _: x * torch.hamming_window(2)),
+        ("complex", lambda x, _: torch.view_as_complex(x)),
+    ],
+)
+def test_a_call_that_the_exporter_would_change_is_refused_by_name(name, function):
+    with pytest.raises(isobit.UnsupportedError, match=name):
+        isobit.from_torch(Lookup(function).eval(), torch.tensor([1, 0, 0, 1, 1]))
