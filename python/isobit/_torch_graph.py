@@ -35,9 +35,13 @@ DROPPED = {
 
 def faithful(exported: Any) -> Any:
     """A copy of a program of `torch.export`, whose ONNX file will mean what the program does."""
+    import torch
     from torch.export.graph_signature import OutputKind
 
-    program = exported.run_decompositions({})
+    norm = torch.ops.aten.linalg_norm.default
+    program = exported.run_decompositions(
+        {norm: torch.export.default_decompositions()[norm]}
+    )
     # ONNX has no state, so a change to a buffer or an argument would be lost.
     for output in program.graph_signature.output_specs:
         if output.kind != OutputKind.USER_OUTPUT:
@@ -56,6 +60,8 @@ def faithful(exported: Any) -> Any:
                     )
                 if op in INDICES:
                     _check_indices(node, op, arguments)
+                if op == "linalg_vector_norm" and arguments["dim"] is None:
+                    _name_axes(node, arguments)
             module.recompile()
     return program
 
@@ -108,3 +114,9 @@ def _check_indices(node: Any, op: str, arguments: dict[str, Any]) -> None:
             classes = call(aten.arange.default, arguments["num_classes"])
             checked = call(aten.index.Tensor, classes, [checked])
     node.update_arg(list(arguments).index(INDICES[op]), checked)
+
+
+def _name_axes(node: Any, arguments: dict[str, Any]) -> None:
+    """The exporter drops `keepdim` from a norm unless its axes are named."""
+    if arguments["keepdim"]:
+        node.update_arg(2, list(range(node.meta["val"].ndim)))

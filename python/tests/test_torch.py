@@ -246,3 +246,11 @@ def test_a_loss_skips_its_ignored_target_and_refuses_other_negative_ones():
 def test_a_call_that_the_exporter_would_change_is_refused_by_name(name, function):
     with pytest.raises(isobit.UnsupportedError, match=name):
         isobit.from_torch(Lookup(function).eval(), torch.tensor([1, 0, 0, 1, 1]))
+
+
+def test_a_norm_of_every_axis_keeps_them():
+    module = Lookup(
+        lambda x, _: (x.norm(keepdim=True), torch.linalg.norm(x[0], 3, keepdim=True))
+    )
+    ids = torch.tensor([0])
+    torch.testing.assert_close(isobit.from_torch(module, ids)(ids), module(ids))
