@@ -38,13 +38,18 @@ bochs() {
     scripts/check-emulated avx512
 }
 
+wgpu_tests() {
+    export VK_ICD_FILENAMES=${vulkan[$1]}
+    cargo test --locked --workspace --lib --test gpu -- --ignored --skip coremltools
+    if [[ $1 == "Mesa 26.2.3" ]]; then same_hash --backend wgpu; fi
+}
+
 wgpu() {
     export VK_ICD_FILENAMES=${vulkan[$1]}
     # It mostly compiles shaders, on one core, so the rest runs meanwhile.
     scripts/check-gpu wgpu $isobit "$@" &
     trap 'kill $! 2>/dev/null || true' EXIT
-    cargo test --locked --workspace --lib --test gpu -- --ignored --skip coremltools
-    if [[ $1 == "Mesa 26.2.3" ]]; then same_hash --backend wgpu; fi
+    wgpu_tests "$1"
     wait $!
 }
 

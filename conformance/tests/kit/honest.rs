@@ -78,7 +78,7 @@ fn online_attention(l: &mut Launch<'_>) -> Vec<f32> {
 }
 
 #[test]
-#[ignore = "it takes half a minute; .ci/run runs it"]
+#[ignore = "it takes half a minute; .ci/full kit runs it"]
 fn other_formulas_and_narrower_formats_pass_when_declared() {
     let flushing = Grade::Bounded(Precision::uniform(FloatFormat::F32).flushing());
     let half = Grade::Bounded(Precision::uniform(FloatFormat::F16));

@@ -258,7 +258,7 @@ fn every_fault_fails_as_exact() {
 }
 
 #[test]
-#[ignore = "it takes a minute; .ci/run runs it"]
+#[ignore = "it takes a minute; .ci/full kit runs it"]
 fn every_fault_beyond_rounding_fails_as_bounded() {
     assert_each_fails_by_name(&plant(WRONG, BOUNDED));
 }
@@ -295,7 +295,7 @@ fn drop_a_chunk(l: &mut Launch<'_>) -> Vec<f32> {
 }
 
 #[test]
-#[ignore = "it takes a minute; .ci/run runs it"]
+#[ignore = "it takes a minute; .ci/full kit runs it"]
 fn gross_faults_fail_at_model_shapes_in_every_declared_precision() {
     let faults: [(&str, Compute); 3] = [
         ("all zeros", |l| vec![0.0; l.call.outputs()[0].len()]),
