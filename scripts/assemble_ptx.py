@@ -4,9 +4,7 @@ Every kernel must assemble for each architecture without spilling, and the inner
 each tiled matmul must be mostly FFMA, fed by 128-bit loads. The int8 tile must use the
 tensor cores' IMMA, and the int8 GEMV IDP, which is dp4a.
 
-Usage: assemble_ptx.py ISOBIT FOLDER_OF_PTXAS_AND_NVDISASM [--thorough]
-
---thorough adds sm_86, sm_89 and sm_100.
+Usage: assemble_ptx.py ISOBIT FOLDER_OF_PTXAS_AND_NVDISASM
 """
 
 import os
@@ -17,8 +15,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ARCHITECTURES = [75, 80, 90, 120]
-THOROUGH_ARCHITECTURES = [86, 89, 100]
+ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 LEAST_FFMA = 0.75
 EXPORTS = [
     "--all --arch sm_80",
@@ -54,10 +51,9 @@ def inner_loop(listing: str) -> list[str]:
     return min((loop for loop in loops if "FFMA" in loop), key=len)
 
 
-def architectures(kernel: Path, thorough: bool) -> list[str]:
+def architectures(kernel: Path) -> list[str]:
     oldest = int(re.findall(r"\.target sm_(\d+)", kernel.read_text())[0])
-    numbers = ARCHITECTURES + (THOROUGH_ARCHITECTURES if thorough else [])
-    return [f"sm_{number}" for number in numbers if number >= oldest]
+    return [f"sm_{number}" for number in ARCHITECTURES if number >= oldest]
 
 
 def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]:
@@ -86,7 +82,6 @@ def check(tools: Path, kernel: Path, architecture: str) -> tuple[list[str], str]
 
 def main() -> int:
     isobit, tools = sys.argv[1], Path(sys.argv[2])
-    thorough = sys.argv[3:] == ["--thorough"]
     with tempfile.TemporaryDirectory() as folder:
         for number, export in enumerate(EXPORTS):
             run(isobit, "export", "ptx", *export.split(), "-o", f"{folder}/{number}")
@@ -95,7 +90,7 @@ def main() -> int:
             jobs = [
                 pool.submit(check, tools, kernel, architecture)
                 for kernel in kernels.values()
-                for architecture in architectures(kernel, thorough)
+                for architecture in architectures(kernel)
             ]
             results = [job.result() for job in jobs]
     faults = [fault for found, _ in results for fault in found]

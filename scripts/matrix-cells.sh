@@ -69,7 +69,7 @@ use_evaluator() {
 # Ops that have no lowering are skipped, but every lowering must pass.
 ane() {
     use_evaluator
-    conform --backend ane --evaluator "$ISOBIT_EVALUATOR" "$@"
+    conform --backend ane --evaluator "$ISOBIT_EVALUATOR"
     cargo test --locked --workspace --lib -- --ignored coremltools
     cargo test --locked --workspace --test ane -- --ignored --skip real_models
 }
