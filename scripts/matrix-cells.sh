@@ -48,7 +48,7 @@ wgpu() {
     export VK_ICD_FILENAMES=${vulkan[$1]}
     # It mostly compiles shaders, on one core, so the rest runs meanwhile.
     scripts/check-gpu wgpu $isobit "$@" &
-    trap 'kill $! 2>/dev/null || true' EXIT
+    trap wait EXIT
     wgpu_tests "$1"
     wait $!
 }

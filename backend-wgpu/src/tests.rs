@@ -139,16 +139,17 @@ fn results_stay_exact_on_both_sides_of_the_guards_thresholds() -> Result<()> {
 #[test]
 #[ignore = "needs an adapter"]
 fn operands_past_the_binding_limit_and_grids_past_one_axis_are_split() -> Result<()> {
+    // Under a lower limit, the self-test of softmax would need more than SwiftShader's 10 bindings.
     let (device, _) = open(|limits| {
         (limits.max_storage_buffer_binding_size, limits.max_compute_workgroups_per_dimension) =
-            (70_000, 7);
+            (140_000, 7);
     })?;
     let mut g = Graph::new();
     let (x, weights) = (
-        g.constant(uniform(&[90, 200])?),
-        g.constant(uniform(&[170, 200])?.to_dtype(DType::BF16)?),
+        g.constant(uniform(&[180, 200])?),
+        g.constant(uniform(&[340, 200])?.to_dtype(DType::BF16)?),
     );
-    let (ids, at) = (g.constant(Tensor::new([3], &[169, 0, -70])?), g.scalar(60));
+    let (ids, at) = (g.constant(Tensor::new([3], &[339, 0, -140])?), g.scalar(162));
     let (rows, product) = (g.gather(weights, ids)?, g.linear(x, weights)?);
     let (few, written) = (g.linear(rows, weights)?, g.write(x, rows, at, 0)?);
     let (soft, narrow) = (g.softmax(product, 0)?, g.cast(written, DType::F16)?);
