@@ -134,11 +134,18 @@ def load(server: Server, seconds: float, requests: int) -> list[tuple[int, Any]]
     return answers
 
 
+def output_of(*command: str | Path, stdin: str = "") -> str:
+    done = subprocess.run(
+        command, input=stdin, capture_output=True, encoding="utf-8", check=False
+    )
+    assert done.returncode == 0, done
+    return done.stdout
+
+
 def alone(isobit: Path, number: int) -> str:
-    command = [str(isobit), "generate", "--prompts=-", CONTEXT, "--no-energy"]
-    line = json.dumps(case(number)[2]).encode()
-    done = subprocess.run(command, input=line, capture_output=True, check=True)
-    return str(json.loads(done.stdout)["hash"])
+    options = ["--prompts=-", CONTEXT, "--no-energy"]
+    answer = output_of(isobit, "generate", *options, stdin=json.dumps(case(number)[2]))
+    return str(json.loads(answer)["hash"])
 
 
 def main() -> None:
@@ -159,7 +166,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for number, answer in answers:
             Path(folder, f"{number}.json").write_text(json.dumps(answer["receipt"]))
-        subprocess.run([isobit, "verify", folder], check=True, capture_output=True)
+        output_of(isobit, "verify", folder)
     print(f"every hash is generate's, and {requests} receipts hold")
 
 
