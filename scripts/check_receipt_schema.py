@@ -61,7 +61,7 @@ def make_receipts(isobit: Path, folder: Path) -> list[Path]:
         ["generate", "hi", "--raw", "--lora-adapter=c", "--receipt=adapted.json"],
     ]
     for command in commands:
-        subprocess.run([isobit, *command], cwd=folder, check=True, capture_output=True)
+        subprocess.check_output([isobit, *command], cwd=folder)
     names = ["one.json", "lines/line-1.json", "adamw.json", "sgd.json", "onnx.json"]
     names += ["lora.json", "adapted.json"]
     return [folder / name for name in names]
